@@ -1,0 +1,139 @@
+//! The kill switch.
+
+use std::collections::HashSet;
+use std::fmt;
+use std::time::Duration;
+
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+use crate::audit::{Entry, Log};
+use crate::identity::Actor;
+use crate::refusal::{Code, Refusal};
+use crate::store::{self, Store};
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub enum Scope {
+    Actor(String),
+    Agent(String),
+    Everything,
+}
+
+/// What is frozen, as last read from the store.
+#[derive(Clone)]
+pub struct Freezes(watch::Receiver<Known>);
+
+#[derive(PartialEq)]
+enum Known {
+    Frozen(HashSet<Scope>),
+    /// The store has been silent for so long that a freeze may have been missed.
+    Lost,
+}
+
+impl Freezes {
+    /// Every gateway learns of a freeze within this time, and one query.
+    pub const POLL: Duration = Duration::from_millis(200);
+
+    /// `patience` is how long the store may stay silent before open streams are cut.
+    pub async fn watch(store: &Store, patience: Duration) -> store::Result<Self> {
+        let read = |store: Store| async move {
+            let scopes = store::freezes::all(&store).await?.into_iter().map(|f| f.scope);
+            store::Result::Ok(Known::Frozen(scopes.collect()))
+        };
+        let (sender, receiver) = watch::channel(read(store.clone()).await?);
+        let store = store.clone();
+        tokio::spawn(async move {
+            let mut heard = Instant::now();
+            while !sender.is_closed() {
+                tokio::time::sleep(Self::POLL).await;
+                let known = match store::within(patience, read(store.clone())).await {
+                    Ok(known) => {
+                        heard = Instant::now();
+                        known
+                    }
+                    Err(_) if heard.elapsed() >= patience => Known::Lost,
+                    Err(_) => continue,
+                };
+                if *sender.borrow() != known {
+                    sender.send_replace(known);
+                }
+            }
+        });
+        Ok(Self(receiver))
+    }
+
+    pub fn check(&self, actor: &Actor) -> Result<(), Refusal> {
+        self.0.borrow().check(actor)
+    }
+
+    /// Whether the store answers.
+    pub fn is_current(&self) -> bool {
+        *self.0.borrow() != Known::Lost
+    }
+
+    /// Resolves when the actor's open streams must be cut. Safe to cancel.
+    pub async fn revoked(&self, actor: &Actor) -> Refusal {
+        let mut known = self.0.clone();
+        loop {
+            if let Err(refusal) = known.borrow_and_update().check(actor) {
+                return refusal;
+            }
+            if known.changed().await.is_err() {
+                return lost();
+            }
+        }
+    }
+}
+
+impl Known {
+    fn check(&self, actor: &Actor) -> Result<(), Refusal> {
+        let Self::Frozen(frozen) = self else { return Err(lost()) };
+        if frozen.is_empty() {
+            return Ok(());
+        }
+        [Scope::Actor(actor.id.clone()), Scope::Agent(actor.agent.clone()), Scope::Everything]
+            .into_iter()
+            .find(|scope| frozen.contains(scope))
+            .map_or(Ok(()), |scope| {
+                Err(Refusal::new(Code::Frozen, format!("A freeze covers {scope}")))
+            })
+    }
+}
+
+fn lost() -> Refusal {
+    Refusal::new(Code::Unavailable, "The gateway has lost its store.")
+}
+
+impl fmt::Display for Scope {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Actor(id) => write!(f, "actor {id}"),
+            Self::Agent(name) => write!(f, "agent {name}"),
+            Self::Everything => f.write_str("everything"),
+        }
+    }
+}
+
+/// Freezes a scope and voids its holds. Returns how many it voided.
+pub async fn freeze(log: &Log, scope: &Scope, by: &str) -> store::Result<usize> {
+    let mut batch = log.begin().await?;
+    store::freezes::add(batch.connection(), scope, by).await?;
+    batch.push(Entry::admin("freeze", Some(by), Some(&scope.to_string())));
+    let voided = store::holds::void(batch.connection(), scope, "Voided by a freeze.").await?;
+    for hold in &voided {
+        batch.push(hold.entry());
+    }
+    batch.commit().await?;
+    Ok(voided.len())
+}
+
+/// Lifts a freeze. Returns whether there was one.
+pub async fn thaw(log: &Log, scope: &Scope, by: &str) -> store::Result<bool> {
+    let mut batch = log.begin().await?;
+    if !store::freezes::remove(batch.connection(), scope).await? {
+        return Ok(false);
+    }
+    batch.push(Entry::admin("thaw", Some(by), Some(&scope.to_string())));
+    batch.commit().await?;
+    Ok(true)
+}

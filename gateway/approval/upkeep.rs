@@ -1,0 +1,82 @@
+//! A running gateway's timers for holds: waking waiters, renewing leases and expiring.
+//!
+//! They poll, because a vote may come from a terminal or another replica.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::watch;
+
+use super::Holds;
+use crate::store::{self, holds};
+
+const WAKE_EVERY: Duration = Duration::from_millis(100);
+const SWEEP_EVERY: Duration = Duration::from_secs(1);
+
+impl Holds {
+    pub fn maintain(self: &Arc<Self>) {
+        let holds = self.clone();
+        tokio::spawn(async move {
+            loop {
+                tokio::time::sleep(WAKE_EVERY).await;
+                if let Err(error) = store::within(holds.limits.commit.0, holds.wake()).await {
+                    tracing::debug!("cannot look for decided holds: {error}");
+                }
+            }
+        });
+        let holds = self.clone();
+        tokio::spawn(async move {
+            loop {
+                tokio::time::sleep(SWEEP_EVERY.min(holds.config.lease.0 / 4)).await;
+                if let Err(error) = store::within(holds.limits.commit.0, holds.sweep()).await {
+                    tracing::debug!("cannot renew or expire holds: {error}");
+                }
+            }
+        });
+    }
+
+    /// Waits for a hold that was just seen pending to leave that state. Safe to cancel.
+    pub async fn settled(&self, id: &str, patience: Duration) -> bool {
+        let mut settled = self
+            .waiting
+            .lock()
+            .entry(id.into())
+            .or_insert_with(|| watch::Sender::new(()))
+            .subscribe();
+        // The sender is dropped to wake its receivers.
+        tokio::time::timeout(patience, settled.changed()).await.is_ok()
+    }
+
+    async fn wake(&self) -> store::Result<()> {
+        {
+            let mut waiting = self.waiting.lock();
+            waiting.retain(|_, waiters| !waiters.is_closed());
+            if waiting.is_empty() {
+                return Ok(());
+            }
+        }
+        // A change becomes visible up to one commit after the time that it bears.
+        let lately = self.limits.commit.0 * 2;
+        let settled = holds::settled_within(&self.state.store, lately).await?;
+        let mut waiting = self.waiting.lock();
+        for id in settled {
+            waiting.remove(&id);
+        }
+        Ok(())
+    }
+
+    async fn sweep(&self) -> store::Result<()> {
+        let running: Vec<_> = self.running.lock().iter().cloned().collect();
+        for id in running {
+            holds::renew(&self.state.store, &id, self.config.lease.0).await?;
+        }
+        while holds::any_due(&self.state.store).await? {
+            let mut batch = self.log.begin().await?;
+            for hold in holds::lapse(batch.connection(), None).await? {
+                batch.push(hold.entry());
+            }
+            batch.commit().await?;
+        }
+        Ok(())
+    }
+}

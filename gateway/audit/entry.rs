@@ -1,0 +1,159 @@
+//! What a record says. Events are kept for good; content can be erased.
+
+use std::sync::Arc;
+use std::{fmt, str::FromStr};
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::approval::HoldState;
+use crate::call::{Call, Door, Ending, Outcome};
+use crate::identity::Actor;
+use crate::policy::{Effect, Verdict};
+use crate::refusal::Code;
+
+/// A log's id and a position in it, written `<log>-<seq>`.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct RecordId {
+    pub log: String,
+    pub seq: u64,
+}
+
+/// A record before the writer has given it a place.
+#[derive(Debug, Clone)]
+pub struct Entry {
+    /// For a decision, the `context.time` that policy saw. Whole milliseconds.
+    pub time: Timestamp,
+    pub subject: Option<Subject>,
+    pub event: Event,
+    pub content: Option<Content>,
+}
+
+/// Whose timeline a record is on.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Subject {
+    pub actor: String,
+    pub agent: String,
+    /// The person for whom the agent acts.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub person: Option<String>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Event {
+    /// Policy decided a call. The content is [`Content::Call`].
+    Decision(Decided),
+    /// Requests were refused before policy could decide. A flood is one record with a count.
+    Refused { door: Door, code: Code, resource: Option<String>, count: u64 },
+    /// What became of the call that the record `call` let through.
+    Outcome { call: RecordId, ending: Ending, status: Option<u16>, bytes: u64 },
+    /// A hold entered `state`.
+    Hold { hold: String, state: HoldState },
+    /// A person voted on the call in the record `call`. The content is their reason.
+    Vote { hold: String, call: RecordId, approver: String, approve: bool, rules: Vec<String> },
+    /// A person or the gateway did something other than a call, such as `freeze` or `sign_in`.
+    Admin { action: String, by: Option<String>, target: Option<String> },
+    /// An MCP server's tools no longer match their pins. The content names them.
+    Drift { server: String },
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Decided {
+    pub door: Door,
+    pub action: String,
+    pub resource: String,
+    pub effect: Effect,
+    /// What policy said, which replay computes again.
+    pub verdict: Verdict,
+    pub rules: Vec<String>,
+    /// The hash of the rules that decided.
+    pub snapshot: String,
+    pub disposition: Disposition,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hold: Option<String>,
+}
+
+/// What the gateway did about a verdict.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Disposition {
+    Forwarded,
+    Refused,
+    /// The call opened or joined a pending hold.
+    Pending,
+    /// The call met a standing rejection.
+    Rejected,
+    /// The call had already run, and the caller got the result that it had missed.
+    StoredResult,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Content {
+    /// Everything that policy could read. It is never cut, since holds run from it.
+    Call {
+        actor: Arc<Actor>,
+        call: Arc<Call>,
+    },
+    Outcome(Arc<Outcome>),
+    Text(String),
+}
+
+/// The time as the log keeps it, so that a replay sees the same instant.
+pub fn now() -> Timestamp {
+    let now = Timestamp::now();
+    Timestamp::from_millisecond(now.as_millisecond()).unwrap_or(now)
+}
+
+impl Entry {
+    pub fn new(subject: Option<Subject>, event: Event) -> Self {
+        Self { time: now(), subject, event, content: None }
+    }
+
+    pub fn admin(action: &str, by: Option<&str>, target: Option<&str>) -> Self {
+        let (by, target) = (by.map(Into::into), target.map(Into::into));
+        Self::new(None, Event::Admin { action: action.into(), by, target })
+    }
+
+    pub fn with(self, content: Content) -> Self {
+        Self { content: Some(content), ..self }
+    }
+}
+
+impl From<&Actor> for Subject {
+    fn from(actor: &Actor) -> Self {
+        Self { actor: actor.id.clone(), agent: actor.agent.clone(), person: actor.person.clone() }
+    }
+}
+
+impl fmt::Display for RecordId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}-{}", self.log, self.seq)
+    }
+}
+
+impl FromStr for RecordId {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        text.rsplit_once('-')
+            .and_then(|(log, seq)| Some(Self { log: log.into(), seq: seq.parse().ok()? }))
+            .ok_or_else(|| format!("{text:?} is not a record's id"))
+    }
+}
+
+impl TryFrom<String> for RecordId {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl From<RecordId> for String {
+    fn from(id: RecordId) -> Self {
+        id.to_string()
+    }
+}

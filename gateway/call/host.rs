@@ -1,0 +1,77 @@
+//! One spelling for each host.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+/// A canonical host: lower case, punycode, no trailing dot, IPv6 in brackets.
+///
+/// The same value feeds policy, DNS, SNI and the log.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Host(String);
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0:?} is not a host name or an IP address")]
+pub struct BadHost(String);
+
+impl Host {
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    pub fn ip(&self) -> Option<IpAddr> {
+        self.0.trim_matches(['[', ']']).parse().ok()
+    }
+
+    /// The name itself and each suffix. An address lies in no domain.
+    pub fn domains(&self) -> impl Iterator<Item = &str> {
+        let name = self.ip().is_none().then_some(self.as_str());
+        std::iter::successors(name, |name| name.split_once('.').map(|(_, parent)| parent))
+    }
+}
+
+impl FromStr for Host {
+    type Err = BadHost;
+
+    fn from_str(text: &str) -> Result<Self, BadHost> {
+        let bad = || BadHost(text.chars().take(300).collect());
+        if text.contains('%') {
+            return Err(bad());
+        }
+        match url::Host::parse(text).map_err(|_| bad())? {
+            url::Host::Domain(name) => {
+                let name = name.strip_suffix('.').unwrap_or(&name);
+                let is_label = |label: &str| {
+                    (1..=63).contains(&label.len())
+                        && label.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_".contains(&b))
+                };
+                let valid = name.len() <= 253 && name.split('.').all(is_label);
+                valid.then(|| Self(name.to_owned())).ok_or_else(bad)
+            }
+            // Resolvers disagree on hex, octal and integer forms.
+            url::Host::Ipv4(address) if address.to_string() != text => Err(bad()),
+            url::Host::Ipv6(address) => Ok(Self(match address.to_ipv4_mapped() {
+                Some(mapped) => mapped.to_string(),
+                None => format!("[{address}]"),
+            })),
+            address => Ok(Self(address.to_string())),
+        }
+    }
+}
+
+impl TryFrom<String> for Host {
+    type Error = BadHost;
+
+    fn try_from(text: String) -> Result<Self, BadHost> {
+        text.parse()
+    }
+}
+
+impl fmt::Display for Host {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}

@@ -1,0 +1,81 @@
+//! The command line.
+
+mod approvals;
+mod audit;
+mod init;
+mod output;
+mod policy;
+mod serve;
+mod token;
+mod tools;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use miette::{IntoDiagnostic, Result};
+
+/// A governance gateway for AI agents.
+#[derive(Parser)]
+#[command(name = "tollhouse", version)]
+struct Cli {
+    /// The configuration file
+    #[arg(
+        long,
+        global = true,
+        default_value = "tollhouse.toml",
+        env = "TOLLHOUSE_CONFIG",
+        value_name = "FILE"
+    )]
+    config: PathBuf,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Write a commented tollhouse.toml and the starter policies
+    Init(init::Args),
+    /// Run the gateway
+    Serve,
+    /// Print a short-lived token from the built-in issuer
+    Token(token::Args),
+    #[command(flatten)]
+    Approvals(approvals::Command),
+    #[command(flatten)]
+    Audit(audit::Command),
+    #[command(flatten)]
+    Policy(policy::Command),
+    #[command(flatten)]
+    Tools(tools::Command),
+}
+
+pub fn main() -> ExitCode {
+    let cli = Cli::parse();
+    // Pingora would otherwise install ring.
+    let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
+    output::install();
+    let ran = tokio::runtime::Runtime::new().into_diagnostic().and_then(|runtime| {
+        let ran = runtime.block_on(run(cli));
+        // A task that reads standard input would keep the runtime from ending.
+        runtime.shutdown_background();
+        ran
+    });
+    ran.unwrap_or_else(|error| {
+        eprintln!("{error:?}");
+        ExitCode::FAILURE
+    })
+}
+
+async fn run(Cli { config, command }: Cli) -> Result<ExitCode> {
+    let done = |()| ExitCode::SUCCESS;
+    match command {
+        Command::Init(args) => init::run(&config, args).map(done),
+        Command::Serve => serve::run(&config).await.map(done),
+        Command::Token(args) => token::run(&config, args).await.map(done),
+        Command::Approvals(command) => approvals::run(&config, command).await,
+        Command::Audit(command) => audit::run(&config, command).await,
+        Command::Policy(command) => policy::run(&config, command).await,
+        Command::Tools(command) => tools::run(&config, command).await,
+    }
+}

@@ -1,0 +1,63 @@
+//! What commands print.
+
+use std::fmt::Display;
+use std::io::{IsTerminal, Write};
+
+use miette::{IntoDiagnostic, MietteHandlerOpts, Result};
+use serde::Serialize;
+use tracing_subscriber::EnvFilter;
+
+use crate::text;
+
+/// Sets up diagnostics and error reports, both on standard error.
+pub fn install() {
+    // Wrapping would break paths and names that people and scripts search for.
+    let _ = miette::set_hook(Box::new(|_| {
+        Box::new(MietteHandlerOpts::new().wrap_lines(false).build())
+    }));
+    // Libraries log requests' contents, so they are silent unless asked.
+    let filter =
+        EnvFilter::try_from_env("TOLLHOUSE_LOG").unwrap_or_else(|_| "tollhouse=info".into());
+    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr);
+    logs.with_target(false).with_ansi(std::io::stderr().is_terminal()).init();
+}
+
+/// Prints a line. If the reader has gone, as `head` does, the command ends quietly.
+pub fn print(line: impl Display) {
+    if let Err(error) = writeln!(std::io::stdout(), "{line}") {
+        if error.kind() != std::io::ErrorKind::BrokenPipe {
+            eprintln!("cannot write the output: {error}");
+        }
+        std::process::exit(141);
+    }
+}
+
+/// Prints one object on one line, with hidden characters escaped so that a terminal shows them.
+pub fn json(value: &impl Serialize) -> Result<()> {
+    let mut line = String::new();
+    for c in serde_json::to_string(value).into_diagnostic()?.chars() {
+        if c.is_ascii_graphic() || !text::is_hidden(c) {
+            line.push(c);
+        } else {
+            line.extend(c.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")));
+        }
+    }
+    print(line);
+    Ok(())
+}
+
+/// Prints aligned columns, the first row being their titles. Cells may hold an agent's text.
+pub fn table<const N: usize>(titles: [&str; N], rows: impl IntoIterator<Item = [String; N]>) {
+    let rows = rows.into_iter().map(|row| row.map(|cell| text::line(&cell).into_owned()));
+    let rows: Vec<_> = std::iter::once(titles.map(str::to_owned)).chain(rows).collect();
+    let mut widths = [0; N];
+    for row in &rows {
+        for (width, cell) in widths.iter_mut().zip(row) {
+            *width = cell.chars().count().clamp(*width, 1000);
+        }
+    }
+    for row in &rows {
+        let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  "));
+        print(cells.collect::<String>().trim_end());
+    }
+}

@@ -1,0 +1,60 @@
+//! `tollhouse token`.
+
+use std::path::Path;
+
+use miette::Result;
+use serde_json::Value;
+
+use crate::config::{Config, Period};
+use crate::identity::{Builtin, Grant};
+use crate::state::State;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    who: Who,
+    /// The running instance, which keys its holds and its log [default: a new one]
+    #[arg(long, value_name = "ID")]
+    actor: Option<String>,
+    /// How long the token lasts
+    #[arg(long, default_value = "1h", value_name = "DURATION")]
+    ttl: Period,
+}
+
+/// What a token says about its agent.
+#[derive(clap::Args)]
+pub struct Who {
+    /// The kind of workload: Agent::"NAME" in policies
+    #[arg(long, value_name = "NAME")]
+    agent: String,
+    /// A group that the agent is in: Group::"NAME" in policies (repeatable)
+    #[arg(long = "group", value_name = "NAME")]
+    groups: Vec<String>,
+    /// The person for whom it acts, who cannot approve its calls
+    #[arg(long = "for", value_name = "PERSON")]
+    person: Option<String>,
+    /// A further claim for principal.claims; VALUE is JSON, or else text (repeatable)
+    #[arg(long = "claim", value_name = "NAME=VALUE", value_parser = claim)]
+    claims: Vec<(String, Value)>,
+}
+
+impl Who {
+    pub fn grant(self) -> Grant {
+        let claims = self.claims.into_iter().collect();
+        Grant { groups: self.groups, person: self.person, claims, ..Grant::new(&self.agent) }
+    }
+}
+
+fn claim(text: &str) -> Result<(String, Value), &'static str> {
+    let (name, value) = text.split_once('=').ok_or("write it as NAME=VALUE")?;
+    Ok((name.into(), serde_json::from_str(value).unwrap_or_else(|_| value.into())))
+}
+
+pub async fn run(config: &Path, args: Args) -> Result<()> {
+    let keys = State::keys(&Config::load(config)?).await?;
+    let mut grant = args.who.grant();
+    grant.actor = args.actor.unwrap_or(grant.actor);
+    grant.lifetime = args.ttl.0;
+    super::output::print(Builtin::new(&keys)?.issue(&grant)?);
+    Ok(())
+}

@@ -1,0 +1,101 @@
+//! The root secret, and the keys that it derives or wraps.
+
+use aws_lc_rs::aead::{AES_256_GCM_SIV, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
+use aws_lc_rs::hmac;
+use miette::{Diagnostic, Result};
+use secrecy::{ExposeSecret, SecretSlice};
+
+use crate::store::{self, Store};
+
+/// The root secret. Everything else is derived from it, or stored wrapped by it.
+pub struct Keys {
+    root: hmac::Key,
+    wrapping: Cipher,
+}
+
+/// Authenticated encryption under one key. GCM-SIV keeps random nonces safe at any volume.
+pub struct Cipher(LessSafeKey);
+
+#[derive(Debug, thiserror::Error, Diagnostic)]
+#[error("the data does not match its key: it was altered, or the root secret is another store's")]
+pub struct CryptoError;
+
+/// Bytes from the system's generator.
+pub fn random<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
+    #[expect(clippy::expect_used, reason = "AWS-LC aborts by itself rather than return an error")]
+    aws_lc_rs::rand::fill(&mut bytes).expect("the system has no source of randomness");
+    bytes
+}
+
+/// `N` random letters and digits, five bits each, with none that is easily misread.
+pub fn random_id<const N: usize>() -> String {
+    const ALPHABET: &[u8; 32] = b"0123456789abcdefghjkmnpqrstvwxyz";
+    let letter = |byte: u8| ALPHABET.get(usize::from(byte % 32)).map(|b| char::from(*b));
+    random::<N>().into_iter().filter_map(letter).collect()
+}
+
+impl Cipher {
+    pub fn new(key: &[u8]) -> Result<Self, CryptoError> {
+        let key = UnboundKey::new(&AES_256_GCM_SIV, key).map_err(|_| CryptoError)?;
+        Ok(Self(LessSafeKey::new(key)))
+    }
+
+    /// Encrypts `data`, bound to `context`. The result is ciphertext, tag and nonce.
+    pub fn seal(&self, context: &[u8], mut data: Vec<u8>) -> Result<Vec<u8>, CryptoError> {
+        let nonce = random::<NONCE_LEN>();
+        self.0
+            .seal_in_place_append_tag(Nonce::from(&nonce), Aad::from(context), &mut data)
+            .map_err(|_| CryptoError)?;
+        data.extend(nonce);
+        Ok(data)
+    }
+
+    pub fn open(&self, context: &[u8], mut sealed: Vec<u8>) -> Result<Vec<u8>, CryptoError> {
+        let (data, nonce) = sealed.split_last_chunk_mut::<NONCE_LEN>().ok_or(CryptoError)?;
+        let opened = self.0.open_in_place(Nonce::from(&*nonce), Aad::from(context), data);
+        let length = opened.map_err(|_| CryptoError)?.len();
+        sealed.truncate(length);
+        Ok(sealed)
+    }
+}
+
+impl Keys {
+    pub fn new(root: &[u8; 32]) -> Result<Self, CryptoError> {
+        let root = hmac::Key::new(hmac::HMAC_SHA256, root);
+        let wrapping = Cipher::new(hmac::sign(&root, b"wrapping").as_ref())?;
+        Ok(Self { root, wrapping })
+    }
+
+    /// 32 bytes that are the same on every replica and unrelated to those of any other purpose.
+    pub fn derive(&self, purpose: &str) -> SecretSlice<u8> {
+        hmac::sign(&self.root, format!("derive {purpose}").as_bytes()).as_ref().to_vec().into()
+    }
+
+    /// An HMAC-SHA256 key for one purpose.
+    pub fn mac(&self, purpose: &str) -> hmac::Key {
+        hmac::Key::new(hmac::HMAC_SHA256, self.derive(purpose).expose_secret())
+    }
+
+    pub fn wrap(&self, name: &str, secret: &[u8]) -> Result<Vec<u8>, CryptoError> {
+        self.wrapping.seal(name.as_bytes(), secret.to_vec())
+    }
+
+    pub fn unwrap(&self, name: &str, wrapped: Vec<u8>) -> Result<SecretSlice<u8>, CryptoError> {
+        self.wrapping.open(name.as_bytes(), wrapped).map(Into::into)
+    }
+
+    /// The stored secret of this name, made on first use. Racing replicas get the same one.
+    pub async fn stored(
+        &self,
+        store: &Store,
+        name: &str,
+        generate: impl FnOnce() -> Result<Vec<u8>>,
+    ) -> Result<SecretSlice<u8>> {
+        let wrapped = match store::keys::get(store, name).await? {
+            Some(wrapped) => wrapped,
+            None => store::keys::first(store, name, self.wrap(name, &generate()?)?).await?,
+        };
+        Ok(self.unwrap(name, wrapped)?)
+    }
+}

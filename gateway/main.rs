@@ -1,0 +1,5 @@
+//! The `tollhouse` binary.
+
+fn main() -> std::process::ExitCode {
+    tollhouse::cli::main()
+}

@@ -1,0 +1,214 @@
+//! The one way through: identify, describe, decide, hold, record.
+//!
+//! A door turns its protocol into a [`Call`], asks [`Gateway::admit`], and acts on the answer.
+
+mod held;
+mod permit;
+mod refused;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use crate::approval::{Freezes, Holds};
+use crate::audit::{self, Content, Decided, Disposition, Entry, Event, Log};
+use crate::call::{Call, Door, Reply};
+use crate::config::Config;
+use crate::egress::secrets::Secrets;
+use crate::identity::{Actor, Identity};
+use crate::limits::{Budget, Rates};
+use crate::policy::{Decision, LiveRules, NeedsBody, Rules, Verdict};
+use crate::refusal::{Code, Refusal};
+use crate::state::State;
+use crate::store;
+pub use held::{Held, Resumable};
+pub use permit::Permit;
+use refused::Floods;
+
+/// The five gates, shared by every door.
+pub struct Gateway {
+    pub config: Arc<Config>,
+    pub state: State,
+    pub log: Log,
+    pub identity: Identity,
+    pub rules: LiveRules,
+    pub holds: Arc<Holds>,
+    pub freezes: Freezes,
+    pub secrets: Arc<Secrets>,
+    pub budget: Arc<Budget>,
+    /// Work that a shutdown waits for.
+    pub tasks: TaskTracker,
+    /// Cancelled when a shutdown begins.
+    pub stopping: CancellationToken,
+    rates: Rates,
+    floods: Arc<Floods>,
+}
+
+/// The pipeline's answer to a call. Every one but `NeedsBody` is already in the log.
+pub enum Admission {
+    /// Send [`Permit::call`], which may be a stored call rather than the one just made.
+    Forward(Permit),
+    /// Wait with [`Held::settled`], then pass it to [`Gateway::after_wait`].
+    Held(Held),
+    /// The call has already run, and this is the reply that its caller missed.
+    Stored(Reply),
+    /// Buffer the rest of the body and ask again.
+    NeedsBody,
+    Refused(Refusal),
+}
+
+/// A call with its verdict.
+struct Judged {
+    actor: Arc<Actor>,
+    call: Arc<Call>,
+    rules: Arc<Rules>,
+    time: Timestamp,
+    decision: Decision,
+}
+
+impl Gateway {
+    pub async fn start(config: Arc<Config>) -> miette::Result<Arc<Self>> {
+        // Mistakes in files are reported before anything is created.
+        let secrets = Secrets::load(&config)?;
+        let issuers = crate::identity::issuers(&config)?;
+        let state = State::create(&config).await?;
+        let log = Log::open(&state, &config).await?;
+        let rules = match LiveRules::start(&config, &log).await {
+            Ok(rules) => rules,
+            Err(error) => {
+                log.seal().await?;
+                return Err(error);
+            }
+        };
+        log.maintain(&config)?;
+        let holds = Holds::new(&state, &log, &config);
+        holds.maintain();
+        let limits = &config.limits;
+        Ok(Arc::new(Self {
+            identity: Identity::new(&state.keys, issuers)?,
+            freezes: Freezes::watch(&state.store, limits.commit.0).await?,
+            budget: Budget::new(limits),
+            rates: Rates::new(Duration::from_secs(1) / limits.rate.get(), limits.burst.get()),
+            floods: Floods::start(&log),
+            tasks: TaskTracker::new(),
+            stopping: CancellationToken::new(),
+            config,
+            state,
+            log,
+            rules,
+            holds,
+            secrets,
+        }))
+    }
+
+    /// Verifies a token. A failure is recorded.
+    pub async fn identify(&self, door: Door, token: Option<&str>) -> Result<Arc<Actor>, Refusal> {
+        let verified = match token {
+            Some(token) => self.identity.verify(token).await,
+            None => Err(Refusal::new(Code::Unauthenticated, "The request carries no token.")),
+        };
+        match verified {
+            Ok(actor) => Ok(actor),
+            Err(refusal) => Err(self.refuse(door, None, None, refusal).await),
+        }
+    }
+
+    /// Decides a call and records the decision. Run it to its end, even if the caller leaves:
+    /// dropped midway, it may spend an approval on a call that is never sent.
+    pub async fn admit(&self, actor: &Arc<Actor>, mut call: Call) -> Admission {
+        let screened = self.screen(actor).and_then(|()| self.secrets.inspect(actor, &mut call));
+        if let Err(refusal) = screened {
+            return self.refuse_call(actor, &call, refusal).await;
+        }
+        self.pass(actor, Arc::new(call)).await
+    }
+
+    async fn pass(&self, actor: &Arc<Actor>, call: Arc<Call>) -> Admission {
+        let Ok(judged) = self.judge(actor, call) else { return Admission::NeedsBody };
+        let recorded = match judged.decision.verdict {
+            Verdict::Allow => self.allow(judged).await,
+            Verdict::Deny => self.deny(judged).await,
+            Verdict::Hold => self.in_time(self.hold(judged)).await,
+        };
+        recorded.unwrap_or_else(|error| Admission::Refused(error.into()))
+    }
+
+    /// What must be true of an actor at every call, even inside a tunnel opened long ago.
+    fn screen(&self, actor: &Actor) -> Result<(), Refusal> {
+        actor.check_unexpired()?;
+        self.freezes.check(actor)?;
+        self.log.has_room(&actor.id)?;
+        if !self.rates.take(&actor.id) {
+            let rate = self.config.limits.rate;
+            let reason = format!("This actor makes more than {rate} calls a second (limits.rate).");
+            return Err(Refusal::new(Code::Throttled, reason));
+        }
+        Ok(())
+    }
+
+    fn judge(&self, actor: &Arc<Actor>, call: Arc<Call>) -> Result<Judged, NeedsBody> {
+        let (rules, time) = (self.rules.current(), audit::now());
+        let decision = rules.decide(actor, &call, time)?;
+        Ok(Judged { actor: actor.clone(), call, rules, time, decision })
+    }
+
+    async fn allow(&self, judged: Judged) -> store::Result<Admission> {
+        let (record, committed) =
+            self.log.append(judged.entry(Disposition::Forwarded, None)).await?;
+        Ok(Admission::Forward(Permit::new(self, committed, record, judged, None)))
+    }
+
+    async fn deny(&self, judged: Judged) -> store::Result<Admission> {
+        let (record, _) = self.log.append(judged.entry(Disposition::Refused, None)).await?;
+        Ok(Admission::Refused(judged.refusal(Code::Denied).recorded(record)))
+    }
+
+    /// Boxed, so that the many calls that are never held do not carry the state of one that is.
+    async fn in_time<T>(&self, work: impl Future<Output = store::Result<T>>) -> store::Result<T> {
+        store::within(self.config.limits.commit.0, Box::pin(work)).await
+    }
+
+    /// Whether a call could be recorded just now.
+    pub fn is_ready(&self) -> bool {
+        self.log.is_healthy() && self.freezes.is_current() && !self.stopping.is_cancelled()
+    }
+
+    /// Commits what is still queued and closes the log.
+    pub async fn seal(&self) -> store::Result<()> {
+        self.floods.flush();
+        self.log.seal().await
+    }
+}
+
+impl Judged {
+    fn entry(&self, disposition: Disposition, hold: Option<&str>) -> Entry {
+        let decided = Decided {
+            door: self.call.door(),
+            action: self.call.action(),
+            resource: self.call.resource().to_owned(),
+            effect: self.decision.effect,
+            verdict: self.decision.verdict,
+            rules: self.decision.rules.clone(),
+            snapshot: self.rules.hash().to_owned(),
+            disposition,
+            hold: hold.map(str::to_owned),
+        };
+        Entry {
+            time: self.time,
+            subject: Some((&*self.actor).into()),
+            event: Event::Decision(decided),
+            content: Some(Content::Call { actor: self.actor.clone(), call: self.call.clone() }),
+        }
+    }
+
+    fn refusal(&self, code: Code) -> Refusal {
+        self.refusal_because(code, &self.decision.reason)
+    }
+
+    fn refusal_because(&self, code: Code, reason: &str) -> Refusal {
+        Refusal::new(code, reason).by_rule(self.decision.rules.first().map(String::as_str))
+    }
+}

@@ -1,0 +1,106 @@
+//! Leave to forward one call, and the duty to record what became of it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio_util::task::TaskTracker;
+
+use super::{Gateway, Judged};
+use crate::approval::{Claim, Freezes};
+use crate::audit::{Committed, Content, Entry, Event, Log, RecordId};
+use crate::call::{Call, Ending, Outcome};
+use crate::identity::Actor;
+use crate::refusal::Refusal;
+use crate::store;
+
+/// Only a committed record makes one, and nothing is forwarded without one.
+///
+/// If it is dropped unfinished, the call's outcome is recorded as unknown.
+pub struct Permit {
+    record: RecordId,
+    actor: Arc<Actor>,
+    call: Arc<Call>,
+    claim: Option<Box<Claim>>,
+    outcome: Option<Arc<Outcome>>,
+    log: Log,
+    freezes: Freezes,
+    tasks: TaskTracker,
+    patience: Duration,
+}
+
+impl Permit {
+    pub(super) fn new(
+        gateway: &Gateway,
+        _: Committed,
+        record: RecordId,
+        judged: Judged,
+        claim: Option<Claim>,
+    ) -> Self {
+        Self {
+            record,
+            actor: judged.actor,
+            call: judged.call,
+            claim: claim.map(Box::new),
+            outcome: None,
+            log: gateway.log.clone(),
+            freezes: gateway.freezes.clone(),
+            tasks: gateway.tasks.clone(),
+            patience: gateway.config.limits.commit.0,
+        }
+    }
+
+    pub fn call(&self) -> &Arc<Call> {
+        &self.call
+    }
+
+    pub fn actor(&self) -> &Arc<Actor> {
+        &self.actor
+    }
+
+    pub fn record(&self) -> &RecordId {
+        &self.record
+    }
+
+    /// The hold whose approval this call spent. Such a call is finished even if its caller
+    /// leaves, and its reply is kept whole, up to `limits.body`.
+    pub fn hold(&self) -> Option<&str> {
+        self.claim.as_ref().map(|claim| claim.hold())
+    }
+
+    /// Resolves when the call must be cut: its actor is frozen, or the store is lost.
+    pub async fn revoked(&self) -> Refusal {
+        self.freezes.revoked(&self.actor).await
+    }
+
+    pub fn finish(mut self, outcome: Outcome) {
+        self.outcome = Some(Arc::new(outcome));
+    }
+}
+
+impl Drop for Permit {
+    fn drop(&mut self) {
+        let outcome = self.outcome.take().unwrap_or_else(|| {
+            Arc::new(Outcome::unanswered(Ending::Unknown, "The call was abandoned."))
+        });
+        let event = Event::Outcome {
+            call: self.record.clone(),
+            ending: outcome.ending,
+            status: outcome.reply.as_ref().map(|reply| reply.status),
+            bytes: outcome.reply.as_ref().map_or(0, |reply| reply.body.length),
+        };
+        let entry =
+            Entry::new(Some((&*self.actor).into()), event).with(Content::Outcome(outcome.clone()));
+        let Some(claim) = self.claim.take() else { return self.log.enqueue(entry) };
+        // The runtime may be gone if the process is exiting. The lease then lapses to unknown.
+        let Ok(runtime) = tokio::runtime::Handle::try_current() else { return };
+        let (log, patience) = (self.log.clone(), self.patience);
+        let finish = async move {
+            if let Err(error) = store::within(patience, claim.finish(&outcome, entry.clone())).await
+            {
+                tracing::error!(hold = claim.hold(), "cannot end the hold: {error}");
+                log.enqueue(entry);
+            }
+        };
+        self.tasks.spawn_on(finish, &runtime);
+    }
+}

@@ -1,0 +1,124 @@
+//! The state folder: the root secret, and the store that it belongs to.
+
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use miette::{IntoDiagnostic, Result, WrapErr, bail, miette};
+
+use crate::config::Config;
+use crate::keys::{self, Keys};
+use crate::store::{self, Store};
+
+const ROOT_FILE: &str = "root.key";
+/// A stored value that only the right root secret unwraps.
+const CANARY: &str = "root-check";
+
+#[derive(Clone)]
+pub struct State {
+    pub store: Store,
+    pub keys: Arc<Keys>,
+}
+
+impl State {
+    /// Opens the state, making the folder, the store and the root secret on first use.
+    pub async fn create(config: &Config) -> Result<Self> {
+        let folder = config.state();
+        // SQLite's migrations take no lock of their own, and the root secret is made once.
+        let _lock = lock(&folder)
+            .into_diagnostic()
+            .wrap_err_with(|| format!("cannot use the state folder {}", folder.display()))?;
+        let store = Store::open(config).await?;
+        let keys = match read_root(&folder)? {
+            Some(keys) => keys,
+            None if store::keys::get(&store, CANARY).await?.is_none() => create_root(&folder)?,
+            None => return Err(missing_root(&folder)),
+        };
+        let canary = match store::keys::get(&store, CANARY).await? {
+            Some(canary) => canary,
+            None => store::keys::first(&store, CANARY, keys.wrap(CANARY, b"")?).await?,
+        };
+        if keys.unwrap(CANARY, canary).is_err() {
+            bail!(
+                help = "Put back the root.key that this store was made with. Replicas share one.",
+                "{} is not this store's root secret",
+                folder.join(ROOT_FILE).display()
+            );
+        }
+        Ok(Self { store, keys: Arc::new(keys) })
+    }
+
+    /// Opens state that a gateway has made, so that a wrong path never reads as an empty log.
+    pub async fn existing(config: &Config) -> Result<Self> {
+        let folder = config.state();
+        if read_root(&folder)?.is_none() {
+            return Err(missing_root(&folder));
+        }
+        if config.database()?.is_none() && !folder.join(store::SQLITE_FILE).exists() {
+            bail!(
+                help = "Restore it from a backup, or check `state` and `database` in the config.",
+                "there is no store in {}",
+                folder.display()
+            );
+        }
+        Self::create(config).await
+    }
+
+    /// The root secret alone, which needs no store once it exists.
+    pub async fn keys(config: &Config) -> Result<Arc<Keys>> {
+        match read_root(&config.state())? {
+            Some(keys) => Ok(Arc::new(keys)),
+            None => Ok(Self::create(config).await?.keys),
+        }
+    }
+}
+
+fn lock(folder: &Path) -> io::Result<File> {
+    DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    let lock = File::open(folder)?;
+    lock.lock()?;
+    Ok(lock)
+}
+
+fn missing_root(folder: &Path) -> miette::Report {
+    miette!(
+        help = "A new gateway makes it at its first `tollhouse serve`. A store that is already in \
+                use needs the one that it was made with: restore that file.",
+        "there is no root secret at {}",
+        folder.join(ROOT_FILE).display()
+    )
+}
+
+fn read_root(folder: &Path) -> Result<Option<Keys>> {
+    let path = folder.join(ROOT_FILE);
+    let text = match fs::read_to_string(&path) {
+        Ok(text) => text,
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+        Err(error) => bail!("cannot read {}: {error}", path.display()),
+    };
+    let mut root = [0; 32];
+    hex::decode_to_slice(text.trim(), &mut root).map_err(|_| {
+        miette!(help = "Restore it from a backup.", "{} is not 64 hex digits", path.display())
+    })?;
+    Ok(Some(Keys::new(&root)?))
+}
+
+fn create_root(folder: &Path) -> Result<Keys> {
+    let root = keys::random();
+    write_private(&folder.join(ROOT_FILE), format!("{}\n", hex::encode(root)).as_bytes())
+        .into_diagnostic()
+        .wrap_err("cannot write the root secret")?;
+    Ok(Keys::new(&root)?)
+}
+
+/// Writes a file that only its owner reads, durably and whole or not at all.
+pub fn write_private(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let folder = path.parent().unwrap_or(Path::new("."));
+    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    file.write_all(bytes)?;
+    file.as_file().sync_all()?;
+    file.persist(path)?;
+    File::open(folder)?.sync_all()
+}

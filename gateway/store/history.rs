@@ -1,0 +1,1 @@
+//! What rules remember about actors.

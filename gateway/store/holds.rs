@@ -1,0 +1,250 @@
+//! Holds. Each change is one conditional update, on the database's clock.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use sqlx::Row;
+use sqlx::any::AnyRow;
+
+use super::{Connection, Dialect, Error, Result, Store, freezes, millis, time};
+use crate::approval::{Hold, HoldState, Scope};
+use crate::audit::{RecordId, Subject};
+use crate::policy::Need;
+
+/// A statement that yields the columns that [`hold`] reads, where the comma stands.
+macro_rules! yielding_holds {
+    ($before:literal $(, $after:literal)?) => {
+        concat!(
+            $before,
+            " id, actor, agent, person, digest, state, needs, votes, reason, created, changed,
+              expires, call_record, summary_record, result_record, (SELECT now FROM clock) AS now ",
+            $($after)?
+        )
+    };
+}
+
+pub struct New<'a> {
+    pub id: &'a str,
+    pub subject: &'a Subject,
+    pub digest: &'a str,
+    pub needs: &'a [Need],
+    pub lasts: Duration,
+    pub call: &'a RecordId,
+    pub summary: &'a RecordId,
+}
+
+fn hold(row: AnyRow) -> Result<Hold> {
+    let record = |text: String| text.parse().map_err(Error::Unreadable);
+    let state: HoldState = serde_json::from_value(row.try_get::<String, _>("state")?.into())?;
+    let expires: i64 = row.try_get("expires")?;
+    let due = expires <= row.try_get("now")?;
+    Ok(Hold {
+        id: row.try_get("id")?,
+        subject: Subject {
+            actor: row.try_get("actor")?,
+            agent: row.try_get("agent")?,
+            person: row.try_get("person")?,
+        },
+        digest: row.try_get("digest")?,
+        state: if due { state.lapsed() } else { state },
+        needs: serde_json::from_str(&row.try_get::<String, _>("needs")?)?,
+        votes: serde_json::from_str(&row.try_get::<String, _>("votes")?)?,
+        reason: row.try_get("reason")?,
+        created: time(row.try_get("created")?)?,
+        changed: time(row.try_get("changed")?)?,
+        expires: time(expires)?,
+        call: record(row.try_get("call_record")?)?,
+        summary: record(row.try_get("summary_record")?)?,
+        result: row
+            .try_get::<Option<_>, _>("result_record")?
+            .filter(|_| !due)
+            .map(record)
+            .transpose()?,
+    })
+}
+
+fn holds(rows: Vec<AnyRow>) -> Result<Vec<Hold>> {
+    rows.into_iter().map(hold).collect()
+}
+
+/// Makes other transactions that lock `name` wait for this one. SQLite has one writer anyway.
+pub async fn lock(db: &mut Connection, dialect: Dialect, name: &str) -> Result<()> {
+    if dialect == Dialect::Postgres {
+        let lock = "SELECT 1 FROM pg_advisory_xact_lock(hashtextextended($1, 0))";
+        sqlx::query(lock).bind(name).execute(db).await?;
+    }
+    Ok(())
+}
+
+pub async fn get(db: &mut Connection, id: &str) -> Result<Option<Hold>> {
+    // PostgreSQL's text cannot hold NUL, and the id may be an agent's.
+    if id.contains('\0') {
+        return Ok(None);
+    }
+    let query = sqlx::query(yielding_holds!("SELECT", "FROM holds WHERE id = $1"));
+    query.bind(id).fetch_optional(db).await?.map(hold).transpose()
+}
+
+pub async fn live(db: &mut Connection, actor: &str, digest: &str) -> Result<Option<Hold>> {
+    let query = sqlx::query(yielding_holds!(
+        "SELECT",
+        "FROM holds
+         WHERE actor = $1 AND digest = $2 AND state IN ('pending', 'approved', 'rejected')"
+    ));
+    query.bind(actor).bind(digest).fetch_optional(db).await?.map(hold).transpose()
+}
+
+/// The pending holds, oldest first.
+pub async fn pending(store: &Store) -> Result<Vec<Hold>> {
+    let query = sqlx::query(yielding_holds!(
+        "SELECT",
+        "FROM holds WHERE state = 'pending' AND expires > (SELECT now FROM clock)
+         ORDER BY created, id"
+    ));
+    holds(query.fetch_all(&store.pool).await?)
+}
+
+/// How many holds are pending for the actor, and for its agent.
+pub async fn pending_counts(db: &mut Connection, of: &Subject) -> Result<(i64, i64)> {
+    let query = sqlx::query_as(
+        "SELECT count(CASE WHEN actor = $1 THEN 1 END), count(*) FROM holds
+         WHERE agent = $2 AND state = 'pending' AND expires > (SELECT now FROM clock)",
+    );
+    Ok(query.bind(&of.actor).bind(&of.agent).fetch_one(db).await?)
+}
+
+/// When a call identical to this hold's was last sent for the same actor.
+pub async fn last_run(db: &mut Connection, hold: &Hold) -> Result<Option<Timestamp>> {
+    let query = sqlx::query_scalar(
+        "SELECT changed FROM holds
+         WHERE actor = $1 AND digest = $2 AND id <> $3
+           AND state IN ('running', 'done', 'unknown') AND reason IS NULL
+         ORDER BY changed DESC LIMIT 1",
+    );
+    let query = query.bind(&hold.subject.actor).bind(&hold.digest).bind(&hold.id);
+    query.fetch_optional(db).await?.map(time).transpose()
+}
+
+pub async fn insert(db: &mut Connection, new: New<'_>) -> Result<Hold> {
+    let query = sqlx::query(yielding_holds!(
+        "INSERT INTO holds (id, actor, agent, person, digest, state, needs, votes, created, changed,
+                            expires, call_record, summary_record)
+         SELECT $1, $2, $3, $4, $5, 'pending', $6, '[]', now, now, now + $7, $8, $9 FROM clock
+         RETURNING"
+    ))
+    .bind(new.id)
+    .bind(&new.subject.actor)
+    .bind(&new.subject.agent)
+    .bind(&new.subject.person)
+    .bind(new.digest)
+    .bind(serde_json::to_string(new.needs)?)
+    .bind(millis(new.lasts))
+    .bind(new.call.to_string())
+    .bind(new.summary.to_string());
+    hold(query.fetch_one(db).await?)
+}
+
+/// Writes `to`, provided that the row is still in the state `from` and its time is not up.
+pub async fn update(
+    db: &mut Connection,
+    to: &Hold,
+    from: HoldState,
+    lasts: Option<Duration>,
+    owner: Option<String>,
+) -> Result<Hold> {
+    let query = sqlx::query(yielding_holds!(
+        "UPDATE holds
+         SET state = $1, needs = $2, votes = $3, reason = $4, result_record = $5,
+             owner = coalesce($6, owner), changed = (SELECT now FROM clock),
+             expires = coalesce((SELECT now FROM clock) + $7, expires)
+         WHERE id = $8 AND state = $9 AND expires > (SELECT now FROM clock)
+         RETURNING"
+    ))
+    .bind(to.state.as_str())
+    .bind(serde_json::to_string(&to.needs)?)
+    .bind(serde_json::to_string(&to.votes)?)
+    .bind(to.reason.as_ref().map(|reason| reason.replace('\0', "\u{fffd}")))
+    .bind(to.result.as_ref().map(ToString::to_string))
+    .bind(owner)
+    .bind(lasts.map(millis))
+    .bind(&to.id)
+    .bind(from.as_str());
+    hold(query.fetch_optional(db).await?.ok_or(Error::Overtaken)?)
+}
+
+/// Gives out, once, the hold and outcome record of a result that its caller missed.
+pub async fn take_result(
+    db: &mut Connection,
+    actor: &str,
+    digest: &str,
+) -> Result<Option<(String, RecordId)>> {
+    let waiting: Option<(String, String)> = sqlx::query_as(
+        "SELECT id, result_record FROM holds
+         WHERE actor = $1 AND digest = $2 AND result_record IS NOT NULL
+           AND expires > (SELECT now FROM clock)
+         ORDER BY changed LIMIT 1",
+    )
+    .bind(actor)
+    .bind(digest)
+    .fetch_optional(&mut *db)
+    .await?;
+    let Some((id, record)) = waiting else { return Ok(None) };
+    sqlx::query("UPDATE holds SET result_record = NULL WHERE id = $1")
+        .bind(&id)
+        .execute(db)
+        .await?;
+    Ok(Some((id, record.parse().map_err(Error::Unreadable)?)))
+}
+
+/// Extends a lease that is half used and has not lapsed.
+pub async fn renew(store: &Store, id: &str, lease: Duration) -> Result<()> {
+    let query = sqlx::query(
+        "UPDATE holds SET expires = (SELECT now FROM clock) + $1
+         WHERE id = $2 AND state = 'running' AND expires - (SELECT now FROM clock) BETWEEN 1 AND $1 / 2",
+    );
+    query.bind(millis(lease)).bind(id).execute(&store.pool).await?;
+    Ok(())
+}
+
+pub async fn settled_within(store: &Store, period: Duration) -> Result<Vec<String>> {
+    let query = sqlx::query_scalar(
+        "SELECT id FROM holds WHERE changed > (SELECT now FROM clock) - $1 AND state <> 'pending'",
+    );
+    Ok(query.bind(millis(period)).fetch_all(&store.pool).await?)
+}
+
+pub async fn any_due(store: &Store) -> Result<bool> {
+    let query = sqlx::query(
+        "SELECT id FROM holds WHERE state IN ('pending', 'approved', 'rejected', 'running')
+           AND expires <= (SELECT now FROM clock) LIMIT 1",
+    );
+    Ok(query.fetch_optional(&store.pool).await?.is_some())
+}
+
+/// Ends up to 500 holds whose time is up, or only the one named.
+pub async fn lapse(db: &mut Connection, only: Option<&str>) -> Result<Vec<Hold>> {
+    let query = sqlx::query(yielding_holds!(
+        "UPDATE holds
+         SET state = CASE state WHEN 'running' THEN 'unknown' ELSE 'expired' END,
+             changed = (SELECT now FROM clock)
+         WHERE state IN ('pending', 'approved', 'rejected', 'running')
+           AND expires <= (SELECT now FROM clock)
+           AND id IN (SELECT id FROM holds
+                      WHERE state IN ('pending', 'approved', 'rejected', 'running')
+                        AND expires <= (SELECT now FROM clock) AND id = coalesce($1, id) LIMIT 500)
+         RETURNING"
+    ));
+    holds(query.bind(only).fetch_all(db).await?)
+}
+
+/// Expires the pending and approved holds in a scope.
+pub async fn void(db: &mut Connection, scope: &Scope, reason: &str) -> Result<Vec<Hold>> {
+    let (scope, name) = freezes::columns(scope);
+    let query = sqlx::query(yielding_holds!(
+        "UPDATE holds SET state = 'expired', reason = $1, changed = (SELECT now FROM clock)
+         WHERE state IN ('pending', 'approved')
+           AND ($2 = 'everything' OR $2 = 'actor' AND actor = $3 OR $2 = 'agent' AND agent = $3)
+         RETURNING"
+    ));
+    holds(query.bind(reason).bind(scope).bind(name).fetch_all(db).await?)
+}

@@ -1,0 +1,1 @@
+//! Logs, records, content and rule snapshots.

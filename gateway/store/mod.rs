@@ -1,0 +1,157 @@
+//! All SQL, written once for SQLite and PostgreSQL.
+//!
+//! Columns are 64-bit integers, text or bytes. Times are milliseconds since 1970, and the
+//! one-row view `clock` gives the database's own time on both.
+
+pub mod freezes;
+pub mod history;
+pub mod holds;
+pub mod keys;
+pub mod log;
+mod migrations;
+pub mod outbox;
+pub mod people;
+
+use std::path::Path;
+use std::time::Duration;
+
+use miette::{Diagnostic, WrapErr};
+use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
+use secrecy::ExposeSecret;
+use sqlx::any::AnyPoolOptions;
+use sqlx::{Any, AnyPool};
+
+use crate::config::Config;
+
+pub const SQLITE_FILE: &str = "tollhouse.db";
+
+/// A connection, usually inside a transaction.
+pub type Connection = sqlx::AnyConnection;
+pub type Transaction = sqlx::Transaction<'static, Any>;
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Dialect {
+    Sqlite,
+    Postgres,
+}
+
+#[derive(Clone)]
+pub struct Store {
+    pool: AnyPool,
+    dialect: Dialect,
+}
+
+#[derive(Debug, thiserror::Error, Diagnostic)]
+pub enum Error {
+    #[error("the store failed: {0}")]
+    Database(sqlx::Error),
+    #[error("the store did not answer within {0:?}")]
+    Timeout(Duration),
+    #[error("the store holds something unreadable: {0}")]
+    Unreadable(String),
+    #[error("the hold expired or was voided at the same moment")]
+    Overtaken,
+}
+
+impl From<sqlx::Error> for Error {
+    fn from(error: sqlx::Error) -> Self {
+        Self::Database(error)
+    }
+}
+
+impl From<serde_json::Error> for Error {
+    fn from(error: serde_json::Error) -> Self {
+        Self::Unreadable(error.to_string())
+    }
+}
+
+impl Store {
+    /// Connects and migrates. The caller holds the state folder's lock.
+    pub(crate) async fn open(config: &Config) -> miette::Result<Self> {
+        sqlx::any::install_default_drivers();
+        let patience = config.limits.commit.0;
+        let (dialect, url, setup) = match config.database()? {
+            Some(url) => (Dialect::Postgres, url, postgres_setup(patience)),
+            None => (Dialect::Sqlite, sqlite_url(&config.state()).into(), sqlite_setup(patience)),
+        };
+        let pool = AnyPoolOptions::new()
+            .max_connections(8)
+            .acquire_timeout(patience)
+            // A dead PostgreSQL connection would otherwise fail one call after a restart.
+            .test_before_acquire(dialect == Dialect::Postgres)
+            .after_connect(move |connection, _| {
+                let setup = sqlx::raw_sql(sqlx::AssertSqlSafe(setup.clone()));
+                Box::pin(async move { setup.execute(connection).await.map(drop) })
+            })
+            .connect(url.expose_secret())
+            .await
+            .map_err(Error::from)
+            .wrap_err("cannot open the store; check `state` and `database` in the config")?;
+        migrations::run(&pool, dialect).await?;
+        Ok(Self { pool, dialect })
+    }
+
+    pub fn dialect(&self) -> Dialect {
+        self.dialect
+    }
+
+    /// Begins a transaction that will write. SQLite cannot wait for its lock any later.
+    pub async fn begin(&self) -> Result<Transaction> {
+        Ok(match self.dialect {
+            Dialect::Sqlite => self.pool.begin_with("BEGIN IMMEDIATE").await?,
+            Dialect::Postgres => self.pool.begin().await?,
+        })
+    }
+
+    pub async fn connection(&self) -> Result<sqlx::pool::PoolConnection<Any>> {
+        Ok(self.pool.acquire().await?)
+    }
+
+    pub async fn close(&self) {
+        self.pool.close().await;
+    }
+}
+
+/// Gives up on `work` after `patience`.
+pub async fn within<T, E: From<Error>>(
+    patience: Duration,
+    work: impl Future<Output = std::result::Result<T, E>>,
+) -> std::result::Result<T, E> {
+    tokio::time::timeout(patience, work).await.unwrap_or(Err(Error::Timeout(patience).into()))
+}
+
+fn time(millis: i64) -> Result<jiff::Timestamp> {
+    jiff::Timestamp::from_millisecond(millis).map_err(|error| Error::Unreadable(error.to_string()))
+}
+
+fn millis(duration: Duration) -> i64 {
+    i64::try_from(duration.as_millis()).unwrap_or(i64::MAX)
+}
+
+fn sqlite_url(state: &Path) -> String {
+    let file = state.join(SQLITE_FILE);
+    let file = percent_encode(file.as_os_str().as_encoded_bytes(), NON_ALPHANUMERIC);
+    format!("sqlite:{file}?mode=rwc")
+}
+
+/// `FULL` syncs each commit, and `secure_delete` overwrites what is erased.
+fn sqlite_setup(patience: Duration) -> String {
+    format!(
+        "PRAGMA busy_timeout = {}; PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL;
+         PRAGMA synchronous = FULL; PRAGMA secure_delete = ON;",
+        patience.as_millis()
+    )
+}
+
+/// A commit must be durable whatever the server's default, and a stalled gateway must not keep
+/// its row locks.
+fn postgres_setup(patience: Duration) -> String {
+    format!(
+        "SELECT set_config('synchronous_commit', 'on', false)
+           WHERE current_setting('synchronous_commit') IN ('off', 'local', 'remote_write');
+         SET default_transaction_isolation = 'read committed';
+         SET idle_in_transaction_session_timeout = {};",
+        (patience * 12).as_millis()
+    )
+}

@@ -1,0 +1,72 @@
+//! Keeps an agent's text as text.
+
+use std::borrow::Cow;
+use std::fmt::Write;
+
+use unicode_general_category::{GeneralCategory, get_general_category};
+
+/// Whether `c` takes no visible form of its own, or changes how its neighbours are shown.
+pub fn is_hidden(c: char) -> bool {
+    use GeneralCategory::{
+        Control, Format, LineSeparator, ParagraphSeparator, PrivateUse, SpaceSeparator, Unassigned,
+    };
+    match get_general_category(c) {
+        Control | Format | LineSeparator | ParagraphSeparator | PrivateUse | Unassigned => true,
+        SpaceSeparator => c != ' ',
+        // Fillers, joiners and variation selectors count as letters or marks, but draw nothing.
+        _ => matches!(c,
+            '\u{34f}' | '\u{115f}' | '\u{1160}' | '\u{17b4}' | '\u{17b5}' | '\u{180b}'..='\u{180f}'
+            | '\u{2800}' | '\u{3164}' | '\u{fe00}'..='\u{fe0f}' | '\u{ffa0}'
+            | '\u{e0100}'..='\u{e01ef}'),
+    }
+}
+
+/// One line for a terminal, with hidden characters and line breaks spelt out as `<U+202E>`.
+pub fn line(text: &str) -> Cow<'_, str> {
+    spell_out(text, is_hidden)
+}
+
+/// Like [`line`], but it keeps line feeds and tabs.
+pub fn block(text: &str) -> Cow<'_, str> {
+    spell_out(text, |c| is_hidden(c) && c != '\n' && c != '\t')
+}
+
+fn spell_out(text: &str, hidden: impl Fn(char) -> bool) -> Cow<'_, str> {
+    if !text.chars().any(&hidden) {
+        return text.into();
+    }
+    let mut shown = String::with_capacity(text.len());
+    for c in text.chars() {
+        if hidden(c) {
+            let _ = write!(shown, "<U+{:04X}>", u32::from(c));
+        } else {
+            shown.push(c);
+        }
+    }
+    shown.into()
+}
+
+/// The first `most` characters, and a count of those left out.
+pub fn shorten(text: &str, most: usize) -> Cow<'_, str> {
+    match text.char_indices().nth(most).and_then(|(at, _)| text.split_at_checked(at)) {
+        Some((kept, cut)) => format!("{kept}… ({} more characters)", cut.chars().count()).into(),
+        None => text.into(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn escapes_and_direction_marks_are_spelt_out() {
+        assert_eq!(line("a\u{1b}[2J\u{202e}b\n"), "a<U+001B>[2J<U+202E>b<U+000A>");
+        assert_eq!(block("é\t\r\n\u{3164}"), "é\t<U+000D>\n<U+3164>");
+    }
+
+    #[test]
+    fn shortening_says_how_much_is_gone() {
+        assert_eq!(shorten("ééééé", 2), "éé… (3 more characters)");
+        assert_eq!(shorten("éé", 2), "éé");
+    }
+}

@@ -1,0 +1,20 @@
+//! Every end-to-end test, in one binary. Run it through `tests/run`, which sets up what it needs.
+
+#![expect(
+    clippy::unwrap_used,
+    clippy::expect_used,
+    clippy::panic,
+    clippy::indexing_slicing,
+    reason = "a test fails by panicking"
+)]
+
+mod audit;
+mod commands;
+mod console;
+mod egress;
+pub mod harness;
+mod holds;
+mod identity;
+mod mcp;
+mod policy;
+mod secrets;
