@@ -107,7 +107,11 @@ fn read_root(folder: &Path) -> Result<Option<Keys>> {
 
 fn create_root(folder: &Path) -> Result<Keys> {
     let root = keys::random();
-    write_private(&folder.join(ROOT_FILE), format!("{}\n", hex::encode(root)).as_bytes())
+    // The folder often lies in a checkout, beside policies that belong in git.
+    fs::write(folder.join(".gitignore"), "*\n")
+        .and_then(|()| {
+            write_private(&folder.join(ROOT_FILE), format!("{}\n", hex::encode(root)).as_bytes())
+        })
         .into_diagnostic()
         .wrap_err("cannot write the root secret")?;
     Ok(Keys::new(&root)?)

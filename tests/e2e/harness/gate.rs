@@ -135,6 +135,14 @@ impl Gate {
         command
     }
 
+    /// Writes a file of rules, and waits until they are in force.
+    pub async fn reload(&self, path: &str, content: &str) {
+        let reloads = || self.stderr().matches("rules reloaded").count();
+        let before = reloads();
+        self.write(path, content);
+        eventually("the reload", async || (reloads() > before).then_some(())).await;
+    }
+
     pub async fn pending(&self) -> Vec<Value> {
         self.cli(&["approvals", "list", "--json"]).await.json()
     }
