@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use crate::audit::{Entry, Log};
+use crate::audit::{Batch, Entry, Log};
 use crate::identity::Actor;
 use crate::refusal::{Code, Refusal};
 use crate::store::{self, Store};
@@ -33,6 +33,7 @@ enum Known {
 impl Freezes {
     /// Every gateway learns of a freeze within this time, and one query.
     pub const POLL: Duration = Duration::from_millis(200);
+    const SPREAD: Duration = Duration::from_secs(1);
 
     /// `patience` is how long the store may stay silent before open streams are cut.
     pub async fn watch(store: &Store, patience: Duration) -> store::Result<Self> {
@@ -114,11 +115,19 @@ impl fmt::Display for Scope {
     }
 }
 
-/// Freezes a scope and voids its holds. Returns how many it voided.
+/// Freezes a scope and voids its holds. Once every gateway has had time to learn of it, this
+/// returns how many it voided.
 pub async fn freeze(log: &Log, scope: &Scope, by: &str) -> store::Result<usize> {
     let mut batch = log.begin().await?;
     store::freezes::add(batch.connection(), scope, by).await?;
     batch.push(Entry::admin("freeze", Some(by), Some(&scope.to_string())));
+    let voided = void(batch, scope).await?;
+    tokio::time::sleep(Freezes::SPREAD).await;
+    // A gateway that had not yet heard may have opened more.
+    Ok(voided + void(log.begin().await?, scope).await?)
+}
+
+async fn void(mut batch: Batch, scope: &Scope) -> store::Result<usize> {
     let voided = store::holds::void(batch.connection(), scope, "Voided by a freeze.").await?;
     for hold in &voided {
         batch.push(hold.entry());
@@ -127,7 +136,7 @@ pub async fn freeze(log: &Log, scope: &Scope, by: &str) -> store::Result<usize> 
     Ok(voided.len())
 }
 
-/// Lifts a freeze. Returns whether there was one.
+/// Lifts a freeze, and gives every gateway time to learn of it. Returns whether there was one.
 pub async fn thaw(log: &Log, scope: &Scope, by: &str) -> store::Result<bool> {
     let mut batch = log.begin().await?;
     if !store::freezes::remove(batch.connection(), scope).await? {
@@ -135,5 +144,6 @@ pub async fn thaw(log: &Log, scope: &Scope, by: &str) -> store::Result<bool> {
     }
     batch.push(Entry::admin("thaw", Some(by), Some(&scope.to_string())));
     batch.commit().await?;
+    tokio::time::sleep(Freezes::SPREAD).await;
     Ok(true)
 }

@@ -5,6 +5,7 @@ mod freeze;
 mod hold;
 mod submit;
 mod upkeep;
+mod view;
 mod vote;
 
 use std::collections::{HashMap, HashSet};
@@ -16,7 +17,7 @@ use parking_lot::Mutex;
 use serde::Deserialize;
 use tokio::sync::watch;
 
-use crate::audit::{self, Content, Log};
+use crate::audit::Log;
 use crate::call::Call;
 use crate::config::{Period, Wait};
 use crate::state::State;
@@ -24,6 +25,7 @@ use crate::{limits, store};
 pub use freeze::{Freezes, Scope, freeze, thaw};
 pub use hold::{Hold, HoldState, Vote};
 pub use submit::{Claim, Submission, Submitted};
+pub use view::{Detail, Tally, View};
 pub use vote::{Ballot, Choice, VoteError, Voter};
 
 /// `[approval]`.
@@ -88,19 +90,7 @@ impl Holds {
         store::holds::get(&mut *self.state.store.connection().await?, id).await
     }
 
-    /// The call that approvers see and that runs. `None` if it was erased.
     pub async fn call(&self, hold: &Hold) -> store::Result<Option<Arc<Call>>> {
-        Ok(match audit::content(&self.state, &hold.call).await? {
-            Some(Content::Call { call, .. }) => Some(call),
-            _ => None,
-        })
-    }
-
-    /// The call in one line, which is cheap to read however large the call is.
-    pub async fn summary(&self, hold: &Hold) -> store::Result<Option<String>> {
-        Ok(match audit::content(&self.state, &hold.summary).await? {
-            Some(Content::Text(summary)) => Some(summary),
-            _ => None,
-        })
+        hold.call(&self.state).await
     }
 }

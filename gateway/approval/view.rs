@@ -1,0 +1,115 @@
+//! A hold as the terminal, the JSON API and webhooks give it.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{Hold, HoldState};
+use crate::audit::{self, Content, RecordId, Subject};
+use crate::call::Call;
+use crate::state::State;
+use crate::store::{self, holds};
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct View {
+    pub id: String,
+    pub state: HoldState,
+    /// It holds the agent's text. `None` once erased.
+    pub summary: Option<String>,
+    #[serde(flatten)]
+    pub subject: Subject,
+    pub digest: String,
+    pub needs: Vec<Tally>,
+    pub reason: Option<String>,
+    pub created: Timestamp,
+    pub changed: Timestamp,
+    pub expires: Timestamp,
+    /// The record whose content is the call.
+    pub record: RecordId,
+}
+
+/// How far one approval rule is from being met.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Tally {
+    pub rule: String,
+    pub group: String,
+    pub reason: Option<String>,
+    pub quorum: u32,
+    pub approvers: Vec<String>,
+}
+
+/// A [`View`] with the whole call.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Detail {
+    #[serde(flatten)]
+    pub view: View,
+    /// When an identical call last ran for the same actor.
+    pub ran_before: Option<Timestamp>,
+    pub call: Option<Arc<Call>>,
+}
+
+impl View {
+    pub fn new(hold: &Hold, summary: Option<String>) -> Self {
+        let needs = hold.needs.iter().map(|need| Tally {
+            rule: need.rule.clone(),
+            group: need.group.clone(),
+            reason: need.reason.clone(),
+            quorum: need.quorum,
+            approvers: hold.approvers(need).map(Into::into).collect(),
+        });
+        Self {
+            id: hold.id.clone(),
+            state: hold.state,
+            summary,
+            subject: hold.subject.clone(),
+            digest: hold.digest.clone(),
+            needs: needs.collect(),
+            reason: hold.reason.clone(),
+            created: hold.created,
+            changed: hold.changed,
+            expires: hold.expires,
+            record: hold.call.clone(),
+        }
+    }
+
+    /// Such as "1 of 2", over all its rules.
+    pub fn votes(&self) -> String {
+        let cast: usize = self.needs.iter().map(Tally::counted).sum();
+        let needed: u32 = self.needs.iter().map(|need| need.quorum).sum();
+        format!("{cast} of {needed}")
+    }
+}
+
+impl Tally {
+    pub fn counted(&self) -> usize {
+        self.approvers.len().min(self.quorum as usize)
+    }
+}
+
+impl Hold {
+    pub async fn view(&self, state: &State) -> store::Result<View> {
+        Ok(View::new(self, self.summary(state).await?))
+    }
+
+    pub async fn detail(&self, state: &State) -> store::Result<Detail> {
+        let ran_before = holds::last_run(&mut *state.store.connection().await?, self).await?;
+        Ok(Detail { view: self.view(state).await?, ran_before, call: self.call(state).await? })
+    }
+
+    /// The call that approvers see and that runs. `None` if it was erased.
+    pub async fn call(&self, state: &State) -> store::Result<Option<Arc<Call>>> {
+        Ok(match audit::content(state, &self.call).await? {
+            Some(Content::Call { call, .. }) => Some(call),
+            _ => None,
+        })
+    }
+
+    /// The call in one line, which is cheap to read however large the call is.
+    pub async fn summary(&self, state: &State) -> store::Result<Option<String>> {
+        Ok(match audit::content(state, &self.summary).await? {
+            Some(Content::Text(summary)) => Some(summary),
+            _ => None,
+        })
+    }
+}
