@@ -7,6 +7,11 @@ export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$cache/target}
 export TOLLHOUSE_TEST_TOOLS=$cache/tools
 mkdir -p "$TOLLHOUSE_TEST_TOOLS"
 
+# A copy of the agent-sandbox CRDs in a folder beside the checkout saves downloading them.
+for crds in "$root"/../*/data/agent-sandbox-crds; do
+  [ ! -d "$crds" ] || export TOLLHOUSE_TEST_CRDS=${TOLLHOUSE_TEST_CRDS:-$crds}
+done
+
 as_root() {
   if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi
 }

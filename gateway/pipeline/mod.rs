@@ -5,6 +5,7 @@
 mod held;
 mod permit;
 mod refused;
+mod rounds;
 
 use std::sync::Arc;
 use std::time::Duration;

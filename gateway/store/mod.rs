@@ -11,6 +11,7 @@ pub mod log;
 mod migrations;
 pub mod outbox;
 pub mod people;
+pub mod rounds;
 
 use std::path::Path;
 use std::time::Duration;

@@ -1,0 +1,1 @@
+//! Later rounds of an approved call.

@@ -1,0 +1,1 @@
+//! Rounds of approved calls that have been used.
