@@ -1,23 +1,52 @@
 //! Upstream credentials: attached on the way out, masked on the way back, and kept from leaking.
 
+mod config;
+mod credential;
+mod decoder;
+mod filter;
+mod formats;
+mod inspect;
+mod mask;
+mod needles;
+mod oauth;
+mod scan;
+mod source;
+#[cfg(test)]
+mod tests;
+mod vault;
+
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
-use http::HeaderMap;
-use serde::Deserialize;
+use http::header::{
+    ACCEPT_ENCODING, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_RANGE, CONTENT_TYPE, IF_RANGE,
+    RANGE, SEC_WEBSOCKET_EXTENSIONS,
+};
+use http::{HeaderMap, HeaderValue};
 
-use crate::call::{Call, Host, Path, Scheme};
+use crate::call::{Host, Path, Scheme};
 use crate::config::Config;
 use crate::identity::Actor;
-use crate::pipeline::Permit;
 use crate::refusal::Refusal;
+pub use config::CredentialConfig;
+use credential::Credential;
+use decoder::Coding;
+pub use filter::Filter;
+use filter::{Side, unreadable_reply};
+use mask::{Masker, masked};
+use needles::Needles;
+use scan::Scanner;
+use vault::{Owner, Vault};
 
-/// `[[credential]]`.
-#[derive(Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct CredentialConfig {}
-
-pub struct Secrets {}
+pub struct Secrets {
+    credentials: Vec<Credential>,
+    vault: Arc<Vault>,
+    /// What to look for of each agent's token, by the token's end.
+    tokens: moka::sync::Cache<String, Arc<Needles>>,
+    /// How much of a compressed request is decoded before the decision.
+    most_decoded: usize,
+}
 
 /// Where a request is about to go.
 pub struct Destination<'a> {
@@ -31,69 +60,133 @@ pub struct Destination<'a> {
     pub actor: Option<&'a Actor>,
 }
 
-/// Passes a stream on, holding back only what could be the start of a secret.
-#[derive(Default)]
-pub struct Filter {
-    ready: Option<Bytes>,
-}
-
 impl Secrets {
-    pub fn load(_config: &Arc<Config>) -> miette::Result<Arc<Self>> {
-        Ok(Arc::new(Self {}))
-    }
-
-    /// Before the decision: fills in the call's findings, and refuses a call that carries the
-    /// agent's token or a secret of the gateway's. The refusal's words hold no secret.
-    pub fn inspect(&self, _actor: &Actor, _call: &mut Call) -> Result<(), Refusal> {
-        Ok(())
+    pub fn load(config: &Arc<Config>) -> miette::Result<Arc<Self>> {
+        let vault = Arc::new(Vault::default());
+        let of_servers = config.mcp.values().flat_map(|server| server.get_ref().secrets());
+        vault.learn(Owner::McpServers, of_servers.collect());
+        let entries = config.credential.iter().enumerate();
+        let credentials = entries.map(|(at, entry)| Credential::load(config, at, entry, &vault));
+        let tokens = moka::sync::Cache::builder().max_capacity(4096);
+        Ok(Arc::new(Self {
+            credentials: credentials.collect::<Result<_, _>>()?,
+            tokens: tokens.time_to_idle(Duration::from_mins(10)).build(),
+            most_decoded: config.limits.body.0,
+            vault,
+        }))
     }
 
     /// After the decision: puts the destination's credentials in place of the agent's, and
     /// adjusts whatever else masking the reply depends on.
     pub async fn attach(
         &self,
-        _to: &Destination<'_>,
-        _headers: &mut HeaderMap,
+        to: &Destination<'_>,
+        headers: &mut HeaderMap,
     ) -> Result<(), Refusal> {
+        let mut attached = Vec::new();
+        for credential in self.credentials.iter().filter(|credential| credential.covers(to)) {
+            if attached.contains(&credential.header()) {
+                continue;
+            }
+            headers.insert(credential.header(), credential.value().await?);
+            attached.push(credential.header());
+            // An echo that is fetched a few bytes at a time would match nothing.
+            if !credential.allows_ranges() {
+                headers.remove(RANGE);
+                headers.remove(IF_RANGE);
+            }
+        }
+        if !attached.is_empty() {
+            // Compressed frames cannot be masked.
+            headers.remove(SEC_WEBSOCKET_EXTENSIONS);
+            accept_only_known_codings(headers);
+        }
         Ok(())
     }
 
-    /// For a streamed request body, whose first bytes go through it too. It fails before a
-    /// match leaves.
-    pub fn request_filter(&self, _permit: &Permit) -> Filter {
-        Filter::default()
-    }
-
     /// Masks a response's headers or trailers.
-    pub fn mask_headers(&self, _headers: &mut HeaderMap) {}
+    pub fn mask_headers(&self, headers: &mut HeaderMap) {
+        let needles = self.vault.needles();
+        let Some(needles) = needles.as_deref() else { return };
+        for value in headers.values_mut() {
+            if let Some(masked) = masked(needles, value.as_bytes()) {
+                *value = masked.try_into().unwrap_or(HeaderValue::from_static("*"));
+            }
+        }
+        let telling = headers.keys().filter(|name| needles.occur_in(name.as_str().as_bytes()));
+        for name in telling.cloned().collect::<Vec<_>>() {
+            headers.remove(name);
+        }
+    }
 
     /// For a response body. If it must change the coding or length, it corrects `headers`.
     /// Not called for a response without a body.
+    ///
+    /// Only compressed text from a host that has a credential is changed: it is passed on
+    /// decoded. Other compressed bodies keep their bytes, and are cut if they hold a secret.
     pub fn response_filter(
         &self,
-        _from: &Destination<'_>,
-        _headers: &mut HeaderMap,
+        from: &Destination<'_>,
+        headers: &mut HeaderMap,
     ) -> Result<Filter, Refusal> {
-        Ok(Filter::default())
+        if self.vault.needles().is_none() {
+            return Ok(Filter::default());
+        }
+        let trusted = self.credentials.iter().any(|credential| credential.host() == from.host);
+        let watch = |side, coding| {
+            Ok(Filter::watch(side, coding, Scanner::new(self.vault.clone(), None, false)))
+        };
+        // Part of a compressed body cannot be decoded.
+        let partial = headers.contains_key(CONTENT_RANGE);
+        match Coding::of(headers) {
+            None if trusted => Err(unreadable_reply()),
+            None | Some(Coding::Identity) => Ok(self.masking(Coding::Identity)),
+            Some(coding) if partial || !trusted => watch(Side::StrangersReply, coding),
+            Some(_) if is_text(headers) => self.decoding_filter(headers),
+            Some(coding) => watch(Side::Reply, coding),
+        }
+    }
+
+    /// For a response body that is wanted decoded as well as masked. It corrects `headers`.
+    pub fn decoding_filter(&self, headers: &mut HeaderMap) -> Result<Filter, Refusal> {
+        let coding = Coding::of(headers).ok_or_else(unreadable_reply)?;
+        if coding != Coding::Identity {
+            headers.remove(CONTENT_ENCODING);
+            headers.remove(CONTENT_LENGTH);
+            for checksum in ["content-digest", "content-md5", "digest", "repr-digest"] {
+                headers.remove(checksum);
+            }
+        }
+        Ok(self.masking(coding))
+    }
+
+    fn masking(&self, coding: Coding) -> Filter {
+        Filter::mask(coding, Masker::new(self.vault.clone()))
     }
 
     /// Masks a whole message, such as a line from a stdio server.
     pub fn mask(&self, bytes: Bytes) -> Bytes {
-        bytes
+        let needles = self.vault.needles();
+        needles.as_deref().and_then(|needles| masked(needles, &bytes)).map_or(bytes, Bytes::from)
     }
 }
 
-impl Filter {
-    /// Takes in a piece of the stream. Drain [`Self::pull`] before the next.
-    pub fn push(&mut self, chunk: Bytes) {
-        self.ready = Some(chunk);
-    }
+/// Whether a body may be text, going by its `Content-Type` or the lack of one.
+pub fn is_text(headers: &HeaderMap) -> bool {
+    const MARKS: [&str; 7] = ["text/", "json", "xml", "form", "yaml", "graphql", "javascript"];
+    let Some(kind) = headers.get(CONTENT_TYPE) else { return true };
+    let kind = String::from_utf8_lossy(kind.as_bytes()).to_ascii_lowercase();
+    let kind = kind.split(';').next().unwrap_or_default();
+    !kind.starts_with("application/grpc") && MARKS.iter().any(|mark| kind.contains(mark))
+}
 
-    /// Says that the stream has ended. Drain [`Self::pull`] once more.
-    pub fn finish(&mut self) {}
-
-    /// The next bounded piece that is safe to send, or `None` until more is pushed.
-    pub fn pull(&mut self) -> Result<Option<Bytes>, Refusal> {
-        Ok(self.ready.take())
+fn accept_only_known_codings(headers: &mut HeaderMap) {
+    let values = headers.get_all(ACCEPT_ENCODING).iter();
+    let offers = values.flat_map(|value| value.to_str().unwrap_or("?").split(','));
+    let (known, unknown): (Vec<_>, Vec<_>) =
+        offers.partition(|offer| offer.split(';').next().and_then(Coding::named).is_some());
+    if !unknown.is_empty() {
+        let known = HeaderValue::from_str(known.join(",").trim()).ok().filter(|v| !v.is_empty());
+        headers.insert(ACCEPT_ENCODING, known.unwrap_or(HeaderValue::from_static("identity")));
     }
 }

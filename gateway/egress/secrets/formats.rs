@@ -1,0 +1,92 @@
+//! The shapes of well-known tokens and private keys.
+
+use std::sync::LazyLock;
+
+use regex_automata::meta::Regex;
+use regex_automata::util::syntax;
+
+/// No shape that is still incomplete needs more of a stream held back than this.
+pub const LONGEST: usize = 512;
+
+/// Each begins with fixed text, so that one SIMD search skips whatever has none of it.
+const FORMATS: &[(&str, &str)] = &[
+    ("anthropic-key", r"sk-ant-[a-z]{3,5}\d\d-[\w-]{80}"),
+    (AWS_ID, r"A[KS]IA[A-Z2-7]{16}"),
+    (
+        "aws-secret-key",
+        r#"(?:aws_secret_access_key|AWS_SECRET_ACCESS_KEY|SecretAccessKey)[\\"' ]{0,4}[=:][\\"' ]{0,4}[A-Za-z0-9/+]{40}"#,
+    ),
+    ("github-token", r"gh[pousr]_[A-Za-z0-9]{36}|github_pat_\w{82}"),
+    ("gitlab-token", r"glpat-[\w-]{20}"),
+    (GOOGLE_KEY, r"AIza[\w-]{35}"),
+    ("huggingface-token", r"hf_[A-Za-z]{34}"),
+    ("npm-token", r"npm_[A-Za-z0-9]{36}"),
+    ("openai-key", r"sk-[\w-]{20,}T3BlbkFJ[\w-]{20}"),
+    // Prose names the first line too, so some of the key must follow it.
+    (
+        PRIVATE_KEY,
+        r"-----BEGIN [A-Z0-9 ]{0,20}PRIVATE KEY(?: BLOCK)?-----(?:\s|\\+[nr])*(?:[A-Za-z0-9+/\\]{40}|Proc-Type: 4|Version: |Comment: )",
+    ),
+    ("pypi-token", r"pypi-AgE[\w-]{60}"),
+    (
+        "slack-token",
+        r"xox[abeprs]-\d{8,}-[A-Za-z0-9-]{24}|xapp-\d-[A-Z0-9]{8,}-\d{8,}-[a-f0-9]{32}",
+    ),
+    ("stripe-key", r"[sr]k_live_[A-Za-z0-9]{24}"),
+];
+const AWS_ID: &str = "aws-access-key";
+const GOOGLE_KEY: &str = "google-api-key";
+const PRIVATE_KEY: &str = "private-key";
+
+static SEARCHER: LazyLock<Regex> = LazyLock::new(|| {
+    let patterns: Vec<_> = FORMATS.iter().map(|(_, pattern)| pattern).collect();
+    let mut builder = Regex::builder();
+    builder.syntax(syntax::Config::new().unicode(false).utf8(false));
+    #[expect(clippy::expect_used, reason = "the patterns are fixed, and tested")]
+    builder.build_many(&patterns).expect("a format's pattern is wrong")
+});
+
+/// The kind of each secret in `text`, and where it ends.
+pub fn find(text: &[u8]) -> impl Iterator<Item = (&'static str, usize)> {
+    SEARCHER.find_iter(text).filter_map(|hit| {
+        let (kind, _) = FORMATS.get(hit.pattern().as_usize())?;
+        let (before, after) = (text.get(..hit.start())?, text.get(hit.end()..)?);
+        let real = match *kind {
+            PRIVATE_KEY => true,
+            _ if is_placeholder(text.get(hit.range())?) => false,
+            AWS_ID => stands_alone(before, after) && !signs_a_request(before, after),
+            GOOGLE_KEY | "huggingface-token" => stands_alone(before, after),
+            _ => true,
+        };
+        real.then_some((*kind, hit.end()))
+    })
+}
+
+/// How many bytes at the end of `text` could be a token that goes on, up to [`LONGEST`].
+pub fn open_word(text: &[u8]) -> usize {
+    text.iter().rev().take(LONGEST).take_while(|byte| is_word(**byte)).count()
+}
+
+fn is_word(byte: u8) -> bool {
+    byte.is_ascii_alphanumeric() || b"_-+/".contains(&byte)
+}
+
+/// Such as `ghp_xxxxxxxx…`, and the keys in AWS's manuals.
+fn is_placeholder(token: &[u8]) -> bool {
+    token.chunk_by(|a, b| a == b).any(|run| run.len() >= 8)
+        || memchr::memmem::find(token, b"EXAMPLE").is_some()
+}
+
+/// A short prefix turns up by chance in base64, such as an image in a prompt.
+fn stands_alone(before: &[u8], after: &[u8]) -> bool {
+    let starts = match before {
+        [] | [.., b'\\', b'n' | b'r' | b't'] => true,
+        [.., last] => !is_word(*last),
+    };
+    starts && !after.first().is_some_and(|next| is_word(*next))
+}
+
+/// A presigned URL and a signed header name the key, and give away nothing of its secret.
+fn signs_a_request(before: &[u8], after: &[u8]) -> bool {
+    after.starts_with(b"%2") || before.ends_with(b"AWSAccessKeyId=") || before.ends_with(b": AWS ")
+}
