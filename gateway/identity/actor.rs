@@ -1,5 +1,7 @@
 //! One running instance of an agent.
 
+use std::time::Duration;
+
 use jiff::Timestamp;
 use secrecy::SecretString;
 use serde::{Deserialize, Serialize};
@@ -15,6 +17,7 @@ pub type Claims = serde_json::Map<String, Value>;
 pub struct Actor {
     /// Bare from the built-in issuer, and `<issuer>:<id>` from any other.
     pub id: String,
+    /// Like the groups, it has the same prefix unless its issuer is `bare`.
     pub agent: String,
     pub groups: Vec<String>,
     /// The person on whose behalf it acts.
@@ -31,8 +34,17 @@ impl Actor {
         if Timestamp::now() < self.expires {
             Ok(())
         } else {
-            Err(unidentified("The token has expired."))
+            let credential = if self.token.is_some() { "token" } else { "credential" };
+            Err(unidentified(format!("The {credential} has expired.")))
         }
+    }
+
+    /// How long a tunnel that opens now should be kept for further calls. It ends before the
+    /// credential does, so that the client comes back with a renewed one and is never refused.
+    pub fn tunnel_life(&self) -> Duration {
+        let left = self.expires.duration_since(Timestamp::now());
+        let left = Duration::try_from(left).unwrap_or_default();
+        left - (left / 2).min(Duration::from_secs(30))
     }
 }
 

@@ -1,156 +1,255 @@
-//! Outside issuers of JWTs: `[[issuer]]`.
+//! An outside issuer: what all kinds share, and the way to each kind.
 
-use std::collections::BTreeMap;
-
+use jiff::Timestamp;
 use jsonwebtoken::{AlgorithmFamily, Validation};
-use serde::Deserialize;
-use url::Url;
+use rustls::pki_types::CertificateDer;
 
 use super::actor::{self, Actor, Claims};
-use super::jwks::{KeySet, Source};
-use super::{bad_token, unidentified};
+use super::jwks::{Format, KeySet, Source};
+use super::kubernetes::Kubernetes;
+use super::settings::{IssuerConfig, Kind, Mistake, needed};
+use super::substrate::Substrate;
+use super::x509::Svid;
+use super::{bad_token, builtin, oidc, spiffe, unidentified};
 use crate::config::{Config, Name, Period};
 use crate::refusal::Refusal;
 
-#[derive(Debug, Clone, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct IssuerConfig {
-    /// The tokens' `iss`, to the letter.
-    url: String,
-    /// The prefix of its actors' ids. By default, its host, port and path.
-    name: Option<Name>,
-    #[serde(default = "tollhouse")]
-    audience: String,
-    /// Where its keys are, if it has no discovery document: a URL or a file.
-    jwks: Option<String>,
-    #[serde(default = "sub")]
-    agent: String,
-    #[serde(default = "sub")]
-    actor: String,
-    #[serde(default = "groups")]
-    groups: String,
-    person: Option<String>,
-    /// Claims that must have these values.
-    #[serde(default)]
-    require: BTreeMap<String, String>,
-    /// The least time between two fetches of its keys.
-    #[serde(default = "cooldown")]
-    cooldown: Period,
-}
-
-fn tollhouse() -> String {
-    "tollhouse".into()
-}
-
-fn sub() -> String {
-    "sub".into()
-}
-
-fn groups() -> String {
-    "groups".into()
-}
-
-fn cooldown() -> Period {
-    Period::seconds(5)
-}
-
 pub struct Issuer {
-    config: IssuerConfig,
+    settings: IssuerConfig,
+    /// Its tokens' `iss`, or `spiffe://<trust domain>`. No two issuers share one.
+    url: String,
+    /// It holds no `:`, so the first `:` of a name ends it and names never collide.
     prefix: String,
+    /// The prefixes of all issuers, which a bare name may not borrow.
+    taken: Vec<String>,
     keys: KeySet,
+    platform: Platform,
+}
+
+enum Platform {
+    Oidc,
+    Github,
+    Kubernetes(Kubernetes),
+    Spiffe,
+    Substrate(Box<Substrate>),
+}
+
+/// Who a credential says is calling, in its issuer's own names.
+pub(super) struct Named {
+    pub actor: String,
+    pub agent: String,
+    pub groups: Vec<String>,
+    pub person: Option<String>,
 }
 
 /// Checks the `[[issuer]]` entries. Keys are fetched later, so an issuer may be down at start.
 pub fn issuers(config: &Config) -> miette::Result<Vec<Issuer>> {
     let mut issuers = Vec::<Issuer>::new();
     for entry in &config.issuer {
-        let fail = |(message, remedy): (String, &str)| config.error(entry.span(), message, remedy);
-        let settings = entry.get_ref().clone();
-        let source = settings.source(config).map_err(fail)?;
-        let prefix = settings.prefix();
-        if issuers.iter().any(|other| other.url() == settings.url || other.prefix == prefix) {
-            let remedy = "Remove one of them, or give each its own `url` and `name`.";
-            return Err(fail((format!("two issuers are both {prefix}"), remedy)));
-        }
-        let keys = KeySet::new(crate::egress::own_client(config)?, source, settings.cooldown.0);
-        issuers.push(Issuer { config: settings, prefix, keys });
+        let client = crate::egress::own_client(config)?;
+        let issuer = Issuer::new(entry.get_ref(), config, client).and_then(|issuer| {
+            issuers.iter().try_for_each(|other| issuer.check_apart(other)).map(|()| issuer)
+        });
+        issuers.push(issuer.map_err(|Mistake(what, fix)| config.error(entry.span(), what, fix))?);
     }
+    let taken: Vec<_> = issuers.iter().map(|issuer| issuer.prefix.clone()).collect();
+    issuers.iter_mut().for_each(|issuer| issuer.taken.clone_from(&taken));
     Ok(issuers)
 }
 
-impl IssuerConfig {
-    fn source(&self, config: &Config) -> Result<Source, (String, &'static str)> {
-        let keys = [
-            ("url", &self.url),
-            ("audience", &self.audience),
-            ("agent", &self.agent),
-            ("actor", &self.actor),
-        ];
-        if let Some((key, _)) = keys.iter().find(|(_, value)| value.trim().is_empty()) {
-            return Err((format!("this issuer's `{key}` is empty"), "Give it a value."));
-        }
-        if self.url == super::builtin::ISSUER {
-            return Err((
-                "`url` names the built-in issuer".into(),
-                "It needs no entry; remove this.",
-            ));
-        }
-        let secure = |text: &str| {
-            Url::parse(text).ok().filter(super::jwks::is_secure).ok_or((
-                format!("keys cannot be fetched safely from {text:?}"),
-                "Use an https:// URL. Plain http:// is accepted only on loopback.",
-            ))
-        };
-        Ok(match &self.jwks {
-            Some(url) if url.contains("://") => Source::Url(secure(url)?),
-            Some(file) => Source::File(config.folder().join(file)),
-            None => {
-                secure(&self.url)?;
-                Source::Discovery(self.url.clone())
+impl Issuer {
+    fn new(
+        settings: &IssuerConfig,
+        config: &Config,
+        client: reqwest::Client,
+    ) -> Result<Self, Mistake> {
+        settings.check()?;
+        let (url, name, platform) = match settings.kind {
+            Kind::Oidc => {
+                let url = oidc::url(settings)?;
+                let address = url.split_once("://").map_or(url, |(_, rest)| rest);
+                (url.to_owned(), address.trim_end_matches('/'), Platform::Oidc)
             }
+            Kind::Github => (oidc::github_url(settings)?.to_owned(), "github", Platform::Github),
+            Kind::Kubernetes => {
+                let cluster = Platform::Kubernetes(Kubernetes::new(settings, config)?);
+                (settings.url.as_deref().unwrap_or(Kubernetes::URL).into(), "kubernetes", cluster)
+            }
+            Kind::Spiffe => {
+                let domain = needed(&settings.trust_domain, "trust_domain")?;
+                (spiffe::domain_url(domain)?, domain.as_str(), Platform::Spiffe)
+            }
+            Kind::Substrate => {
+                let domain = settings.trust_domain.as_deref().unwrap_or(Substrate::DOMAIN);
+                let substrate = Platform::Substrate(Substrate::new(settings, config)?.into());
+                (spiffe::domain_url(domain)?, "substrate", substrate)
+            }
+        };
+        if url == builtin::ISSUER {
+            let remedy = "It needs no entry; remove this.";
+            return Err(Mistake("`url` names the built-in issuer".into(), remedy));
+        }
+        let place = |place: &str, format| Source::at(place, format, config.folder());
+        let source = match (&platform, &settings.jwks) {
+            (Platform::Spiffe | Platform::Substrate(_), _) => {
+                place(needed(&settings.bundle, "bundle")?, Format::Bundle)?
+            }
+            (_, Some(jwks)) => place(jwks, Format::Jwks)?,
+            (Platform::Kubernetes(cluster), None) => Source::Cluster(cluster.api()),
+            (_, None) => Source::discovery(&url)?,
+        };
+        let cooldown = settings.cooldown.unwrap_or(Period::seconds(5));
+        Ok(Self {
+            prefix: settings.name.as_ref().map_or(name, Name::as_str).replace(':', "_"),
+            keys: KeySet::new(client, source, cooldown.0),
+            settings: settings.clone(),
+            taken: Vec::new(),
+            url,
+            platform,
         })
     }
 
-    /// It holds no `:`, so the first `:` of an actor's id ends it and ids never collide.
-    fn prefix(&self) -> String {
-        let address = self.url.split_once("://").map_or(self.url.as_str(), |(_, rest)| rest);
-        let name = self.name.as_ref().map_or(address.trim_end_matches('/'), Name::as_str);
-        name.replace(':', "_")
+    fn check_apart(&self, other: &Self) -> Result<(), Mistake> {
+        if self.url == other.url {
+            return Err(Mistake(format!("two issuers are both {}", self.url), "Remove one."));
+        }
+        if self.prefix == other.prefix {
+            let message = format!("two issuers are both named {}", self.prefix);
+            return Err(Mistake(message, "Give each its own `name`."));
+        }
+        let both = [&self.settings, &other.settings];
+        if both.iter().all(|one| one.is_bare()) && both.iter().any(|one| one.bare.is_none()) {
+            return Err(Mistake(
+                format!("{} and {} could each name the other's agents", other.prefix, self.prefix),
+                "Set `bare = false` on one, so that policies name its agents and groups as \
+                 \"<issuer>:<name>\". If they are meant to share names, set `bare = true` on both.",
+            ));
+        }
+        Ok(())
     }
-}
 
-impl Issuer {
     pub fn url(&self) -> &str {
-        &self.config.url
+        &self.url
+    }
+
+    /// Fetches its keys now, and says why if that fails.
+    pub async fn probe(&self) -> miette::Result<()> {
+        self.keys.probe().await
+    }
+
+    pub(super) fn prefix(&self) -> &str {
+        &self.prefix
+    }
+
+    pub(super) fn is_spiffe(&self) -> bool {
+        matches!(self.platform, Platform::Spiffe | Platform::Substrate(_))
+    }
+
+    pub(super) fn substrate(&self) -> Option<&Substrate> {
+        match &self.platform {
+            Platform::Substrate(substrate) => Some(substrate),
+            _ => None,
+        }
     }
 
     pub(super) async fn verify(&self, token: &str) -> Result<Actor, Refusal> {
+        let mut claims = self.decode(token).await?;
+        if self.is_spiffe() {
+            // A JWT-SVID's own `iss` is unchecked, and policies tell issuers apart by it.
+            claims.insert("iss".into(), self.url.as_str().into());
+        }
+        self.check_required(&claims)?;
+        let named = match &self.platform {
+            Platform::Oidc => oidc::named(&self.settings, &claims)?,
+            Platform::Github => oidc::github_named(&self.settings, &claims)?,
+            Platform::Kubernetes(cluster) => cluster.named(&claims).await?,
+            Platform::Spiffe => spiffe::token_named(&self.settings, token, &claims)?,
+            Platform::Substrate(_) => {
+                return Err(unidentified("A Substrate actor is identified only by its tunnel."));
+            }
+        };
+        let actor = self.actor(named, actor::expiry(&claims)?, claims)?;
+        Ok(Actor { token: Some(token.into()), ..actor })
+    }
+
+    async fn decode(&self, token: &str) -> Result<Claims, Refusal> {
         let header = jsonwebtoken::decode_header(token).map_err(bad_token)?;
         if header.alg.family() == AlgorithmFamily::Hmac || header.crit.is_some() {
             return Err(unidentified("The token uses a shared-key algorithm or an extension."));
         }
         let mut validation = Validation::new(header.alg);
-        validation.set_audience(&[&self.config.audience]);
+        validation.set_audience(&[self.settings.audience.as_deref().unwrap_or("tollhouse")]);
         validation.set_required_spec_claims(&["exp", "aud"]);
         // The leeway is for `nbf` and a clock that runs ahead. Expiry is checked exactly, later.
         validation.validate_nbf = true;
-        let claims: Claims = self.keys.decode(token, &header, &validation).await?;
-        for (claim, wanted) in &self.config.require {
-            if actor::optional_name(&claims, claim)?.as_ref() != Some(wanted) {
-                return Err(unidentified(format!(
-                    "The token's `{claim}` is not the required one."
-                )));
+        self.keys.decode(token, &header, &validation).await
+    }
+
+    /// `svid` is the first of `chain`, and is of this issuer's trust domain.
+    pub(super) async fn verify_chain(
+        &self,
+        svid: &Svid<'_>,
+        chain: &[CertificateDer<'_>],
+    ) -> Result<Actor, Refusal> {
+        self.keys.check_chain(chain).await?;
+        let mut claims = Claims::new();
+        claims.insert("iss".into(), self.url.as_str().into());
+        claims.insert("sub".into(), svid.id.to_string().into());
+        let named = match self.substrate() {
+            Some(substrate) => substrate.named(svid, &mut claims).await?,
+            None => spiffe::named(&self.settings, &svid.id),
+        };
+        self.check_required(&claims)?;
+        self.actor(named, svid.expires, claims)
+    }
+
+    /// Asks the platform, if there is one, whether the actor still runs.
+    pub(super) async fn confirm(&self, actor: &Actor) -> Result<(), Refusal> {
+        let now = match &self.platform {
+            Platform::Kubernetes(cluster) => cluster.owner(&actor.claims).await?,
+            Platform::Substrate(substrate) => return substrate.confirm(&actor.claims).await,
+            _ => return Ok(()),
+        };
+        match actor.id.split_once(':') {
+            Some((_, id)) if id == now => Ok(()),
+            _ => Err(unidentified("The pod has changed owner since it connected.")),
+        }
+    }
+
+    fn check_required(&self, claims: &Claims) -> Result<(), Refusal> {
+        for (claim, wanted) in &self.settings.require {
+            if !actor::optional_name(claims, claim)?.is_some_and(|value| wanted.admits(&value)) {
+                let reason = format!("The credential's `{claim}` is not the required one.");
+                return Err(unidentified(reason));
             }
         }
-        let person = self.config.person.as_ref();
+        Ok(())
+    }
+
+    fn actor(&self, named: Named, expires: Timestamp, claims: Claims) -> Result<Actor, Refusal> {
+        let groups = named.groups.into_iter().map(|group| self.qualify(group));
+        let everyone = format!("{}:*", self.prefix);
         Ok(Actor {
-            id: format!("{}:{}", self.prefix, actor::name(&claims, &self.config.actor)?),
-            agent: actor::name(&claims, &self.config.agent)?,
-            groups: actor::names(&claims, &self.config.groups)?,
-            person: person.map(|claim| actor::optional_name(&claims, claim)).transpose()?.flatten(),
-            expires: actor::expiry(&claims)?,
-            token: Some(token.into()),
+            id: format!("{}:{}", self.prefix, named.actor),
+            agent: self.qualify(named.agent)?,
+            groups: groups.chain([Ok(everyone)]).collect::<Result<_, _>>()?,
+            person: named.person,
+            token: None,
             claims,
+            expires,
         })
+    }
+
+    /// Keeps an agent or a group of this issuer from passing for another issuer's.
+    fn qualify(&self, name: String) -> Result<String, Refusal> {
+        if !self.settings.is_bare() {
+            return Ok(format!("{}:{name}", self.prefix));
+        }
+        match name.split_once(':') {
+            Some((start, _)) if self.taken.iter().any(|prefix| prefix == start) => {
+                Err(unidentified("The credential names an agent or a group of another issuer."))
+            }
+            _ => Ok(name),
+        }
     }
 }

@@ -1,19 +1,21 @@
 //! An issuer's public keys, fetched when needed and at most once for each cool-down.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwapOption;
-use jsonwebtoken::errors::ErrorKind;
-use jsonwebtoken::jwk::{Jwk, PublicKeyUse};
-use jsonwebtoken::{DecodingKey, Header, Validation};
-use miette::{IntoDiagnostic, Result, bail, ensure};
+use jsonwebtoken::{Header, Validation};
+use miette::{IntoDiagnostic, Result, WrapErr, ensure};
+use rustls::pki_types::CertificateDer;
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
 use url::Url;
 
-use super::{Claims, bad_token, unidentified};
+use super::api::{self, Api};
+pub(super) use super::keyring::Format;
+use super::keyring::Keyring;
+use super::settings::Mistake;
+use super::{Claims, unidentified};
 use crate::refusal::{Code, Refusal};
 
 /// Keys are fetched again at this age, so that a withdrawn one stops working.
@@ -21,13 +23,13 @@ const FRESH_FOR: Duration = Duration::from_mins(5);
 /// An issuer may be down for this long before its keys are no longer trusted.
 const USABLE_FOR: Duration = Duration::from_hours(24);
 const FETCH_TIME: Duration = Duration::from_secs(10);
-const LARGEST_DOCUMENT: usize = 1 << 20;
 
-#[derive(Debug)]
 pub(super) enum Source {
     Discovery(String),
-    Url(Url),
-    File(PathBuf),
+    Url(Url, Format),
+    File(PathBuf, Format),
+    /// A Kubernetes API server, which shows its keys only to those who sign in.
+    Cluster(Arc<Api>),
 }
 
 #[derive(Clone)]
@@ -44,10 +46,10 @@ struct Shared {
 
 struct Fetched {
     at: Instant,
-    keys: Vec<(Option<String>, DecodingKey)>,
+    ring: Keyring,
 }
 
-pub(super) fn is_secure(url: &Url) -> bool {
+fn is_secure(url: &Url) -> bool {
     let loopback = match url.host() {
         Some(url::Host::Domain(name)) => name == "localhost",
         Some(url::Host::Ipv4(address)) => address.is_loopback(),
@@ -55,6 +57,35 @@ pub(super) fn is_secure(url: &Url) -> bool {
         None => false,
     };
     url.scheme() == "https" || url.scheme() == "http" && loopback
+}
+
+fn secure(text: &str) -> Result<Url, Mistake> {
+    Url::parse(text).ok().filter(is_secure).ok_or_else(|| {
+        let remedy = "Use an https:// URL. Plain http:// is accepted only on loopback.";
+        Mistake(format!("keys cannot be fetched safely from {text:?}"), remedy)
+    })
+}
+
+impl Source {
+    pub(super) fn discovery(issuer: &str) -> Result<Self, Mistake> {
+        secure(issuer).map(|_| Self::Discovery(issuer.into()))
+    }
+
+    /// A URL, or a file that must be readable now.
+    pub(super) fn at(place: &str, format: Format, folder: &Path) -> Result<Self, Mistake> {
+        if place.contains("://") {
+            return Ok(Self::Url(secure(place)?, format));
+        }
+        let path = folder.join(place);
+        let read = std::fs::read(&path).into_diagnostic();
+        match read.and_then(|bytes| Keyring::parse(&bytes, format)) {
+            Ok(_) => Ok(Self::File(path, format)),
+            Err(error) => Err(Mistake(
+                format!("cannot read keys from {}: {error}", path.display()),
+                "Name a JSON key set or, for `bundle`, PEM certificates too.",
+            )),
+        }
+    }
 }
 
 impl KeySet {
@@ -69,21 +100,36 @@ impl KeySet {
         header: &Header,
         validation: &Validation,
     ) -> Result<Claims, Refusal> {
-        if let Some(known) = self.usable()
-            && let Some(verdict) = known.decode(token, header, validation)
+        let verdict = self.ask(|ring| ring.decode(token, header, validation)).await?;
+        verdict.unwrap_or_else(|| Err(unidentified("None of the issuer's keys signed the token.")))
+    }
+
+    pub(super) async fn check_chain(&self, chain: &[CertificateDer<'_>]) -> Result<(), Refusal> {
+        let verdict = self.ask(|ring| ring.check_chain(chain)).await?;
+        let reason = "No authority in the trust domain's bundle signed the client certificate.";
+        verdict.unwrap_or_else(|| Err(unidentified(reason)))
+    }
+
+    pub(super) async fn probe(&self) -> Result<()> {
+        self.0.fetch().await.map(drop)
+    }
+
+    /// `judge` gives `None` if it lacks the key, and is then asked again with fresh keys.
+    async fn ask<T>(&self, judge: impl Fn(&Keyring) -> Option<T>) -> Result<Option<T>, Refusal> {
+        // A file costs too little to read for a stale copy to be worth using.
+        if !matches!(self.0.source, Source::File(..))
+            && let Some(known) = self.usable()
+            && let Some(verdict) = judge(&known.ring)
         {
             if known.at.elapsed() > FRESH_FOR && self.0.tried.try_lock().is_ok() {
                 tokio::spawn(self.clone().refresh());
             }
-            return verdict;
+            return Ok(Some(verdict));
         }
         self.clone().refresh().await;
-        let Some(known) = self.usable() else {
-            let reason = "The keys of the token's issuer cannot be fetched.";
-            return Err(Refusal::new(Code::Unavailable, reason));
-        };
-        let verdict = known.decode(token, header, validation);
-        verdict.unwrap_or_else(|| Err(unidentified("None of the issuer's keys signed the token.")))
+        let reason = "The keys of the credential's issuer cannot be fetched.";
+        let known = self.usable().ok_or_else(|| Refusal::new(Code::Unavailable, reason))?;
+        Ok(judge(&known.ring))
     }
 
     fn usable(&self) -> Option<Arc<Fetched>> {
@@ -98,52 +144,33 @@ impl KeySet {
         // Set before as well as after, so that a caller who hangs up cannot force more fetches.
         *tried = Some(Instant::now());
         match self.0.fetch().await {
-            Ok(keys) => self.0.keys.store(Some(Arc::new(keys))),
+            Ok(ring) => self.0.keys.store(Some(Arc::new(Fetched { at: Instant::now(), ring }))),
             Err(error) => tracing::warn!("cannot fetch an issuer's keys: {error:#}"),
         }
         *tried = Some(Instant::now());
     }
 }
 
-impl Fetched {
-    /// `None` if no key here signed the token.
-    fn decode(
-        &self,
-        token: &str,
-        header: &Header,
-        validation: &Validation,
-    ) -> Option<Result<Claims, Refusal>> {
-        self.keys
-            .iter()
-            .filter(|(id, _)| header.kid.is_none() || *id == header.kid)
-            .filter(|(_, key)| key.family() == header.alg.family())
-            .map(|(_, key)| jsonwebtoken::decode(token, key, validation))
-            .find(|result| !matches!(result, Err(e) if *e.kind() == ErrorKind::InvalidSignature))
-            .map(|result| result.map(|token| token.claims).map_err(bad_token))
-    }
-}
-
 impl Shared {
-    async fn fetch(&self) -> Result<Fetched> {
-        #[derive(Deserialize)]
-        struct Document {
-            keys: Vec<serde_json::Value>,
+    async fn fetch(&self) -> Result<Keyring> {
+        match &self.source {
+            Source::Discovery(issuer) => {
+                let url = self.discover(issuer).await?;
+                Keyring::parse(&document(self.client.get(url)).await?, Format::Jwks)
+            }
+            Source::Url(url, format) => {
+                Keyring::parse(&document(self.client.get(url.clone())).await?, *format)
+            }
+            Source::File(path, format) => {
+                let read = tokio::fs::read(path).await.into_diagnostic();
+                let ring = read.and_then(|bytes| Keyring::parse(&bytes, *format));
+                ring.wrap_err_with(|| path.display().to_string())
+            }
+            Source::Cluster(api) => {
+                let request = api.request(http::Method::GET, &["openid", "v1", "jwks"]).await?;
+                Keyring::parse(&document(request).await?, Format::Jwks)
+            }
         }
-        let document: Document = match &self.source {
-            Source::Discovery(issuer) => self.get(self.discover(issuer).await?.as_str()).await?,
-            Source::Url(url) => self.get(url.as_str()).await?,
-            Source::File(path) => match tokio::fs::read(path).await {
-                Ok(bytes) => serde_json::from_slice(&bytes).into_diagnostic()?,
-                Err(error) => bail!("{}: {error}", path.display()),
-            },
-        };
-        // A key of a kind that is not understood must not spoil the others.
-        let keys =
-            document.keys.into_iter().filter_map(|key| serde_json::from_value::<Jwk>(key).ok());
-        let keys = keys
-            .filter(|key| matches!(key.common.public_key_use, None | Some(PublicKeyUse::Signature)))
-            .filter_map(|key| Some((key.common.key_id.clone(), DecodingKey::from_jwk(&key).ok()?)));
-        Ok(Fetched { at: Instant::now(), keys: keys.collect() })
     }
 
     async fn discover(&self, issuer: &str) -> Result<Url> {
@@ -153,21 +180,16 @@ impl Shared {
             jwks_uri: Url,
         }
         let url = format!("{}/.well-known/openid-configuration", issuer.trim_end_matches('/'));
-        let found: Discovery = self.get(&url).await?;
+        let found = document(self.client.get(&url)).await?;
+        let found: Discovery =
+            serde_json::from_slice(&found).into_diagnostic().wrap_err_with(|| url.clone())?;
         ensure!(found.issuer == issuer, "{url} names the issuer {:?}", found.issuer);
         ensure!(is_secure(&found.jwks_uri), "{url} names a jwks_uri that is not https");
         Ok(found.jwks_uri)
     }
+}
 
-    async fn get<T: DeserializeOwned>(&self, url: &str) -> Result<T> {
-        let sent = self.client.get(url).timeout(FETCH_TIME).send().await;
-        let mut response =
-            sent.and_then(|response| response.error_for_status()).into_diagnostic()?;
-        let mut body = Vec::new();
-        while let Some(chunk) = response.chunk().await.into_diagnostic()? {
-            body.extend(chunk);
-            ensure!(body.len() <= LARGEST_DOCUMENT, "{url} is larger than 1 MiB");
-        }
-        serde_json::from_slice(&body).map_err(|error| miette::miette!("{url}: {error}"))
-    }
+async fn document(request: reqwest::RequestBuilder) -> Result<Vec<u8>> {
+    let sent = request.timeout(FETCH_TIME).send().await;
+    api::body(sent.and_then(reqwest::Response::error_for_status).into_diagnostic()?).await
 }

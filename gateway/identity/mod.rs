@@ -1,20 +1,33 @@
 //! Workload identity: who is calling, by the word of a verified credential.
 
 mod actor;
+mod api;
 mod builtin;
 mod issuer;
 mod jwks;
+mod keyring;
+mod kubernetes;
+mod oidc;
+mod settings;
+mod spiffe;
+mod substrate;
+mod x509;
 
 use std::sync::Arc;
 
 use jsonwebtoken::errors::ErrorKind;
+use rustls::pki_types::CertificateDer;
+use rustls::server::NoClientAuth;
+use rustls::server::danger::ClientCertVerifier;
 use serde::Deserialize;
 
 use crate::keys::Keys;
 use crate::refusal::{Code, Refusal};
 pub use actor::{Actor, Claims};
 pub use builtin::{Builtin, Grant};
-pub use issuer::{Issuer, IssuerConfig, issuers};
+pub use issuer::{Issuer, issuers};
+pub use settings::IssuerConfig;
+use spiffe::SpiffeId;
 
 /// A key that an outside issuer has withdrawn stops working within this time and one refresh.
 const CACHE_FOR: std::time::Duration = std::time::Duration::from_secs(60);
@@ -23,50 +36,123 @@ const LONGEST_TOKEN: usize = 16 << 10;
 pub struct Identity {
     pub builtin: Builtin,
     issuers: Vec<Issuer>,
-    verified: moka::sync::Cache<String, Arc<Actor>>,
+    tokens: Verified,
+    /// Apart from the tokens, since a certificate is public and anyone could send it as one.
+    certificates: Verified,
 }
+
+type Verified = moka::sync::Cache<Vec<u8>, Arc<Actor>>;
 
 impl Identity {
     pub fn new(keys: &Keys, issuers: Vec<Issuer>) -> miette::Result<Self> {
-        let verified = moka::sync::Cache::builder()
-            .weigher(|token: &String, _| u32::try_from(token.len()).unwrap_or(u32::MAX))
-            .max_capacity(16 << 20)
-            .time_to_live(CACHE_FOR)
-            .build();
-        Ok(Self { builtin: Builtin::new(keys)?, issuers, verified })
+        let cache = || {
+            Verified::builder()
+                .weigher(|credential, _| u32::try_from(credential.len()).unwrap_or(u32::MAX))
+                .max_capacity(16 << 20)
+                .time_to_live(CACHE_FOR)
+                .build()
+        };
+        Ok(Self { builtin: Builtin::new(keys)?, issuers, tokens: cache(), certificates: cache() })
     }
 
     pub async fn verify(&self, token: &str) -> Result<Arc<Actor>, Refusal> {
-        let actor = match self.verified.get(token) {
-            Some(actor) => actor,
-            None => {
-                let actor = Arc::new(Box::pin(self.verify_anew(token)).await?);
-                self.verified.insert(token.to_owned(), actor.clone());
-                actor
-            }
+        self.cached(&self.tokens, token.as_bytes(), || self.verify_token(token)).await
+    }
+
+    /// Verifies the chain that a client showed to [`Self::client_verifier`].
+    pub async fn verify_chain(&self, chain: &[CertificateDer<'_>]) -> Result<Arc<Actor>, Refusal> {
+        let leaf = chain.first().ok_or_else(|| unidentified("No certificate was presented."))?;
+        let verify = || async {
+            let svid = x509::Svid::parse(leaf)?;
+            self.trust_domain(&svid.id)?.verify_chain(&svid, chain).await
         };
+        self.cached(&self.certificates, leaf, verify).await
+    }
+
+    /// For a TLS listener. A certificate that passes it means nothing until its chain is verified.
+    pub fn client_verifier(&self) -> Arc<dyn ClientCertVerifier> {
+        match self.issuers.iter().any(Issuer::is_spiffe) {
+            true => Arc::new(x509::HoldsKey::new()),
+            false => Arc::new(NoClientAuth),
+        }
+    }
+
+    /// Refuses an actor that its platform has deleted or suspended, though its credential is good.
+    pub async fn confirm(&self, actor: &Actor) -> Result<(), Refusal> {
+        match self.issuer_of(actor) {
+            Some(issuer) => Box::pin(issuer.confirm(actor)).await,
+            None => Ok(()),
+        }
+    }
+
+    /// Whether the actor's connections are redirected here, so that its CONNECTs name only an
+    /// address and the host must be read from inside the tunnel.
+    pub fn is_redirected(&self, actor: &Actor) -> bool {
+        self.issuer_of(actor).and_then(Issuer::substrate).is_some()
+    }
+
+    /// The host name under which a redirected actor reaches routes and MCP endpoints.
+    pub fn own_name(&self, actor: &Actor) -> Option<&str> {
+        self.issuer_of(actor)?.substrate()?.own_name()
+    }
+
+    async fn cached<F: Future<Output = Result<Actor, Refusal>>>(
+        &self,
+        cache: &Verified,
+        credential: &[u8],
+        verify: impl FnOnce() -> F,
+    ) -> Result<Arc<Actor>, Refusal> {
+        if let Some(actor) = cache.get(credential) {
+            actor.check_unexpired()?;
+            self.confirm(&actor).await.inspect_err(|_| cache.invalidate(credential))?;
+            return Ok(actor);
+        }
+        let actor = Arc::new(Box::pin(verify()).await?);
+        cache.insert(credential.to_owned(), actor.clone());
         actor.check_unexpired()?;
         Ok(actor)
     }
 
-    async fn verify_anew(&self, token: &str) -> Result<Actor, Refusal> {
+    async fn verify_token(&self, token: &str) -> Result<Actor, Refusal> {
         #[derive(Deserialize)]
         struct Unverified {
             iss: Option<String>,
+            sub: Option<serde_json::Value>,
         }
         if token.len() > LONGEST_TOKEN {
             return Err(unidentified("The token is longer than 16 KiB."));
         }
-        let claimed: Unverified =
+        let Unverified { iss, sub } =
             jsonwebtoken::dangerous::insecure_decode_claims(token).map_err(bad_token)?;
-        let claimed = claimed.iss.unwrap_or_default();
-        if claimed == builtin::ISSUER {
+        let iss = iss.unwrap_or_default();
+        if iss == builtin::ISSUER {
             return self.builtin.verify(token);
         }
-        match self.issuers.iter().find(|issuer| issuer.url() == claimed) {
-            Some(issuer) => issuer.verify(token).await,
-            None => Err(unidentified("The token's issuer is not one that this gateway trusts.")),
-        }
+        let named = self.issuers.iter().find(|issuer| !issuer.is_spiffe() && issuer.url() == iss);
+        let issuer = match (named, sub.as_ref().and_then(|sub| sub.as_str())) {
+            (Some(issuer), _) => issuer,
+            // A JWT-SVID needs no `iss`, and only its subject's own trust domain can vouch for it.
+            (None, Some(sub)) if sub.starts_with("spiffe:") => {
+                self.trust_domain(&SpiffeId::parse(sub)?)?
+            }
+            _ => {
+                return Err(unidentified(
+                    "The token's issuer is not one that this gateway trusts.",
+                ));
+            }
+        };
+        issuer.verify(token).await
+    }
+
+    fn trust_domain(&self, id: &SpiffeId) -> Result<&Issuer, Refusal> {
+        let issuer =
+            self.issuers.iter().find(|issuer| issuer.is_spiffe() && id.is_of(issuer.url()));
+        issuer.ok_or_else(|| unidentified("The trust domain is not one that this gateway trusts."))
+    }
+
+    fn issuer_of(&self, actor: &Actor) -> Option<&Issuer> {
+        let (prefix, _) = actor.id.split_once(':')?;
+        self.issuers.iter().find(|issuer| issuer.prefix() == prefix)
     }
 }
 

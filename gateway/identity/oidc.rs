@@ -1,0 +1,51 @@
+//! Issuers whose tokens name the agent and the actor in claims: OpenID Connect and GitHub Actions.
+
+use super::actor::{self, Claims};
+use super::issuer::Named;
+use super::settings::{IssuerConfig, Mistake, needed};
+use crate::refusal::Refusal;
+
+const GITHUB: &str = "https://token.actions.githubusercontent.com";
+
+pub(super) fn url(settings: &IssuerConfig) -> Result<&str, Mistake> {
+    let url = needed(&settings.url, "url")?;
+    if url.starts_with(GITHUB) {
+        let message = "every repository on GitHub can get a token from this issuer";
+        return Err(Mistake(message.into(), "Set kind = \"github\", which checks the repository."));
+    }
+    Ok(url)
+}
+
+/// A repository's name can be given up and registered by a stranger. Its id cannot.
+pub(super) fn github_url(settings: &IssuerConfig) -> Result<&str, Mistake> {
+    if !["repository_id", "repository_owner_id"].iter().any(|id| settings.require.contains_key(*id))
+    {
+        return Err(Mistake(
+            "this issuer would admit every repository on GitHub".into(),
+            "Add require = { repository_id = 123 } or { repository_owner_id = 123 }. \
+             `gh api repos/OWNER/NAME --jq .id,.owner.id` prints both.",
+        ));
+    }
+    Ok(settings.url.as_deref().unwrap_or(GITHUB))
+}
+
+pub(super) fn named(settings: &IssuerConfig, claims: &Claims) -> Result<Named, Refusal> {
+    let person = settings.person.as_ref().map(|claim| actor::optional_name(claims, claim));
+    Ok(Named {
+        actor: actor::name(claims, settings.actor.as_deref().unwrap_or("sub"))?,
+        agent: actor::name(claims, settings.agent.as_deref().unwrap_or("sub"))?,
+        groups: actor::names(claims, settings.groups.as_deref().unwrap_or("groups"))?,
+        person: person.transpose()?.flatten(),
+    })
+}
+
+/// All attempts of a run are one actor, so running a held job again finds its approval.
+pub(super) fn github_named(settings: &IssuerConfig, claims: &Claims) -> Result<Named, Refusal> {
+    let (repository, run) = (actor::name(claims, "repository_id")?, actor::name(claims, "run_id")?);
+    Ok(Named {
+        actor: format!("{repository}/{run}"),
+        agent: actor::name(claims, settings.agent.as_deref().unwrap_or("repository"))?,
+        groups: actor::names(claims, settings.groups.as_deref().unwrap_or("repository_owner"))?,
+        person: actor::optional_name(claims, settings.person.as_deref().unwrap_or("actor"))?,
+    })
+}
