@@ -15,6 +15,7 @@ pub mod pipeline;
 pub mod policy;
 pub mod refusal;
 pub mod server;
+pub mod sidecar;
 pub mod state;
 pub mod store;
 pub mod text;

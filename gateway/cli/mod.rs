@@ -6,13 +6,14 @@ mod init;
 mod output;
 mod policy;
 mod serve;
+mod sidecar;
 mod token;
 mod tools;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use miette::{IntoDiagnostic, Result};
 
 /// A governance gateway for AI agents.
@@ -40,6 +41,10 @@ enum Command {
     Serve,
     /// Print a short-lived token from the built-in issuer
     Token(token::Args),
+    /// Attach a pod's identity to its agent's calls, and relay them to a central gateway
+    Sidecar(sidecar::Args),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
     #[command(flatten)]
     Approvals(approvals::Command),
     #[command(flatten)]
@@ -55,7 +60,12 @@ pub fn main() -> ExitCode {
     // Pingora would otherwise install ring.
     let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
     output::install();
-    let ran = tokio::runtime::Runtime::new().into_diagnostic().and_then(|runtime| {
+    // One runs in every pod, where a thread for each of the node's cores would be waste.
+    let mut runtime = match cli.command {
+        Command::Sidecar(_) => tokio::runtime::Builder::new_current_thread(),
+        _ => tokio::runtime::Builder::new_multi_thread(),
+    };
+    let ran = runtime.enable_all().build().into_diagnostic().and_then(|runtime| {
         let ran = runtime.block_on(run(cli));
         // A task that reads standard input would keep the runtime from ending.
         runtime.shutdown_background();
@@ -73,6 +83,13 @@ async fn run(Cli { config, command }: Cli) -> Result<ExitCode> {
         Command::Init(args) => init::run(&config, args).map(done),
         Command::Serve => serve::run(&config).await.map(done),
         Command::Token(args) => token::run(&config, args).await.map(done),
+        Command::Sidecar(args) => sidecar::run(args).await.map(done),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "tollhouse", &mut script);
+            output::print(String::from_utf8_lossy(&script));
+            Ok(ExitCode::SUCCESS)
+        }
         Command::Approvals(command) => approvals::run(&config, command).await,
         Command::Audit(command) => audit::run(&config, command).await,
         Command::Policy(command) => policy::run(&config, command).await,

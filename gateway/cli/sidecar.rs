@@ -1,0 +1,61 @@
+//! `tollhouse sidecar`.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use miette::{IntoDiagnostic, Result, ensure, miette};
+use tokio::net::TcpListener;
+use url::Url;
+
+use super::output::print;
+use super::serve::interrupted;
+use crate::config::Period;
+use crate::sidecar::{Link, Sidecar};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The central gateway's TLS listener, such as https://tollhouse.tollhouse.svc:8443
+    #[arg(long, env = "TOLLHOUSE_GATEWAY", value_name = "URL")]
+    gateway: Url,
+    /// The authority of that listener's certificate [default: the system's roots]
+    #[arg(long, value_name = "FILE")]
+    gateway_ca: Option<PathBuf>,
+    /// The token, which is read again for every request
+    #[arg(long, default_value = "/var/run/secrets/tollhouse/token", value_name = "FILE")]
+    token: PathBuf,
+    /// The loopback address that the agent uses as its proxy
+    #[arg(long, default_value = "127.0.0.1:8700", value_name = "ADDRESS")]
+    listen: SocketAddr,
+    /// Fetch the CA certificate that the agent must trust, and write it here
+    #[arg(long, value_name = "FILE")]
+    write_ca: Option<PathBuf>,
+    /// How long a call waits for a gateway that is down
+    #[arg(long, default_value = "10s", value_name = "DURATION")]
+    wait: Period,
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    let interrupted = interrupted()?;
+    ensure!(
+        args.listen.ip().is_loopback(),
+        "--listen must be a loopback address: whoever reaches the sidecar acts as this pod"
+    );
+    let link = Link::new(&args.gateway, args.gateway_ca, args.wait.0)?;
+    let sidecar = Arc::new(Sidecar::new(link, args.token)?);
+    let listener = TcpListener::bind(args.listen).await;
+    let listener =
+        listener.map_err(|error| miette!("cannot listen on {}: {error}", args.listen))?;
+    let serve = async {
+        if let Some(path) = &args.write_ca {
+            sidecar.write_ca(path).await?;
+        }
+        print(format_args!("The sidecar is ready on {}", listener.local_addr().into_diagnostic()?));
+        sidecar.serve(listener).await;
+        Ok(())
+    };
+    tokio::select! {
+        served = serve => served,
+        () = interrupted => Ok(()),
+    }
+}

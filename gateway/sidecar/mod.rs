@@ -1,0 +1,199 @@
+//! The sidecar: attaches a pod's token to each request, and relays it to the central gateway.
+//!
+//! It decides nothing. Each of the agent's connections has one of its own to the gateway, so the
+//! gateway sees an agent hang up just as it would without the sidecar.
+
+mod link;
+
+use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::{Body, Bytes};
+use http::header::{AUTHORIZATION, CONTENT_TYPE, HOST, PROXY_AUTHORIZATION, RETRY_AFTER};
+use http::{HeaderValue, Method, Request, Response, StatusCode};
+use hyper::body::Incoming;
+use hyper::upgrade::OnUpgrade;
+use hyper_util::rt::TokioIo;
+use miette::{IntoDiagnostic, Result, ensure, miette};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::Mutex;
+
+use crate::refusal::{Code, Refusal};
+use link::Connection;
+pub use link::Link;
+
+/// Above the gateway's own limit, so that the gateway is the one to refuse and record.
+const MOST_HEADERS: usize = 1024;
+/// Where SDKs put the placeholder that they need in place of a key.
+const KEY_HEADERS: [&str; 3] = ["x-api-key", "api-key", "x-goog-api-key"];
+
+pub struct Sidecar {
+    link: Link,
+    token: PathBuf,
+}
+
+impl Sidecar {
+    pub fn new(link: Link, token: PathBuf) -> Result<Self> {
+        let sidecar = Self { link, token };
+        sidecar.bearer().map_err(|error| {
+            miette!(
+                help = "Mount a projected service-account token there, or name one with --token.",
+                "cannot read a token from {}: {error}",
+                sidecar.token.display()
+            )
+        })?;
+        Ok(sidecar)
+    }
+
+    /// Waits for the gateway, and writes its CA certificate where the agent's container reads it.
+    pub async fn write_ca(&self, path: &Path) -> Result<()> {
+        let pem = loop {
+            match self.fetch_ca().await {
+                Ok(pem) => break pem,
+                Err(error) => tracing::warn!("cannot fetch the gateway's CA certificate: {error}"),
+            }
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        };
+        publish(path, &pem).map_err(|error| miette!("cannot write {}: {error}", path.display()))
+    }
+
+    async fn fetch_ca(&self) -> Result<Bytes> {
+        let request = Request::get("/ca.pem").header(HOST, "localhost").body(Body::empty());
+        let mut connection = self.link.connect().await.into_diagnostic()?;
+        let response =
+            connection.send_request(request.into_diagnostic()?).await.into_diagnostic()?;
+        ensure!(response.status() == StatusCode::OK, "it answered {}", response.status());
+        axum::body::to_bytes(Body::new(response.into_body()), 1 << 20).await.into_diagnostic()
+    }
+
+    pub async fn serve(self: Arc<Self>, listener: TcpListener) {
+        loop {
+            match listener.accept().await {
+                Ok((stream, _)) => drop(tokio::spawn(self.clone().serve_connection(stream))),
+                Err(error) => {
+                    tracing::warn!("cannot accept a connection: {error}");
+                    tokio::time::sleep(Duration::from_millis(100)).await;
+                }
+            }
+        }
+    }
+
+    async fn serve_connection(self: Arc<Self>, stream: TcpStream) {
+        let _ = stream.set_nodelay(true);
+        let kept = Mutex::new(None);
+        let service = hyper::service::service_fn(|request| async {
+            self.relay(request, &mut *kept.lock().await).await.or_else(problem)
+        });
+        let served = hyper::server::conn::http1::Builder::new()
+            .preserve_header_case(true)
+            .auto_date_header(false)
+            .header_read_timeout(None)
+            .max_headers(MOST_HEADERS)
+            .serve_connection(TokioIo::new(stream), service)
+            .with_upgrades();
+        if let Err(error) = served.await {
+            tracing::debug!("a connection ended: {error}");
+        }
+    }
+
+    async fn relay(
+        &self,
+        mut request: Request<Incoming>,
+        kept: &mut Option<Connection>,
+    ) -> Result<Response<Body>, Refusal> {
+        self.attach_token(&mut request)?;
+        let (connect, agent) =
+            (request.method() == Method::CONNECT, hyper::upgrade::on(&mut request));
+        let mut response = self.send(request.map(Body::new), kept).await?;
+        let status = response.status();
+        if status == StatusCode::SWITCHING_PROTOCOLS || connect && status.is_success() {
+            tokio::spawn(splice(agent, hyper::upgrade::on(&mut response)));
+        }
+        Ok(response.map(Body::new))
+    }
+
+    /// On a proxied request `Authorization` is the upstream's business, and stays as it is.
+    fn attach_token(&self, request: &mut Request<Incoming>) -> Result<(), Refusal> {
+        let bearer = self.bearer().map_err(|error| {
+            tracing::error!("cannot read a token from {}: {error}", self.token.display());
+            Refusal::new(Code::Unavailable, "The sidecar cannot read its token.")
+        })?;
+        let proxied = request.uri().authority().is_some();
+        let headers = request.headers_mut();
+        if proxied {
+            headers.insert(PROXY_AUTHORIZATION, bearer);
+        } else {
+            headers.remove(PROXY_AUTHORIZATION);
+            KEY_HEADERS.iter().for_each(|name| drop(headers.remove(*name)));
+            headers.insert(AUTHORIZATION, bearer);
+        }
+        Ok(())
+    }
+
+    /// The file lies in memory, so reading it costs less than knowing when it changed.
+    fn bearer(&self) -> io::Result<HeaderValue> {
+        let token = std::fs::read_to_string(&self.token)?;
+        match token.trim_start_matches('\u{feff}').trim() {
+            "" => Err(io::Error::other("the file is empty")),
+            token => format!("Bearer {token}").try_into().map_err(io::Error::other),
+        }
+    }
+
+    /// A request is tried on a second connection only if none of it was written to the first.
+    async fn send(
+        &self,
+        mut request: Request<Body>,
+        kept: &mut Option<Connection>,
+    ) -> Result<Response<Incoming>, Refusal> {
+        let lost = |error: hyper::Error| {
+            tracing::warn!("the gateway gave no answer: {error}");
+            Refusal::new(Code::UpstreamFailed, "The sidecar lost the gateway during this call.")
+        };
+        if let Some(connection) = kept
+            && connection.ready().await.is_ok()
+        {
+            request = match connection.try_send_request(request).await {
+                Ok(response) => return Ok(response),
+                Err(mut error) => error.take_message().ok_or_else(|| lost(error.into_error()))?,
+            };
+        }
+        let connection = self.link.connect().await.map_err(|error| {
+            tracing::warn!("cannot reach the gateway: {error}");
+            Refusal::new(
+                Code::Unavailable,
+                format!("The sidecar cannot reach the gateway: {error}"),
+            )
+        })?;
+        kept.insert(connection).send_request(request).await.map_err(lost)
+    }
+}
+
+async fn splice(agent: OnUpgrade, gateway: OnUpgrade) {
+    if let Ok((agent, gateway)) = tokio::try_join!(agent, gateway) {
+        let (mut agent, mut gateway) = (TokioIo::new(agent), TokioIo::new(gateway));
+        let _ = tokio::io::copy_bidirectional(&mut agent, &mut gateway).await;
+    }
+}
+
+fn problem(refusal: Refusal) -> http::Result<Response<Body>> {
+    let mut response = Response::builder()
+        .status(refusal.status())
+        .header(CONTENT_TYPE, "application/problem+json");
+    if let Some(seconds) = refusal.retry_after() {
+        response = response.header(RETRY_AFTER, seconds);
+    }
+    response.body(refusal.problem(refusal.status()).into())
+}
+
+/// Writes a file that any user reads, whole or not at all.
+fn publish(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let path = std::path::absolute(path)?;
+    let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(&path))?;
+    file.write_all(bytes)?;
+    file.as_file().set_permissions(PermissionsExt::from_mode(0o644))?;
+    file.persist(&path)?;
+    Ok(())
+}
