@@ -18,4 +18,5 @@ pub mod server;
 pub mod sidecar;
 pub mod state;
 pub mod store;
+pub mod telemetry;
 pub mod text;

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use axum::Router;
 use axum::extract::State;
 use axum::http::StatusCode;
+use axum::http::header::CONTENT_TYPE;
 use axum::routing::get;
 use miette::{IntoDiagnostic, Result, miette};
 use tokio::net::TcpListener;
@@ -77,5 +78,12 @@ fn probes(gateway: Arc<Gateway>) -> Router {
         true => (StatusCode::OK, "ready\n"),
         false => (StatusCode::SERVICE_UNAVAILABLE, "stopping, or cannot write to the store\n"),
     };
-    Router::new().route("/healthz", get("ok\n")).route("/readyz", get(ready)).with_state(gateway)
+    let metrics = async |State(gateway): State<Arc<Gateway>>| {
+        ([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], gateway.telemetry.scrape())
+    };
+    Router::new()
+        .route("/metrics", get(metrics))
+        .route("/healthz", get("ok\n"))
+        .route("/readyz", get(ready))
+        .with_state(gateway)
 }

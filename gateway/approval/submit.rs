@@ -221,6 +221,10 @@ impl Holds {
 }
 
 impl Claim {
+    pub fn claimed(&self) -> &Hold {
+        &self.hold
+    }
+
     pub fn hold(&self) -> &str {
         &self.hold.id
     }

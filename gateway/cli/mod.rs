@@ -29,6 +29,15 @@ struct Cli {
         value_name = "FILE"
     )]
     config: PathBuf,
+    /// The form of diagnostics on standard error
+    #[arg(
+        long,
+        global = true,
+        default_value = "text",
+        env = "TOLLHOUSE_LOG_FORMAT",
+        value_name = "FORM"
+    )]
+    log_format: output::LogFormat,
     #[command(subcommand)]
     command: Command,
 }
@@ -59,7 +68,7 @@ pub fn main() -> ExitCode {
     let cli = Cli::parse();
     // Pingora would otherwise install ring.
     let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
-    output::install();
+    output::install(cli.log_format);
     // One runs in every pod, where a thread for each of the node's cores would be waste.
     let mut runtime = match cli.command {
         Command::Sidecar(_) => tokio::runtime::Builder::new_current_thread(),
@@ -77,7 +86,7 @@ pub fn main() -> ExitCode {
     })
 }
 
-async fn run(Cli { config, command }: Cli) -> Result<ExitCode> {
+async fn run(Cli { config, command, .. }: Cli) -> Result<ExitCode> {
     let done = |()| ExitCode::SUCCESS;
     match command {
         Command::Init(args) => init::run(&config, args).map(done),

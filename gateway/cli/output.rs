@@ -9,8 +9,14 @@ use tracing_subscriber::EnvFilter;
 
 use crate::text;
 
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
 /// Sets up diagnostics and error reports, both on standard error.
-pub fn install() {
+pub fn install(format: LogFormat) {
     // Wrapping would break paths and names that people and scripts search for.
     let _ = miette::set_hook(Box::new(|_| {
         Box::new(MietteHandlerOpts::new().wrap_lines(false).build())
@@ -19,7 +25,12 @@ pub fn install() {
     let filter =
         EnvFilter::try_from_env("TOLLHOUSE_LOG").unwrap_or_else(|_| "tollhouse=info".into());
     let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr);
-    logs.with_target(false).with_ansi(std::io::stderr().is_terminal()).init();
+    match format {
+        LogFormat::Text => {
+            logs.with_target(false).with_ansi(std::io::stderr().is_terminal()).init()
+        }
+        LogFormat::Json => logs.json().flatten_event(true).init(),
+    }
 }
 
 /// Prints a line. If the reader has gone, as `head` does, the command ends quietly.

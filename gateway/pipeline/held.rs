@@ -1,12 +1,13 @@
 //! The part of the pipeline that only held calls reach.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio_util::sync::CancellationToken;
 
 use super::{Admission, Gateway, Judged, Permit};
 use crate::approval::{Hold, HoldState, Holds, Submission, Submitted};
+use crate::audit::Disposition;
 use crate::call::{Call, Door};
 use crate::identity::Actor;
 use crate::policy::Verdict;
@@ -111,7 +112,8 @@ impl Gateway {
         if let Err(refusal) = self.screen(&actor) {
             return self.refuse_call(&actor, &call, refusal).await;
         }
-        let resumed = self.in_time(self.submit_stored(&actor, &hold, call, true)).await;
+        let resumed =
+            self.in_time(self.submit_stored(&actor, &hold, call, Instant::now(), true)).await;
         resumed.unwrap_or_else(|error| Admission::Refused(error.into()))
     }
 
@@ -122,7 +124,7 @@ impl Gateway {
         if let Some(hold) = self.holds.approved(&actor.id, &digest).await?
             && let Some(stored) = self.holds.call(&hold).await?
         {
-            return self.submit_stored(actor, &hold, stored, false).await;
+            return self.submit_stored(actor, &hold, stored, judged.began, false).await;
         }
         self.submit(judged, &digest, None, false).await
     }
@@ -132,9 +134,10 @@ impl Gateway {
         actor: &Arc<Actor>,
         hold: &Hold,
         call: Arc<Call>,
+        began: Instant,
         resumed: bool,
     ) -> store::Result<Admission> {
-        let judged = self.judge(actor, call);
+        let judged = self.judge(actor, call).map(|judged| Judged { began, ..judged });
         let judged =
             judged.map_err(|_| store::Error::Unreadable("a held call has no body".into()))?;
         match judged.decision.verdict {
@@ -163,13 +166,19 @@ impl Gateway {
         };
         let entry = |disposition, hold: Option<&str>| judged.entry(disposition, hold);
         let (record, submitted) = self.holds.submit(submission, entry).await?;
+        let observe =
+            |did, hold: Option<&str>| drop(self.observe(&judged, &record, did, hold, None));
         let refusal = match submitted {
             Submitted::Claimed(claim, committed) => {
                 let permit = Permit::new(self, committed, record, judged, Some(claim));
                 return Ok(Admission::Forward(permit));
             }
-            Submitted::Collected(reply) => return Ok(Admission::Stored(reply)),
+            Submitted::Collected(reply) => {
+                observe(Disposition::StoredResult, None);
+                return Ok(Admission::Stored(reply));
+            }
             Submitted::Pending { hold, ran_before } => {
+                observe(Disposition::Pending, Some(&hold.id));
                 let mut reason = judged.decision.reason.clone();
                 if let Some(time) = ran_before {
                     reason += &format!(" An identical call already ran, at {time:.0}.");
@@ -187,6 +196,7 @@ impl Gateway {
                 }));
             }
             Submitted::Rejected(hold) => {
+                observe(Disposition::Rejected, Some(&hold.id));
                 let reason = hold.reason.as_deref().unwrap_or("No reason was given.");
                 judged.refusal_because(Code::Rejected, reason).on_hold(hold.id)
             }
@@ -194,7 +204,10 @@ impl Gateway {
                 Some(hold) => ended(&hold),
                 None => Refusal::new(Code::NotFound, "The hold was erased."),
             },
-            Submitted::Full(refusal) => refusal,
+            Submitted::Full(refusal) => {
+                observe(Disposition::Refused, None);
+                refusal
+            }
         };
         Ok(Admission::Refused(refusal.recorded(record)))
     }

@@ -8,14 +8,14 @@ mod refused;
 mod rounds;
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::approval::{Freezes, Holds};
-use crate::audit::{self, Content, Decided, Disposition, Entry, Event, Log};
+use crate::approval::{Freezes, Hold, Holds};
+use crate::audit::{self, Content, Decided, Disposition, Entry, Event, Log, RecordId};
 use crate::call::{Call, Door, Reply};
 use crate::config::Config;
 use crate::egress::secrets::Secrets;
@@ -25,6 +25,7 @@ use crate::policy::{Decision, LiveRules, NeedsBody, Rules, Verdict};
 use crate::refusal::{Code, Refusal};
 use crate::state::State;
 use crate::store;
+use crate::telemetry::{Flight, Step, Telemetry};
 pub use held::{Held, Resumable};
 pub use permit::Permit;
 use refused::Floods;
@@ -40,6 +41,7 @@ pub struct Gateway {
     pub freezes: Freezes,
     pub secrets: Arc<Secrets>,
     pub budget: Arc<Budget>,
+    pub telemetry: Arc<Telemetry>,
     /// Work that a shutdown waits for.
     pub tasks: TaskTracker,
     /// Cancelled when a shutdown begins.
@@ -68,6 +70,7 @@ struct Judged {
     rules: Arc<Rules>,
     time: Timestamp,
     decision: Decision,
+    began: Instant,
 }
 
 impl Gateway {
@@ -75,6 +78,7 @@ impl Gateway {
         // Mistakes in files are reported before anything is created.
         let secrets = Secrets::load(&config)?;
         let issuers = crate::identity::issuers(&config)?;
+        let telemetry = Telemetry::start()?;
         let state = State::create(&config).await?;
         let log = Log::open(&state, &config).await?;
         let rules = match LiveRules::start(&config, &log).await {
@@ -102,6 +106,7 @@ impl Gateway {
             rules,
             holds,
             secrets,
+            telemetry,
         }))
     }
 
@@ -151,9 +156,9 @@ impl Gateway {
     }
 
     fn judge(&self, actor: &Arc<Actor>, call: Arc<Call>) -> Result<Judged, NeedsBody> {
-        let (rules, time) = (self.rules.current(), audit::now());
+        let (began, rules, time) = (Instant::now(), self.rules.current(), audit::now());
         let decision = rules.decide(actor, &call, time)?;
-        Ok(Judged { actor: actor.clone(), call, rules, time, decision })
+        Ok(Judged { actor: actor.clone(), call, rules, time, decision, began })
     }
 
     async fn allow(&self, judged: Judged) -> store::Result<Admission> {
@@ -164,7 +169,21 @@ impl Gateway {
 
     async fn deny(&self, judged: Judged) -> store::Result<Admission> {
         let (record, _) = self.log.append(judged.entry(Disposition::Refused, None)).await?;
+        self.observe(&judged, &record, Disposition::Refused, None, None);
         Ok(Admission::Refused(judged.refusal(Code::Denied).recorded(record)))
+    }
+
+    fn observe(
+        &self,
+        judged: &Judged,
+        record: &RecordId,
+        did: Disposition,
+        hold: Option<&str>,
+        approved: Option<&Hold>,
+    ) -> Flight {
+        let Judged { actor, call, began, .. } = judged;
+        let decided = &judged.decided(did, hold);
+        self.telemetry.decided(&Step { actor, call, decided, record, approved, began: *began })
     }
 
     /// Boxed, so that the many calls that are never held do not carry the state of one that is.
@@ -180,13 +199,15 @@ impl Gateway {
     /// Commits what is still queued and closes the log.
     pub async fn seal(&self) -> store::Result<()> {
         self.floods.flush();
-        self.log.seal().await
+        let sealed = self.log.seal().await;
+        self.telemetry.flush().await;
+        sealed
     }
 }
 
 impl Judged {
-    fn entry(&self, disposition: Disposition, hold: Option<&str>) -> Entry {
-        let decided = Decided {
+    fn decided(&self, disposition: Disposition, hold: Option<&str>) -> Decided {
+        Decided {
             door: self.call.door(),
             action: self.call.action(),
             resource: self.call.resource().to_owned(),
@@ -196,11 +217,14 @@ impl Judged {
             snapshot: self.rules.hash().to_owned(),
             disposition,
             hold: hold.map(str::to_owned),
-        };
+        }
+    }
+
+    fn entry(&self, disposition: Disposition, hold: Option<&str>) -> Entry {
         Entry {
             time: self.time,
             subject: Some((&*self.actor).into()),
-            event: Event::Decision(decided),
+            event: Event::Decision(self.decided(disposition, hold)),
             content: Some(Content::Call { actor: self.actor.clone(), call: self.call.clone() }),
         }
     }

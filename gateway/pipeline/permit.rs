@@ -7,11 +7,12 @@ use tokio_util::task::TaskTracker;
 
 use super::{Gateway, Judged};
 use crate::approval::{Claim, Freezes};
-use crate::audit::{Committed, Content, Entry, Event, Log, RecordId};
+use crate::audit::{Committed, Content, Disposition, Entry, Event, Log, RecordId};
 use crate::call::{Call, Ending, Outcome};
 use crate::identity::Actor;
 use crate::refusal::Refusal;
 use crate::store;
+use crate::telemetry::Flight;
 
 /// Only a committed record makes one, and nothing is forwarded without one.
 ///
@@ -22,6 +23,7 @@ pub struct Permit {
     call: Arc<Call>,
     claim: Option<Box<Claim>>,
     outcome: Option<Arc<Outcome>>,
+    flight: Flight,
     log: Log,
     freezes: Freezes,
     tasks: TaskTracker,
@@ -36,7 +38,10 @@ impl Permit {
         judged: Judged,
         claim: Option<Claim>,
     ) -> Self {
+        let approved = claim.as_ref().map(Claim::claimed);
+        let hold = approved.map(|hold| hold.id.as_str());
         Self {
+            flight: gateway.observe(&judged, &record, Disposition::Forwarded, hold, approved),
             record,
             actor: judged.actor,
             call: judged.call,
@@ -82,6 +87,7 @@ impl Drop for Permit {
         let outcome = self.outcome.take().unwrap_or_else(|| {
             Arc::new(Outcome::unanswered(Ending::Unknown, "The call was abandoned."))
         });
+        self.flight.land(&self.call, &outcome);
         let event = Event::Outcome {
             call: self.record.clone(),
             ending: outcome.ending,

@@ -58,6 +58,7 @@ impl Gateway {
         refusal: Refusal,
     ) -> Refusal {
         let (subject, code) = (actor.map(Subject::from), refusal.code);
+        self.telemetry.refused(door, code);
         let countable = matches!(code, Code::Throttled | Code::Unavailable);
         if countable || !self.floods.rates.take(actor.map_or("", |actor| &actor.id)) {
             *self.floods.counts.lock().entry((subject, door, code)).or_default() += 1;

@@ -1,0 +1,134 @@
+//! Metrics and traces, for Prometheus and over OTLP. They name calls and never hold content.
+
+mod metrics;
+mod spans;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use miette::{IntoDiagnostic, Result, WrapErr};
+use opentelemetry::metrics::{Meter, MeterProvider};
+use opentelemetry::trace::TracerProvider;
+use opentelemetry_otlp::{MetricExporter, SpanExporter};
+use opentelemetry_sdk::Resource;
+use opentelemetry_sdk::metrics::SdkMeterProvider;
+use opentelemetry_sdk::trace::{SdkTracer, SdkTracerProvider};
+
+use crate::approval::Hold;
+use crate::audit::{Decided, RecordId};
+use crate::call::{Call, Door, Outcome};
+use crate::identity::Actor;
+use crate::refusal::Code;
+use metrics::Metrics;
+
+const NAME: &str = "tollhouse";
+
+pub struct Telemetry {
+    metrics: Metrics,
+    registry: prometheus::Registry,
+    meters: SdkMeterProvider,
+    traces: Option<(SdkTracerProvider, SdkTracer)>,
+}
+
+/// A decision that has been committed.
+pub struct Step<'a> {
+    pub actor: &'a Actor,
+    pub call: &'a Call,
+    pub decided: &'a Decided,
+    pub record: &'a RecordId,
+    /// The hold as it stood when this call claimed it.
+    pub approved: Option<&'a Hold>,
+    /// When the gateway took up the call.
+    pub began: std::time::Instant,
+}
+
+/// A call that was let through, until its outcome is known.
+pub struct Flight {
+    telemetry: Arc<Telemetry>,
+    began: std::time::Instant,
+    span: Option<Box<opentelemetry_sdk::trace::Span>>,
+}
+
+impl Telemetry {
+    /// OpenTelemetry's own variables turn OTLP on. Exports run on threads of their own and drop
+    /// what does not fit their queue, so a dead collector slows nothing.
+    pub fn start() -> Result<Arc<Self>> {
+        let wanted = |signal: &str| {
+            let set = |name: String| std::env::var(name).is_ok_and(|value| !value.is_empty());
+            let off = std::env::var(format!("OTEL_{signal}_EXPORTER")).is_ok_and(|to| to == "none");
+            !off && ["", &format!("{signal}_")]
+                .iter()
+                .any(|part| set(format!("OTEL_EXPORTER_OTLP_{part}ENDPOINT")))
+        };
+        let mut resource = Resource::builder();
+        if std::env::var_os("OTEL_SERVICE_NAME").is_none() {
+            resource = resource.with_service_name(NAME);
+        }
+        let resource = resource.build();
+
+        let registry = prometheus::Registry::new();
+        let scraped = opentelemetry_prometheus::exporter().with_registry(registry.clone());
+        let scraped =
+            scraped.scope_info_enabled(false).without_target_info().build().into_diagnostic()?;
+        let mut meters =
+            SdkMeterProvider::builder().with_resource(resource.clone()).with_reader(scraped);
+        if wanted("METRICS") {
+            meters =
+                meters.with_periodic_exporter(otlp(MetricExporter::builder().with_http().build())?);
+        }
+        let meters = meters.build();
+        let mut traces = None;
+        if wanted("TRACES") {
+            let exporter = otlp(SpanExporter::builder().with_http().build())?;
+            let provider = SdkTracerProvider::builder()
+                .with_resource(resource)
+                .with_batch_exporter(exporter)
+                .build();
+            traces = Some((provider.clone(), provider.tracer(NAME)));
+        }
+        Ok(Arc::new(Self { metrics: Metrics::new(&meters.meter(NAME)), registry, meters, traces }))
+    }
+
+    pub fn meter(&self) -> Meter {
+        self.meters.meter(NAME)
+    }
+
+    /// The answer to `/metrics`.
+    pub fn scrape(&self) -> String {
+        prometheus::TextEncoder::new().encode_to_string(&self.registry.gather()).unwrap_or_default()
+    }
+
+    pub fn refused(&self, door: Door, code: Code) {
+        self.metrics.refused(door, code);
+    }
+
+    /// Counts a decision. Its span ends when the result is dropped or landed.
+    pub fn decided(self: &Arc<Self>, step: &Step<'_>) -> Flight {
+        self.metrics.decided(step);
+        let span = self.traces.as_ref().map(|(_, tracer)| Box::new(spans::start(tracer, step)));
+        Flight { telemetry: self.clone(), began: step.began, span }
+    }
+
+    /// Sends what is queued, without letting a dead collector hold up the exit.
+    pub async fn flush(self: &Arc<Self>) {
+        let telemetry = self.clone();
+        let flushed = tokio::task::spawn_blocking(move || {
+            let _ = telemetry.traces.as_ref().map(|(provider, _)| provider.shutdown());
+            let _ = telemetry.meters.shutdown();
+        });
+        let _ = tokio::time::timeout(Duration::from_secs(2), flushed).await;
+    }
+}
+
+impl Flight {
+    pub fn land(&mut self, call: &Call, outcome: &Outcome) {
+        self.telemetry.metrics.ended(call, outcome, self.began.elapsed());
+        if let Some(span) = self.span.take() {
+            spans::end(*span, call, outcome);
+        }
+    }
+}
+
+fn otlp<T>(built: Result<T, opentelemetry_otlp::ExporterBuildError>) -> Result<T> {
+    built.into_diagnostic().wrap_err("the OTEL_EXPORTER_OTLP_* variables are not usable")
+}
