@@ -66,7 +66,7 @@ impl Gateway {
             Admission::Refused(refusal)
         } else if resumed {
             self.resume(Resumable { actor, hold, call }).await
-        } else if let Err(refusal) = self.screen(&actor) {
+        } else if let Err(refusal) = self.screen(&actor, &call).await {
             self.refuse_call(&actor, &call, refusal).await
         } else {
             self.pass(&actor, call).await
@@ -109,7 +109,7 @@ impl Gateway {
     /// Like [`Self::admit`], for the stored call of a hold. It never opens a new hold.
     pub async fn resume(&self, resumable: Resumable) -> Admission {
         let Resumable { actor, hold, call } = resumable;
-        if let Err(refusal) = self.screen(&actor) {
+        if let Err(refusal) = self.screen(&actor, &call).await {
             return self.refuse_call(&actor, &call, refusal).await;
         }
         let resumed =

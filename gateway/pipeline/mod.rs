@@ -11,6 +11,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
+use rustls::pki_types::CertificateDer;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -116,6 +117,23 @@ impl Gateway {
             Some(token) => self.identity.verify(token).await,
             None => Err(Refusal::new(Code::Unauthenticated, "The request carries no token.")),
         };
+        self.identified(door, verified).await
+    }
+
+    /// The same for a client's certificate chain.
+    pub async fn identify_certified(
+        &self,
+        door: Door,
+        chain: &[CertificateDer<'_>],
+    ) -> Result<Arc<Actor>, Refusal> {
+        self.identified(door, self.identity.verify_chain(chain).await).await
+    }
+
+    async fn identified(
+        &self,
+        door: Door,
+        verified: Result<Arc<Actor>, Refusal>,
+    ) -> Result<Arc<Actor>, Refusal> {
         match verified {
             Ok(actor) => Ok(actor),
             Err(refusal) => Err(self.refuse(door, None, None, refusal).await),
@@ -125,7 +143,8 @@ impl Gateway {
     /// Decides a call and records the decision. Run it to its end, even if the caller leaves:
     /// dropped midway, it may spend an approval on a call that is never sent.
     pub async fn admit(&self, actor: &Arc<Actor>, mut call: Call) -> Admission {
-        let screened = self.screen(actor).and_then(|()| self.secrets.inspect(actor, &mut call));
+        let screened =
+            self.screen(actor, &call).await.and_then(|()| self.secrets.inspect(actor, &mut call));
         if let Err(refusal) = screened {
             return self.refuse_call(actor, &call, refusal).await;
         }
@@ -143,8 +162,9 @@ impl Gateway {
     }
 
     /// What must be true of an actor at every call, even inside a tunnel opened long ago.
-    fn screen(&self, actor: &Actor) -> Result<(), Refusal> {
+    async fn screen(&self, actor: &Actor, _call: &Call) -> Result<(), Refusal> {
         actor.check_unexpired()?;
+        self.identity.confirm(actor).await?;
         self.freezes.check(actor)?;
         self.log.has_room(&actor.id)?;
         if !self.rates.take(&actor.id) {
