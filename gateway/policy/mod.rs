@@ -1,18 +1,41 @@
 //! Cedar policy: one snapshot of the rules, and the pure function that decides a call.
+//!
+//! [`Snapshot`] is the files, `rule` checks and compiles them, `slices` picks the rules for a
+//! call, `facts` reads what they ask for, and `decide` gives the verdict.
 
+mod compile;
+mod decide;
+mod destinations;
+mod effects;
+mod facts;
+pub mod history;
+mod live;
+mod pattern;
 pub mod pins;
+mod reasons;
+mod rule;
+mod slices;
+mod snapshot;
+mod starter;
+mod summary;
+mod tools;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
-use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::audit::Log;
-use crate::call::{Call, McpAction};
-use crate::config::Config;
-use crate::identity::Actor;
+use crate::call::Call;
+use crate::identity::{Actor, Claims};
+pub use effects::EffectEntry;
+pub use facts::decode as decoded_body;
+pub use history::History;
+use history::{Budget, Imprint};
+pub use live::LiveRules;
+use rule::{Rule, Source};
+pub use snapshot::{Settings, Snapshot};
+pub use starter::starter_files;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -52,111 +75,121 @@ pub struct Decision {
     pub reason: String,
     /// Not empty exactly when the verdict is hold.
     pub needs: Vec<Need>,
+    pub imprint: Imprint,
 }
 
 /// The call's body is still streaming, but a rule reads it or the call would be held.
 #[derive(Debug, PartialEq, Eq)]
 pub struct NeedsBody;
 
-/// `[[effect]]`.
-#[derive(Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct EffectEntry {}
-
-/// Every file that deciding depends on, by name.
+/// What a candidate policy said, where it differs from the live one.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Snapshot {
-    pub files: BTreeMap<String, String>,
+pub struct Shadow {
+    pub verdict: Verdict,
+    pub rules: Vec<String>,
 }
 
 /// A compiled [`Snapshot`].
-pub struct Rules {}
+pub struct Rules {
+    snapshot: Snapshot,
+    hash: String,
+    rules: Vec<Rule>,
+    positions: HashMap<String, usize>,
+    slices: slices::Slices,
+    effects: effects::Effects,
+    tools: tools::Tools,
+    known: destinations::Known,
+    shadow: Option<Box<Rules>>,
+}
 
-/// The rules in force, reloaded when their files change or on SIGHUP.
-pub struct LiveRules {}
-
-impl Snapshot {
-    /// Reads `folder`, and the config's `[[effect]]` entries and servers.
-    pub fn read(_config: &Config, _folder: &std::path::Path) -> miette::Result<Self> {
-        todo!()
+impl Effect {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Read => "read",
+            Self::Write => "write",
+            Self::Irreversible => "irreversible",
+        }
     }
+}
 
-    /// The stored form.
-    pub fn to_bytes(&self) -> Vec<u8> {
-        serde_json::to_vec(self).unwrap_or_default()
+impl Verdict {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Allow => "allow",
+            Self::Hold => "hold",
+            Self::Deny => "deny",
+        }
     }
+}
 
-    /// The hex SHA-256 of [`Self::to_bytes`].
-    pub fn hash(&self) -> String {
-        hex::encode(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, &self.to_bytes()))
+impl Decision {
+    fn new(verdict: Verdict, effect: Effect) -> Self {
+        let (rules, reason, needs, imprint) = Default::default();
+        Self { verdict, effect, rules, reason, needs, imprint }
+    }
+}
+
+impl Actor {
+    /// An actor to ask questions about. It has no token, and is already expired.
+    pub fn imagined(agent: &str, groups: Vec<String>, claims: Claims) -> Self {
+        Self {
+            id: agent.into(),
+            agent: agent.into(),
+            groups,
+            person: None,
+            claims,
+            expires: jiff::Timestamp::UNIX_EPOCH,
+            token: None,
+        }
     }
 }
 
 impl Rules {
-    pub fn compile(_snapshot: Snapshot) -> miette::Result<Self> {
-        todo!()
-    }
-
     pub fn snapshot(&self) -> &Snapshot {
-        todo!()
+        &self.snapshot
     }
 
     pub fn hash(&self) -> &str {
-        todo!()
+        &self.hash
+    }
+
+    /// The candidate in the `shadow` folder.
+    pub fn shadow(&self) -> Option<&Self> {
+        self.shadow.as_deref()
     }
 
     /// The Cedar text of a rule.
-    pub fn rule_text(&self, _id: &str) -> Option<&str> {
-        todo!()
+    pub fn rule_text(&self, id: &str) -> Option<&str> {
+        let rule = self.rules.get(*self.positions.get(id)?)?;
+        self.snapshot.files.get(&*rule.file)?.get(rule.span.clone())
     }
 
-    /// Pure. Housekeeping is allowed; an unpinned tool, or arguments outside its pinned schema,
-    /// are denied.
-    pub fn decide(
-        &self,
-        _actor: &Actor,
-        _call: &Call,
-        _time: Timestamp,
-    ) -> Result<Decision, NeedsBody> {
-        todo!()
+    pub fn pins(&self, server: &str) -> Option<&pins::ServerPins> {
+        self.tools.0.get(server).map(|server| &server.pins)
     }
 
     /// The lower-case names of the headers read by the rules that apply to this call.
-    pub fn headers_read(&self, _actor: &Actor, _call: &Call) -> Vec<String> {
-        todo!()
+    pub fn headers_read(&self, actor: &Actor, call: &Call) -> Vec<String> {
+        let conditions = self.effects.candidates(call).into_iter().flat_map(|entry| &entry.when);
+        let fields =
+            self.applying(actor, call).chain(conditions).flat_map(|rule| rule.fields.keys());
+        let headers = fields.filter(|field| field.source == Source::Headers);
+        let names: BTreeSet<_> = headers.flat_map(|field| field.steps.first().cloned()).collect();
+        names.into_iter().collect()
     }
 
-    /// One line that tells an approver what is asked. It holds the agent's text.
-    pub fn summary(&self, call: &Call) -> String {
-        call.headline()
+    /// The budgets that deciding this call may consult.
+    pub fn budgets(&self, actor: &Actor, call: &Call) -> Vec<Arc<Budget>> {
+        self.applying(actor, call).filter_map(Rule::budget).cloned().collect()
     }
 
-    /// Whether some arguments could get this action allowed or held, for filtering lists.
-    pub fn could_permit(&self, _actor: &Actor, _server: &str, _action: &McpAction) -> bool {
-        todo!()
-    }
-
-    pub fn pins(&self, _server: &str) -> Option<&pins::ServerPins> {
-        todo!()
-    }
-}
-
-impl LiveRules {
-    /// Loads the rules, records them, and starts watching their files.
-    pub async fn start(_config: &Arc<Config>, _log: &Log) -> miette::Result<Self> {
-        todo!()
-    }
-
-    pub fn current(&self) -> Arc<Rules> {
-        todo!()
-    }
-
-    pub fn subscribe(&self) -> tokio::sync::watch::Receiver<Arc<Rules>> {
-        todo!()
-    }
-
-    /// Why the files on disk are not the rules in force, after a bad reload.
-    pub fn load_error(&self) -> Option<String> {
-        todo!()
+    /// The rules whose scope holds the call, in order.
+    fn applying<'a>(
+        &'a self,
+        actor: &Actor,
+        call: &Call,
+    ) -> impl Iterator<Item = &'a Rule> + use<'a> {
+        let slice = self.slices.get(actor, call);
+        (0..slice.len()).filter_map(move |at| self.rules.get(*slice.get(at)?))
     }
 }

@@ -1,0 +1,111 @@
+//! Checks a snapshot and turns it into rules.
+
+use std::collections::{BTreeSet, HashMap};
+
+use miette::{Report, Result};
+
+use super::destinations::Known;
+use super::effects::{Effects, EffectsFile};
+use super::rule::{self, Mistake, Role, Rule, Validator, suggest};
+use super::slices::Slices;
+use super::snapshot::{FileKind, SHADOW};
+use super::tools::Tools;
+use super::{Rules, Snapshot};
+
+#[derive(Default)]
+struct Parts {
+    rules: Vec<Rule>,
+    effects: Effects,
+    tools: Tools,
+    known: Known,
+    validator: Validator,
+}
+
+impl Rules {
+    pub fn compile(snapshot: Snapshot) -> Result<Self> {
+        rule::with_deep_stack(|| {
+            let shadow = snapshot.shadow().map(|candidate| Self::build(candidate, |_| true));
+            let live = Self::build(snapshot, |path| !path.starts_with(SHADOW))?;
+            Ok(Self { shadow: shadow.transpose()?.map(Box::new), ..live })
+        })?
+    }
+
+    fn build(snapshot: Snapshot, included: impl Fn(&str) -> bool) -> Result<Self> {
+        let mut parts = Parts::default();
+        for entry in &snapshot.settings.effects {
+            let added = parts.effects.add(entry, &mut parts.validator);
+            added.map_err(|mistake| mistake.report("[[effect]]", ""))?;
+        }
+        for (path, text) in snapshot.files.iter().filter(|(path, _)| included(path)) {
+            parts.add(path, text).map_err(|mistake| mistake.report(path, text))?;
+        }
+        let Parts { rules, effects, tools, known, .. } = parts;
+        let report = |(rule, mistake)| snapshot.report(rule, mistake);
+        let positions = positions(&rules).map_err(report)?;
+        rule::check_agreement(&rules).and_then(|()| check_labels(&rules)).map_err(report)?;
+        let (hash, slices) = (snapshot.hash(), Slices::new(&rules));
+        Ok(Self { snapshot, hash, rules, positions, slices, effects, tools, known, shadow: None })
+    }
+}
+
+impl Snapshot {
+    fn report(&self, rule: &Rule, mistake: Mistake) -> Report {
+        mistake.report(&rule.file, self.files.get(&*rule.file).map_or("", |text| text))
+    }
+}
+
+impl Parts {
+    fn add(&mut self, path: &str, text: &str) -> Result<(), Mistake> {
+        match FileKind::of(path) {
+            FileKind::Cedar => self.rules.extend(rule::parse(path, text, &mut self.validator)?),
+            FileKind::Pins { server } => self.tools.add(server, text)?,
+            FileKind::List => self.known.add_list(text)?,
+            FileKind::Effects => {
+                for entry in from_toml::<EffectsFile>(text)?.effect {
+                    let added = self.effects.add(entry.get_ref(), &mut self.validator);
+                    added.map_err(|mistake| Mistake { span: Some(entry.span()), ..mistake })?;
+                }
+            }
+            FileKind::Tests | FileKind::Other => {}
+        }
+        Ok(())
+    }
+}
+
+pub(super) fn from_toml<T: serde::de::DeserializeOwned>(text: &str) -> Result<T, Mistake> {
+    toml::from_str(text).map_err(|error| Mistake {
+        span: error.span(),
+        ..Mistake::new(error.message(), "Correct this line. docs/policy.md lists the keys.")
+    })
+}
+
+fn positions(rules: &[Rule]) -> Result<HashMap<String, usize>, (&Rule, Mistake)> {
+    let mut positions = HashMap::with_capacity(rules.len());
+    for (position, rule) in rules.iter().enumerate() {
+        if let Some(first) =
+            positions.insert(rule.id.clone(), position).and_then(|at| rules.get(at))
+        {
+            let message =
+                format!("the id {:?} is already used at {}:{}", rule.id, first.file, first.line);
+            return Err((rule, rule.mistake(message, "Give each rule an @id of its own.")));
+        }
+    }
+    Ok(positions)
+}
+
+fn check_labels(rules: &[Rule]) -> Result<(), (&Rule, Mistake)> {
+    let given = rules.iter().filter_map(|rule| match &rule.role {
+        Role::Permit { label } => label.as_deref(),
+        Role::Forbid { .. } => None,
+    });
+    let given: BTreeSet<_> = given.collect();
+    for rule in rules {
+        if let Some(label) = rule.labels_tested.iter().find(|label| !given.contains(label.as_str()))
+        {
+            let remedy = format!("Put @label({label:?}) on the permit for the calls that earn it.");
+            let remedy = suggest(label, given.iter().copied(), remedy);
+            return Err((rule, rule.mistake(format!("no rule gives the label {label:?}"), remedy)));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,229 @@
+//! Where a call's effect goes, and whether the operator knows that place.
+
+use std::collections::HashSet;
+use std::sync::LazyLock;
+
+use regex::Regex;
+use serde_json::Value;
+
+use super::rule::Mistake;
+use crate::call::Host;
+use crate::identity::Actor;
+use crate::text;
+
+/// In one call.
+pub const MOST: usize = 10_000;
+
+/// What a reader or a chat client would follow: a scheme, `www.`, a name with a path, or a bare
+/// name under a common suffix. Other bare names are mostly files, such as `notes.txt`.
+#[expect(clippy::expect_used, reason = "the pattern is fixed, and tested")]
+static LINK: LazyLock<Regex> = LazyLock::new(|| {
+    let name = r"[^\s\x00-\x2c/:-@\[-^`{-~]+";
+    let suffixes =
+        "com|net|org|io|co|ai|app|dev|me|info|biz|xyz|top|site|online|link|ly|ru|cn|uk|de";
+    let pattern = format!(
+        r#"(?i)(?:[a-z][a-z0-9+]*://|https?:[/\\]*)[^\s<>"]+|@?(?:www\.{name}|{name}\.[a-z]{{2,}}/|{name}\.(?:{suffixes})(?:\.{name}|(?-u:\b)))@?"#
+    );
+    Regex::new(&pattern).expect("a valid pattern")
+});
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub enum Destination {
+    /// An email address, in lower case.
+    Address(String),
+    /// The host of a URL.
+    Host(String),
+    /// An account, user or channel, exactly as written.
+    Name(String),
+    /// Always a stranger.
+    Unreadable(String),
+}
+
+/// Destinations that are not strangers.
+#[derive(Default)]
+pub struct Known {
+    exact: HashSet<Destination>,
+    domains: HashSet<String>,
+}
+
+impl Destination {
+    /// `None` for blank text, which names no place.
+    pub fn parse(text: &str) -> Option<Self> {
+        let text = Some(text.trim()).filter(|text| !text.is_empty())?;
+        let parsed = match text.split_once('@') {
+            _ if text.contains(text::is_hidden) => None,
+            _ if text.contains(['/', '\\', ':']) => url_host(text).map(Self::Host),
+            Some((local, domain)) if !local.is_empty() => address(local, domain).map(Self::Address),
+            None if text.contains('.') && !text.contains(' ') => url_host(text).map(Self::Host),
+            _ => Some(Self::Name(text.into())),
+        };
+        Some(parsed.unwrap_or_else(|| Self::Unreadable(text.into())))
+    }
+
+    pub fn text(&self) -> &String {
+        let (Self::Address(text) | Self::Host(text) | Self::Name(text) | Self::Unreadable(text)) =
+            self;
+        text
+    }
+}
+
+/// Quotes, `%` and `!` in the first part can route mail to another domain.
+fn address(local: &str, domain: &str) -> Option<String> {
+    let plain = local.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".+-_'".contains(&byte));
+    let domain: Host = domain.parse().ok().filter(|_| plain)?;
+    Some(format!("{}@{domain}", local.to_ascii_lowercase()))
+}
+
+/// Parsers disagree on user names, backslashes and escapes, so a URL with them has no one host.
+fn url_host(url: &str) -> Option<String> {
+    let is_scheme =
+        |text: &str| text.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'+');
+    let rest =
+        url.split_once("://").filter(|(scheme, _)| is_scheme(scheme)).map_or(url, |url| url.1);
+    let authority = rest.split(['/', '?', '#']).next()?;
+    let port = authority.rsplit_once(':').filter(|(_, port)| port.parse::<u16>().is_ok());
+    let host: Host = port.map_or(authority, |(host, _)| host).parse().ok()?;
+    (!url.contains(char::is_whitespace)).then(|| host.to_string())
+}
+
+/// Adds the hosts of the links in `text`, stopping once there are more than [`MOST`].
+pub fn add_links(text: &str, found: &mut Vec<Destination>) {
+    let mut from = 0;
+    while let Some(link) = LINK.find_at(text, from).filter(|_| found.len() <= MOST) {
+        // Markdown puts a second link right after a first, so go on from the end of the host.
+        let after_scheme = link.as_str().find("://").map_or(0, |at| at + 3);
+        let end = link.as_str().match_indices(['/', '?', '#']).find(|(at, _)| *at > after_scheme);
+        let end = end.map_or(link.len(), |(at, _)| at);
+        from = match link.as_str().get(end..).and_then(|path| path.find(['(', '[', '|', '\''])) {
+            Some(bracket) => link.start() + end + bracket,
+            None => link.end(),
+        };
+        let link = link.as_str().get(..end).unwrap_or_default();
+        if link.starts_with('@') || (after_scheme == 0 && link.ends_with('@')) {
+            continue;
+        }
+        let link = link.trim_end_matches(['.', ',', ';', ':', '!', ')', '\'', '*', '`']);
+        found.push(url_host(link).map_or(Destination::Unreadable(link.into()), Destination::Host));
+    }
+}
+
+impl Known {
+    /// What the actor's token lists in its `destinations` claim.
+    pub fn granted(actor: &Actor) -> Self {
+        let mut known = Self::default();
+        let entries = match actor.claims.get("destinations") {
+            Some(Value::Array(entries)) => entries.as_slice(),
+            other => other.map(std::slice::from_ref).unwrap_or_default(),
+        };
+        for entry in entries.iter().filter_map(Value::as_str) {
+            // An entry that cannot be read grants nothing.
+            let _ = known.add(entry);
+        }
+        known
+    }
+
+    /// Adds a list with one entry on each line. `# ` starts a comment; `#general` is a channel.
+    pub fn add_list(&mut self, text: &str) -> Result<(), Mistake> {
+        let mut start = 0;
+        for line in text.split_inclusive('\n') {
+            let entry = line.split(" # ").next().unwrap_or(line).trim();
+            if entry != "#" && !entry.starts_with("# ") && self.add(entry).is_none() {
+                let mistake = Mistake::new(
+                    format!("{entry:?} is not a destination"),
+                    "Write one on each line: an email address, a host with no path, \
+                     *.example.com for a whole domain, or a name such as an account number.",
+                );
+                return Err(Mistake {
+                    span: Some(start..start + line.trim_end().len()),
+                    ..mistake
+                });
+            }
+            start += line.len();
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, entry: &str) -> Option<()> {
+        if let Some(domain) = entry.strip_prefix("*.") {
+            self.domains.insert(domain.parse::<Host>().ok()?.to_string());
+            return Some(());
+        }
+        // Only hosts are compared, so an entry with a path would allow more than it seems to.
+        let has_path = entry.rsplit("://").next()?.trim_end_matches('/').contains('/');
+        match Destination::parse(entry) {
+            Some(Destination::Unreadable(_)) => return None,
+            Some(_) if has_path || entry.contains('*') => return None,
+            destination => self.exact.extend(destination),
+        }
+        Some(())
+    }
+
+    pub fn covers(&self, destination: &Destination) -> bool {
+        let host = match destination {
+            Destination::Address(address) => address.rsplit('@').next(),
+            Destination::Host(host) => Some(host.as_str()),
+            Destination::Name(_) | Destination::Unreadable(_) => None,
+        };
+        let mut domains = std::iter::successors(host, |name| Some(name.split_once('.')?.1));
+        self.exact.contains(destination) || domains.any(|domain| self.domains.contains(domain))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_what_is_listed_is_known() {
+        let mut known = Known::default();
+        let list =
+            "# People\r\n*.Corp.test\r\nfriend@mail.test # a note\n\nhttps://docs.test/\n#general";
+        known.add_list(list).unwrap();
+        let covers = |text| known.covers(&Destination::parse(text).unwrap());
+        for text in [
+            "A@corp.test",
+            "a@eu.corp.test",
+            " Friend@Mail.test",
+            "http://DOCS.test:80/a",
+            "#general",
+        ] {
+            assert!(covers(text), "{text}");
+        }
+        for text in [
+            "other@mail.test",
+            "a@docs.test",
+            "a@evilcorp.test",
+            "a@evil.test, b@corp.test",
+            "a%evil.test@corp.test",
+            "Name <a@corp.test>",
+            "https://docs.test@evil.test/",
+            "https://evil.test\\@docs.test/",
+            "https://evil.test/docs.test",
+            "evil.test/://docs.test",
+            "https://docs.test/ https://evil.test/",
+            "general",
+        ] {
+            assert!(!covers(text), "{text}");
+        }
+        for entry in ["https://docs.test/team", "*@corp.test", "a@b.test, c@d.test"] {
+            assert!(known.add_list(entry).is_err(), "{entry}");
+        }
+    }
+
+    #[test]
+    fn links_are_found_in_text() {
+        for (text, expected) in [
+            ("See https://A.test/x?y=1, or (www.b.test).", &["a.test", "www.b.test"][..]),
+            ("[https://a.test/x](https://evil.test/y)", &["a.test", "evil.test"]),
+            ("<https://a.test/|evil.com>", &["a.test", "evil.com"]),
+            ("go to evil.com. Or evil.test/x", &["evil.com", "evil.test"]),
+            ("good.com.evil.test", &["good.com.evil.test"]),
+            ("https://a.test@evil.test/", &["https://a.test@evil.test"]),
+            ("notes.txt, 3.14, first.me@mail.com and a.company", &[]),
+        ] {
+            let mut found = Vec::new();
+            add_links(text, &mut found);
+            assert_eq!(found.iter().map(Destination::text).collect::<Vec<_>>(), expected, "{text}");
+        }
+    }
+}

@@ -1,0 +1,220 @@
+//! `[[effect]]` entries, which say what an HTTP request does.
+
+use std::collections::HashMap;
+
+use serde::{Deserialize, Serialize};
+use toml::Spanned;
+
+use super::Effect;
+use super::facts::{Facts, Known, Unknown};
+use super::pattern::PathPattern;
+use super::rule::{self, Field, METHODS, Mistake, Rule, Shape, Source, Validator};
+use super::summary::Template;
+use crate::call::{Call, Host, git};
+
+/// `[[effect]]`, in the config or in an `effects.toml` file.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct EffectEntry {
+    host: Several,
+    method: Option<Several>,
+    path: Option<Several>,
+    when: Option<String>,
+    is: Effect,
+    summary: Option<Several>,
+    #[serde(default)]
+    destinations: Vec<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(untagged, expecting = "expected a string or a list of strings")]
+enum Several {
+    One(String),
+    Many(Vec<String>),
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct EffectsFile {
+    #[serde(default)]
+    pub effect: Vec<Spanned<EffectEntry>>,
+}
+
+pub(super) struct Entry {
+    actions: Vec<String>,
+    pub paths: Vec<PathPattern>,
+    pub when: Option<Rule>,
+    pub is: Effect,
+    pub summaries: Vec<Template>,
+    pub destinations: Vec<Field>,
+}
+
+#[derive(Default)]
+pub(super) struct Effects {
+    entries: Vec<Entry>,
+    hosts: HashMap<String, Vec<usize>>,
+    domains: HashMap<String, Vec<usize>>,
+}
+
+/// An empty list would read as "any", so it is refused.
+fn items<'a>(key: &str, several: Option<&'a Several>) -> Result<&'a [String], Mistake> {
+    match several {
+        None => Ok(&[]),
+        Some(Several::One(one)) => Ok(std::slice::from_ref(one)),
+        Some(Several::Many(many)) if !many.is_empty() => Ok(many),
+        Some(_) => Err(Mistake::new(format!("`{key}` is an empty list"), "List at least one.")),
+    }
+}
+
+/// The arguments that a pin or an entry names as destinations.
+pub(super) fn destination_fields(names: &[String]) -> Result<Vec<Field>, Mistake> {
+    let field = |name: &String| Field::new(Source::Args, &name.split('.').collect::<Vec<_>>());
+    names.iter().map(field).collect()
+}
+
+fn action(method: &str) -> Result<String, Mistake> {
+    let known = METHODS.into_iter().chain(["websocket", "tunnel"]);
+    known.clone().find(|name| name.eq_ignore_ascii_case(method)).map(Into::into).ok_or_else(|| {
+        let remedy = rule::suggest(method, known, "Write an HTTP method, websocket or tunnel.");
+        Mistake::new(format!("{method:?} is not a method"), remedy)
+    })
+}
+
+fn condition(when: &str, validator: &mut Validator) -> Result<Rule, Mistake> {
+    let text =
+        format!("permit (principal, action in Action::\"http\", resource) when {{\n{when}\n}};");
+    let parsed = rule::parse("when", &text, validator);
+    let rules =
+        parsed.map_err(|why| Mistake::new(format!("in `when`: {}", why.message), why.remedy))?;
+    let circular = [Source::Effect, Source::History, Source::Destinations, Source::Strangers];
+    match <[Rule; 1]>::try_from(rules) {
+        Ok([rule]) if !circular.iter().any(|source| rule.reads(*source)) => Ok(rule),
+        _ => Err(Mistake::new(
+            "`when` must be one Cedar condition about the request itself",
+            "It cannot read the effect, the history or the destinations.",
+        )),
+    }
+}
+
+impl Effects {
+    pub fn add(&mut self, entry: &EffectEntry, validator: &mut Validator) -> Result<(), Mistake> {
+        for name in items("host", Some(&entry.host))? {
+            let (index, bare) = match name.strip_prefix("*.") {
+                Some(domain) => (&mut self.domains, domain),
+                None => (&mut self.hosts, name.as_str()),
+            };
+            let remedy = "Write a bare name, or *.example.com for a name and all below it.";
+            let host = bare.parse::<Host>().map_err(|why| Mistake::new(why.to_string(), remedy))?;
+            index.entry(host.to_string()).or_default().push(self.entries.len());
+        }
+        let paths = items("path", entry.path.as_ref())?.iter().map(|path| PathPattern::parse(path));
+        let paths = paths.collect::<Result<Vec<_>, _>>()?;
+        let summaries = items("summary", entry.summary.as_ref())?.iter();
+        let actions = items("method", entry.method.as_ref())?.iter();
+        self.entries.push(Entry {
+            actions: actions.map(|method| action(method)).collect::<Result<_, _>>()?,
+            when: entry.when.as_ref().map(|when| condition(when, validator)).transpose()?,
+            is: entry.is,
+            summaries: summaries
+                .map(|text| Template::parse(text, &paths))
+                .collect::<Result<_, _>>()?,
+            destinations: destination_fields(&entry.destinations)?,
+            paths,
+        });
+        Ok(())
+    }
+
+    /// The entries for this call's host and method, in the order written.
+    pub fn candidates(&self, call: &Call) -> Vec<&Entry> {
+        let (host, method) = match call {
+            Call::Http(http) if !http.websocket => (&http.host, http.method.as_str()),
+            Call::Http(http) => (&http.host, "websocket"),
+            Call::Tunnel(tunnel) => (&tunnel.host, "tunnel"),
+            Call::Mcp(_) => return Vec::new(),
+        };
+        let domains = host.domains().filter_map(|domain| self.domains.get(domain));
+        let mut indexes: Vec<_> = domains.chain(self.hosts.get(host.as_str())).flatten().collect();
+        indexes.sort_unstable();
+        let applies = |entry: &&Entry| match entry.actions.as_slice() {
+            [] => !["websocket", "tunnel"].contains(&method),
+            actions => actions.iter().any(|action| action == method),
+        };
+        indexes.into_iter().filter_map(|index| self.entries.get(*index)).filter(applies).collect()
+    }
+
+    /// Sets the effect and the destination arguments of an HTTP call or a tunnel.
+    pub fn classify<'a>(&'a self, facts: &mut Facts<'a, '_>) {
+        let (entries, mut named) = (self.candidates(facts.question.call), Vec::new());
+        let (usual, mut strictest) = (usual(facts.question.call), Ok(Effect::Read));
+        loop {
+            let this = classify_reading(&entries, facts, &usual, &mut named);
+            strictest = strictest.and_then(|before| Ok(before.max(this?)));
+            match facts.next_reading() {
+                Ok(true) => continue,
+                Ok(false) => {}
+                Err(_) => strictest = Ok(Effect::Irreversible),
+            }
+            break;
+        }
+        facts.restart_readings();
+        facts.addressed_by = strictest.clone().map(|_| named);
+        facts.effect = strictest;
+    }
+}
+
+fn classify_reading<'a>(
+    entries: &[&'a Entry],
+    facts: &mut Facts<'a, '_>,
+    usual: &Known<Effect>,
+    named: &mut Vec<&'a Field>,
+) -> Known<Effect> {
+    let (mut matched, mut doubtful) = (None, Effect::Read);
+    for entry in entries {
+        match entry.matches(facts) {
+            Ok(false) => continue,
+            Ok(true) => matched = matched.max(Some(entry.is)),
+            // An entry that fails can make the effect stricter, never milder.
+            Err(Unknown::Failed(_)) => doubtful = doubtful.max(entry.is),
+            Err(Unknown::Pending) => return Err(Unknown::Pending),
+        }
+        for field in &entry.destinations {
+            if !named.contains(&field) {
+                named.push(field);
+            }
+        }
+    }
+    Ok(matched.map_or(usual.clone(), Ok)?.max(doubtful))
+}
+
+/// The effect of a call that no entry matches.
+fn usual(call: &Call) -> Known<Effect> {
+    let Call::Http(http) = call else { return Ok(Effect::Irreversible) };
+    let is_read = match http.method.as_str() {
+        _ if http.websocket => false,
+        "GET" | "HEAD" | "OPTIONS" => true,
+        _ => match git::read(http) {
+            Ok(git) => git.is_some_and(|git| git.commands.updates.is_empty()),
+            Err(git::Unreadable::NeedsBody) => return Err(Unknown::Pending),
+            Err(git::Unreadable::Malformed(_)) => false,
+        },
+    };
+    Ok(if is_read { Effect::Read } else { Effect::Irreversible })
+}
+
+impl Entry {
+    pub fn matches<'a>(&'a self, facts: &mut Facts<'a, '_>) -> Known<bool> {
+        let Call::Http(http) = facts.question.call else {
+            return Ok(self.paths.is_empty() && self.when.is_none());
+        };
+        if !self.paths.is_empty() {
+            let path = http.path.normal();
+            if !Shape::Path.fits(&path) {
+                return Err(super::facts::failed("path", "has an empty segment"));
+            }
+            if !self.paths.iter().any(|pattern| pattern.matches(&path)) {
+                return Ok(false);
+            }
+        }
+        self.when.as_ref().map_or(Ok(true), |when| facts.holds(&when.condition))
+    }
+}

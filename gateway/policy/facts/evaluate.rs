@@ -1,0 +1,202 @@
+//! Evaluates a condition against one reading of a call.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::{Arc, LazyLock};
+
+use cedar_policy_core::ast::{
+    Context, Eid, Entity, EntityType, EntityUID, EntityUIDEntry, Literal, Request, Value, ValueKind,
+};
+use cedar_policy_core::entities::{Entities, NoEntitiesSchema, TCComputation};
+use cedar_policy_core::evaluator::Evaluator;
+use cedar_policy_core::extensions::Extensions;
+use percent_encoding::percent_decode_str;
+
+use super::{Facts, Known, Question, Unknown, failed};
+use crate::call::Call;
+use crate::policy::Effect;
+use crate::policy::rule::{Condition, Input, Shape, Test, Type, action_groups};
+
+/// The principal, action and resource, with the groups and domains that they are in.
+pub(super) struct Parties {
+    uids: [EntityUIDEntry; 3],
+    entities: Entities,
+}
+
+static NOBODY: LazyLock<Parties> = LazyLock::new(|| Parties {
+    uids: [(); 3].map(|()| EntityUIDEntry::unknown()),
+    entities: Entities::new(),
+});
+
+#[expect(clippy::expect_used, reason = "the names are identifiers")]
+fn uid(ty: &'static str, id: &str) -> EntityUID {
+    static TYPES: LazyLock<HashMap<&str, EntityType>> = LazyLock::new(|| {
+        let names = ["Agent", "Group", "Action", "Host", "Domain", "Server", "Effect"];
+        names.into_iter().filter_map(|name| Some((name, name.parse().ok()?))).collect()
+    });
+    EntityUID::from_components(TYPES.get(ty).expect("a listed type").clone(), Eid::new(id), None)
+}
+
+pub(super) fn effect(effect: Effect) -> Value {
+    uid("Effect", effect.as_str()).into()
+}
+
+impl Parties {
+    fn of(Question { actor, call, .. }: Question) -> Known<Self> {
+        let host = match call {
+            Call::Http(http) => Some(&http.host),
+            Call::Tunnel(tunnel) => Some(&tunnel.host),
+            Call::Mcp(_) => None,
+        };
+        let action = call.action();
+        let parties: [(_, HashSet<_>); 3] = [
+            (uid("Agent", &actor.agent), actor.groups.iter().map(|g| uid("Group", g)).collect()),
+            (
+                uid("Action", &action),
+                action_groups(&action).iter().map(|g| uid("Action", g)).collect(),
+            ),
+            (
+                uid(if host.is_some() { "Host" } else { "Server" }, call.resource()),
+                host.iter().flat_map(|host| host.domains()).map(|d| uid("Domain", d)).collect(),
+            ),
+        ];
+        let uids = parties.each_ref().map(|(uid, _)| EntityUIDEntry::known(uid.clone(), None));
+        let entities = parties.map(|(uid, parents)| {
+            Entity::new_with_attr_partial_value(uid, [], HashSet::new(), parents, [])
+        });
+        let (closed, none) = (TCComputation::AssumeAlreadyComputed, None::<&NoEntitiesSchema>);
+        let entities = Entities::from_entities(entities, none, closed, Extensions::none());
+        Ok(Self { uids, entities: entities.map_err(|_| failed("principal", "cannot be built"))? })
+    }
+}
+
+impl<'a, 'c: 'a> Facts<'a, 'c> {
+    pub fn holds(&mut self, condition: &'a Condition) -> Known<bool> {
+        match condition {
+            Condition::All(parts) => settled_by(false, parts.iter().map(|part| self.holds(part))),
+            Condition::Any(parts) => settled_by(true, parts.iter().map(|part| self.holds(part))),
+            Condition::Not(inner) => self.holds(inner).map(|truth| !truth),
+            Condition::If(parts) => {
+                let [test, then, otherwise] = &**parts;
+                match self.holds(test) {
+                    Ok(true) => self.holds(then),
+                    Ok(false) => self.holds(otherwise),
+                    Err(unknown) => match (self.holds(then), self.holds(otherwise)) {
+                        (Ok(one), Ok(other)) if one == other => Ok(one),
+                        (Err(Unknown::Pending), _) | (_, Err(Unknown::Pending)) => {
+                            Err(Unknown::Pending)
+                        }
+                        _ => Err(unknown),
+                    },
+                }
+            }
+            Condition::Has(field) => self.has(field),
+            Condition::Test(test) => self.passes(test),
+        }
+    }
+
+    /// Whether it holds in any reading. Only the lists and fractions that it reads are stepped
+    /// through, so the loops of different rules do not multiply.
+    pub fn ever_holds(&mut self, condition: &'a Condition) -> Known<bool> {
+        if let Condition::Any(parts) = condition {
+            return settled_by(true, parts.iter().map(|part| self.ever_holds(part)));
+        }
+        let mut truth = self.holds(condition);
+        while truth != Ok(true) {
+            match self.next_reading() {
+                Ok(true) => truth = settled_by(true, [truth, self.holds(condition)].into_iter()),
+                Ok(false) => return truth,
+                Err(_) => {
+                    truth = Err(Unknown::Failed("it would have to check too many elements".into()));
+                    break;
+                }
+            }
+        }
+        self.restart_readings();
+        truth
+    }
+
+    fn passes(&mut self, test: &'a Test) -> Known<bool> {
+        let mut inputs = BTreeMap::new();
+        for input in &test.inputs {
+            if let Some(value) = self.input(input)? {
+                inputs.insert(input.key.as_str().into(), value);
+            }
+        }
+        let parties = match (test.uses_entities, &mut self.entities) {
+            (false, _) => &*NOBODY,
+            (true, Some(parties)) => parties,
+            (true, empty) => empty.insert(Parties::of(self.question)?),
+        };
+        let [principal, action, resource] = parties.uids.clone();
+        let context = Some(Context::Value(Arc::new(inputs)));
+        let request = Request::new_unchecked(principal, action, resource, context);
+        let evaluator = Evaluator::new(request, &parties.entities, Extensions::all_available());
+        match evaluator.interpret(&test.expr, &HashMap::new()).map(|value| value.value) {
+            Ok(ValueKind::Lit(Literal::Bool(truth))) => Ok(truth),
+            // Cedar's message would quote the agent's values.
+            _ => Err(match test.inputs.first() {
+                Some(input) => failed(&input.field, "is too large for the rule's arithmetic"),
+                None => Unknown::Failed("its arithmetic overflows".into()),
+            }),
+        }
+    }
+
+    fn input(&mut self, Input { field, ty, shape, .. }: &'a Input) -> Known<Option<Value>> {
+        if *ty == Type::Any {
+            return Ok(Some(self.has(field)?.into()));
+        }
+        let Some(value) = self.value(field, ty)? else { return Ok(None) };
+        let fits = |value: &Value| match value.value_kind() {
+            ValueKind::Lit(Literal::String(text)) => shape.fits(text),
+            _ => true,
+        };
+        let (size, fit) = match value.value_kind() {
+            ValueKind::Lit(Literal::String(text)) => (text.len(), shape.fits(text)),
+            ValueKind::Set(set) => (set.len() * 64, *shape == Shape::Free || set.iter().all(fits)),
+            _ => (0, true),
+        };
+        self.readings.charge(size);
+        match (fit, shape) {
+            (true, _) => Ok(Some(value)),
+            (false, Shape::Url) => Err(failed(field, "must have no `.`, `..` or `//` in its path")),
+            (false, _) => {
+                Err(failed(field, "must be an absolute path with no `.`, `..` or `//` in it"))
+            }
+        }
+    }
+}
+
+/// `decisive` if any part is, even beside parts that are unknown.
+fn settled_by(decisive: bool, parts: impl Iterator<Item = Known<bool>>) -> Known<bool> {
+    let mut result = Ok(!decisive);
+    for part in parts {
+        match part {
+            Ok(truth) if truth == decisive => return Ok(decisive),
+            // What is still to come may yet settle it.
+            Err(unknown) if result.is_ok() || unknown == Unknown::Pending => result = Err(unknown),
+            _ => {}
+        }
+    }
+    result
+}
+
+impl Shape {
+    pub fn fits(self, text: &str) -> bool {
+        let clean = |path: &str| {
+            !path.contains("//")
+                && !path.contains('\0')
+                && !path.split(['/', '\\']).any(|segment| matches!(segment, "." | ".."))
+        };
+        match self {
+            Self::Free => true,
+            Self::Path => text.starts_with('/') && clean(text),
+            Self::PathIfAbsolute => !text.starts_with('/') || clean(text),
+            Self::Url => text.split_once("://").is_none_or(|(_, rest)| {
+                // URL parsers drop tabs and line breaks before they resolve dots.
+                let path = rest.split(['?', '#']).next().unwrap_or(rest).trim_end();
+                !path.contains(char::is_control)
+                    && clean(&percent_decode_str(path).decode_utf8_lossy())
+            }),
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! Query strings and URL-encoded forms, in which `a[b]=c` is the member `b` of `a`.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+
+use super::node::{CASE, Flaw, MOST_ITEMS, same_but_for_case};
+
+/// Brackets past this many stay part of the last name.
+const DEEPEST: usize = 32;
+
+#[derive(Clone)]
+pub struct Pair<'a> {
+    /// The names below the node that holds this pair.
+    pub path: Vec<String>,
+    pub value: Cow<'a, str>,
+    /// Some servers see this pair and others do not.
+    doubtful: bool,
+}
+
+impl<'a> Pair<'a> {
+    pub fn text(value: Cow<'a, str>) -> Self {
+        Self { path: Vec::new(), value, doubtful: false }
+    }
+
+    fn new(key: &str, value: Cow<'a, str>) -> Self {
+        let (first, rest) = key.split_once('[').unwrap_or((key, ""));
+        let inner = rest.strip_suffix(']').map(|inner| inner.splitn(DEEPEST, "]["));
+        let path: Vec<_> = [first].into_iter().chain(inner.into_iter().flatten()).collect();
+        let plain = !first.is_empty()
+            && (first == key || path.len() > 1)
+            && !path.iter().any(|name| name.contains(['[', ']']));
+        match plain {
+            true => {
+                Self { path: path.into_iter().map(Into::into).collect(), value, doubtful: false }
+            }
+            false => Self::doubtful(key, value),
+        }
+    }
+
+    fn doubtful(key: &str, value: Cow<'a, str>) -> Self {
+        let name = key.split(['[', ']']).find(|name| !name.is_empty()).unwrap_or_default();
+        Self { path: vec![name.into()], value, doubtful: true }
+    }
+
+    fn below(&self) -> Self {
+        Self { path: self.path.iter().skip(1).cloned().collect(), ..self.clone() }
+    }
+
+    /// Whether some server would take this pair for `name`.
+    pub fn resembles(&self, name: &str) -> bool {
+        // PHP trims a name, and turns its dots and spaces into underscores.
+        let mangled = |name: &str| name.trim().replace(['.', ' '], "_");
+        self.path.first().is_some_and(|own| same_but_for_case(&mangled(own), &mangled(name)))
+    }
+}
+
+pub fn parse(text: &[u8]) -> Result<Vec<Pair<'_>>, Flaw> {
+    let mut pairs: Vec<_> = form_urlencoded::parse(text)
+        .map(|(key, value)| Pair::new(&key, value))
+        .take(MOST_ITEMS + 1)
+        .collect();
+    // Older servers also split at semicolons.
+    let after_semicolons = text.split(|byte| *byte == b';').skip(1);
+    let hidden = after_semicolons.filter_map(|part| form_urlencoded::parse(part).next());
+    pairs.extend(hidden.map(|(key, _)| Pair::doubtful(&key, "".into())).take(MOST_ITEMS));
+    if pairs.len() > MOST_ITEMS {
+        return Err(format!("lies among more than {MOST_ITEMS} parameters").into());
+    }
+    Ok(pairs)
+}
+
+/// The pairs under `name`, which are none if it is absent.
+pub fn member<'a>(pairs: &[Pair<'a>], name: &str) -> Result<Vec<Pair<'a>>, Flaw> {
+    let mut found = Vec::new();
+    for pair in pairs {
+        match pair.path.first() {
+            None => return Err("lies in text, not in an object".into()),
+            Some(own) if own.is_empty() => return Err("lies in a list, not in an object".into()),
+            Some(own) if own == name && !pair.doubtful => found.push(pair.below()),
+            Some(own) if own == name => {
+                return Err("is spelt in a way that servers read differently".into());
+            }
+            Some(_) if pair.resembles(name) => return Err(CASE.into()),
+            Some(_) => {}
+        }
+    }
+    Ok(found)
+}
+
+/// The elements of `a=1&a=2`, `a[]=1&a[]=2` or `a[0][b]=1&a[1][b]=2`.
+pub fn elements<'a>(pairs: &[Pair<'a>]) -> Result<Vec<Vec<Pair<'a>>>, Flaw> {
+    let (mut elements, mut indexed) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
+    for pair in pairs {
+        match pair.path.as_slice() {
+            [] => elements.push(vec![pair.clone()]),
+            [index] if index.is_empty() => elements.push(vec![pair.below()]),
+            [index, ..] => {
+                let index: u32 =
+                    index.parse().map_err(|_| "is not a list with numbered elements")?;
+                indexed.entry(index).or_default().push(pair.below());
+            }
+        }
+    }
+    elements.extend(indexed.into_values());
+    Ok(elements)
+}

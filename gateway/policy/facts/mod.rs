@@ -1,0 +1,321 @@
+//! What rules can learn about one call. Nothing is parsed until a rule asks for it.
+//!
+//! A call can have several *readings*: a fraction rounded down and up, or each element of a list
+//! in turn. [`Facts::next_reading`] steps through those that the rules met.
+
+mod body;
+mod evaluate;
+mod form;
+mod json;
+mod node;
+pub mod number;
+mod readings;
+mod roots;
+
+use std::borrow::Cow;
+use std::cell::OnceCell;
+use std::rc::Rc;
+
+use cedar_policy_core::ast::Value;
+use cedar_policy_core::extensions::Extensions;
+use jiff::Timestamp;
+
+use super::destinations::{self, Destination};
+use super::rule::{Field, Source, Step, Type};
+use super::{Effect, History, Rules};
+use crate::call::{Call, McpAction, McpCall};
+use crate::identity::Actor;
+pub use body::decode;
+use node::{Flaw, Node, NodeId, Tree, Typed};
+use readings::Readings;
+pub use readings::TooManyReadings;
+
+/// Why a condition is neither true nor false.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Unknown {
+    /// It depends on what has not been seen, such as a body that is still streaming.
+    Pending,
+    /// A field cannot be used. The text says which and why, and holds nothing the agent wrote.
+    Failed(Rc<str>),
+}
+
+pub type Known<T> = Result<T, Unknown>;
+
+/// Text that [`Facts`] makes and then borrows from.
+#[derive(Default)]
+pub struct Buffers<'c> {
+    body: OnceCell<Result<Cow<'c, [u8]>, String>>,
+    claims: OnceCell<String>,
+    git: OnceCell<String>,
+    graphql: OnceCell<String>,
+}
+
+/// What is being decided.
+#[derive(Clone, Copy)]
+pub struct Question<'c> {
+    pub actor: &'c Actor,
+    pub call: &'c Call,
+    pub time: Timestamp,
+    pub history: &'c History,
+}
+
+pub struct Facts<'a, 'c> {
+    pub question: Question<'c>,
+    rules: &'a Rules,
+    buffers: &'a Buffers<'c>,
+    pub effect: Known<Effect>,
+    /// The arguments that name destinations.
+    pub addressed_by: Known<Vec<&'a Field>>,
+    /// The call stands for every call of its action, so little about it is known.
+    pub hypothetical: bool,
+    /// Whether anything has depended on the history.
+    pub consulted: bool,
+    pub read_labels: bool,
+    tree: Tree<'a>,
+    roots: Vec<(Source, Known<Option<NodeId>>)>,
+    simple: Vec<(Source, Known<Option<Value>>)>,
+    readings: Readings,
+    entities: Option<evaluate::Parties>,
+}
+
+pub(super) fn failed(field: impl std::fmt::Display, flaw: impl std::fmt::Display) -> Unknown {
+    Unknown::Failed(format!("`{field}` {flaw}").into())
+}
+
+/// Calls a Cedar constructor such as `decimal`.
+fn construct(name: &str, text: &str) -> Option<Value> {
+    let function = Extensions::all_available().func(&name.parse().ok()?).ok()?;
+    function.call(&[text.into()]).ok()?.try_into().ok()
+}
+
+fn set_of<'t>(texts: impl IntoIterator<Item = &'t String>) -> Value {
+    Value::set_of_lits(texts.into_iter().map(|text| text.as_str().into()), None)
+}
+
+impl<'a, 'c: 'a> Facts<'a, 'c> {
+    pub fn new(rules: &'a Rules, question: Question<'c>, buffers: &'a Buffers<'c>) -> Self {
+        Self {
+            question,
+            rules,
+            buffers,
+            effect: Err(Unknown::Pending),
+            addressed_by: Ok(Vec::new()),
+            hypothetical: false,
+            consulted: false,
+            read_labels: false,
+            tree: Tree::default(),
+            roots: Vec::new(),
+            simple: Vec::new(),
+            readings: Readings::default(),
+            entities: None,
+        }
+    }
+
+    /// Moves on to the next reading. After the last it gives false, and starts again.
+    pub fn next_reading(&mut self) -> Result<bool, TooManyReadings> {
+        self.readings.advance()
+    }
+
+    pub fn restart_readings(&mut self) {
+        self.readings = Readings::default();
+    }
+
+    pub fn has(&mut self, field: &'a Field) -> Known<bool> {
+        match (field.source, self.question.call) {
+            _ if !field.steps.is_empty() => Ok(self.find(field)?.is_some()),
+            (Source::Git | Source::Graphql, _) => Ok(self.root(field.source)?.is_some()),
+            (Source::Args, call) => Ok(!matches!(call, Call::Tunnel(_))),
+            (Source::Query | Source::Headers, call) => Ok(matches!(call, Call::Http(_))),
+            (Source::Scheme | Source::Port | Source::Path | Source::Uri | Source::Name, _) => {
+                Ok(self.simple(field.source)?.is_some())
+            }
+            _ => Ok(true),
+        }
+    }
+
+    /// The field in this reading, or `None` if it is absent.
+    pub fn value(&mut self, field: &'a Field, ty: &'a Type) -> Known<Option<Value>> {
+        if field.steps.is_empty() {
+            return self.simple(field.source);
+        }
+        let Some(node) = self.find(field)? else { return Ok(None) };
+        Ok(match self.tree.value(node, ty).map_err(|flaw| failed(field, flaw))? {
+            Typed::Exact(value) => Some(value),
+            Typed::Between(ends) => ends.into_iter().nth(self.readings.pick(node, 2)),
+        })
+    }
+
+    /// The field as text for a person, with a list's elements joined.
+    pub fn shown(&mut self, field: &'a Field) -> Option<String> {
+        let node = self.find(field).ok()??;
+        let node = self.tree.node(node);
+        node.text().map(Cow::into_owned).ok().or_else(|| {
+            let texts: Result<Vec<_>, _> = node.elements().ok()?.iter().map(Node::text).collect();
+            Some(texts.ok()?.join(", "))
+        })
+    }
+
+    /// The sum of the field over every element, in ten-thousandths, rounded up.
+    pub fn total(&mut self, field: &'a Field) -> Known<i64> {
+        let nodes = self.find_all(field)?;
+        if nodes.is_empty() {
+            return Err(failed(field, "is missing"));
+        }
+        let total = nodes.into_iter().try_fold(0_i64, |total, node| {
+            match self.tree.node(node).number(number::DECIMAL_PLACES)? {
+                amount if amount.down < 0 => Err("is negative".into()),
+                amount => total.checked_add(amount.up).ok_or(Flaw::from("is out of range")),
+            }
+        });
+        total.map_err(|flaw| failed(field, flaw))
+    }
+
+    fn find(&mut self, field: &'a Field) -> Known<Option<NodeId>> {
+        Ok(self
+            .walk(field, |readings, list, elements| {
+                let chosen = elements.start + readings.pick(list, elements.len());
+                chosen..elements.end.min(chosen + 1)
+            })?
+            .pop())
+    }
+
+    fn find_all(&mut self, field: &'a Field) -> Known<Vec<NodeId>> {
+        self.walk(field, |_, _, elements| elements)
+    }
+
+    /// Follows a field's steps, going into the elements that `choose` gives at each `[]`.
+    fn walk(
+        &mut self,
+        field: &'a Field,
+        choose: impl Fn(&mut Readings, NodeId, std::ops::Range<NodeId>) -> std::ops::Range<NodeId>,
+    ) -> Known<Vec<NodeId>> {
+        let named = |unknown| match unknown {
+            Unknown::Failed(why) => failed(field, format_args!("cannot be read, since {why}")),
+            pending => pending,
+        };
+        self.check_not_in_query(field)?;
+        let mut nodes = Vec::from_iter(self.root(field.source).map_err(named)?);
+        for Step { name, each, or_text } in roots::route(field).map(Step::of) {
+            let is_absent = |node: &Node| node.is_null() || (or_text && node.is_text());
+            for parent in std::mem::take(&mut nodes) {
+                let member = self.tree.member(parent, name).map_err(|flaw| failed(field, flaw))?;
+                let Some(member) = member.filter(|id| !is_absent(self.tree.node(*id))) else {
+                    continue;
+                };
+                if !each {
+                    nodes.push(member);
+                    continue;
+                }
+                let elements = self.tree.elements(member).map_err(|flaw| failed(field, flaw))?;
+                let chosen = choose(&mut self.readings, member, elements);
+                nodes.extend(chosen.filter(|element| !is_absent(self.tree.node(*element))));
+            }
+        }
+        Ok(nodes)
+    }
+
+    /// Many servers merge the query into the body's arguments.
+    fn check_not_in_query(&mut self, field: &Field) -> Known<()> {
+        if let (Source::Args, Some(step)) = (field.source, field.steps.first())
+            && matches!(self.question.call, Call::Http(http) if http.query.is_some())
+            && let Some(query) = self.root(Source::Query)?
+            && let Node::Form(pairs) = self.tree.node(query)
+        {
+            self.readings.charge(pairs.len() * 64);
+            if pairs.iter().any(|pair| pair.resembles(Step::of(step).name)) {
+                return Err(failed(field, "is in the query string, and must be only in the body"));
+            }
+        }
+        Ok(())
+    }
+
+    /// An attribute of the context that has no members.
+    fn simple(&mut self, source: Source) -> Known<Option<Value>> {
+        if let Some((_, known)) = self.simple.iter().find(|(other, _)| *other == source) {
+            return known.clone();
+        }
+        let value = self.compute(source);
+        self.simple.push((source, value.clone()));
+        value
+    }
+
+    fn compute(&mut self, source: Source) -> Known<Option<Value>> {
+        use McpAction::{Complete, GetPrompt, ReadResource, SubscribeResource};
+        let Question { call, time, history, .. } = self.question;
+        Ok(match (source, call) {
+            (Source::Effect, _) => Some(evaluate::effect(self.effect.clone()?)),
+            (
+                Source::Uri,
+                Call::Mcp(McpCall {
+                    action: ReadResource { uri } | SubscribeResource { uri }, ..
+                }),
+            ) => Some(uri.as_str().into()),
+            (
+                Source::Name,
+                Call::Mcp(McpCall { action: GetPrompt { name } | Complete { name }, .. }),
+            ) => Some(name.as_str().into()),
+            (Source::Scheme, Call::Http(http)) => Some(http.scheme.as_str().into()),
+            (Source::Path, Call::Http(http)) => Some(http.path.normal().as_ref().into()),
+            (Source::Port, Call::Http(http)) => Some(i64::from(http.port).into()),
+            (Source::Port, Call::Tunnel(tunnel)) => Some(i64::from(tunnel.port).into()),
+            (Source::Uri | Source::Name | Source::Scheme | Source::Path | Source::Port, _) => None,
+            _ if self.hypothetical => return Err(Unknown::Pending),
+            (Source::Time, _) => construct("datetime", &format!("{time:.3}")),
+            (Source::Findings, Call::Http(http)) => Some(set_of(&http.findings)),
+            (Source::Findings, Call::Mcp(mcp)) => Some(set_of(&mcp.findings)),
+            (Source::Findings, Call::Tunnel(_)) => Some(set_of([])),
+            (Source::History, _) => {
+                (self.consulted, self.read_labels) = (true, true);
+                Some(set_of(&history.labels))
+            }
+            (Source::Destinations, _) => {
+                Some(set_of(self.destinations()?.iter().map(Destination::text)))
+            }
+            (Source::Strangers, _) => {
+                let granted = destinations::Known::granted(self.question.actor);
+                let mut all = self.destinations()?;
+                all.retain(|one| !self.rules.known.covers(one) && !granted.covers(one));
+                Some(set_of(all.iter().map(Destination::text)))
+            }
+            _ => None,
+        })
+    }
+
+    /// What the destination arguments name, and the hosts of links in any argument.
+    fn destinations(&mut self) -> Known<Vec<Destination>> {
+        let fields = self.addressed_by.clone()?;
+        let mut found = Vec::new();
+        for field in &fields {
+            for node in self.find_all(field)? {
+                let node = self.tree.node(node);
+                let list = node.text().err().map(|_| node.elements());
+                let list = list.transpose().map_err(|flaw| failed(field, flaw))?;
+                let nodes = list.as_deref().unwrap_or(std::slice::from_ref(node));
+                for node in nodes.iter().filter(|node| !node.is_null()) {
+                    let text = node.text().map_err(|flaw| failed(field, flaw))?;
+                    found.extend(Destination::parse(&text));
+                }
+            }
+        }
+        for source in [Source::Args, Source::Query].into_iter().filter(|_| !fields.is_empty()) {
+            match self.root(source)?.map(|root| self.tree.node(root)) {
+                Some(Node::Json(json)) => {
+                    for text in json::strings(json) {
+                        destinations::add_links(
+                            &text.map_err(|flaw| failed("args", flaw))?,
+                            &mut found,
+                        );
+                    }
+                }
+                Some(Node::Form(pairs)) => {
+                    pairs.iter().for_each(|pair| destinations::add_links(&pair.value, &mut found));
+                }
+                _ => {}
+            }
+        }
+        if found.len() > destinations::MOST {
+            return Err(failed("destinations", node::too_many()));
+        }
+        Ok(found)
+    }
+}

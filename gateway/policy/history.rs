@@ -1,0 +1,129 @@
+//! What rules remember: labels on an actor, and budgets.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use bytesize::ByteSize;
+use serde::{Deserialize, Serialize};
+
+use super::facts::number::{DECIMAL_PLACES, with_point};
+use super::rule::Field;
+use crate::config::Period;
+use crate::identity::Actor;
+
+/// The past as one decision saw it. It is recorded with the call, for replay.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct History {
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub labels: BTreeSet<String>,
+    /// What each budget has used within its window, by the id of its rule.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub spent: BTreeMap<String, i64>,
+}
+
+/// What a decision has to do with history.
+#[derive(Debug, Clone, Default)]
+pub struct Imprint {
+    /// Whether another history could have given another decision.
+    pub consulted: bool,
+    /// What the call earns and costs if it goes ahead.
+    pub labels: BTreeSet<String>,
+    pub charges: Vec<Charge>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Charge {
+    pub budget: Arc<Budget>,
+    /// Zero for bytes, which are charged as they pass.
+    pub amount: i64,
+    /// An approver let the call go beyond the budget.
+    pub excused: bool,
+}
+
+#[derive(Debug)]
+pub struct Budget {
+    pub rule: String,
+    pub limit: i64,
+    pub measure: Measure,
+    pub window: Period,
+    pub per: Per,
+}
+
+#[derive(Debug)]
+pub enum Measure {
+    Calls,
+    /// In ten-thousandths.
+    Sum(Field),
+    /// Of responses.
+    Bytes,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub enum Per {
+    Actor,
+    Agent,
+}
+
+impl History {
+    pub fn is_empty(&self) -> bool {
+        self.labels.is_empty() && self.spent.is_empty()
+    }
+}
+
+impl Imprint {
+    pub fn is_empty(&self) -> bool {
+        !self.consulted && self.labels.is_empty() && self.charges.is_empty()
+    }
+}
+
+impl Budget {
+    pub(super) fn summed(&self) -> Option<&Field> {
+        match &self.measure {
+            Measure::Sum(field) => Some(field),
+            Measure::Calls | Measure::Bytes => None,
+        }
+    }
+
+    /// Names the total that this actor's calls add to. A rule that changes its unit starts afresh.
+    pub fn account(&self, actor: &Actor) -> String {
+        let unit = match self.measure {
+            Measure::Calls => "calls",
+            Measure::Sum(_) => "sum",
+            Measure::Bytes => "bytes",
+        };
+        match self.per {
+            Per::Actor => format!("{}\n{unit}\nactor\n{}", self.rule, actor.id),
+            Per::Agent => format!("{}\n{unit}\nagent\n{}", self.rule, actor.agent),
+        }
+    }
+
+    pub(super) fn is_exceeded(&self, spent: i64, amount: i64) -> bool {
+        let least = if matches!(self.measure, Measure::Bytes) { 1 } else { amount };
+        spent.saturating_add(least) > self.limit
+    }
+
+    /// A sentence for the agent.
+    pub fn describe(&self, spent: i64) -> String {
+        let show = |amount: i64| match self.measure {
+            Measure::Calls => amount.to_string(),
+            Measure::Bytes => ByteSize::b(amount.unsigned_abs()).to_string(),
+            Measure::Sum(_) => with_point(amount, DECIMAL_PLACES)
+                .trim_end_matches('0')
+                .trim_end_matches('.')
+                .into(),
+        };
+        let unit = match &self.measure {
+            Measure::Calls => "calls".into(),
+            Measure::Sum(field) => format!("of `{field}`"),
+            Measure::Bytes => "of responses".into(),
+        };
+        let per = match self.per {
+            Per::Actor => "actor",
+            Per::Agent => "agent",
+        };
+        let (limit, spent, window) = (show(self.limit), show(spent), self.window);
+        format!(
+            "This goes over the budget of {limit} {unit} in {window} for this {per} ({spent} used)."
+        )
+    }
+}

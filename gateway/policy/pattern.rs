@@ -1,0 +1,68 @@
+//! The path patterns of `[[effect]]` entries: `{name}` is one segment, and `*` is any text.
+
+use std::sync::OnceLock;
+
+use regex::Regex;
+
+use super::rule::{Mistake, check_path};
+
+pub(super) struct PathPattern {
+    /// What every match starts with.
+    prefix: String,
+    expression: String,
+    names: Vec<String>,
+    /// Built at first use, since packs bring many patterns and most are never needed.
+    regex: OnceLock<Option<Regex>>,
+}
+
+/// Splits `a{b}c` into the text before each `{…}` and what is inside it; the last has none.
+pub(super) fn placeholders(mut text: &str) -> Result<Vec<(&str, Option<&str>)>, Mistake> {
+    let mut parts = Vec::new();
+    while let Some((before, rest)) = text.split_once('{') {
+        let unclosed = || Mistake::new("a { has no closing }", "Write a placeholder as {name}.");
+        let (inside, after) = rest.split_once('}').ok_or_else(unclosed)?;
+        parts.push((before, Some(inside)));
+        text = after;
+    }
+    parts.push((text, None));
+    Ok(parts)
+}
+
+impl PathPattern {
+    pub fn parse(text: &str) -> Result<Self, Mistake> {
+        let never = |remedy| Mistake::new(format!("the path {text:?} can never match"), remedy);
+        check_path(text).map_err(never)?;
+        if text.len() > 1000 {
+            return Err(Mistake::new("the path is over 1,000 bytes long", "Shorten it with *."));
+        }
+        let (mut expression, mut names) = (String::from("^"), Vec::new());
+        for (literal, name) in placeholders(text)? {
+            expression += &literal.split('*').map(regex::escape).collect::<Vec<_>>().join(".*");
+            if let Some(name) = name {
+                expression += "([^/]+)";
+                names.push(name.to_owned());
+            }
+        }
+        let prefix = text.split(['{', '*']).next().unwrap_or_default().to_owned();
+        Ok(Self { prefix, expression: expression + "$", names, regex: OnceLock::new() })
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.names.iter().any(|own| own == name)
+    }
+
+    fn regex(&self, path: &str) -> Option<&Regex> {
+        let build = || self.regex.get_or_init(|| Regex::new(&self.expression).ok()).as_ref();
+        path.starts_with(&self.prefix).then(build)?
+    }
+
+    pub fn matches(&self, path: &str) -> bool {
+        self.regex(path).is_some_and(|regex| regex.is_match(path))
+    }
+
+    /// The segment of `path` that `{name}` stands for.
+    pub fn segment<'p>(&self, path: &'p str, name: &str) -> Option<&'p str> {
+        let group = self.names.iter().position(|own| own == name)? + 1;
+        Some(self.regex(path)?.captures(path)?.get(group)?.as_str())
+    }
+}

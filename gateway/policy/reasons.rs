@@ -1,0 +1,74 @@
+//! Says why a call is denied or held, in words that a model can act on.
+
+use std::rc::Rc;
+
+use super::rule::{Role, Rule, Type};
+use crate::call::Call;
+use crate::identity::Actor;
+use crate::text;
+
+/// The most rules that one reason goes into.
+const MOST: usize = 3;
+
+pub(super) const TOO_MANY_READINGS: &str =
+    "The request has too many list elements for the rules to check each. Send fewer at a time.";
+
+/// Why a forbid stands in the way.
+pub(super) enum Cause {
+    Matched,
+    OverBudget(String),
+    Failed(Rc<str>),
+}
+
+fn sentence(text: &str) -> String {
+    let stop = if text.trim_end().ends_with(['.', '?', '!']) { "" } else { "." };
+    format!("{}{stop}", text.trim_end())
+}
+
+fn unchecked(rule: &Rule, why: &str) -> String {
+    format!("The rule {} could not be checked: {why}.", rule.id)
+}
+
+pub(super) fn because(forbids: &[(&Rule, Cause)]) -> String {
+    let mut sentences = Vec::new();
+    for (rule, cause) in forbids.iter().take(MOST) {
+        let own = rule.reason.as_deref().map(sentence);
+        match (cause, &rule.role) {
+            (Cause::Failed(why), _) => sentences.push(unchecked(rule, why)),
+            (Cause::OverBudget(how), _) => sentences.extend(own.into_iter().chain([how.clone()])),
+            (Cause::Matched, Role::Forbid { approval: Some(need), .. }) => sentences.push(
+                own.unwrap_or(format!("The rule {} needs approval by {}.", rule.id, need.group)),
+            ),
+            (Cause::Matched, _) => {
+                sentences.push(own.unwrap_or(format!("The rule {} forbids this call.", rule.id)));
+            }
+        }
+    }
+    sentences.dedup();
+    sentences.join(" ")
+}
+
+/// `missed` are the permits in scope that did not match, each with the cause if it failed.
+pub(super) fn no_permit(actor: &Actor, call: &Call, missed: &[(&Rule, Option<Rc<str>>)]) -> String {
+    let (action, resource) = (call.action(), call.resource());
+    let action = text::shorten(&action, 100);
+    let this = if missed.is_empty() { "" } else { "this " };
+    let mut reason =
+        format!("No rule permits {this}{action} on {resource} for the agent {}.", actor.agent);
+    let mut missed: Vec<_> = missed.iter().collect();
+    missed.sort_by_key(|(_, why)| why.is_none());
+    for (rule, why) in missed.into_iter().take(MOST) {
+        let read = rule.fields.iter().filter(|(_, ty)| **ty != Type::Record);
+        let read: Vec<_> = read.map(|(field, _)| format!("`{field}`")).collect();
+        let hint = match (why, &rule.reason) {
+            (Some(why), _) => unchecked(rule, why),
+            (None, Some(own)) => format!("The rule {} does not match: {}", rule.id, sentence(own)),
+            (None, None) if read.is_empty() => continue,
+            (None, None) => {
+                format!("The rule {} permits other values of {}.", rule.id, read.join(", "))
+            }
+        };
+        reason = format!("{reason} {hint}");
+    }
+    reason
+}

@@ -1,0 +1,166 @@
+//! A rule's `when` and `unless`, split at its logical operators.
+//!
+//! Cedar evaluates each [`Test`]. They are joined here, in three-valued logic, so that a field is
+//! read only when the rule reaches it, and one that cannot be read matters only if it could change
+//! the result. Cedar's own unknowns cannot tell that `unknown && false` is false.
+
+use std::collections::BTreeMap;
+
+use cedar_policy_core::ast::{Expr, ExprKind, Pattern, UnaryOp, Var};
+
+use super::infer::links;
+use super::{Field, Mistake, Type, literals};
+
+pub enum Condition {
+    All(Vec<Condition>),
+    Any(Vec<Condition>),
+    Not(Box<Condition>),
+    If(Box<[Condition; 3]>),
+    Has(Field),
+    Test(Test),
+}
+
+/// A Cedar expression whose context holds just its inputs.
+pub struct Test {
+    pub expr: Expr,
+    pub inputs: Vec<Input>,
+    /// Whether it names the principal, the action or the resource.
+    pub uses_entities: bool,
+}
+
+pub struct Input {
+    pub key: String,
+    pub field: Field,
+    /// [`Type::Any`] asks whether the field is there.
+    pub ty: Type,
+    pub shape: Shape,
+}
+
+/// What text must look like for a comparison to mean what it seems to.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Shape {
+    Free,
+    /// An absolute path with no `.`, `..` or `//`.
+    Path,
+    /// The same, if it starts with `/` at all.
+    PathIfAbsolute,
+    /// A URL with no `.`, `..` or `//` in its path.
+    Url,
+}
+
+struct Rewriter<'a> {
+    types: &'a BTreeMap<Field, Type>,
+    inputs: Vec<Input>,
+    uses_entities: bool,
+}
+
+impl Condition {
+    pub(super) fn compile(expr: &Expr, types: &BTreeMap<Field, Type>) -> Result<Self, Mistake> {
+        if let Some(field) = Field::tested_by(expr)? {
+            return Ok(Self::Has(field));
+        }
+        let part = |expr: &Expr| Self::compile(expr, types);
+        let parts = || links(expr).into_iter().map(part).collect::<Result<_, _>>();
+        Ok(match expr.expr_kind() {
+            ExprKind::And { .. } => Self::All(parts()?),
+            ExprKind::Or { .. } => Self::Any(parts()?),
+            ExprKind::UnaryApp { op: UnaryOp::Not, arg } => Self::Not(part(arg)?.into()),
+            ExprKind::If { test_expr, then_expr, else_expr } => {
+                Self::If([part(test_expr)?, part(then_expr)?, part(else_expr)?].into())
+            }
+            _ => {
+                let mut rewriter = Rewriter { types, inputs: Vec::new(), uses_entities: false };
+                let expr = rewriter.rewrite(expr, Shape::Free)?;
+                let Rewriter { inputs, uses_entities, .. } = rewriter;
+                Self::Test(Test { expr, inputs, uses_entities })
+            }
+        })
+    }
+}
+
+impl Shape {
+    fn of_pattern(pattern: &Pattern) -> Self {
+        match pattern.to_string() {
+            text if text.starts_with('/') => Self::Path,
+            text if text.contains("://") && !text.starts_with('*') => Self::Url,
+            _ => Self::Free,
+        }
+    }
+
+    /// For text that is compared with `other`.
+    fn beside(other: &Expr) -> Self {
+        let paths = literals::strings(other).iter().any(|text| text.starts_with('/'));
+        if paths { Self::PathIfAbsolute } else { Self::Free }
+    }
+}
+
+impl Rewriter<'_> {
+    fn rewrite(&mut self, expr: &Expr, shape: Shape) -> Result<Expr, Mistake> {
+        if let Some(field) = Field::tested_by(expr)? {
+            return Ok(self.input(field, Type::Any, Shape::Free));
+        }
+        if let Some(field) = Field::read_by(expr)? {
+            let ty = self.types.get(&field).cloned().unwrap_or(Type::String);
+            return Ok(self.input(field, ty, shape));
+        }
+        Ok(match expr.expr_kind() {
+            ExprKind::Lit(literal) => Expr::val(literal.clone()),
+            ExprKind::Var(var) => {
+                self.uses_entities = true;
+                Expr::var(*var)
+            }
+            ExprKind::And { .. } => balanced(self.all(links(expr), Shape::Free)?, Expr::and),
+            ExprKind::Or { .. } => balanced(self.all(links(expr), Shape::Free)?, Expr::or),
+            ExprKind::If { test_expr, then_expr, else_expr } => Expr::ite(
+                self.rewrite(test_expr, Shape::Free)?,
+                self.rewrite(then_expr, shape)?,
+                self.rewrite(else_expr, shape)?,
+            ),
+            ExprKind::UnaryApp { op, arg } => Expr::unary_app(*op, self.rewrite(arg, shape)?),
+            ExprKind::BinaryApp { op, arg1, arg2 } => Expr::binary_app(
+                *op,
+                self.rewrite(arg1, Shape::beside(arg2))?,
+                self.rewrite(arg2, Shape::beside(arg1))?,
+            ),
+            ExprKind::ExtensionFunctionApp { fn_name, args } => {
+                Expr::call_extension_fn(fn_name.clone(), self.all(args.iter(), Shape::Free)?)
+            }
+            ExprKind::Like { expr, pattern } => {
+                Expr::like(self.rewrite(expr, Shape::of_pattern(pattern))?, pattern.clone())
+            }
+            ExprKind::Is { expr, entity_type } => {
+                Expr::is_entity_type(self.rewrite(expr, Shape::Free)?, entity_type.clone())
+            }
+            ExprKind::Set(items) => Expr::set(self.all(items.iter(), shape)?),
+            _ => {
+                let remedy = "Compare fields one by one, with plain values.";
+                let mistake = Mistake::new("a rule cannot use a record literal", remedy);
+                return Err(mistake.at(expr.source_loc()));
+            }
+        })
+    }
+
+    fn all<'e>(
+        &mut self,
+        exprs: impl IntoIterator<Item = &'e Expr>,
+        shape: Shape,
+    ) -> Result<Vec<Expr>, Mistake> {
+        exprs.into_iter().map(|expr| self.rewrite(expr, shape)).collect()
+    }
+
+    fn input(&mut self, field: Field, ty: Type, shape: Shape) -> Expr {
+        let key = self.inputs.len().to_string();
+        let read = Expr::get_attr(Expr::var(Var::Context), key.as_str().into());
+        self.inputs.push(Input { key, field, ty, shape });
+        read
+    }
+}
+
+/// Joins a chain as a shallow tree, so that a long one takes little stack.
+fn balanced(mut links: Vec<Expr>, join: fn(Expr, Expr) -> Expr) -> Expr {
+    if links.len() < 2 {
+        return links.pop().unwrap_or(Expr::val(false));
+    }
+    let right = links.split_off(links.len() / 2);
+    join(balanced(links, join), balanced(right, join))
+}

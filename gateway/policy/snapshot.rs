@@ -1,0 +1,161 @@
+//! Everything that a decision depends on, read from disk and stored under its hash.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use miette::{Result, miette};
+use serde::{Deserialize, Serialize};
+
+use super::effects::{EffectEntry, Effects};
+use super::rule::{Validator, with_deep_stack};
+use crate::config::Config;
+
+/// Folders within folders. It also ends a loop of symbolic links.
+const DEEPEST: usize = 8;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Snapshot {
+    /// By their path within the policies folder.
+    pub files: BTreeMap<String, String>,
+    pub settings: Settings,
+}
+
+/// What deciding takes from the config.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Settings {
+    pub effects: Vec<EffectEntry>,
+    /// The most bytes that a body may decode to.
+    pub body: usize,
+    pub json_depth: u32,
+}
+
+/// What a file in the policies folder is, by its name.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum FileKind<'a> {
+    Cedar,
+    Effects,
+    Pins { server: &'a str },
+    List,
+    Tests,
+    Other,
+}
+
+/// The folder, within the policies folder, of a candidate that runs beside the live rules.
+pub const SHADOW: &str = "shadow/";
+
+impl<'a> FileKind<'a> {
+    pub fn of(path: &'a str) -> Self {
+        let path = path.strip_prefix(SHADOW).unwrap_or(path);
+        let lower = path.to_ascii_lowercase();
+        let server = path.strip_prefix("tools/").and_then(|name| name.strip_suffix(".json"));
+        match server {
+            Some(server) => Self::Pins { server },
+            None if lower.ends_with(".cedar") => Self::Cedar,
+            None if lower.ends_with("effects.toml") => Self::Effects,
+            None if lower.ends_with("tests.toml") => Self::Tests,
+            None if lower.starts_with("lists/") && lower.ends_with(".txt") => Self::List,
+            None => Self::Other,
+        }
+    }
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self::of(&Config::default())
+    }
+}
+
+impl Settings {
+    pub(super) fn of(config: &Config) -> Self {
+        Self {
+            effects: config.effect.iter().map(|entry| entry.get_ref().clone()).collect(),
+            body: config.limits.body.0,
+            json_depth: config.limits.json_depth.get(),
+        }
+    }
+}
+
+impl Snapshot {
+    /// Reads `folder`, and the config's `[[effect]]` entries and limits.
+    pub fn read(config: &Config, folder: &Path) -> Result<Self> {
+        check_effects(config)?;
+        Ok(Self { files: rule_files(folder)?, settings: Settings::of(config) })
+    }
+
+    /// The stored form.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        serde_json::to_vec(self).unwrap_or_default()
+    }
+
+    /// The hex SHA-256 of [`Self::to_bytes`].
+    pub fn hash(&self) -> String {
+        hex::encode(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, &self.to_bytes()))
+    }
+
+    /// The candidate: its Cedar files in place of all the live ones, and its other files on top.
+    pub(super) fn shadow(&self) -> Option<Self> {
+        let is_cedar = |path: &str| FileKind::of(path) == FileKind::Cedar;
+        self.files.keys().find(|path| path.starts_with(SHADOW) && is_cedar(path))?;
+        let mut candidate = self.clone();
+        candidate.files.retain(|path, _| match path.starts_with(SHADOW) {
+            true => true,
+            false => !is_cedar(path) && !self.files.contains_key(&format!("{SHADOW}{path}")),
+        });
+        Some(candidate)
+    }
+}
+
+/// The config may hold secrets and is not in the snapshot, so its lines are pointed at here.
+pub(super) fn check_effects(config: &Config) -> Result<()> {
+    with_deep_stack(|| {
+        let (mut effects, mut validator) = (Effects::default(), Validator::default());
+        config.effect.iter().try_for_each(|entry| {
+            let added = effects.add(entry.get_ref(), &mut validator);
+            added.map_err(|mistake| config.error(entry.span(), mistake.message, mistake.remedy))
+        })
+    })?
+}
+
+pub(super) fn rule_files(folder: &Path) -> Result<BTreeMap<String, String>> {
+    read_files(folder, |kind| !matches!(kind, FileKind::Tests | FileKind::Other))
+}
+
+pub(super) fn read_files(
+    folder: &Path,
+    wanted: impl Fn(FileKind) -> bool,
+) -> Result<BTreeMap<String, String>> {
+    let paths = list(folder)?.into_iter().filter(|path| wanted(FileKind::of(path)));
+    let files = paths.map(|path| {
+        let file = folder.join(&path);
+        let text = std::fs::read_to_string(&file).map_err(|error| {
+            let help = "Make it readable, and save it as UTF-8.";
+            miette!(help = help, "cannot read {}: {error}", file.display())
+        })?;
+        Ok((path, text.trim_start_matches('\u{feff}').to_owned()))
+    });
+    files.collect()
+}
+
+/// The files at any depth. Hidden ones are editors' drafts, or a mounted volume's own copies.
+pub(super) fn list(folder: &Path) -> Result<Vec<String>> {
+    let (mut files, mut open) = (Vec::new(), vec![String::new()]);
+    while let Some(prefix) = open.pop() {
+        let unreadable = |error: std::io::Error| {
+            let help = "`tollhouse init` writes the folder, and `policies` in the config names it.";
+            miette!(help = help, "cannot read {}: {error}", folder.join(&prefix).display())
+        };
+        if prefix.matches('/').count() > DEEPEST {
+            return Err(unreadable(std::io::Error::other("folders are nested too deeply")));
+        }
+        for entry in std::fs::read_dir(folder.join(&prefix)).map_err(unreadable)? {
+            let entry = entry.map_err(unreadable)?;
+            match entry.file_name().to_string_lossy() {
+                name if name.starts_with('.') => {}
+                name if entry.path().is_dir() => open.push(format!("{prefix}{name}/")),
+                name => files.push(format!("{prefix}{name}")),
+            }
+        }
+    }
+    files.sort();
+    Ok(files)
+}

@@ -1,0 +1,137 @@
+//! Pinned tools, and the check of a call's arguments against its pin.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::OnceLock;
+
+use serde_json::Value;
+
+use super::Effect;
+use super::effects::destination_fields;
+use super::pins::{ServerPins, ToolPin};
+use super::rule::{Field, Mistake};
+use super::summary::Template;
+use crate::call::{Call, McpAction, McpCall};
+use crate::text;
+
+#[derive(Default)]
+pub(super) struct Tools(pub BTreeMap<String, Server>);
+
+pub(super) struct Server {
+    pub pins: ServerPins,
+    pub tools: BTreeMap<String, Tool>,
+}
+
+pub(super) struct Tool {
+    pub effect: Effect,
+    pub destinations: Vec<Field>,
+    pub summary: Option<Template>,
+    /// The top-level arguments that its schema declares, each with its own schema.
+    pub declared: BTreeMap<String, Value>,
+    schema: Value,
+    /// Built at first use. A server's bad schema then refuses that tool and nothing else.
+    validator: OnceLock<Result<jsonschema::Validator, String>>,
+}
+
+impl Tools {
+    pub fn add(&mut self, server: &str, text: &str) -> Result<(), Mistake> {
+        let pins: ServerPins = serde_json::from_str(text).map_err(|error| {
+            let before = text.split_inclusive('\n').take(error.line().saturating_sub(1));
+            let line = before.map(str::len).sum::<usize>();
+            let at = text.floor_char_boundary(line + error.column().saturating_sub(1));
+            let remedy =
+                format!("Correct it, or delete the file and run `tollhouse tools pin {server}`.");
+            Mistake { span: Some(at..at), ..Mistake::new(error.to_string(), remedy) }
+        })?;
+        let tools = pins.tools.iter().map(|(name, pin)| {
+            let located = |mistake| Mistake { span: span_of(name, text), ..mistake };
+            Ok((name.clone(), Tool::new(pin).map_err(located)?))
+        });
+        let tools = tools.collect::<Result<_, Mistake>>()?;
+        self.0.insert(server.to_owned(), Server { pins, tools });
+        Ok(())
+    }
+
+    pub fn get(&self, server: &str, name: &str) -> Option<&Tool> {
+        self.0.get(server)?.tools.get(name)
+    }
+
+    pub fn of(&self, call: &Call) -> Option<&Tool> {
+        match call {
+            Call::Mcp(McpCall { server, action: McpAction::Tool { name }, .. }) => {
+                self.get(server, name)
+            }
+            _ => None,
+        }
+    }
+
+    /// Each tool under the id of its action.
+    pub fn all(&self) -> impl Iterator<Item = (String, &Tool)> {
+        self.0.iter().flat_map(|(server, pinned)| {
+            pinned.tools.iter().map(move |(name, tool)| (format!("{server}/{name}"), tool))
+        })
+    }
+}
+
+/// Where a tool's pin starts in its file.
+pub(super) fn span_of(tool: &str, text: &str) -> Option<std::ops::Range<usize>> {
+    let key = format!("{}:", Value::from(tool));
+    text.find(&key).map(|at| at..at + key.len() - 1)
+}
+
+/// The properties of a schema, and of those that it refers to or combines at its top level.
+fn declared(root: &Value) -> BTreeMap<String, Value> {
+    let (mut declared, mut open, mut followed) = (BTreeMap::new(), vec![root], BTreeSet::new());
+    while let Some(schema) = open.pop() {
+        let properties = schema.get("properties").and_then(Value::as_object);
+        declared
+            .extend(properties.into_iter().flatten().map(|(name, of)| (name.clone(), of.clone())));
+        for key in ["allOf", "anyOf", "oneOf"] {
+            open.extend(schema.get(key).and_then(Value::as_array).into_iter().flatten());
+        }
+        open.extend(["then", "else"].into_iter().filter_map(|key| schema.get(key)));
+        let pointer = schema.get("$ref").and_then(|target| target.as_str()?.strip_prefix('#'));
+        open.extend(pointer.filter(|to| followed.insert(*to)).and_then(|to| root.pointer(to)));
+    }
+    declared
+}
+
+impl Tool {
+    fn new(pin: &ToolPin) -> Result<Self, Mistake> {
+        let schema = pin.definition.get("inputSchema").cloned().unwrap_or(Value::Bool(true));
+        Ok(Self {
+            effect: pin.effect,
+            destinations: destination_fields(&pin.destinations)?,
+            summary: pin.summary.as_ref().map(|text| Template::parse(text, &[])).transpose()?,
+            declared: declared(&schema),
+            schema,
+            validator: OnceLock::new(),
+        })
+    }
+
+    pub fn validator(&self) -> Result<&jsonschema::Validator, &String> {
+        let build = || jsonschema::options().offline().build(&self.schema);
+        self.validator.get_or_init(|| build().map_err(|error| error.to_string())).as_ref()
+    }
+
+    /// Says, for the agent, why these are not arguments of this tool.
+    pub fn check(&self, call: &McpCall) -> Result<(), String> {
+        let validator = self.validator().map_err(
+            |_| "The tool's pinned input schema cannot be used. `tollhouse policy check` says why.",
+        )?;
+        let arguments = call.arguments().map_or("{}", |arguments| arguments.get());
+        let arguments: Value = serde_json::from_str(arguments)
+            .map_err(|error| format!("The arguments cannot be read: {error}."))?;
+        let mut names = arguments.as_object().ok_or("The arguments must be an object.")?.keys();
+        if let Some(extra) = names.find(|name| !self.declared.contains_key(*name)) {
+            let known: Vec<_> = self.declared.keys().collect();
+            let extra = text::shorten(extra, 60);
+            return Err(format!(
+                "The tool has no argument {extra:?}. Its arguments are {known:?}."
+            ));
+        }
+        validator.validate(&arguments).map_err(|error| {
+            let why = format!("arguments{}: {}", error.instance_path(), error.masked());
+            format!("The call does not fit the tool's input schema: {}.", text::shorten(&why, 300))
+        })
+    }
+}
