@@ -6,6 +6,7 @@ use std::{fmt, str::FromStr};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::Checkpoint;
 use crate::approval::HoldState;
 use crate::call::{Call, Door, Ending, Outcome};
 use crate::identity::Actor;
@@ -57,6 +58,27 @@ pub enum Event {
     Admin { action: String, by: Option<String>, target: Option<String> },
     /// An MCP server's tools no longer match their pins. The content names them.
     Drift { server: String },
+    /// These rules took effect.
+    Rules { snapshot: String },
+    /// Content or whole records were removed: of the actor `target`, or by retention.
+    Erased {
+        what: Erasable,
+        count: u64,
+        by: Option<String>,
+        target: Option<String>,
+        before: Option<Timestamp>,
+    },
+    /// The gateway was running, and saw these checkpoints of other logs.
+    Heartbeat { witnessed: Vec<Checkpoint> },
+    /// The last record of a log that was closed in good order.
+    Sealed,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Erasable {
+    Content,
+    Records,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -105,6 +127,49 @@ pub enum Content {
 pub fn now() -> Timestamp {
     let now = Timestamp::now();
     Timestamp::from_millisecond(now.as_millisecond()).unwrap_or(now)
+}
+
+impl Event {
+    /// The `kind` in its JSON.
+    pub fn kind(&self) -> &'static str {
+        match self {
+            Self::Decision(_) => "decision",
+            Self::Refused { .. } => "refused",
+            Self::Outcome { .. } => "outcome",
+            Self::Hold { .. } => "hold",
+            Self::Vote { .. } => "vote",
+            Self::Admin { .. } => "admin",
+            Self::Drift { .. } => "drift",
+            Self::Rules { .. } => "rules",
+            Self::Erased { .. } => "erased",
+            Self::Heartbeat { .. } => "heartbeat",
+            Self::Sealed => "sealed",
+        }
+    }
+
+    pub fn decided(&self) -> Option<&Decided> {
+        match self {
+            Self::Decision(decided) => Some(decided),
+            _ => None,
+        }
+    }
+
+    /// The host or MCP server that it is about.
+    pub fn resource(&self) -> Option<&str> {
+        match self {
+            Self::Decision(decided) => Some(&decided.resource),
+            Self::Refused { resource, .. } => resource.as_deref(),
+            _ => None,
+        }
+    }
+
+    pub fn hold(&self) -> Option<&str> {
+        match self {
+            Self::Decision(decided) => decided.hold.as_deref(),
+            Self::Hold { hold, .. } | Self::Vote { hold, .. } => Some(hold),
+            _ => None,
+        }
+    }
 }
 
 impl Entry {

@@ -1,99 +1,63 @@
 //! The log: what is recorded, how it is committed, and how it is read and proved.
 
+mod checkpoint;
 mod entry;
+mod filter;
+mod head;
+mod keyring;
+mod packing;
+mod queue;
+mod reader;
+mod record;
+mod replay;
+mod room;
+mod search;
+pub mod timeline;
+pub mod tree;
+mod upkeep;
+mod verify;
+mod walk;
+mod writer;
 
-use std::sync::Arc;
+use std::time::Duration;
 
 use serde::Deserialize;
 
-use crate::policy::Snapshot;
-use crate::state::State;
-use crate::store;
-pub use entry::{Content, Decided, Disposition, Entry, Event, RecordId, Subject, now};
+use crate::config::Period;
+pub use checkpoint::{Checkpoint, PublicKey};
+pub use entry::{Content, Decided, Disposition, Entry, Erasable, Event, RecordId, Subject, now};
+pub use filter::Filter;
+pub use reader::{Reader, Stored, content};
+pub use record::Record;
+pub use replay::{Finding, Replay, Tally};
+pub use search::{Cursor, Search, Unread};
+pub use verify::{Report, verify};
+pub use writer::{Batch, Committed, Log};
 
 /// `[audit]`.
-#[derive(Debug, Default, Deserialize)]
+#[derive(Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Config {}
+pub struct Config {
+    /// How often a gateway records that it runs, and exports checkpoints.
+    heartbeat: Period,
+    keep_content: Option<Period>,
+    keep_records: Option<Period>,
+}
 
-/// This process's own log. Clones share one writer.
-#[derive(Clone)]
-pub struct Log {}
-
-/// Proof of a durable commit. Only the writer makes one.
-pub struct Committed(());
-
-/// A transaction in which changes to the store and their records commit together.
-///
-/// Dropping it, even in the middle of `commit`, leaves the log sound.
-pub struct Batch {}
-
-impl Log {
-    /// Starts a new log. Commands that change anything open one too, and seal it.
-    pub async fn open(_state: &State, _config: &crate::config::Config) -> miette::Result<Self> {
-        todo!()
-    }
-
-    /// Starts a running gateway's timers: heartbeats, checkpoints and retention.
-    pub fn maintain(&self, _config: &Arc<crate::config::Config>) -> miette::Result<()> {
-        todo!()
-    }
-
-    pub fn id(&self) -> String {
-        todo!()
-    }
-
-    /// Whether commits are succeeding.
-    pub fn is_healthy(&self) -> bool {
-        todo!()
-    }
-
-    /// Refuses new calls when the disk is nearly full or the actor has stored its hourly share.
-    pub fn has_room(&self, _actor: &str) -> Result<(), crate::refusal::Refusal> {
-        todo!()
-    }
-
-    /// Waits, for at most `limits.commit`, for the group commit that holds `entry`.
-    pub async fn append(&self, _entry: Entry) -> store::Result<(RecordId, Committed)> {
-        todo!()
-    }
-
-    /// Adds `entry` to a later commit, and keeps it through a failure of the store.
-    pub fn enqueue(&self, _entry: Entry) {
-        todo!()
-    }
-
-    pub async fn begin(&self) -> store::Result<Batch> {
-        todo!()
-    }
-
-    /// Stores the rules under their hash, with a record that they took effect.
-    pub async fn record_rules(&self, _snapshot: &Snapshot) -> store::Result<()> {
-        todo!()
-    }
-
-    /// Commits what is queued and closes the log.
-    pub async fn seal(&self) -> store::Result<()> {
-        todo!()
+impl Default for Config {
+    fn default() -> Self {
+        Self { heartbeat: Period::seconds(60), keep_content: None, keep_records: None }
     }
 }
 
-impl Batch {
-    pub fn connection(&mut self) -> &mut store::Connection {
-        todo!()
+impl Config {
+    /// Content never outlasts its record.
+    fn content_period(&self) -> Option<Duration> {
+        self.keep_content.into_iter().chain(self.keep_records).min().map(|period| period.0)
     }
 
-    /// The id is final if the batch commits.
-    pub fn push(&mut self, _entry: Entry) -> RecordId {
-        todo!()
+    /// A key and its chunks go only with the last content under it, so it is not used for long.
+    fn key_lifetime(&self) -> Duration {
+        self.content_period().unwrap_or(Duration::MAX).min(Duration::from_hours(1))
     }
-
-    pub async fn commit(self) -> store::Result<Committed> {
-        todo!()
-    }
-}
-
-/// A record's content, checked against the record. `None` if it had none or it was erased.
-pub async fn content(_state: &State, _record: &RecordId) -> store::Result<Option<Content>> {
-    todo!()
 }

@@ -1,1 +1,1 @@
-//! Tests of audit.
+mod writer;

@@ -1,0 +1,127 @@
+//! The growing end of one log, and the commit that moves it.
+
+use std::time::Duration;
+
+use super::checkpoint::{Checkpoint, Signer};
+use super::keyring::{Keyring, Sealing};
+use super::packing::Draft;
+use super::record::{Record, Tags};
+use super::room::Room;
+use super::tree::{Subtree, Tree};
+use super::{Event, RecordId, now};
+use crate::keys::random_id;
+use crate::state::State;
+use crate::store::log::{self, LogRow, Row};
+use crate::store::{self, Transaction};
+
+/// What every log of one process shares.
+pub struct Context {
+    pub state: State,
+    pub tags: Tags,
+    pub room: Room,
+    pub key_lifetime: Duration,
+}
+
+/// A log is in the store only once its first commit is, so failed attempts leave nothing behind.
+pub struct Head {
+    pub id: String,
+    tree: Tree,
+    epoch: i64,
+    signer: Option<Signer>,
+    keyring: Keyring,
+}
+
+impl Head {
+    pub fn new() -> Self {
+        // Ids sort by age, which puts records of the same millisecond in a sensible order.
+        let id = format!("{:011x}{}", now().as_millisecond(), random_id::<6>());
+        Self { id, tree: Tree::default(), epoch: 0, signer: None, keyring: Keyring::default() }
+    }
+
+    pub fn size(&self) -> u64 {
+        self.tree.size()
+    }
+
+    /// Commits `drafts` with a signed checkpoint over them.
+    ///
+    /// The head comes back only from a commit that is known to have succeeded. After any other
+    /// end, its log is never written again, so two checkpoints that disagree are never signed.
+    pub async fn commit(
+        mut self,
+        context: &Context,
+        mut db: Transaction,
+        drafts: &[&Draft],
+    ) -> store::Result<Self> {
+        let (State { store, keys }, from) = (&context.state, self.size().cast_signed());
+        let rows = drafts.iter().map(|draft| self.place(draft, &context.tags));
+        let mut rows = rows.collect::<store::Result<Vec<_>>>()?;
+        let sealed = drafts.last().is_some_and(|last| matches!(last.entry.event, Event::Sealed));
+
+        let mut signer = match self.signer.take() {
+            Some(signer) => signer,
+            None => Signer::current(&mut db, keys).await?,
+        };
+        let epoch = log::advance(&mut db, from, &self.signed(&signer, sealed)).await?;
+        // An actor was erased, or the signing key was replaced.
+        if epoch != self.epoch {
+            (self.epoch, self.keyring) = (epoch, Keyring::default());
+            signer = Signer::current(&mut db, keys).await?;
+            let again = self.signed(&signer, sealed);
+            log::advance(&mut db, again.size, &again).await?;
+        }
+        self.signer = Some(signer);
+
+        let mut sealing = Sealing {
+            root: keys,
+            now: now().as_millisecond(),
+            lifetime: (context.key_lifetime.as_millis() as i64).max(1),
+            keys: Vec::new(),
+            chunks: Vec::new(),
+        };
+        let mut charges = Vec::with_capacity(rows.len());
+        for (row, draft) in rows.iter_mut().zip(drafts) {
+            let Some(packed) = &draft.packed else { continue };
+            let actor = draft.entry.subject.as_ref().map_or("", |subject| &subject.actor);
+            let (content, bytes) = self.keyring.seal(&mut sealing, actor, row.time, packed)?;
+            row.content = Some(content);
+            charges.push((actor, bytes));
+        }
+        log::insert_keys(&mut db, store.dialect(), sealing.keys).await?;
+        log::insert_chunks(&mut db, store.dialect(), sealing.chunks).await?;
+        log::insert_records(&mut db, store.dialect(), rows).await?;
+        db.commit().await?;
+        context.room.charge(&charges);
+        Ok(self)
+    }
+
+    /// Adds a leaf to the tree, and gives its row without the content.
+    fn place(&mut self, Draft { entry, packed }: &Draft, tags: &Tags) -> store::Result<Row> {
+        let seq = self.size();
+        let record = Record {
+            id: RecordId { log: self.id.clone(), seq },
+            time: entry.time,
+            subject: entry.subject.clone(),
+            event: entry.event.clone(),
+            commitment: packed.as_ref().map(|packed| packed.commitment.clone()),
+        };
+        let mut leaf = Vec::with_capacity(512);
+        serde_json::to_writer(&mut leaf, &record)?;
+        let hashed = Subtree::leaf(seq, &leaf);
+        self.tree.push(hashed);
+        Ok(Row {
+            log: record.id.log,
+            seq: seq.cast_signed(),
+            time: record.time.as_millisecond(),
+            actor: record.subject.map(|subject| subject.actor.into()),
+            leaf,
+            tag: tags.record(&hashed.hash),
+            content: None,
+        })
+    }
+
+    fn signed(&self, signer: &Signer, sealed: bool) -> LogRow {
+        let at = Checkpoint { log: self.id.clone(), size: self.size(), root: self.tree.root() };
+        let checkpoint = signer.note(&at.text());
+        LogRow { id: at.log, size: at.size.cast_signed(), checkpoint, sealed }
+    }
+}

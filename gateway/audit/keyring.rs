@@ -1,0 +1,187 @@
+//! Encrypts content under a key for each actor, and opens it again.
+//!
+//! Each writer makes its own keys, so that no read comes before a write. A chunk belongs to its
+//! key and is stored once under it.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use secrecy::ExposeSecret;
+
+use super::packing::{self, Body, Packed, SALT};
+use super::tree::Hash;
+use crate::keys::{self, Cipher, Keys};
+use crate::store::log::{Chunk, DataKey, Source};
+use crate::store::{Error, Result};
+
+const PLAIN: u8 = 0;
+const COMPRESSED: u8 = 1;
+const CHUNKED: u8 = 2;
+/// Entries reach the writer a little out of order, so a key also covers this much of the past.
+const EARLIER_MILLIS: i64 = 60_000;
+const MOST_KEYS: usize = 20_000;
+const MOST_CHUNKS: usize = 200_000;
+const MOST_CACHED_BYTES: usize = 32 << 20;
+
+/// The keys that one writer encrypts with.
+#[derive(Default)]
+pub struct Keyring {
+    by_actor: HashMap<String, Key>,
+    chunks: usize,
+}
+
+struct Key {
+    id: i64,
+    cipher: Cipher,
+    covers: Range<i64>,
+    chunks: HashMap<Hash, u32>,
+}
+
+/// One commit's use of a [`Keyring`]: the rows that it must insert.
+pub struct Sealing<'a> {
+    pub root: &'a Keys,
+    pub now: i64,
+    /// How long a new key is used, in milliseconds.
+    pub lifetime: i64,
+    pub keys: Vec<DataKey>,
+    pub chunks: Vec<Chunk>,
+}
+
+/// The keys and chunks that one reader has fetched.
+#[derive(Default)]
+pub struct Opener {
+    ciphers: HashMap<i64, Cipher>,
+    chunks: HashMap<(i64, i64), Vec<u8>>,
+    cached: usize,
+}
+
+/// Content as it was hashed.
+pub struct Opened {
+    pub salt: [u8; SALT],
+    pub json: Vec<u8>,
+}
+
+fn wrapped_as(key: &DataKey) -> String {
+    format!("data key {} {} {} {}", key.id, key.since, key.expires, key.actor)
+}
+
+impl Sealing<'_> {
+    fn new_key(&mut self, actor: &str, time: i64) -> Result<Key> {
+        let (id, secret) = (i64::from_be_bytes(keys::random()) & i64::MAX, keys::random::<32>());
+        let since = time.min(self.now) - EARLIER_MILLIS;
+        let expires = time.max(self.now) + self.lifetime;
+        let mut row = DataKey { id, actor: actor.into(), since, expires, wrapped: Vec::new() };
+        row.wrapped = self.root.wrap(&wrapped_as(&row), &secret)?;
+        self.keys.push(row);
+        let cipher = Cipher::new(&secret)?;
+        Ok(Key { id, cipher, covers: since..expires, chunks: HashMap::new() })
+    }
+}
+
+impl Keyring {
+    /// The content column of a record at `time`, and how many bytes storing it adds in all.
+    pub fn seal(
+        &mut self,
+        sealing: &mut Sealing,
+        actor: &str,
+        time: i64,
+        packed: &Packed,
+    ) -> Result<(Vec<u8>, usize)> {
+        if self.by_actor.len() > MOST_KEYS || self.chunks > MOST_CHUNKS {
+            *self = Self::default();
+        }
+        let key = match self.by_actor.get_mut(actor) {
+            Some(key) if key.covers.contains(&time) && sealing.now < key.covers.end => key,
+            _ => {
+                let key = sealing.new_key(actor, time)?;
+                self.by_actor.entry(actor.into()).insert_entry(key).into_mut()
+            }
+        };
+        let (mut numbers, mut added) = (Vec::new(), 0);
+        let (form, body) = match &packed.body {
+            Body::Plain(body) => (PLAIN, body),
+            Body::Compressed(body) => (COMPRESSED, body),
+            Body::Chunks(chunks) => {
+                for (hash, chunk) in chunks {
+                    let next = key.chunks.len() as u32;
+                    let number = *key.chunks.entry(*hash).or_insert(next);
+                    if number == next {
+                        let number = i64::from(number);
+                        let data = key.cipher.seal(&number.to_be_bytes(), chunk.clone())?;
+                        added += data.len();
+                        self.chunks += 1;
+                        sealing.chunks.push(Chunk { data_key: key.id, number, data });
+                    }
+                    numbers.extend(number.to_be_bytes());
+                }
+                (CHUNKED, &numbers)
+            }
+        };
+        // With room for the cipher's tag and nonce, and the key's id.
+        let mut plain = Vec::with_capacity(body.len() + 64);
+        plain.extend(packed.salt);
+        plain.push(form);
+        plain.extend_from_slice(body);
+        let mut sealed = key.cipher.seal(b"content", plain)?;
+        sealed.extend(key.id.to_be_bytes());
+        added += sealed.len();
+        Ok((sealed, added))
+    }
+}
+
+fn unreadable(why: &str) -> Error {
+    Error::Unreadable(why.into())
+}
+
+impl Opener {
+    pub async fn open(&mut self, from: &mut Source, root: &Keys, sealed: &[u8]) -> Result<Opened> {
+        let altered = || unreadable("its content was altered");
+        let (sealed, id) = sealed.split_last_chunk().ok_or_else(altered)?;
+        let id = i64::from_be_bytes(*id);
+        if !self.ciphers.contains_key(&id) {
+            if self.ciphers.len() > MOST_KEYS {
+                self.ciphers.clear();
+            }
+            let missing = || unreadable("the key to its content is missing or was altered");
+            let key = from.data_key(id).await?.ok_or_else(missing)?;
+            let secret = root.unwrap(&wrapped_as(&key), key.wrapped).map_err(|_| missing())?;
+            self.ciphers.insert(id, Cipher::new(secret.expose_secret())?);
+        }
+        let cipher = self.ciphers.get(&id).ok_or_else(altered)?;
+        let plain = cipher.open(b"content", sealed.into()).map_err(|_| altered())?;
+        let (&salt, rest) = plain.split_first_chunk().ok_or_else(altered)?;
+        let json = match rest.split_first().ok_or_else(altered)? {
+            (&PLAIN, json) => json.into(),
+            (&COMPRESSED, body) => packing::decompress(body).map_err(|_| altered())?,
+            (_, numbers) => self.join(from, id, numbers).await?,
+        };
+        Ok(Opened { salt, json })
+    }
+
+    async fn join(&mut self, from: &mut Source, key: i64, numbers: &[u8]) -> Result<Vec<u8>> {
+        let altered = || unreadable("a chunk of its content is missing or was altered");
+        let cipher = self.ciphers.get(&key).ok_or_else(altered)?;
+        let numbers: Vec<i64> =
+            numbers.as_chunks().0.iter().map(|n| u32::from_be_bytes(*n).into()).collect();
+        let mut json = Vec::new();
+        for run in numbers.chunk_by(|a, b| a + 1 == *b).flat_map(|run| run.chunks(256)) {
+            if self.cached > MOST_CACHED_BYTES {
+                (self.chunks, self.cached) = Default::default();
+            }
+            if let Some(&first) = run.first()
+                && run.iter().any(|number| !self.chunks.contains_key(&(key, *number)))
+            {
+                for (number, data) in from.chunks(key, first, run.len() as i64).await? {
+                    let chunk = cipher.open(&number.to_be_bytes(), data).map_err(|_| altered())?;
+                    let chunk = packing::decompress(&chunk).map_err(|_| altered())?;
+                    self.cached += chunk.capacity();
+                    self.chunks.insert((key, number), chunk);
+                }
+            }
+            for number in run {
+                json.extend_from_slice(self.chunks.get(&(key, *number)).ok_or_else(altered)?);
+            }
+        }
+        Ok(json)
+    }
+}

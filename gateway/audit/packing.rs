@@ -1,0 +1,128 @@
+//! Turns an entry's content into what is stored: hashed, compressed and cut into chunks.
+//!
+//! This needs no key and no place in the log, so it happens before the writer is reached.
+
+use std::io;
+
+use fastcdc::v2020::FastCDC;
+
+use super::tree::{Hash, sha256};
+use super::{Content, Entry, Event};
+use crate::call::{Call, Captured};
+use crate::{keys, store, text};
+
+pub const SALT: usize = 16;
+/// Below this, compressing costs more time than the space is worth.
+const COMPRESS_FROM: usize = 1536;
+/// The least, usual and greatest size of a chunk. Cuts depend on the bytes around them, so a
+/// conversation that is sent again with one more turn is cut in the same places.
+const CHUNK: (usize, usize, usize) = (2 << 10, 4 << 10, 32 << 10);
+const CHUNK_FROM: usize = 8 << 10;
+/// From this size on, packing would hold up other calls on the same thread.
+const HEAVY: usize = 64 << 10;
+/// A tool's name is the agent's text, and unlike content it cannot be erased.
+const LONGEST_ACTION: usize = 256;
+
+/// An entry that lacks only its place. Its content has moved to `packed`.
+pub struct Draft {
+    pub entry: Entry,
+    pub packed: Option<Packed>,
+}
+
+pub struct Packed {
+    pub commitment: String,
+    pub salt: [u8; SALT],
+    pub body: Body,
+}
+
+pub enum Body {
+    Plain(Vec<u8>),
+    Compressed(Vec<u8>),
+    /// Each chunk's hash, and the chunk compressed.
+    Chunks(Vec<(Hash, Vec<u8>)>),
+}
+
+pub fn commitment(salt: &[u8], content: &[u8]) -> String {
+    hex::encode(sha256(&[salt, content]))
+}
+
+pub fn decompress(compressed: &[u8]) -> io::Result<Vec<u8>> {
+    zstd::bulk::decompress(compressed, CHUNK.2)
+}
+
+impl Entry {
+    /// About how many bytes of bodies its content holds.
+    pub(super) fn weight(&self) -> usize {
+        let kept = |body: &Captured| body.kept.0.len();
+        match &self.content {
+            None => 0,
+            Some(Content::Text(text)) => text.len(),
+            Some(Content::Call { call, .. }) => match &**call {
+                Call::Http(http) => http.body.bytes().len(),
+                Call::Mcp(mcp) => mcp.params.get().len(),
+                Call::Tunnel(_) => 0,
+            },
+            Some(Content::Outcome(outcome)) => {
+                outcome.sent.as_ref().map_or(0, kept)
+                    + outcome.reply.as_ref().map_or(0, |reply| kept(&reply.body))
+            }
+        }
+    }
+
+    pub(super) fn is_heavy(&self) -> bool {
+        self.weight() >= HEAVY
+    }
+}
+
+impl Draft {
+    /// Packs the entry, on another thread if it is large.
+    pub async fn of(entry: Entry) -> store::Result<Self> {
+        let draft = match entry.is_heavy() {
+            true => tokio::task::spawn_blocking(|| Self::now(entry)).await.map_err(io::Error::from),
+            false => Ok(Self::now(entry)),
+        };
+        draft.flatten().map_err(|error| sqlx::Error::Encode(error.into()).into())
+    }
+
+    pub fn now(mut entry: Entry) -> io::Result<Self> {
+        if let Event::Decision(decided) = &mut entry.event
+            && decided.action.len() > LONGEST_ACTION
+        {
+            decided.action = text::shorten(&decided.action, LONGEST_ACTION).into_owned();
+        }
+        let mut json = Vec::with_capacity(entry.weight() + 1024);
+        let Some(content) = entry.content.take() else { return Ok(Self { entry, packed: None }) };
+        serde_json::to_writer(&mut json, &content)?;
+        let salt = keys::random();
+        let commitment = commitment(&salt, &json);
+        Ok(Self { entry, packed: Some(Packed { commitment, salt, body: Body::of(json)? }) })
+    }
+
+    /// About how much memory it takes.
+    pub fn weight(&self) -> usize {
+        512 + self.packed.as_ref().map_or(0, |packed| match &packed.body {
+            Body::Plain(bytes) | Body::Compressed(bytes) => bytes.len(),
+            Body::Chunks(chunks) => chunks.iter().map(|(_, chunk)| chunk.len()).sum(),
+        })
+    }
+}
+
+impl Body {
+    fn of(json: Vec<u8>) -> io::Result<Self> {
+        if json.len() < COMPRESS_FROM {
+            return Ok(Self::Plain(json));
+        }
+        let mut zstd = zstd::bulk::Compressor::new(1)?;
+        if json.len() < CHUNK_FROM {
+            return zstd.compress(&json).map(Self::Compressed);
+        }
+        let pack = |cut: fastcdc::v2020::Chunk| {
+            let chunk = json.get(cut.offset..cut.offset + cut.length).unwrap_or_default();
+            let mut compressed = zstd.compress(chunk)?;
+            compressed.shrink_to_fit();
+            Ok((sha256(&[chunk]), compressed))
+        };
+        let chunks = FastCDC::new(&json, CHUNK.0, CHUNK.1, CHUNK.2).map(pack);
+        chunks.collect::<io::Result<_>>().map(Self::Chunks)
+    }
+}

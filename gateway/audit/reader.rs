@@ -1,0 +1,190 @@
+//! Reads records, content and rules, and checks each against what binds it.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use super::checkpoint::{PublicKey, Signer};
+use super::keyring::{Opened, Opener};
+use super::record::{Record, Tags};
+use super::tree::{Hash, Subtree, sha256};
+use super::{Content, RecordId, packing};
+use crate::keys::Keys;
+use crate::policy::{Rules, Snapshot};
+use crate::state::State;
+use crate::store::log::{Place, Row, Source};
+use crate::store::{Error, Result};
+
+/// How many compiled snapshots a reader keeps.
+const MOST_RULES: usize = 16;
+
+/// It holds one of the store's connections until it is dropped.
+pub struct Reader {
+    pub(super) source: Source,
+    pub(super) tags: Tags,
+    keys: Arc<Keys>,
+    opener: Opener,
+    rules: HashMap<String, Arc<Rules>>,
+}
+
+/// A record whose content is still encrypted.
+#[derive(Debug, Clone)]
+pub struct Stored {
+    pub record: Record,
+    /// Whether it had content that retention or an erasure has removed.
+    pub erased: bool,
+    hash: Hash,
+    content: Option<Vec<u8>>,
+}
+
+/// A record as listings and exports give it.
+#[derive(Serialize)]
+pub struct Shown<'a> {
+    #[serde(flatten)]
+    record: &'a Record,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    content: Option<&'a Content>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    erased: bool,
+}
+
+impl Stored {
+    pub fn shown<'a>(&'a self, content: Option<&'a Content>) -> Shown<'a> {
+        Shown { record: &self.record, content, erased: self.erased }
+    }
+
+    pub fn has_content(&self) -> bool {
+        self.record.commitment.is_some() && !self.erased
+    }
+
+    pub fn place(&self) -> Place {
+        let Record { id, time, .. } = &self.record;
+        (time.as_millisecond(), id.log.clone(), id.seq.cast_signed())
+    }
+}
+
+/// Names the record in an error that is about it.
+fn about(record: impl std::fmt::Display) -> impl FnOnce(Error) -> Error {
+    move |error| match error {
+        Error::Unreadable(why) => Error::Unreadable(format!("record {record}: {why}")),
+        other => other,
+    }
+}
+
+impl Reader {
+    pub async fn open(state: &State) -> Result<Self> {
+        Ok(Self::on(Source::live(&state.store).await?, state))
+    }
+
+    /// A reader that sees the store as it stands now, whatever is written meanwhile.
+    pub async fn still(state: &State) -> Result<Self> {
+        Ok(Self::on(Source::still(&state.store).await?, state))
+    }
+
+    fn on(source: Source, state: &State) -> Self {
+        let (tags, keys) = (Tags::new(&state.keys), state.keys.clone());
+        Self { source, tags, keys, opener: Opener::default(), rules: HashMap::new() }
+    }
+
+    pub(super) async fn signers(&mut self) -> Result<Vec<Signer>> {
+        Signer::all(self.source.db(), &self.keys).await
+    }
+
+    /// Every key that has signed for this store, oldest first.
+    pub async fn public_keys(&mut self) -> Result<Vec<PublicKey>> {
+        Ok(self.signers().await?.into_iter().map(|signer| signer.public).collect())
+    }
+
+    pub async fn record(&mut self, id: &RecordId) -> Result<Option<Stored>> {
+        if id.log.contains('\0') {
+            return Ok(None);
+        }
+        let seq = id.seq.cast_signed();
+        let row = self.source.run(&id.log, seq, 1).await?.pop().filter(|row| row.seq == seq);
+        row.map(|row| self.parse(row)).transpose()
+    }
+
+    pub(super) fn parse(&self, row: Row) -> Result<Stored> {
+        let hash = Subtree::leaf(0, &row.leaf).hash;
+        let record = (self.tags.record(&hash) == row.tag)
+            .then(|| serde_json::from_slice::<Record>(&row.leaf).ok())
+            .flatten()
+            .filter(|record| record.id.log == row.log && record.id.seq.cast_signed() == row.seq);
+        let Some(record) = record else {
+            let why = Error::Unreadable("it was altered or moved".into());
+            return Err(about(format_args!("{}-{}", row.log, row.seq))(why));
+        };
+        let erased = self.is_erased(&hash, row.content.as_deref());
+        Ok(Stored { record, erased, hash, content: row.content })
+    }
+
+    pub(super) fn is_erased(&self, leaf: &Hash, content: Option<&[u8]>) -> bool {
+        content.is_some_and(|mark| mark.len() == 16 && mark == self.tags.erased(leaf))
+    }
+
+    /// A record's content. `None` if it had none or it was erased.
+    pub async fn content(&mut self, stored: &Stored) -> Result<Option<Content>> {
+        let Stored { record, hash, content, .. } = stored;
+        let opened = self.unseal(hash, record.commitment.as_deref(), content.as_deref()).await;
+        let opened = opened.map_err(about(&record.id))?;
+        Ok(opened.map(|opened| serde_json::from_slice(&opened.json)).transpose()?)
+    }
+
+    /// Opens the content column of the record whose leaf has this hash and commitment.
+    pub(super) async fn unseal(
+        &mut self,
+        leaf: &Hash,
+        commitment: Option<&str>,
+        content: Option<&[u8]>,
+    ) -> Result<Option<Opened>> {
+        let why = match (commitment, content) {
+            (None, None) => return Ok(None),
+            (Some(_), Some(_)) if self.is_erased(leaf, content) => return Ok(None),
+            (Some(commitment), Some(sealed)) => {
+                let opened = self.opener.open(&mut self.source, &self.keys, sealed).await?;
+                if packing::commitment(&opened.salt, &opened.json) == commitment {
+                    return Ok(Some(opened));
+                }
+                "its content is another record's"
+            }
+            (Some(_), None) => "its content was removed, and not by an erasure",
+            (None, Some(_)) => "content was added to it",
+        };
+        Err(Error::Unreadable(why.into()))
+    }
+
+    /// The rules that records name by this hash, as they were hashed.
+    pub(super) async fn snapshot_bytes(&mut self, hash: &str) -> Result<Vec<u8>> {
+        let bytes = self.source.snapshot(hash).await?;
+        bytes.filter(|bytes| hex::encode(sha256(&[bytes])) == hash).ok_or_else(|| {
+            Error::Unreadable(format!("the rules {hash} are missing or were altered"))
+        })
+    }
+
+    pub async fn snapshot(&mut self, hash: &str) -> Result<Snapshot> {
+        Ok(serde_json::from_slice(&self.snapshot_bytes(hash).await?)?)
+    }
+
+    /// The rules of a past decision, compiled.
+    pub async fn rules(&mut self, hash: &str) -> miette::Result<Arc<Rules>> {
+        if let Some(rules) = self.rules.get(hash) {
+            return Ok(rules.clone());
+        }
+        let rules = Arc::new(Rules::compile(self.snapshot(hash).await?)?);
+        if self.rules.len() == MOST_RULES {
+            self.rules.clear();
+        }
+        self.rules.insert(hash.into(), rules.clone());
+        Ok(rules)
+    }
+}
+
+/// A record's content, checked against the record. `None` if it had none or it was erased.
+pub async fn content(state: &State, record: &RecordId) -> Result<Option<Content>> {
+    let mut reader = Reader::open(state).await?;
+    match reader.record(record).await? {
+        Some(stored) => reader.content(&stored).await,
+        None => Ok(None),
+    }
+}

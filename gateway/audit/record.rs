@@ -1,0 +1,68 @@
+//! A record as it is hashed and stored.
+
+use aws_lc_rs::hmac;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::tree::{Hash, Subtree};
+use super::{Event, RecordId, Subject};
+use crate::keys::{CryptoError, Keys};
+use crate::store;
+
+/// Its JSON is a leaf of the tree.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Record {
+    pub id: RecordId,
+    pub time: Timestamp,
+    #[serde(flatten)]
+    pub subject: Option<Subject>,
+    #[serde(flatten)]
+    pub event: Event,
+    /// The salted hash of the record's content, if it has or had any.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub commitment: Option<String>,
+}
+
+/// Marks that only the root secret can make.
+///
+/// A checkpoint shows that a log is damaged. These show where, and tell what the gateway removed
+/// from what somebody else did.
+#[derive(Clone)]
+pub(super) struct Tags(hmac::Key);
+
+impl Tags {
+    pub fn new(keys: &Keys) -> Self {
+        Self(keys.mac("audit tags"))
+    }
+
+    fn tag(&self, parts: &[&[u8]]) -> Vec<u8> {
+        hmac::sign(&self.0, &parts.concat()).as_ref().iter().take(16).copied().collect()
+    }
+
+    pub fn record(&self, leaf: &Hash) -> Vec<u8> {
+        self.tag(&[b"r", leaf])
+    }
+
+    /// What stands in place of a record's erased content.
+    pub fn erased(&self, leaf: &Hash) -> Vec<u8> {
+        self.tag(&[b"e", leaf])
+    }
+
+    pub fn gap(&self, log: &str, gap: &Subtree) -> Vec<u8> {
+        let (start, size) = (gap.start.to_be_bytes(), gap.size.to_be_bytes());
+        self.tag(&[b"g", &start, &size, &gap.hash, log.as_bytes()])
+    }
+
+    /// A stored gap, if the gateway made it.
+    pub fn open_gap(&self, log: &str, gap: &store::log::Gap) -> Option<Subtree> {
+        let (start, size) = (gap.seq.cast_unsigned(), gap.size.cast_unsigned());
+        let subtree = Subtree { start, size, hash: gap.hash.as_slice().try_into().ok()? };
+        (self.gap(log, &subtree) == gap.tag).then_some(subtree)
+    }
+}
+
+impl From<CryptoError> for store::Error {
+    fn from(error: CryptoError) -> Self {
+        Self::Unreadable(error.to_string())
+    }
+}

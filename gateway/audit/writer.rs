@@ -1,0 +1,257 @@
+//! The one writer of a process's log: group commits, and batches that change the store too.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use tokio::sync::{Mutex, OwnedMutexGuard, oneshot};
+use tokio::time::Instant;
+use tokio_util::task::TaskTracker;
+
+use super::head::{Context, Head};
+use super::packing::Draft;
+use super::queue::{Queue, Queued, Waiter};
+use super::record::Tags;
+use super::room::Room;
+use super::{Entry, Event, RecordId};
+use crate::config::Config;
+use crate::policy::Snapshot;
+use crate::refusal::{Code, Refusal};
+use crate::state::State;
+use crate::store::{self, Dialect, Transaction};
+
+const RETRY_AFTER: Duration = Duration::from_millis(100);
+
+/// This process's own log. Clones share one writer.
+#[derive(Clone)]
+pub struct Log(Arc<Shared>);
+
+struct Shared {
+    context: Context,
+    patience: Duration,
+    queue: Queue,
+    /// Empty while a commit is under way, and for good if that commit's fate is not known.
+    head: Arc<Mutex<Option<Head>>>,
+    id: parking_lot::Mutex<String>,
+    failing: AtomicBool,
+    /// Large entries on their way to the queue.
+    packing: TaskTracker,
+}
+
+/// Proof of a durable commit. Only the writer makes one.
+pub struct Committed(());
+
+/// A transaction in which changes to the store and their records commit together.
+///
+/// Dropping it, even in the middle of `commit`, leaves the log sound.
+pub struct Batch {
+    db: Transaction,
+    head: OwnedMutexGuard<Option<Head>>,
+    log: Log,
+    first: RecordId,
+    entries: Vec<Entry>,
+}
+
+impl Log {
+    /// Starts a new log. Commands that change anything open one too, and seal it.
+    pub async fn open(state: &State, config: &Config) -> miette::Result<Self> {
+        let embedded = (state.store.dialect() == Dialect::Sqlite).then(|| config.state());
+        let head = Head::new();
+        let log = Self(Arc::new(Shared {
+            context: Context {
+                state: state.clone(),
+                tags: Tags::new(&state.keys),
+                room: Room::new(&config.limits, embedded),
+                key_lifetime: config.audit.key_lifetime(),
+            },
+            patience: config.limits.commit.0,
+            queue: Queue::default(),
+            id: head.id.clone().into(),
+            head: Arc::new(Mutex::new(Some(head))),
+            failing: AtomicBool::new(false),
+            packing: TaskTracker::new(),
+        }));
+        tokio::spawn(log.clone().write());
+        Ok(log)
+    }
+
+    pub fn id(&self) -> String {
+        self.0.id.lock().clone()
+    }
+
+    pub fn state(&self) -> &State {
+        &self.0.context.state
+    }
+
+    /// Whether commits are succeeding.
+    pub fn is_healthy(&self) -> bool {
+        !self.0.failing.load(Ordering::Relaxed)
+    }
+
+    /// Refuses new calls when the disk is nearly full or the actor has stored its hourly share.
+    pub fn has_room(&self, actor: &str) -> Result<(), Refusal> {
+        if self.0.queue.is_crowded() {
+            return Err(Refusal::new(Code::Unavailable, "The store is behind with the log."));
+        }
+        self.0.context.room.check(actor)
+    }
+
+    /// Waits, for at most `limits.commit`, for the group commit that holds `entry`.
+    pub async fn append(&self, entry: Entry) -> store::Result<(RecordId, Committed)> {
+        let draft = Draft::of(entry).await?;
+        let (answer, answered) = oneshot::channel();
+        let deadline = Instant::now() + self.0.patience;
+        self.0.queue.push(Queued { draft, waiter: Some(Waiter { answer, deadline }) });
+        let answer = tokio::time::timeout_at(deadline, answered).await;
+        match answer.ok().and_then(Result::ok) {
+            Some(Ok(record)) => Ok((record, Committed(()))),
+            Some(Err(why)) => Err(sqlx::Error::Io(io::Error::other(why)).into()),
+            None => Err(store::Error::Timeout(self.0.patience)),
+        }
+    }
+
+    /// Adds `entry` to a later commit, and keeps it through a failure of the store.
+    pub fn enqueue(&self, entry: Entry) {
+        match entry.is_heavy().then(tokio::runtime::Handle::try_current) {
+            Some(Ok(runtime)) => {
+                let (log, weight) = (self.clone(), entry.weight());
+                log.0.queue.reserve(weight);
+                let pack = move || {
+                    let draft = Draft::now(entry);
+                    log.0.queue.release(weight);
+                    log.queue_draft(draft);
+                };
+                self.0.packing.spawn_blocking_on(pack, &runtime);
+            }
+            _ => self.queue_draft(Draft::now(entry)),
+        }
+    }
+
+    fn queue_draft(&self, draft: io::Result<Draft>) {
+        match draft {
+            Ok(draft) => self.0.queue.push(Queued { draft, waiter: None }),
+            Err(error) => tracing::error!("cannot encode a record: {error}"),
+        }
+    }
+
+    pub async fn begin(&self) -> store::Result<Batch> {
+        store::within(self.0.patience, async {
+            let mut head = self.0.head.clone().lock_owned().await;
+            let db = self.state().store.begin().await?;
+            let at = head.get_or_insert_with(|| {
+                let head = Head::new();
+                self.0.id.lock().clone_from(&head.id);
+                head
+            });
+            let first = RecordId { log: at.id.clone(), seq: at.size() };
+            Ok(Batch { db, head, log: self.clone(), first, entries: Vec::new() })
+        })
+        .await
+    }
+
+    /// Stores the rules under their hash, with a record that they took effect.
+    pub async fn record_rules(&self, snapshot: &Snapshot) -> store::Result<()> {
+        let (hash, mut batch) = (snapshot.hash(), self.begin().await?);
+        let insert = store::log::insert_snapshot(batch.connection(), &hash, snapshot.to_bytes());
+        store::within(self.0.patience, insert).await?;
+        batch.push(Entry::new(None, Event::Rules { snapshot: hash }));
+        batch.commit().await.map(drop)
+    }
+
+    /// Commits what is queued and closes the log. A log that holds nothing is never stored.
+    pub async fn seal(&self) -> store::Result<()> {
+        self.0.packing.close();
+        self.0.packing.wait().await;
+        while !self.0.queue.is_empty() {
+            self.commit_group().await?;
+        }
+        if self.0.head.lock().await.as_ref().is_none_or(|head| head.size() == 0) {
+            return Ok(());
+        }
+        let mut batch = self.begin().await?;
+        batch.push(Entry::new(None, Event::Sealed));
+        batch.commit().await.map(drop)
+    }
+
+    async fn write(self) {
+        loop {
+            self.0.queue.due().await;
+            if self.commit_group().await.is_err() {
+                tokio::time::sleep(RETRY_AFTER).await;
+            }
+        }
+    }
+
+    async fn commit_group(&self) -> store::Result<()> {
+        let mut group = Vec::new();
+        let commit = async {
+            let batch = self.begin().await?;
+            group = self.0.queue.take();
+            let first = batch.first.clone();
+            batch.finish(&Vec::from_iter(group.iter().map(|queued| &queued.draft))).await?;
+            Ok(first)
+        };
+        let committed: store::Result<RecordId> = commit.await;
+        match committed {
+            Ok(first) => {
+                for (seq, queued) in (first.seq..).zip(group) {
+                    if let Some(waiter) = queued.waiter {
+                        let _ = waiter.answer.send(Ok(RecordId { log: first.log.clone(), seq }));
+                    }
+                }
+                Ok(())
+            }
+            Err(error) => {
+                self.0.queue.fail(group, &error.to_string());
+                self.failed(&error);
+                Err(error)
+            }
+        }
+    }
+
+    /// The queued record is tried until it commits, so health returns without any traffic.
+    fn failed(&self, error: &store::Error) {
+        if !self.0.failing.swap(true, Ordering::Relaxed) {
+            tracing::error!("cannot write the log: {error}");
+            self.enqueue(Entry::admin("store_failed", None, None));
+        }
+    }
+}
+
+impl Batch {
+    pub fn connection(&mut self) -> &mut store::Connection {
+        &mut self.db
+    }
+
+    /// The id is final if the batch commits.
+    pub fn push(&mut self, entry: Entry) -> RecordId {
+        let seq = self.first.seq + self.entries.len() as u64;
+        self.entries.push(entry);
+        RecordId { log: self.first.log.clone(), seq }
+    }
+
+    pub async fn commit(mut self) -> store::Result<Committed> {
+        let mut drafts = Vec::new();
+        for entry in std::mem::take(&mut self.entries) {
+            drafts.push(Draft::of(entry).await?);
+        }
+        self.finish(&Vec::from_iter(&drafts)).await.map(|()| Committed(()))
+    }
+
+    async fn finish(self, drafts: &[&Draft]) -> store::Result<()> {
+        let Self { db, mut head, log, .. } = self;
+        let Shared { context, patience, failing, .. } = &*log.0;
+        let Some(last) = drafts.last() else {
+            return store::within(*patience, async { Ok(db.commit().await?) }).await;
+        };
+        let at = head.take().unwrap_or_else(Head::new);
+        let moved = store::within(*patience, at.commit(context, db, drafts)).await;
+        let moved = moved.inspect_err(|error| log.failed(error))?;
+        *head = (!matches!(last.entry.event, Event::Sealed)).then_some(moved);
+        if failing.swap(false, Ordering::Relaxed) {
+            tracing::info!("the log is being written again");
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,105 @@
+//! `tollhouse audit show`.
+
+use std::process::ExitCode;
+use std::time::Duration;
+
+use miette::Result;
+
+use super::{Site, exit};
+use crate::audit::{Event, Filter, Reader, Search, Stored, Unread, timeline};
+use crate::cli::output;
+use crate::{store, text};
+
+const FOLLOW_EVERY: Duration = Duration::from_millis(250);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Print one object a line, with its content
+    #[arg(long)]
+    json: bool,
+    /// Read no content, and so leave no record of a reading
+    #[arg(long, conflicts_with = "text")]
+    no_content: bool,
+    /// Keep printing records as they are committed
+    #[arg(long, short)]
+    follow: bool,
+    #[command(flatten)]
+    filter: Filter,
+}
+
+struct Printer<'a> {
+    site: &'a Site,
+    args: &'a Args,
+    reader: Reader,
+    reading_recorded: bool,
+    damaged: bool,
+}
+
+pub async fn run(site: &Site, args: Args) -> Result<ExitCode> {
+    let reader = Reader::open(&site.state).await?;
+    let mut printer =
+        Printer { site, args: &args, reader, reading_recorded: false, damaged: false };
+    // Even a search that finds nothing tells its reader something about the content.
+    if args.filter.text.is_some() {
+        printer.record_reading().await?;
+    }
+    let mut cursor = printer.reader.end().await?;
+    let mut search = Search::new(args.filter.clone());
+    while !search.is_done() {
+        let found = search.step(&mut printer.reader).await;
+        printer.print(found.map(|found| found.filter(|stored| cursor.has_passed(stored)))).await?;
+    }
+    if !args.follow {
+        return Ok(exit(!printer.damaged));
+    }
+    loop {
+        let mut unread = Unread::new(&mut printer.reader, args.filter.clone(), cursor).await?;
+        while let Some(found) = unread.next(&mut printer.reader).await.transpose() {
+            printer.print(found.map(Some)).await?;
+        }
+        cursor = unread.into_cursor();
+        tokio::time::sleep(FOLLOW_EVERY).await;
+    }
+}
+
+impl Printer<'_> {
+    async fn record_reading(&mut self) -> Result<()> {
+        if !std::mem::replace(&mut self.reading_recorded, true) {
+            self.site.record_reading(&self.args.filter).await?;
+        }
+        Ok(())
+    }
+
+    /// One damaged record must not hide the rest from whoever is looking into it.
+    fn tolerate<T>(&mut self, read: store::Result<Option<T>>) -> Result<Option<T>> {
+        if let Err(error @ store::Error::Unreadable(_)) = &read {
+            eprintln!("{}", text::line(&error.to_string()));
+            self.damaged = true;
+            return Ok(None);
+        }
+        Ok(read?)
+    }
+
+    async fn print(&mut self, found: store::Result<Option<Stored>>) -> Result<()> {
+        let Some(stored) = self.tolerate(found)? else { return Ok(()) };
+        let mut content = None;
+        if stored.has_content() && !self.args.no_content {
+            self.record_reading().await?;
+            let read = self.reader.content(&stored).await;
+            content = self.tolerate(read)?;
+        }
+        if self.args.json {
+            return output::json(&stored.shown(content.as_ref()));
+        }
+        let record = &stored.record;
+        let routine = matches!(record.event, Event::Heartbeat { .. } | Event::Sealed);
+        if routine && self.args.filter.kind.is_none() {
+            return Ok(());
+        }
+        let (label, line) = timeline::headline(&stored, content.as_ref());
+        let actor = record.subject.as_ref().map_or("-", |subject| &subject.actor);
+        let (time, id) = (record.time, record.id.to_string());
+        output::print(text::line(&format!("{time:.3}  {id:21}  {actor}  {label:9}  {line}")));
+        Ok(())
+    }
+}

@@ -1,1 +1,0 @@
-//! Logs, records, content and rule snapshots.

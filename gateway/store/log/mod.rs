@@ -1,0 +1,63 @@
+//! Logs, records, content and rule snapshots.
+
+mod read;
+mod write;
+
+pub use read::*;
+pub use write::*;
+
+/// One log and its latest checkpoint.
+#[derive(Debug, Clone)]
+pub struct LogRow {
+    pub id: String,
+    pub size: i64,
+    pub checkpoint: String,
+    pub sealed: bool,
+}
+
+/// A record as stored. Text is read as bytes, so that damage to it can be named.
+#[derive(Debug, Clone)]
+pub struct Row {
+    pub log: String,
+    pub seq: i64,
+    pub time: i64,
+    pub actor: Option<Vec<u8>>,
+    pub leaf: Vec<u8>,
+    pub tag: Vec<u8>,
+    pub content: Option<Vec<u8>>,
+}
+
+/// A whole subtree of records that retention removed.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Gap {
+    pub seq: i64,
+    pub size: i64,
+    pub hash: Vec<u8>,
+    pub tag: Vec<u8>,
+}
+
+/// A key to one actor's content in the records from `since` until `expires`.
+#[derive(Debug, Clone)]
+pub struct DataKey {
+    pub id: i64,
+    /// Empty for records that are on no actor's timeline.
+    pub actor: String,
+    pub since: i64,
+    pub expires: i64,
+    pub wrapped: Vec<u8>,
+}
+
+pub struct Chunk {
+    pub data_key: i64,
+    pub number: i64,
+    pub data: Vec<u8>,
+}
+
+/// A record's place in time order: time, log and position.
+pub type Place = (i64, String, i64);
+
+impl Row {
+    pub fn place(&self) -> Place {
+        (self.time, self.log.clone(), self.seq)
+    }
+}

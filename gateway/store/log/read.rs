@@ -1,0 +1,191 @@
+//! Reading the log.
+
+use sqlx::pool::PoolConnection;
+use sqlx::{Any, AssertSqlSafe};
+
+use super::{DataKey, Gap, LogRow, Place, Row};
+use crate::store::{Connection, Dialect, Result, Store, Transaction};
+
+/// A connection to read from.
+pub struct Source {
+    link: Link,
+    dialect: Dialect,
+}
+
+enum Link {
+    Live(PoolConnection<Any>),
+    Still(Transaction),
+}
+
+/// What the database can narrow a search by. The caller checks each row exactly.
+#[derive(Debug, Default)]
+pub struct Narrowing {
+    pub actor: Option<String>,
+    pub until: Option<i64>,
+    /// A leaf must contain all the pieces of text in one of these lists.
+    pub any_of: Vec<Vec<String>>,
+}
+
+pub(super) type Columns = (String, i64, i64, Option<Vec<u8>>, Vec<u8>, Vec<u8>, Option<Vec<u8>>);
+
+/// A statement that reads the [`Columns`] of the records that `rest` chooses.
+pub(super) fn records_where(dialect: Dialect, rest: &str) -> AssertSqlSafe<String> {
+    let text = match dialect {
+        Dialect::Sqlite => "CAST(actor AS BLOB), CAST(leaf AS BLOB)",
+        Dialect::Postgres => "convert_to(actor, 'UTF8'), convert_to(leaf, 'UTF8')",
+    };
+    AssertSqlSafe(format!("SELECT log, seq, time, {text}, tag, content FROM records WHERE {rest}"))
+}
+
+pub(super) fn rows(all: Vec<Columns>) -> Vec<Row> {
+    let row = |(log, seq, time, actor, leaf, tag, content)| Row {
+        log,
+        seq,
+        time,
+        actor,
+        leaf,
+        tag,
+        content,
+    };
+    all.into_iter().map(row).collect()
+}
+
+pub(super) fn gaps(all: Vec<(i64, i64, Vec<u8>, Vec<u8>)>) -> Vec<Gap> {
+    all.into_iter().map(|(seq, size, hash, tag)| Gap { seq, size, hash, tag }).collect()
+}
+
+pub(super) fn data_key(
+    (id, actor, since, expires, wrapped): (i64, String, i64, i64, Vec<u8>),
+) -> DataKey {
+    DataKey { id, actor, since, expires, wrapped }
+}
+
+/// Wrapped signing keys by generation, oldest first.
+pub async fn signing_keys(db: &mut Connection) -> Result<Vec<(i64, Vec<u8>)>> {
+    let query = sqlx::query_as("SELECT generation, wrapped FROM signing_keys ORDER BY generation");
+    Ok(query.fetch_all(db).await?)
+}
+
+impl Source {
+    /// Each query sees the latest commits.
+    pub async fn live(store: &Store) -> Result<Self> {
+        Ok(Self { link: Link::Live(store.connection().await?), dialect: store.dialect })
+    }
+
+    /// Every query sees the store as the first one did, whatever gateways write meanwhile.
+    pub async fn still(store: &Store) -> Result<Self> {
+        let begin = match store.dialect {
+            Dialect::Sqlite => "BEGIN",
+            Dialect::Postgres => "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY",
+        };
+        Ok(Self { link: Link::Still(store.pool.begin_with(begin).await?), dialect: store.dialect })
+    }
+
+    pub fn db(&mut self) -> &mut Connection {
+        match &mut self.link {
+            Link::Live(connection) => connection,
+            Link::Still(transaction) => transaction,
+        }
+    }
+
+    /// Every log, oldest first.
+    pub async fn logs(&mut self) -> Result<Vec<LogRow>> {
+        self.logs_by("SELECT id, size, checkpoint, sealed FROM logs ORDER BY id").await
+    }
+
+    /// Logs that have grown since another log last recorded their checkpoint.
+    pub async fn unwitnessed(&mut self) -> Result<Vec<LogRow>> {
+        let query = "SELECT id, size, checkpoint, sealed FROM logs WHERE witnessed < size
+                     ORDER BY id LIMIT 1000";
+        self.logs_by(query).await
+    }
+
+    async fn logs_by(&mut self, query: &'static str) -> Result<Vec<LogRow>> {
+        let all: Vec<(String, i64, String, i64)> =
+            sqlx::query_as(query).fetch_all(self.db()).await?;
+        let log =
+            |(id, size, checkpoint, sealed)| LogRow { id, size, checkpoint, sealed: sealed != 0 };
+        Ok(all.into_iter().map(log).collect())
+    }
+
+    /// The names of logs that have records and no checkpoint.
+    pub async fn stray_logs(&mut self) -> Result<Vec<String>> {
+        // Steps from one name to the next in the index, rather than read every record.
+        let query = sqlx::query_scalar(
+            "WITH RECURSIVE names (name) AS (
+                 SELECT min(log) FROM records
+                 UNION ALL
+                 SELECT (SELECT min(log) FROM records WHERE log > name) FROM names
+                 WHERE name IS NOT NULL)
+             SELECT name FROM names WHERE name IS NOT NULL AND name NOT IN (SELECT id FROM logs)",
+        );
+        Ok(query.fetch_all(self.db()).await?)
+    }
+
+    /// Up to `most` of a log's records, from the position `from` on.
+    pub async fn run(&mut self, log: &str, from: i64, most: i64) -> Result<Vec<Row>> {
+        let query = records_where(self.dialect, "log = $1 AND seq >= $2 ORDER BY seq LIMIT $3");
+        let query = sqlx::query_as(query).bind(log).bind(from).bind(most);
+        Ok(rows(query.fetch_all(self.db()).await?))
+    }
+
+    /// The same for its gaps.
+    pub async fn gaps(&mut self, log: &str, from: i64, most: i64) -> Result<Vec<Gap>> {
+        let query = sqlx::query_as(
+            "SELECT seq, size, hash, tag FROM gaps WHERE log = $1 AND seq >= $2
+             ORDER BY seq LIMIT $3",
+        );
+        Ok(gaps(query.bind(log).bind(from).bind(most).fetch_all(self.db()).await?))
+    }
+
+    /// Up to `most` records in time order, after the place `after`.
+    pub async fn search(&mut self, by: &Narrowing, after: &Place, most: i64) -> Result<Vec<Row>> {
+        let find = if self.dialect == Dialect::Sqlite { "instr" } else { "strpos" };
+        let (mut texts, mut rest) = (Vec::new(), "(time, log, seq) > ($1, $2, $3)".to_owned());
+        let mut mark = |text| {
+            texts.push(text);
+            texts.len() + 5
+        };
+        if let Some(actor) = &by.actor {
+            rest += &format!(" AND actor = ${}", mark(actor));
+        }
+        let mut lists = Vec::new();
+        for pieces in &by.any_of {
+            let tests =
+                pieces.iter().map(|piece| format!(" AND {find}(leaf, ${}) > 0", mark(piece)));
+            lists.push(format!("1 = 1{}", tests.collect::<String>()));
+        }
+        if !lists.is_empty() {
+            rest += &format!(" AND ({})", lists.join(" OR "));
+        }
+        // PostgreSQL's text cannot hold NUL, and no record does.
+        if texts.iter().any(|text| text.contains('\0')) || after.1.contains('\0') {
+            return Ok(Vec::new());
+        }
+        rest += " AND time < $4 ORDER BY time, log, seq LIMIT $5";
+        let query = sqlx::query_as(records_where(self.dialect, &rest));
+        let query = query.bind(after.0).bind(&after.1).bind(after.2);
+        let query = query.bind(by.until.unwrap_or(i64::MAX)).bind(most);
+        let query = texts.into_iter().fold(query, |query, text| query.bind(text));
+        Ok(rows(query.fetch_all(self.db()).await?))
+    }
+
+    pub async fn data_key(&mut self, id: i64) -> Result<Option<DataKey>> {
+        let query = sqlx::query_as(
+            "SELECT id, actor, since, expires, wrapped FROM data_keys WHERE id = $1",
+        );
+        Ok(query.bind(id).fetch_optional(self.db()).await?.map(data_key))
+    }
+
+    pub async fn chunks(&mut self, key: i64, from: i64, count: i64) -> Result<Vec<(i64, Vec<u8>)>> {
+        let query = sqlx::query_as(
+            "SELECT number, data FROM chunks WHERE data_key = $1 AND number >= $2 AND number < $3",
+        );
+        Ok(query.bind(key).bind(from).bind(from + count).fetch_all(self.db()).await?)
+    }
+
+    pub async fn snapshot(&mut self, hash: &str) -> Result<Option<Vec<u8>>> {
+        let query = sqlx::query_scalar("SELECT files FROM snapshots WHERE hash = $1").bind(hash);
+        Ok(query.fetch_optional(self.db()).await?)
+    }
+}

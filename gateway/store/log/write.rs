@@ -1,0 +1,119 @@
+//! What a commit writes.
+
+use std::collections::HashMap;
+use std::sync::{Arc, LazyLock};
+
+use parking_lot::Mutex;
+use sqlx::any::AnyArguments;
+use sqlx::query::Query;
+use sqlx::{Any, AssertSqlSafe};
+
+use super::{Chunk, DataKey, LogRow, Row};
+use crate::store::{Connection, Dialect, Error, Result};
+
+pub(super) type Statement = Query<'static, Any, AnyArguments>;
+
+/// Each count of rows is a statement to prepare, and a connection caches 100 of those.
+const ROWS_AT_ONCE: usize = 32;
+
+/// Inserts many rows with few statements. `into` is a table with its list of columns.
+pub(super) async fn insert_all<T>(
+    db: &mut Connection,
+    dialect: Dialect,
+    into: &'static str,
+    rows: Vec<T>,
+    bind: impl Fn(Statement, T) -> Statement,
+) -> Result<()> {
+    let mut rows = rows.into_iter();
+    while rows.len() > 0 {
+        let count = rows.len().min(ROWS_AT_ONCE);
+        let statement = sqlx::query(AssertSqlSafe(insertion(dialect, into, count)));
+        rows.by_ref().take(count).fold(statement, &bind).execute(&mut *db).await?;
+    }
+    Ok(())
+}
+
+fn insertion(dialect: Dialect, into: &'static str, rows: usize) -> Arc<str> {
+    type Shape = (bool, &'static str, usize);
+    static MADE: LazyLock<Mutex<HashMap<Shape, Arc<str>>>> = LazyLock::new(Mutex::default);
+    // SQLite finds a numbered placeholder by a linear search, at every execution.
+    let numbered = dialect == Dialect::Postgres;
+    let make = || {
+        let columns = into.split(',').count();
+        let mark = |n: usize| if numbered { format!("${}", n + 1) } else { "?".into() };
+        let row = |row| Vec::from_iter((row * columns..(row + 1) * columns).map(mark)).join(", ");
+        let values = Vec::from_iter((0..rows).map(row)).join("), (");
+        format!("INSERT INTO {into} VALUES ({values})").into()
+    };
+    MADE.lock().entry((numbered, into, rows)).or_insert_with(make).clone()
+}
+
+/// Moves a log on from the size `from`, and returns its epoch. The log's row stays locked, so an
+/// erasure comes wholly before this transaction or wholly after it.
+pub async fn advance(db: &mut Connection, from: i64, to: &LogRow) -> Result<i64> {
+    let query = sqlx::query_scalar(match from {
+        0 => {
+            "INSERT INTO logs (size, checkpoint, sealed, id, witnessed, epoch)
+             VALUES ($1, $2, $3, $4, $5, 0) RETURNING epoch"
+        }
+        _ => {
+            "UPDATE logs SET size = $1, checkpoint = $2, sealed = $3
+             WHERE id = $4 AND size = $5 RETURNING epoch"
+        }
+    });
+    let query = query.bind(to.size).bind(&to.checkpoint).bind(i64::from(to.sealed)).bind(&to.id);
+    let epoch = query.bind(from).fetch_all(db).await?.pop();
+    epoch.ok_or_else(|| Error::Unreadable(format!("log {} is not as it was left", to.id)))
+}
+
+pub async fn insert_records(db: &mut Connection, dialect: Dialect, rows: Vec<Row>) -> Result<()> {
+    let into = "records (log, seq, time, actor, leaf, tag, content)";
+    // The writer made these from text, and erasure checks a row before it writes it back.
+    let text = |bytes| String::from_utf8(bytes).unwrap_or_default();
+    insert_all(db, dialect, into, rows, |query, row| {
+        let query = query.bind(row.log).bind(row.seq).bind(row.time).bind(row.actor.map(text));
+        query.bind(text(row.leaf)).bind(row.tag).bind(row.content)
+    })
+    .await
+}
+
+pub async fn insert_keys(db: &mut Connection, dialect: Dialect, keys: Vec<DataKey>) -> Result<()> {
+    let into = "data_keys (id, actor, since, expires, wrapped)";
+    insert_all(db, dialect, into, keys, |query, key| {
+        query.bind(key.id).bind(key.actor).bind(key.since).bind(key.expires).bind(key.wrapped)
+    })
+    .await
+}
+
+pub async fn insert_chunks(db: &mut Connection, dialect: Dialect, all: Vec<Chunk>) -> Result<()> {
+    insert_all(db, dialect, "chunks (data_key, number, data)", all, |query, chunk| {
+        query.bind(chunk.data_key).bind(chunk.number).bind(chunk.data)
+    })
+    .await
+}
+
+pub async fn insert_snapshot(db: &mut Connection, hash: &str, files: Vec<u8>) -> Result<()> {
+    let query = "INSERT INTO snapshots (hash, files) VALUES ($1, $2) ON CONFLICT (hash) DO NOTHING";
+    sqlx::query(query).bind(hash).bind(files).execute(db).await?;
+    Ok(())
+}
+
+/// Of two processes that add the same generation, the first wins.
+pub async fn insert_signing_key(db: &mut Connection, generation: i64, key: Vec<u8>) -> Result<()> {
+    let query = "INSERT INTO signing_keys (generation, wrapped) VALUES ($1, $2)
+                 ON CONFLICT (generation) DO NOTHING";
+    sqlx::query(query).bind(generation).bind(key).execute(db).await?;
+    Ok(())
+}
+
+/// Makes every writer drop the keys that it holds, and wait for this transaction.
+pub async fn next_epoch(db: &mut Connection) -> Result<()> {
+    sqlx::query("UPDATE logs SET epoch = epoch + 1 WHERE sealed = 0").execute(db).await?;
+    Ok(())
+}
+
+pub async fn mark_witnessed(db: &mut Connection, log: &str, size: i64) -> Result<()> {
+    let query = sqlx::query("UPDATE logs SET witnessed = $1 WHERE id = $2 AND witnessed < $1");
+    query.bind(size).bind(log).execute(db).await?;
+    Ok(())
+}
