@@ -1,0 +1,84 @@
+//! Accepts agents' connections.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::FutureExt;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::net::TcpListener;
+use tokio::time::timeout;
+use tokio_rustls::TlsAcceptor;
+
+use super::connection::{Link, farewell};
+use super::doors::Doors;
+use super::wire::{Io, Wire};
+use crate::call::Door;
+use crate::identity::Actor;
+
+impl Doors {
+    pub(super) async fn listen(self: Arc<Self>, listener: TcpListener, tls: Option<TlsAcceptor>) {
+        // The usual allowance of 1,024 open files is far below `limits.connections`.
+        let files = getrlimit(Resource::Nofile);
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
+        let gateway = &self.gateway;
+        while let Some(accepted) = gateway.stopping.run_until_cancelled(listener.accept()).await {
+            match accepted {
+                Ok((stream, _)) => {
+                    let _ = stream.set_nodelay(true);
+                    gateway.tasks.spawn(self.clone().attend(Wire::new(stream), tls.clone(), None));
+                }
+                Err(error) => {
+                    tracing::warn!("cannot accept a connection: {error}");
+                    tokio::time::sleep(Duration::from_millis(100)).await;
+                }
+            }
+        }
+    }
+
+    /// Serves a connection to its end. With `actor`, its requests need no token.
+    pub async fn serve(self: Arc<Self>, stream: impl Io, actor: Option<Arc<Actor>>) {
+        self.attend(Wire::new(stream), None, actor).await;
+    }
+
+    async fn attend(
+        self: Arc<Self>,
+        mut wire: Wire,
+        tls: Option<TlsAcceptor>,
+        actor: Option<Arc<Actor>>,
+    ) {
+        let gateway = &self.gateway;
+        let seat = self.seats.take().map(Arc::new);
+        if let Some(tls) = tls {
+            let handshake = Box::pin(timeout(gateway.config.limits.tls.0, tls.accept(wire)));
+            let unwanted = async {
+                match &seat {
+                    Ok(seat) => seat.evicted().await,
+                    Err(refusal) => refusal.clone(),
+                }
+            };
+            wire = tokio::select! {
+                secured = handshake => match secured {
+                    Ok(Ok(secured)) => Wire::new(secured),
+                    _ => return,
+                },
+                refusal = unwanted => return drop(gateway.refuse(Door::Proxy, None, None, refusal).await),
+                () = gateway.stopping.cancelled() => return,
+            };
+        }
+        let refusal = match seat {
+            Ok(seat) => {
+                let link = Link { seat: seat.clone(), actor, tunnel: None };
+                tokio::select! {
+                    biased;
+                    () = self.converse(wire.clone(), link) => return,
+                    refusal = seat.evicted() => refusal,
+                }
+            }
+            Err(refusal) => refusal,
+        };
+        // It has no seat, so it may not linger.
+        wire.receive().now_or_never();
+        farewell(&wire, &gateway.refuse(Door::Proxy, None, None, refusal).await);
+        wire.send().now_or_never();
+    }
+}
