@@ -67,6 +67,13 @@ impl Freezes {
         self.0.borrow().check(actor)
     }
 
+    pub fn scopes(&self) -> Vec<Scope> {
+        match &*self.0.borrow() {
+            Known::Frozen(scopes) => scopes.iter().cloned().collect(),
+            Known::Lost => Vec::new(),
+        }
+    }
+
     /// Whether the store answers.
     pub fn is_current(&self) -> bool {
         *self.0.borrow() != Known::Lost

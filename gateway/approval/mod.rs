@@ -3,6 +3,9 @@
 mod digest;
 mod freeze;
 mod hold;
+pub mod legible;
+pub mod people;
+pub mod raw;
 mod submit;
 mod upkeep;
 mod view;

@@ -1,5 +1,6 @@
 //! A hold as the terminal, the JSON API and webhooks give it.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use jiff::Timestamp;
@@ -79,9 +80,19 @@ impl View {
         let needed: u32 = self.needs.iter().map(|need| need.quorum).sum();
         format!("{cast} of {needed}")
     }
+
+    pub fn groups(&self) -> String {
+        let groups: BTreeSet<_> = self.needs.iter().map(|need| need.group.as_str()).collect();
+        Vec::from_iter(groups).join(", ")
+    }
 }
 
 impl Tally {
+    /// Whether each of the first few votes that it needs is cast.
+    pub fn seats(&self) -> Vec<bool> {
+        (0..self.quorum.min(5) as usize).map(|seat| seat < self.approvers.len()).collect()
+    }
+
     pub fn counted(&self) -> usize {
         self.approvers.len().min(self.quorum as usize)
     }

@@ -71,7 +71,7 @@ impl Voter {
         }
         let own: Vec<_> = hold.needs.iter().filter(|n| self.groups.contains(&n.group)).collect();
         if own.is_empty() {
-            return Err(outsider(hold));
+            return Err(VoteError::outsider(hold));
         }
         Ok(own)
     }
@@ -87,9 +87,11 @@ impl Voter {
     }
 }
 
-fn outsider(hold: &Hold) -> VoteError {
+impl VoteError {
+pub fn outsider(hold: &Hold) -> Self {
     let groups: std::collections::BTreeSet<_> = hold.needs.iter().map(|n| &*n.group).collect();
-    VoteError::Outsider(Vec::from_iter(groups).join(" or "))
+    Self::Outsider(Vec::from_iter(groups).join(" or "))
+}
 }
 
 impl Holds {

@@ -1,15 +1,34 @@
 //! The web console and its JSON API, for people.
 
+mod assets;
+mod audit;
+mod config;
+mod exhibit;
+mod guard;
+mod hold;
+mod listener;
+mod page;
+mod queue;
+mod session;
+mod show;
+mod sign_in;
+
+use std::net::SocketAddr;
 use std::sync::Arc;
 
-use serde::Deserialize;
+use axum::extract::DefaultBodyLimit;
+use axum::serve::ListenerExt;
+use axum::{Router, middleware};
+use miette::IntoDiagnostic;
 
+use crate::approval::people::People;
 use crate::pipeline::Gateway;
+pub use config::Config;
+use page::Problem;
+pub use sign_in::welcome_url;
 
-/// `[console]`.
-#[derive(Debug, Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Config {}
+/// Room for a long reason, or for a page of holds rejected at once.
+const LARGEST_FORM: usize = 64 << 10;
 
 pub struct Console {
     /// Where people reach the console.
@@ -18,13 +37,57 @@ pub struct Console {
     pub first_link: Option<String>,
 }
 
+/// What every page can reach.
+type App = Arc<Shared>;
+
+struct Shared {
+    gateway: Arc<Gateway>,
+    people: People,
+    url: String,
+    throttle: sign_in::Throttle,
+}
+
 /// Starts serving people and sending notifications, until `gateway.stopping` is cancelled.
 /// `open` holds the routes that need no sign-in: `/healthz`, `/readyz` and `/metrics`.
 pub async fn start(
     listener: tokio::net::TcpListener,
-    _gateway: Arc<Gateway>,
-    open: axum::Router,
+    gateway: Arc<Gateway>,
+    open: Router,
 ) -> miette::Result<Console> {
-    tokio::spawn(axum::serve(listener, open).into_future());
-    Ok(Console { url: String::new(), first_link: None })
+    let address = listener.local_addr().into_diagnostic()?;
+    let url = gateway.config.console.url(address);
+    if !address.ip().is_loopback() && !url.starts_with("https:") {
+        tracing::warn!("the console takes passwords without TLS; set console.tls or console.url");
+    }
+    let listener = listener::Listener::new(listener, &gateway.config)?;
+    let people = People::new(&gateway.state, &gateway.log);
+    let first_link = people.first_link().await?.map(|link| welcome_url(&url, &link));
+    let app = Arc::new(Shared { gateway, people, url: url.clone(), throttle: Default::default() });
+    let service = routes(app).merge(open).into_make_service_with_connect_info::<SocketAddr>();
+    // axum gives the peer's address only for its own listeners, of which a tapped one is one.
+    tokio::spawn(axum::serve(listener.tap_io(|_| ()), service).into_future());
+    Ok(Console { url, first_link })
+}
+
+fn routes(app: App) -> Router {
+    Router::new()
+        .merge(assets::routes())
+        .merge(audit::routes())
+        .merge(hold::routes())
+        .merge(queue::routes())
+        .merge(sign_in::routes())
+        .fallback(async || Problem::not_found("There is no page at this address."))
+        .layer(DefaultBodyLimit::max(LARGEST_FORM))
+        .layer(middleware::from_fn_with_state(app.clone(), guard::guard))
+        .with_state(app)
+}
+
+impl Shared {
+    fn is_https(&self) -> bool {
+        self.url.starts_with("https:")
+    }
+
+    fn store(&self) -> &crate::store::Store {
+        &self.gateway.state.store
+    }
 }

@@ -1,5 +1,7 @@
 //! Holds. Each change is one conditional update, on the database's clock.
 
+pub mod queue;
+
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -22,6 +24,8 @@ macro_rules! yielding_holds {
         )
     };
 }
+
+use yielding_holds;
 
 pub struct New<'a> {
     pub id: &'a str,
@@ -156,7 +160,10 @@ pub async fn update(
         "UPDATE holds
          SET state = $1, needs = $2, votes = $3, reason = $4, result_record = $5,
              owner = coalesce($6, owner), changed = (SELECT now FROM clock),
-             expires = coalesce((SELECT now FROM clock) + $7, expires)
+             expires = coalesce((SELECT now FROM clock) + $7, expires),
+             decision = CASE WHEN state = 'pending' AND $1 <> 'pending' THEN $1 ELSE decision END,
+             decided = CASE WHEN state = 'pending' AND $1 <> 'pending'
+                            THEN (SELECT now FROM clock) ELSE decided END
          WHERE id = $8 AND state = $9 AND expires > (SELECT now FROM clock)
          RETURNING"
     ))

@@ -13,6 +13,9 @@ CREATE TABLE holds (
     created BIGINT NOT NULL,
     changed BIGINT NOT NULL,
     expires BIGINT NOT NULL,
+    -- What people decided and when, which outlasts the state.
+    decision TEXT,
+    decided BIGINT,
     call_record TEXT NOT NULL,
     summary_record TEXT NOT NULL,
     result_record TEXT

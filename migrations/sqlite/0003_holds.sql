@@ -13,6 +13,9 @@ CREATE TABLE holds (
     created INTEGER NOT NULL,
     changed INTEGER NOT NULL,
     expires INTEGER NOT NULL,
+    -- What people decided and when, which outlasts the state.
+    decision TEXT,
+    decided INTEGER,
     call_record TEXT NOT NULL,
     summary_record TEXT NOT NULL,
     result_record TEXT

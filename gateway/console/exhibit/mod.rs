@@ -1,0 +1,203 @@
+//! A call laid out for its kind. The layout only arranges: it drops nothing without saying so.
+
+mod edit;
+mod fields;
+
+use std::collections::BTreeSet;
+
+use askama::Template;
+use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
+use serde_json::value::RawValue;
+use similar::ChangeTag;
+
+use super::show;
+use crate::approval::legible::{self, Glyph};
+use crate::approval::raw;
+use crate::call::{Call, HttpCall, McpAction, McpCall, git};
+use crate::text;
+use edit::Edit;
+use fields::{Field, Fields};
+
+/// In characters, for one value and for all of them.
+const LONGEST_VALUE: usize = 20_000;
+const LONGEST_VALUES: usize = 200_000;
+const MOST_REFS: usize = 500;
+
+const RECIPIENTS: [&str; 8] =
+    ["to", "cc", "bcc", "recipient", "recipients", "channel", "channel_id", "personalizations"];
+const WORDS: [&str; 6] = ["subject", "body", "text", "message", "content", "html"];
+
+#[derive(Default, Template)]
+#[template(path = "exhibit.html")]
+pub struct Exhibit {
+    verb: String,
+    /// The host or the server, which stands out.
+    place: String,
+    rest: String,
+    warnings: Vec<String>,
+    refs: Vec<git::Update>,
+    sections: Vec<Section>,
+    edits: Vec<Edit>,
+    headers: Vec<Field>,
+    /// What the page says about parts that it cannot show in full.
+    cuts: BTreeSet<String>,
+}
+
+struct Section {
+    title: &'static str,
+    fields: Vec<Field>,
+}
+
+impl Exhibit {
+    pub fn of(call: &Call) -> Self {
+        let mut exhibit = Self { place: call.resource().into(), ..Self::default() };
+        match call {
+            Call::Http(http) => exhibit.http(http),
+            Call::Mcp(mcp) => exhibit.mcp(mcp),
+            Call::Tunnel(tunnel) => {
+                (exhibit.verb, exhibit.rest) = ("TUNNEL".into(), format!(":{}", tunnel.port));
+                exhibit.warn("The gateway cannot see what passes through a tunnel.");
+            }
+        }
+        exhibit.shorten();
+        exhibit.warn_of_disguises();
+        exhibit
+    }
+
+    fn http(&mut self, call: &HttpCall) {
+        self.verb = if call.websocket { "WEBSOCKET".into() } else { call.method.to_string() };
+        self.place = format!("{}://{}", call.scheme.as_str(), call.authority());
+        self.rest = call.path.raw().into();
+        if call.host.as_str().split('.').any(|label| label.starts_with("xn--")) {
+            self.warn("The host is an international name, which may imitate another.");
+        }
+        self.warn_of_secrets(&call.findings);
+        if let Some(query) = &call.query {
+            self.section("Query", Fields::of_form(query.as_bytes()));
+        }
+        let mut headers = Fields::default();
+        for (name, value) in &call.headers {
+            headers.text(name.to_string(), raw::escaped(value.as_bytes()).into());
+        }
+        self.headers = headers.list;
+        match git::read(call) {
+            Ok(Some(git)) if !git.commands.updates.is_empty() => self.push(git.commands),
+            _ if call.body.bytes().is_empty() => {}
+            _ => self.body(call),
+        }
+    }
+
+    fn push(&mut self, commands: git::Commands) {
+        let (mut refs, mut options) = (commands.updates, Fields::default());
+        // Deletions lead, so that no flood of other refs hides one.
+        refs.sort_by_key(|update| !update.deletes());
+        self.leave_out(refs.len().saturating_sub(MOST_REFS), "refs");
+        refs.truncate(MOST_REFS);
+        self.refs = refs;
+        commands.options.into_iter().for_each(|option| options.text("option".into(), option));
+        self.section("Push options", options);
+    }
+
+    fn body(&mut self, call: &HttpCall) {
+        let body = match raw::decoded(call) {
+            Ok(body) => body,
+            Err(why) => return self.warn(format!("The body cannot be shown: {why}.")),
+        };
+        let kind = call.headers.get(CONTENT_TYPE).and_then(|kind| kind.to_str().ok());
+        let kind = kind.and_then(|kind| kind.parse::<mime::Mime>().ok());
+        let is_form = kind.is_some_and(|k| k.essence_str() == "application/x-www-form-urlencoded");
+        let mut whole = Fields::default();
+        match (serde_json::from_slice::<&RawValue>(&body), str::from_utf8(&body)) {
+            (Ok(json), _) if !is_form => return self.arguments(Fields::of_json(json)),
+            (Err(_), _) if is_form => return self.arguments(Fields::of_form(&body)),
+            (_, Ok(text)) => whole.text(String::new(), text.into()),
+            (_, Err(_)) => {
+                let size = bytesize::ByteSize::b(body.len() as u64);
+                self.warn(format!("The body is {size} of binary data, shown with escapes."));
+                whole.text(String::new(), raw::escaped(&body).into());
+            }
+        }
+        let is_coded = call.headers.contains_key(CONTENT_ENCODING);
+        self.section(if is_coded { "Body, decoded" } else { "Body" }, whole);
+    }
+
+    fn mcp(&mut self, call: &McpCall) {
+        self.warn_of_secrets(&call.findings);
+        let mut params = Fields::of_json(&call.params);
+        let (McpAction::Tool { name }, Some(arguments)) = (&call.action, call.arguments()) else {
+            (self.verb, self.rest) = ("MCP".into(), format!(" {}", call.method));
+            return self.arguments(params);
+        };
+        (self.verb, self.rest) = ("TOOL".into(), format!("/{name}"));
+        self.arguments(Fields::of_json(arguments));
+        let is_shown = |name: &str| ["name", "arguments"].contains(&name);
+        params.list.retain(|f| !f.name().split(['.', '[']).next().is_some_and(is_shown));
+        self.section("Sent with the arguments", params);
+    }
+
+    fn arguments(&mut self, mut fields: Fields) {
+        let has = |names: &[&str]| fields.list.iter().any(|f| names.contains(&f.root().as_str()));
+        if has(&RECIPIENTS) && has(&WORDS) {
+            for (title, names) in [("Recipients", &RECIPIENTS[..]), ("Message", &WORDS)] {
+                let taken = fields.list.extract_if(.., |f| names.contains(&f.root().as_str()));
+                self.sections.push(Section { title, fields: taken.collect() });
+            }
+        }
+        self.edits = edit::take(&mut fields.list);
+        self.section("Arguments", fields);
+    }
+
+    fn section(&mut self, title: &'static str, fields: Fields) {
+        self.leave_out(fields.left_out, "fields");
+        if !fields.list.is_empty() {
+            self.sections.push(Section { title, fields: fields.list });
+        }
+    }
+
+    fn leave_out(&mut self, count: usize, what: &str) {
+        if count > 0 {
+            self.cuts.insert(format!("{} more {what} are not shown.", show::count(count)));
+        }
+    }
+
+    fn shorten(&mut self) {
+        let mut room = LONGEST_VALUES;
+        for field in self.sections.iter_mut().flat_map(|section| &mut section.fields) {
+            for part in [&mut field.key, &mut field.value] {
+                let most = room.clamp(200, LONGEST_VALUE);
+                if let std::borrow::Cow::Owned(short) = text::shorten(part, most) {
+                    *part = short;
+                    self.cuts.insert("Long values are cut where marked.".into());
+                }
+                room = room.saturating_sub(part.chars().count());
+            }
+        }
+    }
+
+    fn warn(&mut self, warning: impl Into<String>) {
+        self.warnings.push(warning.into());
+    }
+
+    fn warn_of_secrets(&mut self, findings: &BTreeSet<String>) {
+        if !findings.is_empty() {
+            let kinds = Vec::from_iter(findings.iter().map(String::as_str)).join(", ");
+            self.warn(format!("The request seems to carry a secret: {kinds}."));
+        }
+    }
+
+    fn warn_of_disguises(&mut self) {
+        let fields = self.sections.iter().flat_map(|section| &section.fields).chain(&self.headers);
+        let texts = fields
+            .flat_map(|field| [&field.parent, &field.key, &field.value])
+            .chain(self.edits.iter().flat_map(|edit| &edit.lines).map(|(_, line)| line))
+            .chain(self.refs.iter().map(|update| &update.name))
+            .chain([&self.rest]);
+        let is_disguise = |glyph| match glyph {
+            Glyph::Plain(_) | Glyph::Hidden('\n' | '\r' | '\t') => false,
+            Glyph::Hidden(_) | Glyph::Lookalike(_) => true,
+        };
+        if texts.flat_map(|text| legible::glyphs(text)).any(is_disguise) {
+            self.warn("This call has invisible or look-alike characters. Each is marked below.");
+        }
+    }
+}

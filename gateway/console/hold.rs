@@ -1,0 +1,189 @@
+//! A hold's page, and the votes cast on it.
+
+use askama::Template;
+use axum::extract::{Path, State};
+use axum::http::header::{CONTENT_DISPOSITION, CONTENT_TYPE};
+use axum::response::{IntoResponse, Redirect};
+use axum::routing::{get, post};
+use axum::{Form, Router};
+use jiff::Timestamp;
+use serde::Deserialize;
+
+use super::exhibit::Exhibit;
+use super::page::{Frame, Page, Problem, render};
+use super::session::Signed;
+use super::{App, show};
+use crate::approval::people::{Person, Role};
+use crate::approval::{Ballot, Choice, Detail, Hold, HoldState, View, VoteError, raw};
+use crate::audit::{Entry, Event};
+use crate::policy::Need;
+use crate::text;
+
+/// The characters of a raw request that its page shows.
+const LONGEST_RAW: usize = 200_000;
+
+pub fn routes() -> Router<App> {
+    Router::new()
+        .route("/holds/{id}", get(page))
+        .route("/holds/{id}/version", get(version))
+        .route("/holds/{id}/raw", get(raw_page))
+        .route("/holds/{id}/download", get(download))
+        .route("/holds/{id}/approve", post(approve))
+        .route("/holds/{id}/reject", post(reject))
+}
+
+#[derive(Template)]
+#[template(path = "hold.html")]
+struct HoldPage {
+    frame: Frame,
+    view: View,
+    version: String,
+    ran_before: Option<Timestamp>,
+    exhibit: Option<Exhibit>,
+    /// Why this person cannot approve.
+    bar: Option<String>,
+    may_reject: bool,
+    may_freeze: bool,
+    is_auditor: bool,
+}
+
+#[derive(Template)]
+#[template(path = "raw.html")]
+struct RawPage<'a> {
+    frame: Frame,
+    id: &'a str,
+    text: &'a str,
+}
+
+/// A vote names the digest that was on the screen.
+#[derive(Deserialize)]
+pub struct Cast {
+    pub digest: String,
+    pub reason: Option<String>,
+}
+
+/// Whether one of these rules asks for this person's vote.
+pub fn is_asked(person: &Person, needs: &[Need]) -> bool {
+    needs.iter().any(|need| person.votes_in(&need.group))
+}
+
+async fn visible(app: &App, person: &Person, id: &str) -> Result<Hold, Problem> {
+    let hold = app.gateway.holds.get(id).await?.ok_or(VoteError::NoSuchHold)?;
+    if is_asked(person, &hold.needs) || person.has(Role::Auditor) {
+        return Ok(hold);
+    }
+    Err(VoteError::outsider(&hold).into())
+}
+
+/// A hold with its call. Anyone but its approvers reads it as an auditor, which is recorded.
+pub async fn read(app: &App, person: &Person, id: &str) -> Result<(Hold, Detail), Problem> {
+    let hold = visible(app, person, id).await?;
+    if !is_asked(person, &hold.needs) {
+        let (by, target) = (Some(person.name.clone()), Some(hold.id.clone()));
+        let event = Event::Admin { action: "read_hold".into(), by, target };
+        app.gateway.log.append(Entry::new(Some(hold.subject.clone()), event)).await?;
+    }
+    let detail = hold.detail(&app.gateway.state).await?;
+    Ok((hold, detail))
+}
+
+pub async fn vote(
+    app: &App,
+    person: &Person,
+    id: &str,
+    digest: &str,
+    choice: Choice,
+) -> Result<Hold, Problem> {
+    let ballot = Ballot { hold: id, digest: Some(digest), voter: &person.voter(), choice };
+    Ok(app.gateway.holds.vote(ballot).await?)
+}
+
+fn version_of(hold: &Hold) -> String {
+    format!("{}-{}", hold.state.as_str(), hold.changed.as_millisecond())
+}
+
+async fn page(State(app): State<App>, who: Signed, Path(id): Path<String>) -> Page {
+    let (hold, Detail { view, ran_before, call }) = read(&app, &who.person, &id).await?;
+    let voter = who.person.voter();
+    let bar = match voter.may_approve(&hold) {
+        Err(VoteError::AlreadyVoted) => Some("You have approved. It needs another vote.".into()),
+        Err(error) => Some(show::sentence(&error)),
+        Ok(_) => call.is_none().then(|| "The call was erased, so it cannot run.".into()),
+    };
+    let exhibit = tokio::task::spawn_blocking(move || call.as_deref().map(Exhibit::of)).await;
+    render(&HoldPage {
+        frame: who.frame(format!("Hold {}", hold.id)),
+        version: version_of(&hold),
+        exhibit: exhibit.map_err(miette::Report::from_err)?,
+        may_reject: voter.standing(&hold).is_ok(),
+        may_freeze: who.person.has(Role::Approver) || who.person.has(Role::Admin),
+        is_auditor: who.person.has(Role::Auditor),
+        view,
+        ran_before,
+        bar,
+    })
+}
+
+/// Lets an open page notice other people's votes.
+async fn version(State(app): State<App>, who: Signed, Path(id): Path<String>) -> Page {
+    Ok(version_of(&visible(&app, &who.person, &id).await?).into_response())
+}
+
+async fn raw_text(app: &App, person: &Person, id: &str) -> Result<String, Problem> {
+    let call = read(app, person, id).await?.1.call;
+    let call = call.ok_or_else(|| Problem::not_found("This hold's call was erased."))?;
+    let text = tokio::task::spawn_blocking(move || raw::text(&call)).await;
+    Ok(text.map_err(miette::Report::from_err)?)
+}
+
+async fn raw_page(State(app): State<App>, who: Signed, Path(id): Path<String>) -> Page {
+    let whole = raw_text(&app, &who.person, &id).await?;
+    let text = &text::shorten(&whole, LONGEST_RAW);
+    render(&RawPage { frame: who.frame("Raw request"), id: &id, text })
+}
+
+/// Hidden characters are spelt out here too, since the file may be printed in a terminal.
+async fn download(State(app): State<App>, who: Signed, Path(id): Path<String>) -> Page {
+    let text = text::block(&raw_text(&app, &who.person, &id).await?).into_owned();
+    let file = format!("attachment; filename=\"{}.txt\"", show::in_url(&id));
+    let headers = [(CONTENT_TYPE, "text/plain; charset=utf-8".into()), (CONTENT_DISPOSITION, file)];
+    Ok((headers, text).into_response())
+}
+
+async fn approve(
+    State(app): State<App>,
+    who: Signed,
+    Path(id): Path<String>,
+    Form(cast): Form<Cast>,
+) -> Page {
+    let hold = vote(&app, &who.person, &id, &cast.digest, Choice::Approve).await?;
+    Ok(Redirect::to(&format!("/holds/{}", hold.id)).into_response())
+}
+
+async fn reject(
+    State(app): State<App>,
+    who: Signed,
+    Path(id): Path<String>,
+    Form(Cast { digest, reason }): Form<Cast>,
+) -> Page {
+    let hold = vote(&app, &who.person, &id, &digest, Choice::Reject { reason }).await?;
+    Ok(Redirect::to(&format!("/holds/{}", hold.id)).into_response())
+}
+
+impl HoldPage {
+    /// The state's tone, its name, and what it means for the call.
+    fn standing(&self) -> (&'static str, &'static str, &'static str) {
+        match self.view.state {
+            HoldState::Pending => ("hold", "Waiting", "Nothing has been sent."),
+            HoldState::Approved => ("allow", "Approved", "It runs once, when the agent next asks."),
+            HoldState::Running => ("allow", "Running", "It was approved and is being sent."),
+            HoldState::Done if self.view.reason.is_some() => ("hold", "Not sent", "It was approved."),
+            HoldState::Done => ("allow", "Done", "It was approved and ran once."),
+            HoldState::Rejected => ("deny", "Rejected", "Nothing was sent."),
+            HoldState::Expired => ("", "Expired", "Nothing was sent."),
+            HoldState::Unknown => {
+                ("deny", "Outcome unknown", "It was sent and no answer came. Check the upstream.")
+            }
+        }
+    }
+}

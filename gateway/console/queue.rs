@@ -1,0 +1,224 @@
+//! The queue of pending holds.
+
+use std::collections::BTreeSet;
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use askama::Template;
+use axum::extract::{Query, State};
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Redirect};
+use axum::routing::{get, post};
+use axum::{Form, Router};
+use futures::{StreamExt, TryStreamExt, stream};
+use serde::Deserialize;
+
+use super::page::{Frame, Page, Problem, render};
+use super::session::Signed;
+use super::{App, hold, show};
+use crate::approval::people::{Person, Role};
+use crate::approval::{Ballot, Choice, Hold, View, VoteError};
+use crate::store::holds::queue::{self, Kind};
+
+const PAGE: usize = 50;
+
+pub fn routes() -> Router<App> {
+    Router::new()
+        .route("/", get(page))
+        .route("/queue/rows", get(rows))
+        .route("/queue/reject", post(reject))
+}
+
+/// An empty value filters nothing.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Filter {
+    agent: String,
+    actor: String,
+    rule: String,
+    group: String,
+    after: String,
+}
+
+/// One page of the holds that a person may see.
+pub struct Listing {
+    holds: Vec<Hold>,
+    pub total: i64,
+    /// The `after` of the next page.
+    pub next: Option<String>,
+    /// How many wait for groups that this person is not in.
+    elsewhere: i64,
+    kinds: Vec<Kind>,
+}
+
+#[derive(Template)]
+#[template(path = "queue.html")]
+struct Queue<'a> {
+    frame: Frame,
+    filter: &'a Filter,
+    /// The label, parameter, chosen value and choices of each list.
+    choices: [(&'a str, &'a str, &'a str, BTreeSet<&'a str>); 3],
+    rows: Rows<'a>,
+    done: Done,
+    may_vote: bool,
+}
+
+#[derive(Template)]
+#[template(path = "queue_rows.html")]
+struct Rows<'a> {
+    filter: &'a Filter,
+    listing: &'a Listing,
+    rows: Vec<Row>,
+}
+
+struct Row {
+    view: View,
+    may_reject: bool,
+    /// Why this person cannot approve it.
+    bar: Option<&'static str>,
+}
+
+/// What rejecting many at once came to.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Done {
+    rejected: usize,
+    skipped: usize,
+}
+
+#[derive(Deserialize)]
+struct Seen {
+    version: Option<String>,
+}
+
+impl Filter {
+    fn is_set(&self) -> bool {
+        [&self.agent, &self.actor, &self.rule, &self.group].iter().any(|value| !value.is_empty())
+    }
+
+    fn admits(&self, kind: &Kind) -> bool {
+        let fits = |wanted: &str, value: &str| wanted.is_empty() || wanted == value;
+        fits(&self.agent, &kind.agent)
+            && kind.needs.iter().any(|n| fits(&self.rule, &n.rule) && fits(&self.group, &n.group))
+    }
+
+    /// The query string for the page that follows the hold `after`.
+    fn query(&self, after: &str) -> String {
+        let Self { agent, actor, rule, group, .. } = self;
+        let pairs = [("agent", &**agent), ("actor", actor), ("rule", rule), ("group", group)];
+        let pairs = pairs.into_iter().chain([("after", after)]).filter(|(_, v)| !v.is_empty());
+        form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish()
+    }
+}
+
+impl Listing {
+    pub async fn read(app: &App, person: &Person, filter: &Filter) -> Result<Self, Problem> {
+        fn given(value: &str) -> Option<&str> {
+            Some(value.trim()).filter(|value| !value.is_empty())
+        }
+        let (agent, actor, after) = (given(&filter.agent), given(&filter.actor), given(&filter.after));
+        let (kinds, hidden): (Vec<_>, Vec<_>) = queue::pending_kinds(app.store(), actor)
+            .await?
+            .into_iter()
+            .partition(|kind| person.has(Role::Auditor) || hold::is_asked(person, &kind.needs));
+        let wanted: Vec<_> = kinds.iter().filter(|kind| filter.admits(kind)).collect();
+        let page = queue::Page { kinds: &wanted, agent, actor, after, most: PAGE + 1 };
+        let mut holds = queue::pending(app.store(), page).await?;
+        let has_more = holds.len() > PAGE;
+        holds.truncate(PAGE);
+        Ok(Self {
+            total: wanted.iter().map(|kind| kind.count).sum(),
+            next: holds.last().filter(|_| has_more).map(|hold| hold.id.clone()),
+            elsewhere: hidden.iter().map(|kind| kind.count).sum(),
+            holds,
+            kinds,
+        })
+    }
+
+    pub async fn views(&self, app: &App) -> Result<Vec<View>, Problem> {
+        let views: Vec<_> = self.holds.iter().map(|hold| hold.view(&app.gateway.state)).collect();
+        // A few at a time, to leave connections for agents' calls.
+        Ok(stream::iter(views).buffered(3).try_collect().await?)
+    }
+
+    /// Changes whenever the rows would, and costs no reading of content.
+    fn version(&self) -> String {
+        let mut hasher = DefaultHasher::new();
+        (self.total, self.elsewhere).hash(&mut hasher);
+        self.holds.iter().for_each(|hold| (&hold.id, hold.changed).hash(&mut hasher));
+        format!("{:x}", hasher.finish())
+    }
+
+    async fn rows<'a>(
+        &'a self,
+        app: &App,
+        person: &Person,
+        filter: &'a Filter,
+    ) -> Result<Rows<'a>, Problem> {
+        let voter = person.voter();
+        let rows = self.holds.iter().zip(self.views(app).await?).map(|(hold, view)| {
+            let bar = voter.may_approve(hold).err().map(|error| match error {
+                VoteError::AlreadyVoted => "You approved",
+                VoteError::OwnAgent => "Acts for you",
+                _ => "Not your group",
+            });
+            Row { view, may_reject: voter.standing(hold).is_ok(), bar }
+        });
+        Ok(Rows { filter, listing: self, rows: rows.collect() })
+    }
+}
+
+async fn page(
+    State(app): State<App>,
+    who: Signed,
+    Query(filter): Query<Filter>,
+    Query(done): Query<Done>,
+) -> Page {
+    let listing = Listing::read(&app, &who.person, &filter).await?;
+    let needs = || listing.kinds.iter().flat_map(|kind| &kind.needs);
+    let mut choices = [
+        ("Agent", "agent", &*filter.agent, listing.kinds.iter().map(|k| &*k.agent).collect()),
+        ("Rule", "rule", &filter.rule, needs().map(|need| &*need.rule).collect()),
+        ("Group", "group", &filter.group, needs().map(|need| &*need.group).collect::<BTreeSet<_>>()),
+    ];
+    for (_, _, chosen, values) in &mut choices {
+        values.extend(Some(*chosen).filter(|chosen| !chosen.is_empty()));
+    }
+    let rows = listing.rows(&app, &who.person, &filter).await?;
+    let may_vote = who.person.has(Role::Approver);
+    render(&Queue { frame: who.frame("Queue"), filter: &filter, choices, rows, done, may_vote })
+}
+
+/// The script asks for this every second or two. Any replica can answer.
+async fn rows(
+    State(app): State<App>,
+    who: Signed,
+    Query(filter): Query<Filter>,
+    Query(seen): Query<Seen>,
+) -> Page {
+    let listing = Listing::read(&app, &who.person, &filter).await?;
+    if seen.version == Some(listing.version()) {
+        return Ok(StatusCode::NO_CONTENT.into_response());
+    }
+    render(&listing.rows(&app, &who.person, &filter).await?)
+}
+
+/// Each `hold` field is `<id>:<digest>`.
+async fn reject(State(app): State<App>, who: Signed, Form(form): Form<Vec<(String, String)>>) -> Page {
+    let values = |name| form.iter().filter(move |(key, _)| key == name).map(|(_, value)| value);
+    let chosen: Vec<_> = values("hold").filter_map(|hold| hold.split_once(':')).collect();
+    if chosen.is_empty() {
+        return Err(Problem::bad_request("Tick the holds to reject first."));
+    }
+    let (voter, mut done) = (who.person.voter(), Done::default());
+    for (hold, digest) in chosen {
+        let choice = Choice::Reject { reason: values("reason").next().cloned() };
+        let ballot = Ballot { hold, digest: Some(digest), voter: &voter, choice };
+        match app.gateway.holds.vote(ballot).await {
+            Ok(_) => done.rejected += 1,
+            Err(error @ (VoteError::Store(_) | VoteError::ReasonTooLong)) => return Err(error.into()),
+            Err(_) => done.skipped += 1,
+        }
+    }
+    let Done { rejected, skipped } = done;
+    Ok(Redirect::to(&format!("/?rejected={rejected}&skipped={skipped}")).into_response())
+}

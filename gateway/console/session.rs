@@ -1,0 +1,157 @@
+//! Who is asking. A handler that takes a [`Signed`] runs only for a person with that role.
+
+use std::marker::PhantomData;
+
+use axum::extract::FromRequestParts;
+use axum::http::header::AUTHORIZATION;
+use axum::http::request::Parts;
+use axum::http::{Method, StatusCode};
+use axum::response::{IntoResponse, Redirect, Response};
+use axum_extra::extract::CookieJar;
+use axum_extra::extract::cookie::{Cookie, SameSite};
+
+use super::page::{Frame, Problem, Tab};
+use super::{App, Shared, guard, show};
+use crate::approval::Scope;
+use crate::approval::people::{PassKind, Person, Role};
+
+pub const SESSION: &str = "tollhouse";
+
+const TABS: [(&str, &str, &[Role]); 5] = [
+    ("Queue", "/", Anyone::ROLES),
+    ("Overview", "/overview", Anyone::ROLES),
+    ("Audit", "/audit", Auditor::ROLES),
+    ("Freezes", "/freezes", Anyone::ROLES),
+    ("People", "/people", Admin::ROLES),
+];
+
+pub trait Requirement {
+    /// Any one of them will do.
+    const ROLES: &[Role];
+}
+
+pub struct Anyone;
+pub struct Auditor;
+pub struct Admin;
+
+impl Requirement for Anyone {
+    const ROLES: &[Role] = &Role::ALL;
+}
+
+impl Requirement for Auditor {
+    const ROLES: &[Role] = &[Role::Auditor];
+}
+
+impl Requirement for Admin {
+    const ROLES: &[Role] = &[Role::Admin];
+}
+
+/// A person with a session or, under `/api/`, with an API token.
+pub struct Signed<R = Anyone> {
+    pub person: Person,
+    app: App,
+    path: String,
+    role: PhantomData<fn() -> R>,
+}
+
+impl<R: Requirement> FromRequestParts<App> for Signed<R> {
+    type Rejection = Response;
+
+    async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self, Response> {
+        let person = match pass(parts, app) {
+            Some((kind, secret)) => app.people.holder(kind, &secret).await,
+            None => Ok(None),
+        };
+        let person = person.map_err(|error| Problem::from(error).into_response())?;
+        let person = person.ok_or_else(|| stranger(parts))?;
+        require(&person, R::ROLES).map_err(IntoResponse::into_response)?;
+        Ok(Self { person, app: app.clone(), path: parts.uri.path().into(), role: PhantomData })
+    }
+}
+
+impl<R> Signed<R> {
+    pub fn frame(&self, title: impl Into<String>) -> Frame {
+        let here = if self.path.starts_with("/holds/") { "/" } else { &self.path };
+        let tabs = TABS.iter().filter(|(.., roles)| require(&self.person, roles).is_ok());
+        let tabs = tabs.map(|&(label, path, _)| {
+            Tab { label, path, is_current: here == path || path != "/" && here.starts_with(path) }
+        });
+        let frozen = match &self.app.gateway.freezes.scopes()[..] {
+            [] => None,
+            scopes if scopes.contains(&Scope::Everything) => Some("Everything is frozen.".into()),
+            [scope] => Some(show::sentence(&format_args!("{scope} is frozen"))),
+            scopes => Some(format!("{} freezes are in force.", scopes.len())),
+        };
+        Frame {
+            title: title.into(),
+            name: self.person.name.clone(),
+            tabs: tabs.collect(),
+            frozen,
+            load_error: self.app.gateway.rules.load_error(),
+        }
+    }
+}
+
+pub fn require(person: &Person, any_of: &[Role]) -> Result<(), Problem> {
+    if any_of.iter().any(|role| person.has(*role)) {
+        return Ok(());
+    }
+    let roles: Vec<_> = any_of.iter().map(|role| role.as_str()).collect();
+    Err(Problem::forbidden(format!("This needs the {} role. Ask an admin.", roles.join(" or "))))
+}
+
+fn pass(parts: &Parts, app: &App) -> Option<(PassKind, String)> {
+    if guard::is_api(parts.uri.path()) {
+        let (scheme, token) = parts.headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+        return scheme.eq_ignore_ascii_case("bearer").then(|| (PassKind::Token, token.trim().into()));
+    }
+    let jar = CookieJar::from_headers(&parts.headers);
+    Some((PassKind::Session, jar.get(&app.cookie_name(SESSION))?.value().into()))
+}
+
+fn stranger(parts: &Parts) -> Response {
+    if guard::is_api(parts.uri.path()) {
+        let advice = "Send a live personal API token as `Authorization: Bearer`. \
+                      The console's Account page makes one.";
+        return Problem::new(StatusCode::UNAUTHORIZED, advice).into_response();
+    }
+    if parts.method != Method::GET {
+        let advice = "You are signed out, so nothing was done. Sign in and try again.";
+        return Problem::forbidden(advice).into_response();
+    }
+    match parts.uri.path_and_query().map(|target| target.as_str()) {
+        None | Some("/") => Redirect::to("/sign-in").into_response(),
+        Some(next) => Redirect::to(&format!("/sign-in?next={}", show::in_url(next))).into_response(),
+    }
+}
+
+impl Shared {
+    /// The prefix stops a sibling host from planting the cookie.
+    pub(super) fn cookie_name(&self, name: &str) -> String {
+        if self.is_https() { format!("__Host-{name}") } else { name.into() }
+    }
+
+    /// `Lax`, so that a link in a chat message opens signed in.
+    pub(super) fn cookie(&self, name: &str, value: String, lasts: std::time::Duration) -> CookieJar {
+        let cookie = Cookie::build((self.cookie_name(name), value))
+            .path("/")
+            .http_only(true)
+            .secure(self.is_https())
+            .same_site(SameSite::Lax)
+            .max_age(lasts.try_into().unwrap_or_default());
+        CookieJar::new().add(cookie)
+    }
+
+    pub(super) fn session_length(&self) -> std::time::Duration {
+        self.gateway.config.console.session.0
+    }
+
+    /// Sets the session's cookie and goes on to `next`, if that is a page of the console.
+    pub(super) fn enter(&self, session: String, next: &str) -> Response {
+        let is_ours = next.starts_with('/')
+            && !next.starts_with("//")
+            && next.bytes().all(|byte| byte.is_ascii_graphic() && byte != b'\\');
+        let cookie = self.cookie(SESSION, session, self.session_length());
+        (cookie, Redirect::to(if is_ours { next } else { "/" })).into_response()
+    }
+}

@@ -1,0 +1,138 @@
+//! Signing in with a password or a one-time link, and signing out.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use askama::Template;
+use axum::extract::{ConnectInfo, Path, Query, State};
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Redirect};
+use axum::routing::{get, post};
+use axum::{Form, Router};
+use axum_extra::extract::CookieJar;
+use serde::Deserialize;
+
+use super::App;
+use super::page::{Page, Problem, render};
+use super::session::{SESSION, Signed};
+use crate::approval::people::{Invited, SHORTEST_PASSWORD};
+use crate::limits::Rates;
+
+pub fn routes() -> Router<App> {
+    Router::new()
+        .route("/sign-in", get(form).post(sign_in))
+        .route("/sign-out", post(sign_out))
+        .route("/welcome/{link}", get(welcome).post(accept))
+}
+
+/// The address of a one-time link.
+pub fn welcome_url(console: &str, link: &str) -> String {
+    format!("{console}/welcome/{link}")
+}
+
+/// Limits on guessing passwords, kept by each gateway for itself.
+pub struct Throttle {
+    names: Rates,
+    /// Generous, since an ingress gives everyone one address.
+    addresses: Rates,
+}
+
+impl Default for Throttle {
+    fn default() -> Self {
+        let (minute, second) = (Duration::from_secs(60), Duration::from_secs(1));
+        Self { names: Rates::new(minute, 10), addresses: Rates::new(second, 60) }
+    }
+}
+
+impl Throttle {
+    pub fn attempt(&self, peer: SocketAddr, name: &str) -> Result<(), Problem> {
+        let name: String = name.trim().to_ascii_lowercase().chars().take(254).collect();
+        if self.addresses.take(&peer.ip().to_string()) && self.names.take(&name) {
+            return Ok(());
+        }
+        Err(Problem::new(StatusCode::TOO_MANY_REQUESTS, "Too many attempts. Wait a minute."))
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Typed {
+    name: String,
+    password: String,
+    next: String,
+}
+
+#[derive(Template)]
+#[template(path = "sign_in.html")]
+struct SignIn<'a> {
+    typed: &'a Typed,
+    has_sso: bool,
+    error: Option<&'a str>,
+}
+
+#[derive(Template)]
+#[template(path = "welcome.html")]
+struct Welcome<'a> {
+    is_first: bool,
+    name: &'a str,
+    error: Option<&'a str>,
+}
+
+impl<'a> SignIn<'a> {
+    fn new(app: &App, typed: &'a Typed, error: Option<&'a str>) -> Self {
+        Self { typed, has_sso: app.gateway.config.console.sso.is_some(), error }
+    }
+}
+
+impl<'a> Welcome<'a> {
+    fn new(invited: &'a Invited, first_name: &'a str, error: Option<&'a str>) -> Self {
+        match invited {
+            Invited::FirstAccount => Self { is_first: true, name: first_name, error },
+            Invited::Person(person) => Self { is_first: false, name: &person.name, error },
+        }
+    }
+}
+
+async fn form(State(app): State<App>, Query(typed): Query<Typed>) -> Page {
+    render(&SignIn::new(&app, &typed, None))
+}
+
+async fn sign_in(
+    State(app): State<App>,
+    ConnectInfo(peer): ConnectInfo<SocketAddr>,
+    Form(typed): Form<Typed>,
+) -> Page {
+    let session = async {
+        app.throttle.attempt(peer, &typed.name)?;
+        let lasts = app.session_length();
+        Ok::<_, Problem>(app.people.sign_in(&typed.name, &typed.password, lasts).await?)
+    };
+    match session.await {
+        Ok(session) => Ok(app.enter(session, &typed.next)),
+        Err(problem) => problem.on(&SignIn::new(&app, &typed, Some(&problem.detail))),
+    }
+}
+
+async fn sign_out(State(app): State<App>, who: Signed, jar: CookieJar) -> Page {
+    if let Some(session) = jar.get(&app.cookie_name(SESSION)) {
+        app.people.sign_out(&who.person.name, session.value()).await?;
+    }
+    let forgotten = app.cookie(SESSION, String::new(), Duration::ZERO);
+    Ok((forgotten, Redirect::to("/sign-in")).into_response())
+}
+
+/// Looking spends nothing, since chat programs fetch the links that are pasted into them.
+async fn welcome(State(app): State<App>, Path(link): Path<String>) -> Page {
+    render(&Welcome::new(&app.people.invited(&link).await?, "admin", None))
+}
+
+async fn accept(State(app): State<App>, Path(link): Path<String>, Form(typed): Form<Typed>) -> Page {
+    let invited = app.people.invited(&link).await?;
+    match app.people.accept(&link, &typed.name, &typed.password, app.session_length()).await {
+        Ok(session) => Ok(app.enter(session, "/")),
+        Err(error) => {
+            let problem = Problem::from(error);
+            problem.on(&Welcome::new(&invited, &typed.name, Some(&problem.detail)))
+        }
+    }
+}
