@@ -4,19 +4,43 @@ use std::collections::HashSet;
 use std::fmt;
 use std::time::Duration;
 
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use crate::audit::{Batch, Entry, Log};
+use super::Holds;
+use crate::text;
+use crate::audit::{Batch, Entry};
 use crate::identity::Actor;
 use crate::refusal::{Code, Refusal};
 use crate::store::{self, Store};
 
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(tag = "scope", content = "name", rename_all = "snake_case")]
 pub enum Scope {
     Actor(String),
     Agent(String),
     Everything,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Freeze {
+    #[serde(flatten)]
+    pub scope: Scope,
+    pub by: String,
+    pub since: Timestamp,
+}
+
+#[derive(Debug, thiserror::Error, miette::Diagnostic)]
+pub enum FreezeError {
+    #[error("no actor or agent has such a name: it is empty, too long or has invisible characters")]
+    BadName,
+    #[error("there is no freeze of {0}")]
+    #[diagnostic(help("`tollhouse freezes` lists those in force."))]
+    NotFrozen(Scope),
+    #[error(transparent)]
+    Store(#[from] store::Error),
 }
 
 /// What is frozen, as last read from the store.
@@ -122,35 +146,68 @@ impl fmt::Display for Scope {
     }
 }
 
-/// Freezes a scope and voids its holds. Once every gateway has had time to learn of it, this
-/// returns how many it voided.
-pub async fn freeze(log: &Log, scope: &Scope, by: &str) -> store::Result<usize> {
-    let mut batch = log.begin().await?;
-    store::freezes::add(batch.connection(), scope, by).await?;
-    batch.push(Entry::admin("freeze", Some(by), Some(&scope.to_string())));
-    let voided = void(batch, scope).await?;
-    tokio::time::sleep(Freezes::SPREAD).await;
-    // A gateway that had not yet heard may have opened more.
-    Ok(voided + void(log.begin().await?, scope).await?)
+impl Scope {
+    /// Its kind and its name, as the store and forms spell them.
+    pub fn parts(&self) -> (&'static str, &str) {
+        match self {
+            Self::Actor(id) => ("actor", id),
+            Self::Agent(name) => ("agent", name),
+            Self::Everything => ("everything", ""),
+        }
+    }
+
+    pub fn from_parts(kind: &str, name: String) -> Option<Self> {
+        match kind {
+            "actor" => Some(Self::Actor(name)),
+            "agent" => Some(Self::Agent(name)),
+            "everything" => Some(Self::Everything),
+            _ => None,
+        }
+    }
+
+    /// Drops the spaces that come with a pasted name, and refuses one that nothing can have.
+    pub fn checked(mut self) -> Result<Self, FreezeError> {
+        if let Self::Actor(name) | Self::Agent(name) = &mut self {
+            *name = name.trim().into();
+            if name.is_empty() || name.len() > 2048 || name.chars().any(text::is_hidden) {
+                return Err(FreezeError::BadName);
+            }
+        }
+        Ok(self)
+    }
 }
 
-async fn void(mut batch: Batch, scope: &Scope) -> store::Result<usize> {
-    let voided = store::holds::void(batch.connection(), scope, "Voided by a freeze.").await?;
-    for hold in &voided {
-        batch.push(hold.entry());
+impl Holds {
+    /// Freezes a scope and voids its holds. Once every gateway has had time to learn of it, this
+    /// returns how many it voided.
+    pub async fn freeze(&self, scope: &Scope, by: &str) -> store::Result<usize> {
+        let mut batch = self.log.begin().await?;
+        store::freezes::add(batch.connection(), scope, by).await?;
+        batch.push(Entry::admin("freeze", Some(by), Some(&scope.to_string())));
+        let voided = self.void(batch, scope).await?;
+        tokio::time::sleep(Freezes::SPREAD).await;
+        // A gateway that had not yet heard may have opened more.
+        Ok(voided + self.void(self.log.begin().await?, scope).await?)
     }
-    batch.commit().await?;
-    Ok(voided.len())
-}
 
-/// Lifts a freeze, and gives every gateway time to learn of it. Returns whether there was one.
-pub async fn thaw(log: &Log, scope: &Scope, by: &str) -> store::Result<bool> {
-    let mut batch = log.begin().await?;
-    if !store::freezes::remove(batch.connection(), scope).await? {
-        return Ok(false);
+    async fn void(&self, mut batch: Batch, scope: &Scope) -> store::Result<usize> {
+        let voided = store::holds::void(batch.connection(), scope, "Voided by a freeze.").await?;
+        for hold in &voided {
+            batch.push(hold.entry());
+        }
+        batch.commit().await?;
+        Ok(voided.len())
     }
-    batch.push(Entry::admin("thaw", Some(by), Some(&scope.to_string())));
-    batch.commit().await?;
-    tokio::time::sleep(Freezes::SPREAD).await;
-    Ok(true)
+
+    /// Lifts a freeze, and gives every gateway time to learn of it.
+    pub async fn thaw(&self, scope: &Scope, by: &str) -> Result<(), FreezeError> {
+        let mut batch = self.log.begin().await?;
+        if !store::freezes::remove(batch.connection(), scope).await? {
+            return Err(FreezeError::NotFrozen(scope.clone()));
+        }
+        batch.push(Entry::admin("thaw", Some(by), Some(&scope.to_string())));
+        batch.commit().await?;
+        tokio::time::sleep(Freezes::SPREAD).await;
+        Ok(())
+    }
 }

@@ -25,10 +25,10 @@ use crate::call::Call;
 use crate::config::{Period, Wait};
 use crate::state::State;
 use crate::{limits, store};
-pub use freeze::{Freezes, Scope, freeze, thaw};
+pub use freeze::{Freeze, FreezeError, Freezes, Scope};
 pub use hold::{Hold, HoldState, Vote};
 pub use submit::{Claim, Submission, Submitted};
-pub use view::{Detail, Tally, View};
+pub use view::{Detail, Tally, View, span};
 pub use vote::{Ballot, Choice, VoteError, Voter};
 
 /// `[approval]`.

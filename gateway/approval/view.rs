@@ -6,7 +6,7 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Hold, HoldState};
+use super::{Hold, HoldState, legible};
 use crate::audit::{self, Content, RecordId, Subject};
 use crate::call::Call;
 use crate::state::State;
@@ -81,6 +81,11 @@ impl View {
         format!("{cast} of {needed}")
     }
 
+    /// The summary for a place without markup. Hidden characters are left to [`crate::text`].
+    pub fn headline(&self) -> String {
+        self.summary.as_deref().map_or_else(|| "An erased call".into(), legible::annotated)
+    }
+
     pub fn groups(&self) -> String {
         let groups: BTreeSet<_> = self.needs.iter().map(|need| need.group.as_str()).collect();
         Vec::from_iter(groups).join(", ")
@@ -95,6 +100,16 @@ impl Tally {
 
     pub fn counted(&self) -> usize {
         self.approvers.len().min(self.quorum as usize)
+    }
+}
+
+/// A length of time in its largest unit. `span` in console.js does the same.
+pub fn span(seconds: i64) -> String {
+    match seconds {
+        ..60 => format!("{seconds} s"),
+        60..3600 => format!("{} min", seconds / 60),
+        3600..172_800 => format!("{} h", seconds / 3600),
+        _ => format!("{} days", seconds / 86_400),
     }
 }
 

@@ -11,7 +11,7 @@ use serde::Deserialize;
 
 use super::exhibit::Exhibit;
 use super::page::{Frame, Page, Problem, render};
-use super::session::Signed;
+use super::session::{Operator, Signed};
 use super::{App, show};
 use crate::approval::people::{Person, Role};
 use crate::approval::{Ballot, Choice, Detail, Hold, HoldState, View, VoteError, raw};
@@ -116,7 +116,7 @@ async fn page(State(app): State<App>, who: Signed, Path(id): Path<String>) -> Pa
         version: version_of(&hold),
         exhibit: exhibit.map_err(miette::Report::from_err)?,
         may_reject: voter.standing(&hold).is_ok(),
-        may_freeze: who.person.has(Role::Approver) || who.person.has(Role::Admin),
+        may_freeze: who.is::<Operator>(),
         is_auditor: who.person.has(Role::Auditor),
         view,
         ran_before,

@@ -1,6 +1,10 @@
 //! The web console and its JSON API, for people.
 
+mod account;
+pub mod api;
 mod assets;
+mod freezes;
+mod people;
 mod audit;
 mod config;
 mod exhibit;
@@ -71,9 +75,13 @@ pub async fn start(
 
 fn routes(app: App) -> Router {
     Router::new()
-        .merge(assets::routes())
+        .merge(account::routes())
+.merge(api::routes())
+.merge(assets::routes())
         .merge(audit::routes())
-        .merge(hold::routes())
+        .merge(freezes::routes())
+.merge(hold::routes())
+.merge(people::routes())
         .merge(queue::routes())
         .merge(sign_in::routes())
         .fallback(async || Problem::not_found("There is no page at this address."))

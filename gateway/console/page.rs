@@ -6,7 +6,7 @@ use axum::http::header::{CONTENT_TYPE, WWW_AUTHENTICATE};
 use axum::response::{AppendHeaders, Html, IntoResponse, Response};
 
 use super::show;
-use crate::approval::VoteError;
+use crate::approval::{FreezeError, VoteError};
 use crate::approval::people::AccountError;
 use crate::store;
 
@@ -34,6 +34,16 @@ pub struct Tab {
 pub struct Problem {
     pub status: StatusCode,
     pub detail: String,
+}
+
+/// A link or a token, shown this once.
+#[derive(Template)]
+#[template(path = "secret.html")]
+pub struct Secret {
+    pub frame: Frame,
+    pub advice: &'static str,
+    pub secret: String,
+    pub back: &'static str,
 }
 
 pub fn render(page: &impl Template) -> Page {
@@ -124,6 +134,16 @@ impl From<VoteError> for Problem {
             _ => StatusCode::CONFLICT,
         };
         Self::new(status, show::sentence(&error))
+    }
+}
+
+impl From<FreezeError> for Problem {
+    fn from(error: FreezeError) -> Self {
+        match error {
+            FreezeError::Store(error) => error.into(),
+            FreezeError::BadName => Self::bad_request(show::sentence(&error)),
+            FreezeError::NotFrozen(_) => Self::not_found(show::sentence(&error)),
+        }
     }
 }
 

@@ -33,6 +33,8 @@ pub trait Requirement {
 pub struct Anyone;
 pub struct Auditor;
 pub struct Admin;
+/// Someone who may freeze.
+pub struct Operator;
 
 impl Requirement for Anyone {
     const ROLES: &[Role] = &Role::ALL;
@@ -40,6 +42,10 @@ impl Requirement for Anyone {
 
 impl Requirement for Auditor {
     const ROLES: &[Role] = &[Role::Auditor];
+}
+
+impl Requirement for Operator {
+const ROLES: &[Role] = &[Role::Approver, Role::Admin];
 }
 
 impl Requirement for Admin {
@@ -70,6 +76,10 @@ impl<R: Requirement> FromRequestParts<App> for Signed<R> {
 }
 
 impl<R> Signed<R> {
+pub fn is<Other: Requirement>(&self) -> bool {
+require(&self.person, Other::ROLES).is_ok()
+}
+
     pub fn frame(&self, title: impl Into<String>) -> Frame {
         let here = if self.path.starts_with("/holds/") { "/" } else { &self.path };
         let tabs = TABS.iter().filter(|(.., roles)| require(&self.person, roles).is_ok());
@@ -92,7 +102,7 @@ impl<R> Signed<R> {
     }
 }
 
-pub fn require(person: &Person, any_of: &[Role]) -> Result<(), Problem> {
+fn require(person: &Person, any_of: &[Role]) -> Result<(), Problem> {
     if any_of.iter().any(|role| person.has(*role)) {
         return Ok(());
     }

@@ -7,6 +7,7 @@ use jiff::Timestamp;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use crate::approval::legible::{self, Glyph};
+pub use crate::approval::span;
 
 /// Markup that this module made, which a template does not escape again.
 pub struct Markup(String);
@@ -49,30 +50,18 @@ fn marked(text: &str, kept: &[char]) -> Markup {
 }
 
 /// A moment in UTC.
-pub fn time(time: impl std::borrow::Borrow<Timestamp>) -> Markup {
-    let time = time.borrow();
+pub fn time(time: &Timestamp) -> Markup {
     let shown = time.strftime("%Y-%m-%d %H:%M:%S UTC");
     Markup(format!(r#"<time datetime="{time:.3}">{shown}</time>"#))
 }
 
 /// The time since or until a moment, such as `4 min`. The script keeps it current.
-pub fn distance(time: impl std::borrow::Borrow<Timestamp>) -> Markup {
-    let time = time.borrow();
+pub fn distance(time: &Timestamp) -> Markup {
     let seconds = time.duration_since(Timestamp::now()).as_secs();
     let (exact, shown) = (time.strftime("%Y-%m-%d %H:%M:%S UTC"), span(seconds.abs()));
     Markup(format!(
         r#"<time datetime="{time:.3}" title="{exact}" data-seconds="{seconds}">{shown}</time>"#
     ))
-}
-
-/// A length of time in its largest unit. `span` in console.js does the same.
-pub fn span(seconds: i64) -> String {
-    match seconds {
-        ..60 => format!("{seconds} s"),
-        60..3600 => format!("{} min", seconds / 60),
-        3600..172_800 => format!("{} h", seconds / 3600),
-        _ => format!("{} days", seconds / 86_400),
-    }
 }
 
 /// A count with its thousands set apart.

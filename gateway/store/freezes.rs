@@ -1,23 +1,7 @@
 //! Freezes in force.
 
-use jiff::Timestamp;
-
 use super::{Connection, Result, Store, time};
-use crate::approval::Scope;
-
-pub struct Freeze {
-    pub scope: Scope,
-    pub by: String,
-    pub since: Timestamp,
-}
-
-pub(super) fn columns(scope: &Scope) -> (&'static str, &str) {
-    match scope {
-        Scope::Actor(id) => ("actor", id),
-        Scope::Agent(name) => ("agent", name),
-        Scope::Everything => ("everything", ""),
-    }
-}
+use crate::approval::{Freeze, Scope};
 
 pub async fn all(store: &Store) -> Result<Vec<Freeze>> {
     let rows: Vec<(String, String, String, i64)> =
@@ -26,18 +10,14 @@ pub async fn all(store: &Store) -> Result<Vec<Freeze>> {
             .await?;
     rows.into_iter()
         .map(|(scope, name, by, since)| {
-            let scope = match scope.as_str() {
-                "actor" => Scope::Actor(name),
-                "agent" => Scope::Agent(name),
-                _ => Scope::Everything,
-            };
+            let scope = Scope::from_parts(&scope, name).unwrap_or(Scope::Everything);
             Ok(Freeze { scope, by, since: time(since)? })
         })
         .collect()
 }
 
 pub async fn add(db: &mut Connection, scope: &Scope, by: &str) -> Result<()> {
-    let (scope, name) = columns(scope);
+    let (scope, name) = scope.parts();
     sqlx::query(
         "INSERT INTO freezes (scope, name, frozen_by, since)
          VALUES ($1, $2, $3, (SELECT now FROM clock)) ON CONFLICT (scope, name) DO NOTHING",
@@ -51,7 +31,7 @@ pub async fn add(db: &mut Connection, scope: &Scope, by: &str) -> Result<()> {
 }
 
 pub async fn remove(db: &mut Connection, scope: &Scope) -> Result<bool> {
-    let (scope, name) = columns(scope);
+    let (scope, name) = scope.parts();
     let query = sqlx::query("DELETE FROM freezes WHERE scope = $1 AND name = $2");
     Ok(query.bind(scope).bind(name).execute(db).await?.rows_affected() > 0)
 }

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use sqlx::Row;
 use sqlx::any::AnyRow;
 
-use super::{Connection, Dialect, Error, Result, Store, freezes, millis, time};
+use super::{Connection, Dialect, Error, Result, Store, millis, time};
 use crate::approval::{Hold, HoldState, Scope};
 use crate::audit::{RecordId, Subject};
 use crate::policy::Need;
@@ -246,7 +246,7 @@ pub async fn lapse(db: &mut Connection, only: Option<&str>) -> Result<Vec<Hold>>
 
 /// Expires the pending and approved holds in a scope.
 pub async fn void(db: &mut Connection, scope: &Scope, reason: &str) -> Result<Vec<Hold>> {
-    let (scope, name) = freezes::columns(scope);
+    let (scope, name) = scope.parts();
     let query = sqlx::query(yielding_holds!(
         "UPDATE holds SET state = 'expired', reason = $1, changed = (SELECT now FROM clock)
          WHERE state IN ('pending', 'approved')

@@ -100,7 +100,23 @@ impl fmt::Display for Role {
     }
 }
 
+impl Change {
+    /// The names in a list with commas between.
+    pub fn names(list: &str) -> BTreeSet<String> {
+        list.split(',').map(str::trim).filter(|name| !name.is_empty()).map(Into::into).collect()
+    }
+}
+
 impl Person {
+    pub fn way_in(&self) -> &'static str {
+        match self {
+            Self { disabled: true, .. } => "disabled",
+            Self { subject: Some(_), .. } => "single sign-on",
+            Self { password: Some(_), .. } => "password",
+            _ => "no password yet",
+        }
+    }
+
     pub fn has(&self, role: Role) -> bool {
         self.roles.contains(&role)
     }

@@ -1,27 +1,50 @@
-//! `tollhouse approvals`, `freeze` and `thaw`.
+//! `tollhouse approvals`, `freeze`, `thaw` and `users`.
+
+mod desk;
+mod remote;
+mod report;
+mod users;
 
 use std::path::Path;
 use std::process::ExitCode;
 
-use miette::{IntoDiagnostic, Result, bail};
+use miette::Result;
 
 use super::output::{self, print};
-use crate::approval::{self, Ballot, Choice, Holds, Scope, VoteError, Voter};
-use crate::audit::Log;
+use crate::approval::people::People;
+use crate::approval::{Choice, Scope};
 use crate::config::Config;
 use crate::state::State;
 use crate::{store, text};
+use desk::Desk;
+use remote::Address;
+use users::Users;
 
 /// Top-level commands.
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// List, read, approve and reject held calls
-    #[command(subcommand)]
-    Approvals(Approvals),
+    Approvals {
+        #[command(flatten)]
+        address: Address,
+        #[command(subcommand)]
+        command: Approvals,
+    },
     /// Stop an actor, an agent or everything at once
-    Freeze(Target),
+    Freeze(Switch),
     /// Lift a freeze
-    Thaw(Target),
+    Thaw(Switch),
+    /// List the freezes in force
+    Freezes {
+        #[command(flatten)]
+        address: Address,
+        /// Print one JSON object a line
+        #[arg(long)]
+        json: bool,
+    },
+    /// Manage the console's accounts
+    #[command(subcommand)]
+    Users(Users),
 }
 
 #[derive(clap::Subcommand)]
@@ -40,10 +63,11 @@ pub enum Approvals {
         json: bool,
     },
     /// Approve a hold
-    Approve { id: String },
+    Approve(Vote),
     /// Reject a hold
     Reject {
-        id: String,
+        #[command(flatten)]
+        vote: Vote,
         /// What the agent is told
         #[arg(long)]
         reason: Option<String>,
@@ -51,8 +75,24 @@ pub enum Approvals {
 }
 
 #[derive(clap::Args)]
+pub struct Vote {
+    id: String,
+    /// Vote only if the hold has this digest, as `show` printed it
+    #[arg(long)]
+    digest: Option<String>,
+}
+
+#[derive(clap::Args)]
+pub struct Switch {
+    #[command(flatten)]
+    target: Target,
+    #[command(flatten)]
+    address: Address,
+}
+
+#[derive(clap::Args)]
 #[group(required = true, multiple = false)]
-pub struct Target {
+struct Target {
     /// One actor
     id: Option<String>,
     /// Every actor of this agent
@@ -64,69 +104,57 @@ pub struct Target {
 }
 
 impl Target {
-    fn scope(self) -> Scope {
+    fn scope(self) -> Result<Scope> {
         let named = self.id.map(Scope::Actor).or(self.agent.map(Scope::Agent));
-        named.unwrap_or(Scope::Everything)
+        Ok(named.unwrap_or(Scope::Everything).checked()?)
     }
 }
 
 pub async fn run(config: &Path, command: Command) -> Result<ExitCode> {
-    let config = Config::load(config)?;
-    let state = State::existing(&config).await?;
-    if let Command::Approvals(Approvals::List { json }) = command {
-        let mut views = Vec::new();
-        for hold in store::holds::pending(&state.store).await? {
-            views.push(hold.view(&state).await?);
+    match command {
+        Command::Approvals { address, command } => {
+            approvals(&Desk::open(config, address).await?, command).await?;
         }
-        if json {
-            views.iter().try_for_each(output::json)?;
-        } else {
-            let rows = views.into_iter().map(|view| {
-                let votes = view.votes();
-                [view.id, view.subject.actor, votes, view.summary.unwrap_or_default()]
-            });
-            output::table(["ID", "ACTOR", "VOTES", "CALL"], rows);
+        Command::Freeze(Switch { target, address }) => {
+            let scope = target.scope()?;
+            let voided = Desk::open(config, address).await?.freeze(&scope).await?;
+            print(format_args!("Froze {scope}. Holds voided: {voided}."));
         }
-        return Ok(ExitCode::SUCCESS);
+        Command::Thaw(Switch { target, address }) => {
+            let scope = target.scope()?;
+            Desk::open(config, address).await?.thaw(&scope).await?;
+            print(format_args!("Thawed {scope}."));
+        }
+        Command::Freezes { address, json } => {
+            report::freezes(&Desk::open(config, address).await?.freezes().await?, json)?;
+        }
+        Command::Users(command) => users(&Config::load(config)?, command).await?,
     }
-    if let Command::Approvals(Approvals::Show { id, json }) = command {
-        let hold = store::holds::get(&mut *state.store.connection().await?, &id).await?;
-        let detail = hold.ok_or(VoteError::NoSuchHold)?.detail(&state).await?;
-        if json {
-            output::json(&detail)?;
-        } else {
-            print(text::block(&serde_json::to_string_pretty(&detail).into_diagnostic()?));
-        }
-        return Ok(ExitCode::SUCCESS);
-    }
-    let log = Log::open(&state, &config).await?;
-    let done = change(&Holds::new(&state, &log, &config), &log, command).await;
-    log.seal().await?;
-    done.map(|()| ExitCode::SUCCESS)
+    Ok(ExitCode::SUCCESS)
 }
 
-async fn change(holds: &Holds, log: &Log, command: Command) -> Result<()> {
-    let voter = Voter::host();
-    let (id, choice) = match command {
-        Command::Approvals(Approvals::Approve { id }) => (id, Choice::Approve),
-        Command::Approvals(Approvals::Reject { id, reason }) => (id, Choice::Reject { reason }),
-        Command::Approvals(_) => return Ok(()),
-        Command::Freeze(target) => {
-            let scope = target.scope();
-            let voided = approval::freeze(log, &scope, &voter.name).await?;
-            print(format_args!("Froze {scope}. Holds voided: {voided}."));
+async fn approvals(desk: &Desk, command: Approvals) -> Result<()> {
+    let (vote, choice) = match command {
+        Approvals::List { json } => return report::queue(&desk.pending().await?, json),
+        Approvals::Show { id, json: true } => return output::json(&desk.detail(&id).await?),
+        Approvals::Show { id, json: false } => {
+            print(text::block(&report::hold(&desk.detail(&id).await?)));
             return Ok(());
         }
-        Command::Thaw(target) => {
-            let scope = target.scope();
-            if !approval::thaw(log, &scope, &voter.name).await? {
-                bail!("there is no freeze of {scope}");
-            }
-            print(format_args!("Thawed {scope}."));
-            return Ok(());
-        }
+        Approvals::Approve(vote) => (vote, Choice::Approve),
+        Approvals::Reject { vote, reason } => (vote, Choice::Reject { reason }),
     };
-    let hold = holds.vote(Ballot { hold: &id, digest: None, voter: &voter, choice }).await?;
-    print(format_args!("{id} is {}.", hold.state.as_str()));
+    print(text::line(&report::vote(&desk.vote(&vote.id, vote.digest, choice).await?)));
     Ok(())
+}
+
+async fn users(config: &Config, command: Users) -> Result<()> {
+    let state = State::existing(config).await?;
+    if let Users::List { json } = command {
+        return users::list(&store::people::all(&mut *state.store.connection().await?).await?, json);
+    }
+    desk::logged(config, &state, async |log| {
+        users::run(config, &People::new(&state, log), command).await
+    })
+    .await
 }

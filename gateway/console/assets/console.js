@@ -13,7 +13,7 @@ async function repeat(pause, step) {
   }
 }
 
-// The same as `span` in show.rs.
+// The same as `span` in approval/view.rs.
 function span(seconds) {
   if (seconds < 60) return `${seconds} s`;
   if (seconds < 3600) return `${Math.floor(seconds / 60)} min`;
@@ -117,6 +117,7 @@ document.addEventListener("keydown", (event) => {
   event.preventDefault();
 });
 
+one("#secret")?.select();
 tick();
 repeat(1000, tick);
 if (one("#queue")) followQueue(one("#queue"));

@@ -1,1 +1,33 @@
-//! Tests of console.
+//! The console, its API and its notifications. Other areas use the helpers too.
+
+mod account;
+mod browser;
+mod queue;
+
+pub use account::Account;
+pub use browser::Browser;
+
+use crate::harness::{Gate, HOLD_IRREVERSIBLE, PERMIT_ALL, Setup, Upstream, problem};
+
+/// Approves a hold as a new member of `approvers`, and returns its page as they saw it.
+pub async fn approve_in_chromium(gate: &Gate, hold: &str) -> String {
+    let name = format!("approver-of-{hold}");
+    let account = Account::add(gate, &name, &["approver"], &["approvers"]).await;
+    let mut browser = Browser::signed_in(gate, &account).await;
+    browser.run(&format!("await page.click('#{hold} a')")).await;
+    browser.wait_for("Nothing has been sent.").await;
+    let seen = browser.text().await;
+    browser.click("Approve").await;
+    browser.wait_for(&format!("Approved by {name}")).await;
+    seen
+}
+
+/// A gateway that holds whatever cannot be undone, in front of `api`.
+fn holding(api: &Upstream) -> Setup {
+    Gate::new().policy(PERMIT_ALL).policy(HOLD_IRREVERSIBLE).upstream(api)
+}
+
+/// Sends a call that is held, and returns the hold's id.
+async fn held(request: reqwest::RequestBuilder) -> String {
+    problem(request.send().await.unwrap(), 428).await["hold"].as_str().unwrap().to_owned()
+}

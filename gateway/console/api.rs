@@ -1,0 +1,96 @@
+//! The JSON API, which `docs/openapi.json` describes. It takes personal API tokens only.
+
+use axum::extract::{Path, Query, State};
+use axum::http::header::CONTENT_TYPE;
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use serde::{Deserialize, Serialize};
+
+use super::hold::{self, Cast};
+use super::page::Problem;
+use super::queue::{Filter, Listing};
+use super::session::{Admin, Operator, Signed};
+use super::App;
+use crate::approval::people::Person;
+use crate::approval::{Choice, Detail, Freeze, Scope, View};
+use crate::store;
+
+const OPENAPI: &str = include_str!("../../docs/openapi.json");
+
+type Answer<T> = Result<Json<T>, Problem>;
+
+#[derive(Serialize, Deserialize)]
+pub struct HoldList {
+    pub holds: Vec<View>,
+    pub total: i64,
+    pub next: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Frozen {
+    pub voided: usize,
+}
+
+pub(super) fn routes() -> Router<App> {
+    Router::new()
+        .route("/api/v1/openapi.json", get(([(CONTENT_TYPE, "application/json")], OPENAPI)))
+        .route("/api/v1/me", get(async |who: Signed| Json(who.person)))
+        .route("/api/v1/holds", get(list))
+        .route("/api/v1/holds/{id}", get(show))
+        .route("/api/v1/holds/{id}/approve", post(approve))
+        .route("/api/v1/holds/{id}/reject", post(reject))
+        .route("/api/v1/freezes", get(freezes))
+        .route("/api/v1/freeze", post(freeze))
+        .route("/api/v1/thaw", post(thaw))
+}
+
+async fn list(State(app): State<App>, who: Signed, Query(filter): Query<Filter>) -> Answer<HoldList> {
+    let listing = Listing::read(&app, &who.person, &filter).await?;
+    let holds = listing.views(&app).await?;
+    Ok(Json(HoldList { holds, total: listing.total, next: listing.next }))
+}
+
+async fn show(State(app): State<App>, who: Signed, Path(id): Path<String>) -> Answer<Detail> {
+    Ok(Json(hold::read(&app, &who.person, &id).await?.1))
+}
+
+async fn approve(
+    State(app): State<App>,
+    who: Signed,
+    Path(id): Path<String>,
+    Json(cast): Json<Cast>,
+) -> Answer<View> {
+    vote(&app, &who.person, &id, &cast.digest, Choice::Approve).await
+}
+
+async fn reject(
+    State(app): State<App>,
+    who: Signed,
+    Path(id): Path<String>,
+    Json(Cast { digest, reason }): Json<Cast>,
+) -> Answer<View> {
+    vote(&app, &who.person, &id, &digest, Choice::Reject { reason }).await
+}
+
+async fn vote(app: &App, person: &Person, id: &str, digest: &str, choice: Choice) -> Answer<View> {
+    let hold = hold::vote(app, person, id, digest, choice).await?;
+    Ok(Json(hold.view(&app.gateway.state).await?))
+}
+
+async fn freezes(State(app): State<App>, _: Signed) -> Answer<Vec<Freeze>> {
+    Ok(Json(store::freezes::all(app.store()).await?))
+}
+
+async fn freeze(
+    State(app): State<App>,
+    who: Signed<Operator>,
+    Json(scope): Json<Scope>,
+) -> Answer<Frozen> {
+    Ok(Json(Frozen { voided: app.gateway.holds.freeze(&scope.checked()?, &who.person.name).await? }))
+}
+
+async fn thaw(State(app): State<App>, who: Signed<Admin>, Json(scope): Json<Scope>) -> Answer<Scope> {
+    let scope = scope.checked()?;
+    app.gateway.holds.thaw(&scope, &who.person.name).await?;
+    Ok(Json(scope))
+}

@@ -1,0 +1,139 @@
+//! The admin's pages for accounts and groups.
+
+use std::collections::BTreeMap;
+
+use askama::Template;
+use axum::extract::{Path, State};
+use axum::response::{IntoResponse, Redirect};
+use axum::routing::{get, post};
+use axum::{Form, Router};
+use serde::Deserialize;
+
+use super::page::{Frame, Page, Secret, render};
+use super::session::{Admin, Signed};
+use super::{App, show, welcome_url};
+use crate::approval::Voter;
+use crate::approval::people::{Change, Person, Role};
+
+pub fn routes() -> Router<App> {
+    Router::new()
+        .route("/people", get(list).post(add))
+        .route("/people/{name}", get(page).post(change))
+        .route("/people/{name}/link", post(link))
+        .route("/people/{name}/lock", post(lock))
+}
+
+#[derive(Template)]
+#[template(path = "people.html")]
+struct PeoplePage<'a> {
+    frame: Frame,
+    people: &'a [Person],
+    /// Who can vote in each group.
+    groups: BTreeMap<&'a str, Vec<&'a str>>,
+    /// What the form for a new account starts with.
+    person: Person,
+}
+
+#[derive(Template)]
+#[template(path = "person.html")]
+struct PersonPage {
+    frame: Frame,
+    person: Person,
+}
+
+/// A ticked box sends its name, and an empty one nothing.
+#[derive(Deserialize)]
+struct Typed {
+    name: Option<String>,
+    approver: Option<String>,
+    auditor: Option<String>,
+    admin: Option<String>,
+    /// Missing, as the roles are, where single sign-on decides them.
+    groups: Option<String>,
+    aliases: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Lock {
+    disabled: bool,
+}
+
+impl Typed {
+    fn change(&self) -> Change {
+        let ticked = Role::ALL.into_iter().zip([&self.approver, &self.auditor, &self.admin]);
+        let roles = ticked.filter_map(|(role, tick)| tick.as_ref().map(|_| role)).collect();
+        Change {
+            roles: self.groups.is_some().then_some(roles),
+            groups: self.groups.as_deref().map(Change::names),
+            aliases: self.aliases.as_deref().map(Change::names),
+            disabled: None,
+        }
+    }
+}
+
+fn purpose(role: &Role) -> &'static str {
+    match role {
+        Role::Approver => "votes on its groups' holds, and may freeze",
+        Role::Auditor => "reads the log and every hold",
+        Role::Admin => "manages people, freezes and thaws",
+    }
+}
+
+async fn list(State(app): State<App>, who: Signed<Admin>) -> Page {
+    let people = app.people.all().await?;
+    let mut groups = BTreeMap::<_, Vec<_>>::new();
+    for person in people.iter().filter(|person| !person.disabled) {
+        for group in person.groups.iter().filter(|group| person.votes_in(group)) {
+            groups.entry(group.as_str()).or_default().push(person.name.as_str());
+        }
+    }
+    let (roles, usual) = ([Role::Approver].into(), Voter::host().groups.into_iter().collect());
+    let person = Person { roles, groups: usual, ..Person::default() };
+    render(&PeoplePage { frame: who.frame("People"), people: &people, groups, person })
+}
+
+async fn add(State(app): State<App>, who: Signed<Admin>, Form(typed): Form<Typed>) -> Page {
+    let name = typed.name.as_deref().unwrap_or_default();
+    let link = app.people.add(name, typed.change(), &who.person.name).await?;
+    show_link(&app, &who, name, &link)
+}
+
+async fn page(State(app): State<App>, who: Signed<Admin>, Path(name): Path<String>) -> Page {
+    let person = app.people.named(&name).await?;
+    render(&PersonPage { frame: who.frame(&person.name), person })
+}
+
+async fn change(
+    State(app): State<App>,
+    who: Signed<Admin>,
+    Path(name): Path<String>,
+    Form(typed): Form<Typed>,
+) -> Page {
+    app.people.change(&name, typed.change(), &who.person.name).await?;
+    Ok(Redirect::to("/people").into_response())
+}
+
+async fn lock(
+    State(app): State<App>,
+    who: Signed<Admin>,
+    Path(name): Path<String>,
+    Form(Lock { disabled }): Form<Lock>,
+) -> Page {
+    let change = Change { disabled: Some(disabled), ..Change::default() };
+    app.people.change(&name, change, &who.person.name).await?;
+    Ok(Redirect::to("/people").into_response())
+}
+
+async fn link(State(app): State<App>, who: Signed<Admin>, Path(name): Path<String>) -> Page {
+    let link = app.people.new_link(&name, &who.person.name).await?;
+    show_link(&app, &who, &name, &link)
+}
+
+fn show_link(app: &App, who: &Signed<Admin>, name: &str, link: &str) -> Page {
+    render(&Secret {
+        frame: who.frame(format!("A link for {name}")),
+        advice: "Send it to them alone. It sets their password, works once, and lasts three days.",
+        secret: welcome_url(&app.url, link),
+        back: "/people",
+    })
+}
