@@ -10,11 +10,11 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::Holds;
-use crate::text;
 use crate::audit::{Batch, Entry};
 use crate::identity::Actor;
 use crate::refusal::{Code, Refusal};
 use crate::store::{self, Store};
+use crate::text;
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(tag = "scope", content = "name", rename_all = "snake_case")]

@@ -69,7 +69,8 @@ mod tests {
 
     #[test]
     fn honest_prose_is_left_alone() {
-        for prose in ["Don’t — café, naïve", "Привет, как дела с заказом?", "返金をお願いします"] {
+        for prose in ["Don’t — café, naïve", "Привет, как дела с заказом?", "返金をお願いします"]
+        {
             assert_eq!(annotated(prose), prose);
         }
     }

@@ -3,17 +3,14 @@
 use std::borrow::Cow;
 use std::fmt::Write;
 
-use bytes::Bytes;
-use http::header::CONTENT_ENCODING;
-
 use crate::call::{Call, HttpCall};
+use crate::policy;
+
+const LONGEST_DECODED: usize = 64 << 20;
 
 /// A request body with its `Content-Encoding` undone, or why that cannot be done.
-pub fn decoded(call: &HttpCall) -> Result<Bytes, String> {
-    match call.headers.contains_key(CONTENT_ENCODING) {
-        true => Err("it is compressed".into()),
-        false => Ok(call.body.bytes().clone()),
-    }
+pub fn decoded(call: &HttpCall) -> Result<Cow<'_, [u8]>, String> {
+    policy::decoded_body(call, LONGEST_DECODED).map_err(|why| format!("The body {why}."))
 }
 
 /// The whole call. It holds the agent's text, hidden characters and all.
@@ -26,7 +23,7 @@ pub fn text(call: &Call) -> String {
             }
             let _ = match decoded(http) {
                 Ok(body) => write!(text, "\n{}", escaped(&body)),
-                Err(why) => write!(text, "\n(Not decoded: {why}.)\n{}", escaped(http.body.bytes())),
+                Err(why) => write!(text, "\n({why})\n{}", escaped(http.body.bytes())),
             };
             text
         }

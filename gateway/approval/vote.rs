@@ -88,10 +88,10 @@ impl Voter {
 }
 
 impl VoteError {
-pub fn outsider(hold: &Hold) -> Self {
-    let groups: std::collections::BTreeSet<_> = hold.needs.iter().map(|n| &*n.group).collect();
-    Self::Outsider(Vec::from_iter(groups).join(" or "))
-}
+    pub fn outsider(hold: &Hold) -> Self {
+        let groups: std::collections::BTreeSet<_> = hold.needs.iter().map(|n| &*n.group).collect();
+        Self::Outsider(Vec::from_iter(groups).join(" or "))
+    }
 }
 
 impl Holds {

@@ -6,11 +6,11 @@ use axum::routing::{get, post};
 use axum::{Json, Router};
 use serde::{Deserialize, Serialize};
 
+use super::App;
 use super::hold::{self, Cast};
 use super::page::Problem;
 use super::queue::{Filter, Listing};
 use super::session::{Admin, Operator, Signed};
-use super::App;
 use crate::approval::people::Person;
 use crate::approval::{Choice, Detail, Freeze, Scope, View};
 use crate::store;
@@ -44,7 +44,11 @@ pub(super) fn routes() -> Router<App> {
         .route("/api/v1/thaw", post(thaw))
 }
 
-async fn list(State(app): State<App>, who: Signed, Query(filter): Query<Filter>) -> Answer<HoldList> {
+async fn list(
+    State(app): State<App>,
+    who: Signed,
+    Query(filter): Query<Filter>,
+) -> Answer<HoldList> {
     let listing = Listing::read(&app, &who.person, &filter).await?;
     let holds = listing.views(&app).await?;
     Ok(Json(HoldList { holds, total: listing.total, next: listing.next }))
@@ -86,10 +90,16 @@ async fn freeze(
     who: Signed<Operator>,
     Json(scope): Json<Scope>,
 ) -> Answer<Frozen> {
-    Ok(Json(Frozen { voided: app.gateway.holds.freeze(&scope.checked()?, &who.person.name).await? }))
+    Ok(Json(Frozen {
+        voided: app.gateway.holds.freeze(&scope.checked()?, &who.person.name).await?,
+    }))
 }
 
-async fn thaw(State(app): State<App>, who: Signed<Admin>, Json(scope): Json<Scope>) -> Answer<Scope> {
+async fn thaw(
+    State(app): State<App>,
+    who: Signed<Admin>,
+    Json(scope): Json<Scope>,
+) -> Answer<Scope> {
     let scope = scope.checked()?;
     app.gateway.holds.thaw(&scope, &who.person.name).await?;
     Ok(Json(scope))

@@ -177,7 +177,9 @@ impl HoldPage {
             HoldState::Pending => ("hold", "Waiting", "Nothing has been sent."),
             HoldState::Approved => ("allow", "Approved", "It runs once, when the agent next asks."),
             HoldState::Running => ("allow", "Running", "It was approved and is being sent."),
-            HoldState::Done if self.view.reason.is_some() => ("hold", "Not sent", "It was approved."),
+            HoldState::Done if self.view.reason.is_some() => {
+                ("hold", "Not sent", "It was approved.")
+            }
             HoldState::Done => ("allow", "Done", "It was approved and ran once."),
             HoldState::Rejected => ("deny", "Rejected", "Nothing was sent."),
             HoldState::Expired => ("", "Expired", "Nothing was sent."),

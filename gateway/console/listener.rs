@@ -45,11 +45,13 @@ fn acceptor(tls: &Tls, config: &Config) -> Result<TlsAcceptor, String> {
     let chain = CertificateDer::pem_file_iter(&chain)
         .and_then(Iterator::collect)
         .map_err(|error| format!("{}: {error}", chain.display()))?;
-    let key =
-        PrivateKeyDer::from_pem_file(&key).map_err(|error| format!("{}: {error}", key.display()))?;
+    let key = PrivateKeyDer::from_pem_file(&key)
+        .map_err(|error| format!("{}: {error}", key.display()))?;
     let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
-    let mut server = rustls::ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions()
-    .and_then(|server| server.with_no_client_auth().with_single_cert(chain, key)).map_err(|error| error.to_string())?;
+    let mut server = rustls::ServerConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()
+        .and_then(|server| server.with_no_client_auth().with_single_cert(chain, key))
+        .map_err(|error| error.to_string())?;
     server.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
     Ok(Arc::new(server).into())
 }

@@ -3,15 +3,15 @@
 mod account;
 pub mod api;
 mod assets;
-mod freezes;
-mod people;
 mod audit;
 mod config;
 mod exhibit;
+mod freezes;
 mod guard;
 mod hold;
 mod listener;
 mod page;
+mod people;
 mod queue;
 mod session;
 mod show;
@@ -76,12 +76,12 @@ pub async fn start(
 fn routes(app: App) -> Router {
     Router::new()
         .merge(account::routes())
-.merge(api::routes())
-.merge(assets::routes())
+        .merge(api::routes())
+        .merge(assets::routes())
         .merge(audit::routes())
         .merge(freezes::routes())
-.merge(hold::routes())
-.merge(people::routes())
+        .merge(hold::routes())
+        .merge(people::routes())
         .merge(queue::routes())
         .merge(sign_in::routes())
         .fallback(async || Problem::not_found("There is no page at this address."))

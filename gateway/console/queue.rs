@@ -115,7 +115,8 @@ impl Listing {
         fn given(value: &str) -> Option<&str> {
             Some(value.trim()).filter(|value| !value.is_empty())
         }
-        let (agent, actor, after) = (given(&filter.agent), given(&filter.actor), given(&filter.after));
+        let (agent, actor, after) =
+            (given(&filter.agent), given(&filter.actor), given(&filter.after));
         let (kinds, hidden): (Vec<_>, Vec<_>) = queue::pending_kinds(app.store(), actor)
             .await?
             .into_iter()
@@ -178,7 +179,12 @@ async fn page(
     let mut choices = [
         ("Agent", "agent", &*filter.agent, listing.kinds.iter().map(|k| &*k.agent).collect()),
         ("Rule", "rule", &filter.rule, needs().map(|need| &*need.rule).collect()),
-        ("Group", "group", &filter.group, needs().map(|need| &*need.group).collect::<BTreeSet<_>>()),
+        (
+            "Group",
+            "group",
+            &filter.group,
+            needs().map(|need| &*need.group).collect::<BTreeSet<_>>(),
+        ),
     ];
     for (_, _, chosen, values) in &mut choices {
         values.extend(Some(*chosen).filter(|chosen| !chosen.is_empty()));
@@ -203,7 +209,11 @@ async fn rows(
 }
 
 /// Each `hold` field is `<id>:<digest>`.
-async fn reject(State(app): State<App>, who: Signed, Form(form): Form<Vec<(String, String)>>) -> Page {
+async fn reject(
+    State(app): State<App>,
+    who: Signed,
+    Form(form): Form<Vec<(String, String)>>,
+) -> Page {
     let values = |name| form.iter().filter(move |(key, _)| key == name).map(|(_, value)| value);
     let chosen: Vec<_> = values("hold").filter_map(|hold| hold.split_once(':')).collect();
     if chosen.is_empty() {
@@ -215,7 +225,9 @@ async fn reject(State(app): State<App>, who: Signed, Form(form): Form<Vec<(Strin
         let ballot = Ballot { hold, digest: Some(digest), voter: &voter, choice };
         match app.gateway.holds.vote(ballot).await {
             Ok(_) => done.rejected += 1,
-            Err(error @ (VoteError::Store(_) | VoteError::ReasonTooLong)) => return Err(error.into()),
+            Err(error @ (VoteError::Store(_) | VoteError::ReasonTooLong)) => {
+                return Err(error.into());
+            }
             Err(_) => done.skipped += 1,
         }
     }

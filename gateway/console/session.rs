@@ -45,7 +45,7 @@ impl Requirement for Auditor {
 }
 
 impl Requirement for Operator {
-const ROLES: &[Role] = &[Role::Approver, Role::Admin];
+    const ROLES: &[Role] = &[Role::Approver, Role::Admin];
 }
 
 impl Requirement for Admin {
@@ -76,15 +76,17 @@ impl<R: Requirement> FromRequestParts<App> for Signed<R> {
 }
 
 impl<R> Signed<R> {
-pub fn is<Other: Requirement>(&self) -> bool {
-require(&self.person, Other::ROLES).is_ok()
-}
+    pub fn is<Other: Requirement>(&self) -> bool {
+        require(&self.person, Other::ROLES).is_ok()
+    }
 
     pub fn frame(&self, title: impl Into<String>) -> Frame {
         let here = if self.path.starts_with("/holds/") { "/" } else { &self.path };
         let tabs = TABS.iter().filter(|(.., roles)| require(&self.person, roles).is_ok());
-        let tabs = tabs.map(|&(label, path, _)| {
-            Tab { label, path, is_current: here == path || path != "/" && here.starts_with(path) }
+        let tabs = tabs.map(|&(label, path, _)| Tab {
+            label,
+            path,
+            is_current: here == path || path != "/" && here.starts_with(path),
         });
         let frozen = match &self.app.gateway.freezes.scopes()[..] {
             [] => None,
@@ -113,7 +115,9 @@ fn require(person: &Person, any_of: &[Role]) -> Result<(), Problem> {
 fn pass(parts: &Parts, app: &App) -> Option<(PassKind, String)> {
     if guard::is_api(parts.uri.path()) {
         let (scheme, token) = parts.headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
-        return scheme.eq_ignore_ascii_case("bearer").then(|| (PassKind::Token, token.trim().into()));
+        return scheme
+            .eq_ignore_ascii_case("bearer")
+            .then(|| (PassKind::Token, token.trim().into()));
     }
     let jar = CookieJar::from_headers(&parts.headers);
     Some((PassKind::Session, jar.get(&app.cookie_name(SESSION))?.value().into()))
@@ -131,7 +135,9 @@ fn stranger(parts: &Parts) -> Response {
     }
     match parts.uri.path_and_query().map(|target| target.as_str()) {
         None | Some("/") => Redirect::to("/sign-in").into_response(),
-        Some(next) => Redirect::to(&format!("/sign-in?next={}", show::in_url(next))).into_response(),
+        Some(next) => {
+            Redirect::to(&format!("/sign-in?next={}", show::in_url(next))).into_response()
+        }
     }
 }
 
@@ -142,7 +148,12 @@ impl Shared {
     }
 
     /// `Lax`, so that a link in a chat message opens signed in.
-    pub(super) fn cookie(&self, name: &str, value: String, lasts: std::time::Duration) -> CookieJar {
+    pub(super) fn cookie(
+        &self,
+        name: &str,
+        value: String,
+        lasts: std::time::Duration,
+    ) -> CookieJar {
         let cookie = Cookie::build((self.cookie_name(name), value))
             .path("/")
             .http_only(true)

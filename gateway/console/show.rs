@@ -42,7 +42,11 @@ fn marked(text: &str, kept: &[char]) -> Markup {
                 write!(html, r#"<span class="{class}">U+{:04X}</span>"#, u32::from(c))
             }
             Glyph::Lookalike(c) => {
-                write!(html, r#"<span class="alike">{c}<small>U+{:04X}</small></span>"#, u32::from(c))
+                write!(
+                    html,
+                    r#"<span class="alike">{c}<small>U+{:04X}</small></span>"#,
+                    u32::from(c)
+                )
             }
         };
     }

@@ -126,7 +126,11 @@ async fn welcome(State(app): State<App>, Path(link): Path<String>) -> Page {
     render(&Welcome::new(&app.people.invited(&link).await?, "admin", None))
 }
 
-async fn accept(State(app): State<App>, Path(link): Path<String>, Form(typed): Form<Typed>) -> Page {
+async fn accept(
+    State(app): State<App>,
+    Path(link): Path<String>,
+    Form(typed): Form<Typed>,
+) -> Page {
     let invited = app.people.invited(&link).await?;
     match app.people.accept(&link, &typed.name, &typed.password, app.session_length()).await {
         Ok(session) => Ok(app.enter(session, "/")),

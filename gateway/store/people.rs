@@ -125,7 +125,11 @@ pub async fn remove_pass(db: &mut Connection, person: &str, key: &str) -> Result
 }
 
 /// Removes a person's passes of one kind, or of all.
-pub async fn remove_passes(db: &mut Connection, person: &str, kind: Option<PassKind>) -> Result<()> {
+pub async fn remove_passes(
+    db: &mut Connection,
+    person: &str,
+    kind: Option<PassKind>,
+) -> Result<()> {
     let query = sqlx::query("DELETE FROM passes WHERE person = $1 AND kind = coalesce($2, kind)");
     query.bind(person).bind(kind.map(PassKind::as_str)).execute(db).await?;
     Ok(())

@@ -21,8 +21,9 @@ pub use passes::{PassKind, Token};
 pub use password::SHORTEST_PASSWORD;
 pub use sign_in::{Invited, Vouched};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-#[derive(Serialize, Deserialize, clap::ValueEnum)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, clap::ValueEnum,
+)]
 #[serde(rename_all = "snake_case")]
 pub enum Role {
     /// Votes on the holds of their groups, and may freeze

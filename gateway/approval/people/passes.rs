@@ -118,7 +118,8 @@ impl People {
     ) -> store::Result<(String, String)> {
         let prefix = if kind == PassKind::Token { "thp_" } else { "" };
         let (id, secret) = (random_id::<12>(), format!("{prefix}{}", random_id::<32>()));
-        let pass = people::NewPass { hash: &self.hash(&secret), id: &id, kind, person, label, lasts };
+        let pass =
+            people::NewPass { hash: &self.hash(&secret), id: &id, kind, person, label, lasts };
         people::add_pass(db, pass).await?;
         Ok((id, secret))
     }

@@ -31,7 +31,9 @@ pub async fn matches(password: &str, hash: Option<&str>) -> bool {
     verified.await.is_some()
 }
 
-async fn in_turn<T: Send + 'static>(work: impl FnOnce() -> Option<T> + Send + 'static) -> Option<T> {
+async fn in_turn<T: Send + 'static>(
+    work: impl FnOnce() -> Option<T> + Send + 'static,
+) -> Option<T> {
     let turn = HASHING.acquire().await.ok()?;
     // The turn goes with the work, which runs on even if the caller leaves.
     let work = move || (work(), turn).0;

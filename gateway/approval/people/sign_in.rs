@@ -54,7 +54,13 @@ impl People {
     }
 
     /// Spends a link. Only the first account takes `name`, and only it may put off its password.
-    pub async fn accept(&self, link: &str, name: &str, new: &str, lasts: Duration) -> Result<String> {
+    pub async fn accept(
+        &self,
+        link: &str,
+        name: &str,
+        new: &str,
+        lasts: Duration,
+    ) -> Result<String> {
         let password = match self.invited(link).await? {
             Invited::FirstAccount if new.is_empty() => None,
             _ => Some(password::hash(new).await?),
@@ -62,8 +68,10 @@ impl People {
         let mut batch = self.begin().await?;
         let person = match self.invitation(batch.connection(), link).await? {
             Invited::FirstAccount => {
-                let (roles, groups) = (Role::ALL.into(), Voter::host().groups.into_iter().collect());
-                let first = Person { name: account_name(name)?, roles, groups, ..Person::default() };
+                let (roles, groups) =
+                    (Role::ALL.into(), Voter::host().groups.into_iter().collect());
+                let first =
+                    Person { name: account_name(name)?, roles, groups, ..Person::default() };
                 batch.push(first.entry("add_account", &first.name));
                 first
             }
@@ -106,7 +114,9 @@ impl People {
         let is_new = known.is_none();
         let mut person = match known {
             Some(person) => enabled(person)?,
-            None => Person { name: account_name(&name)?, subject: Some(subject), ..Person::default() },
+            None => {
+                Person { name: account_name(&name)?, subject: Some(subject), ..Person::default() }
+            }
         };
         if is_new && people::named(batch.connection(), &person.name).await?.is_some() {
             return Err(invalid(format!("another account already has the name {}", person.name)));
@@ -150,7 +160,8 @@ impl People {
         person.signed_in = Some(audit::now());
         people::save(batch.connection(), &person).await?;
         let name = Some(person.name.as_str());
-        let (_, session) = self.issue(batch.connection(), PassKind::Session, name, "", lasts).await?;
+        let (_, session) =
+            self.issue(batch.connection(), PassKind::Session, name, "", lasts).await?;
         batch.push(Entry::admin("sign_in", name, Some(how)));
         batch.commit().await?;
         Ok(session)

@@ -71,7 +71,9 @@ impl Desk {
     pub async fn freeze(&self, scope: &Scope) -> Result<usize> {
         let by = Voter::host().name;
         match self {
-            Self::Host(host) => host.change(async |holds| Ok(holds.freeze(scope, &by).await?)).await,
+            Self::Host(host) => {
+                host.change(async |holds| Ok(holds.freeze(scope, &by).await?)).await
+            }
             Self::Remote(remote) => remote.freeze(scope).await,
         }
     }

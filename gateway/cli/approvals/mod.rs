@@ -151,7 +151,10 @@ async fn approvals(desk: &Desk, command: Approvals) -> Result<()> {
 async fn users(config: &Config, command: Users) -> Result<()> {
     let state = State::existing(config).await?;
     if let Users::List { json } = command {
-        return users::list(&store::people::all(&mut *state.store.connection().await?).await?, json);
+        return users::list(
+            &store::people::all(&mut *state.store.connection().await?).await?,
+            json,
+        );
     }
     desk::logged(config, &state, async |log| {
         users::run(config, &People::new(&state, log), command).await

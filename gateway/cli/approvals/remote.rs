@@ -38,7 +38,10 @@ impl Address {
             Host::Ipv6(ip) => ip.is_loopback(),
         });
         if !(console.scheme() == "https" || console.scheme() == "http" && is_loopback) {
-            bail!(help = "Use the console's https:// URL.", "{console} would get the token in clear");
+            bail!(
+                help = "Use the console's https:// URL.",
+                "{console} would get the token in clear"
+            );
         }
         let token = std::env::var(TOKEN).map_err(|_| {
             miette!(help = "Make a token on the console's Account page.", "{TOKEN} is not set")
@@ -105,7 +108,10 @@ async fn send<T: DeserializeOwned>(request: RequestBuilder) -> Result<T> {
     if !status.is_success() {
         let problem: Value = response.json().await.unwrap_or_default();
         let detail = problem.get("detail").and_then(Value::as_str);
-        bail!("the console answered {status}: {}", text::line(detail.unwrap_or("is this its URL?")));
+        bail!(
+            "the console answered {status}: {}",
+            text::line(detail.unwrap_or("is this its URL?"))
+        );
     }
     response.json().await.into_diagnostic().wrap_err("cannot read the console's answer")
 }

@@ -80,10 +80,12 @@ pub fn freezes(freezes: &[Freeze], json: bool) -> Result<()> {
         freeze: &'a Freeze,
     }
     if json {
-        let mut listed = freezes.iter().map(|freeze| Listed { id: freeze.scope.to_string(), freeze });
+        let mut listed =
+            freezes.iter().map(|freeze| Listed { id: freeze.scope.to_string(), freeze });
         return listed.try_for_each(|listed| output::json(&listed));
     }
-    let rows = freezes.iter().map(|f| [f.scope.to_string(), f.by.clone(), format!("{:.0}", f.since)]);
+    let rows =
+        freezes.iter().map(|f| [f.scope.to_string(), f.by.clone(), format!("{:.0}", f.since)]);
     output::table(["FROZEN", "BY", "SINCE"], rows);
     Ok(())
 }

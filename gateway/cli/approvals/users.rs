@@ -79,7 +79,9 @@ pub async fn run(config: &Config, people: &People, command: Users) -> Result<()>
             }
             print(url(people.add(&account.name, change, &by).await?));
         }
-        Users::Set(account) => table(&[people.change(&account.name, account.change(), &by).await?]),
+        Users::Set(account) => {
+            table(&[people.change(&account.name, account.change(), &by).await?])
+        }
         Users::Link { name } => print(url(people.new_link(&name, &by).await?)),
         Users::Token { name, label } => print(people.new_token(&name, &label, &by).await?),
         Users::Disable { name } => table(&[people.change(&name, lock(true), &by).await?]),

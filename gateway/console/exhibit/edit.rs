@@ -31,13 +31,16 @@ pub fn take(fields: &mut Vec<Field>) -> Vec<Edit> {
         let (later, earlier) = (fields.remove(old.max(new)), fields.remove(old.min(new)));
         let (old, new) = if old < new { (earlier, later) } else { (later, earlier) };
         room -= old.value.len() + new.value.len();
-        let diff =
-            TextDiff::configure().timeout(Duration::from_millis(200)).diff_lines(&old.value, &new.value);
+        let diff = TextDiff::configure()
+            .timeout(Duration::from_millis(200))
+            .diff_lines(&old.value, &new.value);
         let lines = diff.iter_all_changes().map(|change| {
             let line = change.value();
             (change.tag(), line.strip_suffix('\n').unwrap_or(line).to_owned())
         });
-        edits.push(Edit { title: format!("{} → {}", old.name(), new.key), lines: lines.collect() });
+        edits.push(Edit {
+            title: format!("{} → {}", old.name(), new.key), lines: lines.collect()
+        });
     }
     edits
 }

@@ -151,7 +151,8 @@ mod tests {
     fn order_digits_types_and_repeats_survive() {
         let json = r#"{"z":140.00,"a":{"b":[1e3,"7"]},"a.b":{},"z":9007199254740993}"#;
         let fields = Fields::of_json(serde_json::from_str(json).unwrap());
-        let wanted = ["z=140.00", "a.b[0]=1e3", "a.b[1]=7 text", r#""a.b"={}"#, "z=9007199254740993"];
+        let wanted =
+            ["z=140.00", "a.b[0]=1e3", "a.b[1]=7 text", r#""a.b"={}"#, "z=9007199254740993"];
         assert_eq!(listed(&fields), wanted);
     }
 

@@ -101,7 +101,7 @@ impl Exhibit {
     fn body(&mut self, call: &HttpCall) {
         let body = match raw::decoded(call) {
             Ok(body) => body,
-            Err(why) => return self.warn(format!("The body cannot be shown: {why}.")),
+            Err(why) => return self.warn(format!("{why} Only the raw request shows it.")),
         };
         let kind = call.headers.get(CONTENT_TYPE).and_then(|kind| kind.to_str().ok());
         let kind = kind.and_then(|kind| kind.parse::<mime::Mime>().ok());

@@ -21,7 +21,8 @@ impl Account {
     /// Adds an account from the terminal, and sets its password through its link.
     pub async fn add(gate: &Gate, name: &str, roles: &[&str], groups: &[&str]) -> Self {
         let (roles, groups) = (roles.join(","), groups.join(","));
-        let link = gate.cli(&["users", "add", name, "--role", &roles, "--group", &groups]).await.ok();
+        let link =
+            gate.cli(&["users", "add", name, "--role", &roles, "--group", &groups]).await.ok();
         let path = url::Url::parse(link.trim()).unwrap().path().to_owned();
         Session::stranger(gate).enter(&path, &[("password", PASSWORD)]).await;
         Self { name: name.into() }

@@ -62,7 +62,8 @@ impl Browser {
     /// Clicks the button or link with exactly this name.
     pub async fn click(&mut self, name: &str) {
         let named = json!({ "name": name, "exact": true });
-        let found = format!("page.getByRole('button', {named}).or(page.getByRole('link', {named}))");
+        let found =
+            format!("page.getByRole('button', {named}).or(page.getByRole('link', {named}))");
         self.run(&format!("await {found}.first().click(); await page.waitForLoadState()")).await;
     }
 
