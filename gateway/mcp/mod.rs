@@ -1,59 +1,98 @@
 //! The MCP door, `/mcp/<name>`, and the servers behind it.
+//!
+//! The gateway is a server to agents (`door`) and a client to servers (`upstream`). Messages pass
+//! between the two as raw JSON (`envelope`).
 
+mod config;
+mod door;
+mod envelope;
+mod headers;
+mod launch;
+mod metadata;
+mod protocol;
+pub mod survey;
+mod upstream;
+
+use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
+use aws_lc_rs::hmac;
 use pingora_core::protocols::http::ServerSession;
-use serde::Deserialize;
 
-use crate::egress::Upstreams;
+use crate::call::Door;
+use crate::egress::{Upstreams, downstream};
 use crate::identity::Actor;
 use crate::pipeline::Gateway;
+use crate::refusal::{Code, Refusal};
+pub use config::ServerConfig;
+use door::{Caller, Tasks, Tenants};
+use upstream::{Server, Shared};
 
-/// `[mcp.<name>]`.
-#[derive(Debug, Deserialize)]
-pub struct ServerConfig {
-    url: Option<url::Url>,
-}
-
-pub struct Servers {}
-
-impl ServerConfig {
-    /// The URL of a Streamable HTTP server.
-    pub fn url(&self) -> Option<&url::Url> {
-        self.url.as_ref()
-    }
-
-    /// The values configured for a stdio server's environment that must not reach an agent.
-    pub fn secrets(&self) -> Vec<secrecy::SecretString> {
-        Vec::new()
-    }
+pub struct Servers {
+    gateway: Arc<Gateway>,
+    shared: Arc<Shared>,
+    servers: BTreeMap<String, Tenants>,
+    /// Signs what an agent hands back later, such as the ids of sessions and tasks.
+    key: hmac::Key,
+    tasks: Tasks,
+    /// The outside issuers at which a client could ask for a token.
+    issuers: Vec<String>,
 }
 
 impl Servers {
-    pub fn new(_gateway: Arc<Gateway>, _upstreams: Arc<Upstreams>) -> miette::Result<Arc<Self>> {
-        Ok(Arc::new(Self {}))
+    pub fn new(gateway: Arc<Gateway>, upstreams: Arc<Upstreams>) -> miette::Result<Arc<Self>> {
+        let config = gateway.config.clone();
+        let shared =
+            Shared::new(config.clone(), upstreams, gateway.secrets.clone(), gateway.budget.clone());
+        let servers = config.mcp.iter().map(|(name, entry)| {
+            Ok((name.to_string(), Tenants::new(Server::new(&shared, name.as_str(), entry)?)))
+        });
+        let issuers = crate::identity::issuers(&config)?;
+        let issuers = issuers.iter().map(|issuer| issuer.url().to_owned());
+        let servers = Arc::new(Self {
+            issuers: issuers.filter(|url| url.starts_with("http")).collect(),
+            servers: servers.collect::<miette::Result<_>>()?,
+            key: gateway.state.keys.mac("mcp"),
+            tasks: Tasks::new(&config),
+            gateway,
+            shared,
+        });
+        if !servers.servers.is_empty() {
+            tokio::spawn(servers.clone().sweep());
+        }
+        Ok(servers)
+    }
+
+    /// Stops idle processes and forgets idle actors.
+    async fn sweep(self: Arc<Self>) {
+        let idle = self.gateway.config.limits.idle_process.0;
+        let pause = || tokio::time::sleep((idle / 4).min(Duration::from_secs(10)));
+        while self.gateway.stopping.run_until_cancelled(pause()).await.is_some() {
+            self.servers.values().for_each(|tenants| tenants.sweep(idle));
+        }
     }
 
     /// Answers one request to `/mcp/<name>` in full. The listener has identified the caller.
     pub async fn serve(
         self: &Arc<Self>,
-        _session: &mut ServerSession,
-        _actor: &Arc<Actor>,
-        _name: &str,
+        session: &mut ServerSession,
+        actor: &Arc<Actor>,
+        name: &str,
     ) {
-        todo!()
-    }
-
-    /// Answers `/.well-known/oauth-protected-resource…`, which needs no token.
-    pub async fn serve_metadata(&self, _session: &mut ServerSession) {
-        todo!()
-    }
-
-    /// The `WWW-Authenticate` value for a 401 from `/mcp/<name>`.
-    pub fn challenge(&self, _session: &ServerSession, _name: &str) -> String {
-        "Bearer".into()
+        let gateway = &*self.gateway;
+        let Some(tenants) = self.servers.get(name) else {
+            let refusal = Refusal::new(Code::NotFound, "No MCP server has this name.");
+            let refusal = Box::pin(gateway.refuse(Door::Mcp, Some(actor), None, refusal)).await;
+            return Box::pin(downstream::refuse(session, &refusal)).await;
+        };
+        let tenant = &tenants.of(actor);
+        let (server, key, tasks) = (&tenants.server, &self.key, &self.tasks);
+        door::serve(Caller { gateway, actor, server, tenant, key, tasks }, session).await;
     }
 
     /// Stops every stdio server.
-    pub async fn stop(&self) {}
+    pub async fn stop(&self) {
+        self.shared.stop().await;
+    }
 }

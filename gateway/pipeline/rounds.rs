@@ -1,1 +1,66 @@
-//! Later rounds of an approved call.
+//! Later rounds of an approved call, in which the server gets the input that it asked for.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+
+use super::{Admission, Gateway, Judged, Permit};
+use crate::approval::{Hold, HoldState};
+use crate::audit::{Disposition, RecordId};
+use crate::call::Call;
+use crate::identity::Actor;
+use crate::policy::Verdict;
+use crate::refusal::Code;
+use crate::store;
+
+impl Gateway {
+    /// Like [`Self::admit`], for the one round that may follow the round `after` until `expires`.
+    ///
+    /// The call is decided again. The hold's votes stand, and a rule that they do not meet opens a
+    /// new hold.
+    pub async fn admit_round(
+        &self,
+        actor: &Arc<Actor>,
+        mut call: Call,
+        hold: &Hold,
+        after: &RecordId,
+        expires: Timestamp,
+    ) -> Admission {
+        let screened =
+            self.screen(actor, &call).await.and_then(|()| self.secrets.inspect(actor, &mut call));
+        if let Err(refusal) = screened {
+            return self.refuse_call(actor, &call, refusal).await;
+        }
+        let call = Arc::new(call);
+        let Ok(judged) = self.judge(actor, call.clone()) else { return Admission::NeedsBody };
+        let covered = matches!(hold.state, HoldState::Running | HoldState::Done)
+            && judged.decision.verdict != Verdict::Deny
+            && judged.decision.needs.iter().all(|need| hold.meets(need));
+        if !covered {
+            return self.pass(actor, call).await;
+        }
+        let spent = self.in_time(self.spend_round(judged, &hold.id, after, expires)).await;
+        spent.unwrap_or_else(|error| Admission::Refused(error.into()))
+    }
+
+    async fn spend_round(
+        &self,
+        judged: Judged,
+        hold: &str,
+        after: &RecordId,
+        expires: Timestamp,
+    ) -> store::Result<Admission> {
+        let mut batch = self.log.begin().await?;
+        let first = store::rounds::spend(batch.connection(), &after.to_string(), expires).await?;
+        let disposition = if first { Disposition::Forwarded } else { Disposition::Refused };
+        let record = batch.push(judged.entry(disposition, Some(hold)));
+        let committed = batch.commit().await?;
+        Ok(if first {
+            Admission::Forward(Permit::new(self, committed, record, judged, None))
+        } else {
+            self.observe(&judged, &record, disposition, Some(hold), None);
+            let refusal = judged.refusal_because(Code::Spent, "This round was already sent.");
+            Admission::Refused(refusal.on_hold(hold).recorded(record))
+        })
+    }
+}

@@ -1,14 +1,68 @@
 //! `tollhouse tools`.
 
+mod review;
+
 use std::path::Path;
 use std::process::ExitCode;
+use std::sync::Arc;
 
-use miette::Result;
+use miette::{Result, bail};
+
+use crate::config::Config;
+use review::Review;
 
 /// Top-level commands.
 #[derive(clap::Subcommand)]
-pub enum Command {}
+pub enum Command {
+    /// Review and pin the tools of MCP servers
+    #[command(subcommand)]
+    Tools(Tools),
+}
 
-pub async fn run(_config: &Path, command: Command) -> Result<ExitCode> {
-    match command {}
+#[derive(clap::Subcommand)]
+pub enum Tools {
+    /// Show each tool, its effect, and how it differs from its pin
+    List {
+        /// The server's name [default: every server]
+        server: Option<String>,
+        /// Print one JSON object a line
+        #[arg(long)]
+        json: bool,
+    },
+    /// Write each tool's present definition to policies/tools/, for review
+    Pin {
+        /// The server's name [default: every server]
+        server: Option<String>,
+    },
+}
+
+pub async fn run(config: &Path, command: Command) -> Result<ExitCode> {
+    match command {
+        Command::Tools(Tools::List { server, json }) => {
+            each(config, server, |review| review.list(json)).await
+        }
+        Command::Tools(Tools::Pin { server }) => each(config, server, Review::pin).await,
+    }
+}
+
+/// A server that cannot be reached does not keep the others from their turn.
+async fn each(
+    config: &Path,
+    server: Option<String>,
+    act: impl Fn(Review) -> Result<()>,
+) -> Result<ExitCode> {
+    let config = Arc::new(Config::load(config)?);
+    let all = || config.mcp.keys().map(ToString::to_string).collect();
+    let servers: Vec<_> = server.map_or_else(all, |server| vec![server]);
+    if servers.is_empty() {
+        bail!(help = "Add an [mcp.NAME] section to it.", "the config has no MCP server");
+    }
+    let mut code = ExitCode::SUCCESS;
+    for server in servers {
+        if let Err(error) = Review::of(&config, server).await.and_then(&act) {
+            eprintln!("{error:?}");
+            code = ExitCode::FAILURE;
+        }
+    }
+    Ok(code)
 }

@@ -1,0 +1,193 @@
+//! A server's live tools beside their pins.
+
+use std::collections::BTreeSet;
+use std::io::ErrorKind;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use miette::{IntoDiagnostic, Result, WrapErr, bail, miette};
+use serde::Serialize;
+use serde_json::{Value, json};
+use similar::TextDiff;
+
+use crate::cli::output::{self, print};
+use crate::config::Config;
+use crate::mcp::survey::Survey;
+use crate::policy::Effect;
+use crate::policy::pins::{self, ServerPins, ToolPin};
+use crate::text;
+
+pub struct Review {
+    server: String,
+    file: PathBuf,
+    pinned: ServerPins,
+    live: Survey,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Status {
+    Pinned,
+    New,
+    Changed,
+    /// The server no longer lists it.
+    Gone,
+}
+
+/// A tool, or without a name the server's instructions.
+#[derive(Serialize)]
+struct Row<'a> {
+    id: String,
+    server: &'a str,
+    tool: Option<&'a str>,
+    status: Status,
+    effect: Option<Effect>,
+    definition: Option<Value>,
+    /// What was pinned, where that differs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pinned: Option<Value>,
+}
+
+/// Annotations are the server's own word, so this is only where the operator starts.
+fn suggested(definition: &Value) -> Effect {
+    let hint = |name| definition.get("annotations")?.get(name)?.as_bool();
+    // What leaves for the open world, such as a message, cannot be taken back.
+    match (hint("readOnlyHint"), hint("destructiveHint"), hint("openWorldHint")) {
+        (Some(true), ..) => Effect::Read,
+        (_, Some(false), None | Some(false)) => Effect::Write,
+        _ => Effect::Irreversible,
+    }
+}
+
+/// An enum's name as the pin file spells it.
+fn word(value: impl Serialize) -> String {
+    json!(value).as_str().unwrap_or_default().to_owned()
+}
+
+impl Review {
+    pub async fn of(config: &Arc<Config>, server: String) -> Result<Self> {
+        let live = Survey::take(config, &server).await?;
+        let file = config.policies().join(pins::file_name(&server));
+        let pinned = match std::fs::read_to_string(&file) {
+            Ok(text) => {
+                serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|error| {
+                    let help = "Correct it, or delete it and pin the server afresh.";
+                    miette!(help = help, "cannot read {}: {error}", file.display())
+                })?
+            }
+            Err(error) if error.kind() == ErrorKind::NotFound => ServerPins::default(),
+            Err(error) => bail!("cannot read {}: {error}", file.display()),
+        };
+        Ok(Self { server, file, pinned, live })
+    }
+
+    /// The pin that a live tool should have. The operator's edits outlast only what is safe.
+    fn next_pin(&self, name: &str, definition: &Value) -> ToolPin {
+        let (effect, definition) = (suggested(definition), definition.clone());
+        match self.pinned.tools.get(name) {
+            Some(pin) if self.live.agrees(&definition, &pin.definition) => pin.clone(),
+            // A server must not be able to lower an effect by changing its annotations.
+            Some(pin) => ToolPin { effect: effect.max(pin.effect), definition, ..pin.clone() },
+            None => ToolPin { effect, destinations: Vec::new(), summary: None, definition },
+        }
+    }
+
+    fn rows(&self) -> Vec<Row<'_>> {
+        let row = |tool: Option<_>, live: Option<Value>, pinned: Option<Value>, effect| {
+            let status = match (&live, &pinned) {
+                (Some(live), Some(pin)) if live == pin || self.live.agrees(live, pin) => {
+                    Status::Pinned
+                }
+                (Some(_), Some(_)) => Status::Changed,
+                (Some(_), None) => Status::New,
+                (None, _) => Status::Gone,
+            };
+            let server = &*self.server;
+            let id = tool.map_or(server.to_owned(), |tool| format!("{server}/{tool}"));
+            let pinned = pinned.filter(|_| status != Status::Pinned);
+            Row { id, server, tool, status, effect, definition: live, pinned }
+        };
+        let [said, pinned] = [&self.live.instructions, &self.pinned.instructions]
+            .map(|instructions| instructions.clone().map(Value::from));
+        let instructions =
+            (said.is_some() || pinned.is_some()).then(|| row(None, said, pinned, None));
+        let names: BTreeSet<_> = self.live.tools.keys().chain(self.pinned.tools.keys()).collect();
+        let tools = names.into_iter().map(|name| {
+            let (live, pin) = (self.live.tools.get(name), self.pinned.tools.get(name));
+            let effect =
+                live.map(|live| self.next_pin(name, live).effect).or(pin.map(|pin| pin.effect));
+            row(Some(name.as_str()), live.cloned(), pin.map(|pin| pin.definition.clone()), effect)
+        });
+        instructions.into_iter().chain(tools).collect()
+    }
+
+    pub fn list(self, json: bool) -> Result<()> {
+        let rows = self.rows();
+        if json {
+            return rows.iter().try_for_each(output::json);
+        }
+        table(&rows);
+        for row in rows.iter().filter(|row| matches!(row.status, Status::New | Status::Changed)) {
+            let [before, after] = [&row.pinned, &row.definition].map(|side| match side {
+                Some(Value::String(instructions)) => format!("{instructions}\n"),
+                Some(definition) => format!("{definition:#}\n"),
+                None => String::new(),
+            });
+            let diff = TextDiff::from_lines(&before, &after).unified_diff().to_string();
+            let (name, diff) = (text::line(&row.id), text::block(&diff));
+            print(format_args!("\n{name} is {}:\n{}", word(row.status), diff.trim_end()));
+        }
+        Ok(())
+    }
+
+    pub fn pin(self) -> Result<()> {
+        let tools =
+            self.live.tools.iter().map(|(name, live)| (name.clone(), self.next_pin(name, live)));
+        let pins =
+            ServerPins { instructions: self.live.instructions.clone(), tools: tools.collect() };
+        if pins != self.pinned || !self.file.exists() {
+            self.write(&pins).wrap_err_with(|| format!("cannot write {}", self.file.display()))?;
+        }
+        let mut rows = self.rows();
+        rows.retain(|row| row.status != Status::Pinned);
+        let (count, file) = (pins.tools.len(), self.file.display());
+        if rows.is_empty() {
+            print(format_args!("{}: {count} tools, as already pinned in {file}", self.server));
+        } else {
+            table(&rows);
+            print(format_args!("Pinned {count} tools in {file}. Review their effects there."));
+        }
+        Ok(())
+    }
+
+    /// Whole or not at all, since a gateway may be reading it.
+    fn write(&self, pins: &ServerPins) -> Result<()> {
+        let folder = self.file.parent().unwrap_or(&self.file);
+        std::fs::create_dir_all(folder).into_diagnostic()?;
+        // A reviewer must be able to see every character that a model will.
+        let lines = serde_json::to_string_pretty(pins).into_diagnostic()?;
+        let text: String = lines.split('\n').map(|line| escape_hidden(line) + "\n").collect();
+        let draft = self.file.with_extension("draft");
+        std::fs::write(&draft, text)
+            .and_then(|()| std::fs::rename(&draft, &self.file))
+            .into_diagnostic()
+    }
+}
+
+fn escape_hidden(json: &str) -> String {
+    let escape =
+        |c: char| c.encode_utf16(&mut [0; 2]).iter().map(|u| format!("\\u{u:04x}")).collect();
+    json.chars().map(|c| if text::is_hidden(c) { escape(c) } else { c.to_string() }).collect()
+}
+
+fn table(rows: &[Row]) {
+    let cells = rows.iter().map(|row| {
+        let said = row.definition.as_ref().or(row.pinned.as_ref());
+        let said = said.and_then(|said| said.get("description").unwrap_or(said).as_str());
+        let name =
+            if row.tool.is_some() { row.id.clone() } else { format!("{} (instructions)", row.id) };
+        let said = text::shorten(said.unwrap_or_default(), 50).into_owned();
+        [name, word(row.status), word(row.effect), said]
+    });
+    output::table(["TOOL", "STATUS", "EFFECT", "DESCRIPTION"], cells);
+}

@@ -1,0 +1,69 @@
+//! `[mcp.<name>]`.
+
+use std::collections::BTreeMap;
+
+use secrecy::{ExposeSecret, SecretString};
+use serde::Deserialize;
+use toml::Spanned;
+use url::Url;
+
+use crate::config::{Period, Template};
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ServerConfig {
+    pub(super) url: Option<Url>,
+    pub(super) command: Option<Vec<String>>,
+    #[serde(default)]
+    pub(super) env: BTreeMap<String, Spanned<Template>>,
+    pub(super) sandbox: Option<Spanned<toml::Value>>,
+    /// Web pages that may call it, besides those on loopback.
+    #[serde(default)]
+    pub(super) origins: Vec<Url>,
+    /// How long a reading of its tools is trusted while it announces no change.
+    #[serde(default = "recheck")]
+    pub(super) recheck: Period,
+}
+
+fn recheck() -> Period {
+    Period::seconds(60)
+}
+
+impl ServerConfig {
+    /// The URL of a Streamable HTTP server.
+    pub fn url(&self) -> Option<&Url> {
+        self.url.as_ref()
+    }
+
+    /// A stdio server's program and arguments.
+    pub fn command(&self) -> Option<&[String]> {
+        self.command.as_deref()
+    }
+
+    /// The values configured for a stdio server's environment that must not reach an agent.
+    pub fn secrets(&self) -> Vec<SecretString> {
+        let mut secrets = Vec::new();
+        for (name, template) in &self.env {
+            let value = template.get_ref().expand_with(|variable| {
+                let value = std::env::var(variable).map_err(|error| error.to_string())?;
+                // `${HOME}` and its like appear in honest calls and results.
+                if !value.starts_with('/') || names_a_secret(variable) {
+                    secrets.push(value.as_str().into());
+                }
+                Ok(value)
+            });
+            secrets.extend(value.ok().filter(|_| names_a_secret(name)));
+        }
+        // Masking a switch such as `true` would garble every result.
+        secrets.retain(|secret: &SecretString| secret.expose_secret().len() >= 8);
+        secrets
+    }
+}
+
+/// Whether a variable or a header of this name usually holds a credential.
+pub(super) fn names_a_secret(name: &str) -> bool {
+    let name = name.to_ascii_uppercase();
+    let ends = ["KEY", "TOKEN", "SECRET", "PASSWORD", "PASS", "PAT", "AUTH", "AUTHORIZATION"];
+    let last = name.rsplit(['_', '-']).next().unwrap_or_default();
+    ends.iter().any(|end| last.ends_with(end))
+}
