@@ -16,6 +16,7 @@ use super::source::{Reading, fill};
 use super::vault::{Owner, Vault};
 use crate::call::{Host, Scheme};
 use crate::config::{Config, Template};
+use crate::egress::RouteConfig;
 use crate::refusal::{Code, Refusal};
 
 pub struct Credential {
@@ -146,6 +147,13 @@ impl Credential {
             && self.agents.as_ref().zip(to.actor).is_none_or(|(all, one)| all.contains(&one.agent))
     }
 
+    /// Notes that the upstream called its value invalid.
+    pub fn rejected(&self) {
+        if let Value::OAuth(oauth) = &self.value {
+            oauth.renew_soon();
+        }
+    }
+
     /// The cause of a failure goes to the operator alone.
     pub async fn value(&self) -> Result<HeaderValue, Refusal> {
         let value = match &self.value {
@@ -177,7 +185,7 @@ impl Written {
 
 /// The ports that routes and MCP endpoints use on `host`.
 fn configured_ports(config: &Config, host: &Host) -> BTreeSet<u16> {
-    let routes = std::iter::empty();
+    let routes = config.route.values().map(RouteConfig::url);
     let urls = routes.chain(config.mcp.values().filter_map(|server| server.get_ref().url()));
     let on_host =
         |url: &&url::Url| url.host_str().and_then(|name| name.parse().ok()).as_ref() == Some(host);

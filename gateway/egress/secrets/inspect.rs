@@ -69,11 +69,11 @@ impl Secrets {
         Ok(())
     }
 
-    /// For a streamed request body, whose first bytes go through it too. It fails before a
-    /// match leaves.
+    /// For a streamed request body, whose first bytes go through it too, or a WebSocket frame.
+    /// It fails before a match leaves.
     pub fn request_filter(&self, permit: &Permit) -> Filter {
         match &**permit.call() {
-            Call::Http(http) if matches!(http.body, Body::Streamed(_)) => {
+            Call::Http(http) if http.websocket || matches!(http.body, Body::Streamed(_)) => {
                 self.upload_filter(permit.actor(), &http.headers, &http.findings)
             }
             _ => Filter::default(),

@@ -21,7 +21,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::header::{
     ACCEPT_ENCODING, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_RANGE, CONTENT_TYPE, IF_RANGE,
-    RANGE, SEC_WEBSOCKET_EXTENSIONS,
+    RANGE, WWW_AUTHENTICATE,
 };
 use http::{HeaderMap, HeaderValue};
 
@@ -97,8 +97,6 @@ impl Secrets {
             }
         }
         if !attached.is_empty() {
-            // Compressed frames cannot be masked.
-            headers.remove(SEC_WEBSOCKET_EXTENSIONS);
             accept_only_known_codings(headers);
         }
         Ok(())
@@ -131,6 +129,11 @@ impl Secrets {
     ) -> Result<Filter, Refusal> {
         if self.vault.needles().is_none() {
             return Ok(Filter::default());
+        }
+        // RFC 6750's word for an access token that was revoked.
+        let challenge = headers.get(WWW_AUTHENTICATE).and_then(|value| value.to_str().ok());
+        if challenge.is_some_and(|challenge| challenge.contains("invalid_token")) {
+            self.credentials.iter().filter(|one| one.covers(from)).for_each(Credential::rejected);
         }
         let trusted = self.credentials.iter().any(|credential| credential.host() == from.host);
         let watch = |side, coding| {

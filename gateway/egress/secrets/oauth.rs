@@ -15,7 +15,7 @@ use super::source::{self, Filled, Reading, fill};
 use super::vault::{Owner, Vault};
 
 const PATIENCE: Duration = Duration::from_secs(20);
-/// After a failure, calls share its result for this long rather than each ask again.
+/// After a failure or a rejected token, the server is left alone for this long.
 const COOL_DOWN: Duration = Duration::from_secs(1);
 const UNSTATED_LIFETIME: u64 = 300;
 /// However long it lasts, a token that was revoked is replaced by then.
@@ -27,12 +27,14 @@ pub struct OAuth {
     folder: PathBuf,
     index: usize,
     vault: Arc<Vault>,
+    state: parking_lot::Mutex<State>,
     /// Held while a token is fetched, so that many calls make one request.
-    state: tokio::sync::Mutex<State>,
+    fetching: tokio::sync::Mutex<()>,
 }
 
 struct State {
     token: Option<(HeaderValue, Instant)>,
+    last_fetch: Instant,
     next_fetch: Instant,
     failure: String,
 }
@@ -59,35 +61,54 @@ impl OAuth {
         index: usize,
         vault: Arc<Vault>,
     ) -> Result<Self, String> {
-        let failure = "its access token has expired".into();
-        let state = State { token: None, next_fetch: Instant::now(), failure }.into();
-        let oauth =
-            Self { config: config.clone(), client, folder: folder.into(), index, vault, state };
+        let (now, failure) = (Instant::now(), "its access token has expired".into());
+        let state = State { token: None, last_fetch: now, next_fetch: now, failure }.into();
+        let (config, folder, fetching) = (config.clone(), folder.into(), ().into());
+        let oauth = Self { config, client, folder, index, vault, state, fetching };
         oauth.read_client()?;
         Ok(oauth)
     }
 
     pub async fn value(&self) -> Result<HeaderValue, String> {
-        let mut state = self.state.lock().await;
+        // While one call renews a token that still works, the others go on with it.
+        let _fetching = match (self.fetching.try_lock(), self.current()) {
+            (Ok(turn), _) => turn,
+            (Err(_), Ok(value)) => return Ok(value),
+            (Err(_), Err(_)) => self.fetching.lock().await,
+        };
         let asked = Instant::now();
-        if asked >= state.next_fetch {
-            match self.fetch().await {
-                Ok((value, lifetime)) => {
-                    state.token = Some((value.clone(), asked + lifetime));
-                    state.next_fetch = asked + lifetime * 4 / 5;
-                    return Ok(value);
-                }
-                Err(failure) => {
-                    state.failure = failure;
-                    state.next_fetch = Instant::now() + COOL_DOWN;
-                }
+        if asked < self.state.lock().next_fetch {
+            return self.current();
+        }
+        let fetched = self.fetch().await;
+        let mut state = self.state.lock();
+        state.last_fetch = Instant::now();
+        match fetched {
+            Ok((value, lifetime)) => {
+                state.token = Some((value.clone(), asked + lifetime));
+                state.next_fetch = asked + lifetime * 4 / 5;
+                Ok(value)
+            }
+            Err(failure) => {
+                (state.failure, state.next_fetch) = (failure, state.last_fetch + COOL_DOWN);
+                drop(state);
+                self.current()
             }
         }
-        // A token that could not be renewed serves until it expires.
+    }
+
+    /// A token that could not be renewed serves until it expires.
+    fn current(&self) -> Result<HeaderValue, String> {
+        let state = self.state.lock();
         match &state.token {
             Some((value, expires)) if Instant::now() < *expires => Ok(value.clone()),
             _ => Err(state.failure.clone()),
         }
+    }
+
+    pub fn renew_soon(&self) {
+        let mut state = self.state.lock();
+        state.next_fetch = state.next_fetch.min(state.last_fetch + COOL_DOWN);
     }
 
     fn read_client(&self) -> Result<Client, String> {

@@ -1,5 +1,6 @@
 mod leaks;
 mod replies;
+mod scope;
 
 use std::io::Write;
 
