@@ -10,7 +10,7 @@ use super::Checkpoint;
 use crate::approval::HoldState;
 use crate::call::{Call, Door, Ending, Outcome};
 use crate::identity::Actor;
-use crate::policy::{Effect, Verdict};
+use crate::policy::{Effect, History, Shadow, Verdict};
 use crate::refusal::Code;
 
 /// A log's id and a position in it, written `<log>-<seq>`.
@@ -95,6 +95,9 @@ pub struct Decided {
     pub disposition: Disposition,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub hold: Option<String>,
+    /// What a candidate policy said, if it differed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shadow: Option<Shadow>,
 }
 
 /// What the gateway did about a verdict.
@@ -118,6 +121,8 @@ pub enum Content {
     Call {
         actor: Arc<Actor>,
         call: Arc<Call>,
+        #[serde(default, skip_serializing_if = "History::is_empty")]
+        history: History,
     },
     Outcome(Arc<Outcome>),
     Text(String),

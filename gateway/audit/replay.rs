@@ -74,7 +74,7 @@ impl Replay {
         let Some(stored) = self.search.step(reader).await? else { return Ok(None) };
         let Stored { record, .. } = &stored;
         let Some(decided) = record.event.decided() else { return Ok(None) };
-        let Some(Content::Call { actor, call, .. }) = reader.content(&stored).await? else {
+        let Some(Content::Call { actor, call, history }) = reader.content(&stored).await? else {
             self.tally.erased += 1;
             return Ok(None);
         };
@@ -82,11 +82,11 @@ impl Replay {
             Some(rules) => rules.clone(),
             None => reader.rules(&decided.snapshot).await?,
         };
-        let mut decision = rules.decide(&actor, &call, record.time);
+        let mut decision = rules.decide_after(&history, &actor, &call, record.time);
         if decision.is_err()
             && let Some(whole) = reader.with_body(&stored, &call).await?
         {
-            decision = rules.decide(&actor, &whole, record.time);
+            decision = rules.decide_after(&history, &actor, &whole, record.time);
         }
         let (now, rules, reason) = match decision {
             Ok(decision) if decision.verdict == decided.verdict => {

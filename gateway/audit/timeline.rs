@@ -33,7 +33,9 @@ pub fn headline(stored: &Stored, content: Option<&Content>) -> (String, String) 
             };
             let names = Vec::from_iter(decided.rules.iter().chain(&decided.hold).cloned());
             let names = (!names.is_empty()).then(|| format!("({})", names.join(", ")));
-            (label.into(), format!("{}{}", text::shorten(&call, 200), part(" ", names)))
+            let shadow =
+                part(" shadow: ", decided.shadow.as_ref().map(|other| other.verdict.as_str()));
+            (label.into(), format!("{}{}{shadow}", text::shorten(&call, 200), part(" ", names)))
         }
         Event::Refused { code, resource, count, .. } => {
             let times = (*count > 1).then(|| format!("{count} times"));

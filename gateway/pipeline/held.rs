@@ -137,9 +137,13 @@ impl Gateway {
         began: Instant,
         resumed: bool,
     ) -> store::Result<Admission> {
-        let judged = self.judge(actor, call).map(|judged| Judged { began, ..judged });
-        let judged =
-            judged.map_err(|_| store::Error::Unreadable("a held call has no body".into()))?;
+        let judged = match self.judge(actor, call).await {
+            Ok(judged) => Judged { began, ..judged },
+            Err(Admission::NeedsBody) => {
+                return Err(store::Error::Unreadable("a held call has no body".into()));
+            }
+            Err(answer) => return Ok(answer),
+        };
         match judged.decision.verdict {
             Verdict::Deny => self.deny(judged).await,
             // Even if no rule holds it any more, it claims its hold and so runs once.
@@ -170,8 +174,8 @@ impl Gateway {
             |did, hold: Option<&str>| drop(self.observe(&judged, &record, did, hold, None));
         let refusal = match submitted {
             Submitted::Claimed(claim, committed) => {
-                let permit = Permit::new(self, committed, record, judged, Some(claim));
-                return Ok(Admission::Forward(permit));
+                let permit = Permit::new(self, committed, record, &judged, Some(claim));
+                return self.mark_claimed(permit, judged).await;
             }
             Submitted::Collected(reply) => {
                 observe(Disposition::StoredResult, None);

@@ -3,6 +3,8 @@
 //! A door turns its protocol into a [`Call`], asks [`Gateway::admit`], and acts on the answer.
 
 mod held;
+mod history;
+mod meter;
 mod permit;
 mod refused;
 mod rounds;
@@ -22,7 +24,7 @@ use crate::config::Config;
 use crate::egress::secrets::Secrets;
 use crate::identity::{Actor, Identity};
 use crate::limits::{Budget, Rates};
-use crate::policy::{Decision, LiveRules, NeedsBody, Rules, Verdict};
+use crate::policy::{Decision, History, LiveRules, NeedsBody, Rules, Shadow, Verdict};
 use crate::refusal::{Code, Refusal};
 use crate::state::State;
 use crate::store;
@@ -70,6 +72,7 @@ struct Judged {
     call: Arc<Call>,
     rules: Arc<Rules>,
     time: Timestamp,
+    history: History,
     decision: Decision,
     began: Instant,
 }
@@ -92,6 +95,7 @@ impl Gateway {
         log.maintain(&config)?;
         let holds = Holds::new(&state, &log, &config);
         holds.maintain();
+        history::maintain(&state.store);
         let limits = &config.limits;
         Ok(Arc::new(Self {
             identity: Identity::new(&state.keys, issuers)?,
@@ -152,8 +156,14 @@ impl Gateway {
     }
 
     async fn pass(&self, actor: &Arc<Actor>, call: Arc<Call>) -> Admission {
-        let Ok(judged) = self.judge(actor, call) else { return Admission::NeedsBody };
+        let judged = match self.judge(actor, call).await {
+            Ok(judged) => judged,
+            Err(answer) => return answer,
+        };
         let recorded = match judged.decision.verdict {
+            Verdict::Allow if judged.leaves_mark() => {
+                self.in_time(self.allow_and_mark(judged)).await
+            }
             Verdict::Allow => self.allow(judged).await,
             Verdict::Deny => self.deny(judged).await,
             Verdict::Hold => self.in_time(self.hold(judged)).await,
@@ -175,16 +185,25 @@ impl Gateway {
         Ok(())
     }
 
-    fn judge(&self, actor: &Arc<Actor>, call: Arc<Call>) -> Result<Judged, NeedsBody> {
+    /// Asks the store only if a label or a budget turns out to matter.
+    async fn judge(&self, actor: &Arc<Actor>, call: Arc<Call>) -> Result<Judged, Admission> {
         let (began, rules, time) = (Instant::now(), self.rules.current(), audit::now());
-        let decision = rules.decide(actor, &call, time)?;
-        Ok(Judged { actor: actor.clone(), call, rules, time, decision, began })
+        let decision =
+            rules.decide(actor, &call, time).map_err(|NeedsBody| Admission::NeedsBody)?;
+        let (actor, history) = (actor.clone(), History::default());
+        let mut judged = Judged { actor, call, rules, time, history, decision, began };
+        if !judged.decision.imprint.is_empty() {
+            let recalled = self.in_time(self.recall(&mut judged)).await;
+            let recalled = recalled.map_err(|error| Admission::Refused(error.into()))?;
+            recalled.map_err(|NeedsBody| Admission::NeedsBody)?;
+        }
+        Ok(judged)
     }
 
     async fn allow(&self, judged: Judged) -> store::Result<Admission> {
         let (record, committed) =
             self.log.append(judged.entry(Disposition::Forwarded, None)).await?;
-        Ok(Admission::Forward(Permit::new(self, committed, record, judged, None)))
+        Ok(Admission::Forward(Permit::new(self, committed, record, &judged, None)))
     }
 
     async fn deny(&self, judged: Judged) -> store::Result<Admission> {
@@ -237,15 +256,31 @@ impl Judged {
             snapshot: self.rules.hash().to_owned(),
             disposition,
             hold: hold.map(str::to_owned),
+            shadow: None,
         }
+    }
+
+    /// What the candidate policy says, if it differs and can tell without more of the body.
+    fn shadow(&self) -> Option<Shadow> {
+        let Self { history, actor, call, time, .. } = self;
+        let candidate = self.rules.shadow()?.decide_after(history, actor, call, *time).ok()?;
+        let Decision { verdict, rules, .. } = candidate;
+        (verdict != self.decision.verdict).then_some(Shadow { verdict, rules })
     }
 
     fn entry(&self, disposition: Disposition, hold: Option<&str>) -> Entry {
         Entry {
             time: self.time,
             subject: Some((&*self.actor).into()),
-            event: Event::Decision(self.decided(disposition, hold)),
-            content: Some(Content::Call { actor: self.actor.clone(), call: self.call.clone() }),
+            event: Event::Decision(Decided {
+                shadow: self.shadow(),
+                ..self.decided(disposition, hold)
+            }),
+            content: Some(Content::Call {
+                actor: self.actor.clone(),
+                call: self.call.clone(),
+                history: self.history.clone(),
+            }),
         }
     }
 

@@ -3,14 +3,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use tokio::sync::Mutex;
 use tokio_util::task::TaskTracker;
 
+use super::meter::Meter;
 use super::{Gateway, Judged};
 use crate::approval::{Claim, Freezes};
 use crate::audit::{Committed, Content, Disposition, Entry, Event, Log, RecordId};
 use crate::call::{Call, Ending, Outcome};
 use crate::identity::Actor;
-use crate::refusal::Refusal;
+use crate::refusal::{Code, Refusal};
 use crate::store;
 use crate::telemetry::Flight;
 
@@ -22,6 +24,7 @@ pub struct Permit {
     actor: Arc<Actor>,
     call: Arc<Call>,
     claim: Option<Box<Claim>>,
+    meter: Option<Box<Mutex<Meter>>>,
     outcome: Option<Arc<Outcome>>,
     flight: Flight,
     log: Log,
@@ -35,16 +38,17 @@ impl Permit {
         gateway: &Gateway,
         _: Committed,
         record: RecordId,
-        judged: Judged,
+        judged: &Judged,
         claim: Option<Claim>,
     ) -> Self {
         let approved = claim.as_ref().map(Claim::claimed);
         let hold = approved.map(|hold| hold.id.as_str());
         Self {
-            flight: gateway.observe(&judged, &record, Disposition::Forwarded, hold, approved),
+            flight: gateway.observe(judged, &record, Disposition::Forwarded, hold, approved),
             record,
-            actor: judged.actor,
-            call: judged.call,
+            actor: judged.actor.clone(),
+            call: judged.call.clone(),
+            meter: Meter::of(judged, &gateway.state.store).map(|meter| Box::new(Mutex::new(meter))),
             claim: claim.map(Box::new),
             outcome: None,
             log: gateway.log.clone(),
@@ -77,6 +81,27 @@ impl Permit {
         self.freezes.revoked(&self.actor).await
     }
 
+    /// Await this before writing each piece of the reply to the agent. An error cuts the reply.
+    pub async fn release(&self, bytes: usize) -> Result<(), Refusal> {
+        let Some(meter) = &self.meter else { return Ok(()) };
+        let released = async { meter.lock().await.release(bytes).await };
+        store::within(self.patience, Box::pin(released)).await.map_err(|refusal| {
+            match refusal.code {
+                // The usual advice, to try again, would repeat a call that has run.
+                Code::Unavailable => Refusal::new(
+                    Code::UpstreamFailed,
+                    "The reply could not be charged to its budget.",
+                ),
+                _ => refusal,
+            }
+        })
+    }
+
+    /// What to record in place of "unknown" if it is never finished.
+    pub(super) fn if_dropped(&mut self, outcome: Option<Outcome>) {
+        self.outcome = outcome.map(Arc::new);
+    }
+
     pub fn finish(mut self, outcome: Outcome) {
         self.outcome = Some(Arc::new(outcome));
     }
@@ -84,6 +109,12 @@ impl Permit {
 
 impl Drop for Permit {
     fn drop(&mut self) {
+        if let Some(meter) = self.meter.take()
+            && let Ok(runtime) = tokio::runtime::Handle::try_current()
+        {
+            // If this fails, the budget stays charged a little too much, which is the safe side.
+            self.tasks.spawn_on(store::within(self.patience, meter.into_inner().close()), &runtime);
+        }
         let outcome = self.outcome.take().unwrap_or_else(|| {
             Arc::new(Outcome::unanswered(Ending::Unknown, "The call was abandoned."))
         });

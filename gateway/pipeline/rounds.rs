@@ -32,7 +32,10 @@ impl Gateway {
             return self.refuse_call(actor, &call, refusal).await;
         }
         let call = Arc::new(call);
-        let Ok(judged) = self.judge(actor, call.clone()) else { return Admission::NeedsBody };
+        let judged = match self.judge(actor, call.clone()).await {
+            Ok(judged) => judged,
+            Err(answer) => return answer,
+        };
         let covered = matches!(hold.state, HoldState::Running | HoldState::Done)
             && judged.decision.verdict != Verdict::Deny
             && judged.decision.needs.iter().all(|need| hold.meets(need));
@@ -56,7 +59,7 @@ impl Gateway {
         let record = batch.push(judged.entry(disposition, Some(hold)));
         let committed = batch.commit().await?;
         Ok(if first {
-            Admission::Forward(Permit::new(self, committed, record, judged, None))
+            self.mark_claimed(Permit::new(self, committed, record, &judged, None), judged).await?
         } else {
             self.observe(&judged, &record, disposition, Some(hold), None);
             let refusal = judged.refusal_because(Code::Spent, "This round was already sent.");

@@ -70,6 +70,20 @@ impl History {
     }
 }
 
+impl Per {
+    fn as_str(self) -> &'static str {
+        match self {
+            Self::Actor => "actor",
+            Self::Agent => "agent",
+        }
+    }
+
+    /// What the name of each account of one actor or agent starts with. Names hold no line break.
+    pub fn account_prefix(self, name: &str) -> String {
+        format!("{}\n{name}\n", self.as_str())
+    }
+}
+
 impl Imprint {
     pub fn is_empty(&self) -> bool {
         !self.consulted && self.labels.is_empty() && self.charges.is_empty()
@@ -91,10 +105,11 @@ impl Budget {
             Measure::Sum(_) => "sum",
             Measure::Bytes => "bytes",
         };
-        match self.per {
-            Per::Actor => format!("{}\n{unit}\nactor\n{}", self.rule, actor.id),
-            Per::Agent => format!("{}\n{unit}\nagent\n{}", self.rule, actor.agent),
-        }
+        let name = match self.per {
+            Per::Actor => &actor.id,
+            Per::Agent => &actor.agent,
+        };
+        format!("{}{}\n{unit}", self.per.account_prefix(name), self.rule)
     }
 
     pub(super) fn is_exceeded(&self, spent: i64, amount: i64) -> bool {
@@ -117,10 +132,7 @@ impl Budget {
             Measure::Sum(field) => format!("of `{field}`"),
             Measure::Bytes => "of responses".into(),
         };
-        let per = match self.per {
-            Per::Actor => "actor",
-            Per::Agent => "agent",
-        };
+        let per = self.per.as_str();
         let (limit, spent, window) = (show(self.limit), show(spent), self.window);
         format!(
             "This goes over the budget of {limit} {unit} in {window} for this {per} ({spent} used)."

@@ -3,6 +3,7 @@
 //! [`Snapshot`] is the files, `rule` checks and compiles them, `slices` picks the rules for a
 //! call, `facts` reads what they ask for, and `decide` gives the verdict.
 
+pub mod author;
 mod compile;
 mod decide;
 mod destinations;
@@ -18,6 +19,8 @@ mod slices;
 mod snapshot;
 mod starter;
 mod summary;
+#[cfg(test)]
+mod tests;
 mod tools;
 
 use std::collections::{BTreeSet, HashMap};
@@ -29,7 +32,7 @@ use serde::{Deserialize, Serialize};
 use crate::call::Call;
 use crate::identity::{Actor, Claims};
 pub use effects::EffectEntry;
-pub use facts::decode as decoded_body;
+pub use facts::{decode as decoded_body, decoded};
 pub use history::History;
 use history::{Budget, Imprint};
 pub use live::LiveRules;
@@ -151,6 +154,10 @@ impl Rules {
 
     pub fn hash(&self) -> &str {
         &self.hash
+    }
+
+    pub fn count(&self) -> usize {
+        self.rules.len()
     }
 
     /// The candidate in the `shadow` folder.

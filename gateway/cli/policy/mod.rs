@@ -1,14 +1,80 @@
 //! `tollhouse policy`.
 
-use std::path::Path;
+mod check;
+mod explain;
+mod learn;
+mod test;
+
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use miette::Result;
 
+use crate::approval::Voter;
+use crate::audit::{Filter, Log, Reader};
+use crate::config::Config;
+use crate::policy::{Rules, Snapshot};
+use crate::state::State;
+
 /// Top-level commands.
 #[derive(clap::Subcommand)]
-pub enum Command {}
+pub enum Command {
+    /// Check, test, explain and draft policies
+    #[command(subcommand)]
+    Policy(Tool),
+}
 
-pub async fn run(_config: &Path, command: Command) -> Result<ExitCode> {
-    match command {}
+#[derive(clap::Subcommand)]
+pub enum Tool {
+    /// Find mistakes in the policies, checking them against the pins and the config
+    Check(check::Args),
+    /// Run the cases in the policies folder's tests.toml files
+    Test(test::Args),
+    /// Say why a recorded or imagined call gets its verdict, or list what an agent can reach
+    Explain(Box<explain::Args>),
+    /// Draft a least-privilege policy, with tests, from an actor's recorded calls
+    Learn(learn::Args),
+}
+
+#[derive(clap::Args)]
+struct Folder {
+    /// Use this folder in place of the config's `policies`
+    #[arg(long, value_name = "DIR")]
+    policies: Option<PathBuf>,
+}
+
+impl Folder {
+    fn path(&self, config: &Config) -> PathBuf {
+        self.policies.clone().unwrap_or_else(|| config.policies())
+    }
+
+    fn rules(&self, config: &Config) -> Result<Rules> {
+        Rules::compile(Snapshot::read(config, &self.path(config))?)
+    }
+}
+
+pub async fn run(config: &Path, Command::Policy(tool): Command) -> Result<ExitCode> {
+    let config = &Config::load(config)?;
+    let passed = match tool {
+        Tool::Check(args) => check::run(config, args).await?,
+        Tool::Test(args) => test::run(config, args)?,
+        Tool::Explain(args) => explain::run(config, *args).await.map(|()| true)?,
+        Tool::Learn(args) => learn::run(config, args).await.map(|()| true)?,
+    };
+    Ok(if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// A reader of the log, once it is on record that these actors' content is being read.
+async fn reader(config: &Config, state: &State, actors: &[String]) -> Result<Reader> {
+    let log = Log::open(state, config).await?;
+    for actor in actors {
+        log.append(Filter::actor(actor).reading(&Voter::host().name)).await?;
+    }
+    log.seal().await?;
+    Ok(Reader::open(state).await?)
+}
+
+/// "1 case" or "2 cases".
+fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }

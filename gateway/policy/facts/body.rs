@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::io::Read;
 
+use http::HeaderMap;
 use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use mime::Mime;
 
@@ -13,13 +14,21 @@ use crate::policy::snapshot::Settings;
 
 /// Undoes `Content-Encoding`, up to `most` bytes. An error, here and below, completes "the body …".
 pub fn decode(call: &HttpCall, most: usize) -> Result<Cow<'_, [u8]>, String> {
-    let codings = call.headers.get_all(CONTENT_ENCODING).into_iter();
+    decoded(&call.headers, call.body.bytes(), most)
+}
+
+/// The same for any message.
+pub fn decoded<'a>(
+    headers: &HeaderMap,
+    mut sent: &'a [u8],
+    most: usize,
+) -> Result<Cow<'a, [u8]>, String> {
+    let codings = headers.get_all(CONTENT_ENCODING).into_iter();
     let codings: Vec<_> = codings
         .flat_map(|value| value.as_bytes().split(|byte| *byte == b','))
         .map(|coding| coding.trim_ascii().to_ascii_lowercase())
         .filter(|coding| !coding.is_empty() && coding != b"identity")
         .collect();
-    let mut sent = &**call.body.bytes();
     let decoder: Box<dyn Read> = match codings.as_slice() {
         _ if sent.is_empty() => return Ok(sent.into()),
         [] => return Ok(sent.into()),
@@ -34,7 +43,9 @@ pub fn decode(call: &HttpCall, most: usize) -> Result<Cow<'_, [u8]>, String> {
             Box::new(decoder.single_frame())
         }
         _ => {
-            return Err("has a Content-Encoding other than one of gzip, deflate, br and zstd".into());
+            return Err(
+                "has a Content-Encoding other than one of gzip, deflate, br and zstd".into()
+            );
         }
     };
     let mut decoded = Vec::new();

@@ -25,7 +25,7 @@ use super::rule::{Field, Source, Step, Type};
 use super::{Effect, History, Rules};
 use crate::call::{Call, McpAction, McpCall};
 use crate::identity::Actor;
-pub use body::decode;
+pub use body::{decode, decoded};
 use node::{Flaw, Node, NodeId, Tree, Typed};
 use readings::Readings;
 pub use readings::TooManyReadings;
@@ -244,6 +244,12 @@ impl<'a, 'c: 'a> Facts<'a, 'c> {
         let Question { call, time, history, .. } = self.question;
         Ok(match (source, call) {
             (Source::Effect, _) => Some(evaluate::effect(self.effect.clone()?)),
+            // A resource template has no URI yet.
+            (Source::Uri, Call::Mcp(McpCall { action: ReadResource { uri }, .. }))
+                if self.hypothetical && uri.is_empty() =>
+            {
+                return Err(Unknown::Pending);
+            }
             (
                 Source::Uri,
                 Call::Mcp(McpCall {

@@ -119,7 +119,7 @@ impl Annotations<'_> {
                     Measure::Bytes => text.parse::<ByteSize>().ok()?.as_u64().try_into().ok()?,
                     Measure::Sum(_) => number::from_text(text, number::DECIMAL_PLACES)?.exact()?,
                 };
-                (0..1 << 60).contains(&limit).then_some(limit)
+                (0..1 << 53).contains(&limit).then_some(limit)
             })?;
         let Some(limit) = limit else { return Ok(None) };
         let per = self.get("per", "\"agent\" or \"actor\"", |text| match text {

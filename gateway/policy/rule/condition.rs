@@ -55,6 +55,11 @@ struct Rewriter<'a> {
 }
 
 impl Condition {
+    /// Whether the rule has no `when` or `unless`.
+    pub fn is_absent(&self) -> bool {
+        matches!(self, Self::All(parts) if parts.is_empty())
+    }
+
     pub(super) fn compile(expr: &Expr, types: &BTreeMap<Field, Type>) -> Result<Self, Mistake> {
         if let Some(field) = Field::tested_by(expr)? {
             return Ok(Self::Has(field));
@@ -80,7 +85,7 @@ impl Condition {
 
 impl Shape {
     fn of_pattern(pattern: &Pattern) -> Self {
-        match pattern.to_string() {
+        match literals::pattern_text(pattern) {
             text if text.starts_with('/') => Self::Path,
             text if text.contains("://") && !text.starts_with('*') => Self::Url,
             _ => Self::Free,

@@ -1,6 +1,8 @@
 //! Finds names and text in a rule that no call can ever have.
 
-use cedar_policy_core::ast::{BinaryOp, EntityUID, Expr, ExprKind, Literal, Var};
+use cedar_policy_core::ast::{
+    BinaryOp, EntityUID, Expr, ExprKind, Literal, Pattern, PatternElem, Var,
+};
 
 use super::scope::{GROUP_HTTP, GROUP_MCP, Kind, METHODS, OTHER_ACTIONS};
 use super::{Field, Mistake, Source, suggest};
@@ -11,6 +13,7 @@ const TYPES: [&str; 7] = ["Agent", "Group", "Action", "Host", "Domain", "Server"
 #[derive(Default)]
 pub(super) struct Found {
     pub labels: Vec<String>,
+    pub actions: Vec<String>,
     pub patterns: Vec<(Field, String)>,
 }
 
@@ -31,13 +34,26 @@ pub(super) fn strings(expr: &Expr) -> Vec<&str> {
     }
 }
 
+/// A pattern with nothing escaped.
+pub(super) fn pattern_text(pattern: &Pattern) -> String {
+    let spelt = pattern.iter().map(|element| match element {
+        PatternElem::Char(c) => *c,
+        PatternElem::Wildcard => '*',
+    });
+    spelt.collect()
+}
+
 impl Found {
     fn visit(&mut self, expr: &Expr) -> Result<(), Mistake> {
         match expr.expr_kind() {
-            ExprKind::Lit(Literal::EntityUID(uid)) => check_entity(uid)?,
+            ExprKind::Lit(Literal::EntityUID(uid)) => {
+                check_entity(uid)?;
+                self.actions
+                    .extend(uid.is_action().then(|| AsRef::<str>::as_ref(uid.eid()).to_owned()));
+            }
             ExprKind::Like { expr, pattern } => {
                 if let Some(field) = Field::read_by(expr)? {
-                    let pattern = pattern.to_string();
+                    let pattern = pattern_text(pattern);
                     check_text(&field, &pattern)?;
                     self.patterns.push((field, pattern));
                 }

@@ -42,6 +42,8 @@ pub struct Rule {
     pub fields: BTreeMap<Field, Type>,
     /// The labels that it looks for in `context.history`.
     pub labels_tested: Vec<String>,
+    /// The actions that its condition names.
+    actions_tested: Vec<String>,
     /// Each `like` pattern, with the field that it is matched against.
     pub patterns: Vec<(Field, String)>,
 }
@@ -100,6 +102,11 @@ impl Rule {
         self.fields.keys().any(|field| field.source == source)
     }
 
+    /// The `SERVER/TOOL` and `SERVER/*` actions in its scope or its condition.
+    pub fn tools_named(&self) -> impl Iterator<Item = &String> {
+        self.scope.actions.iter().chain(&self.actions_tested).filter(|id| id.contains('/'))
+    }
+
     pub fn mistake(&self, message: impl Into<String>, remedy: impl Into<String>) -> Mistake {
         Mistake { span: Some(self.span.clone()), ..Mistake::new(message, remedy) }
     }
@@ -153,6 +160,7 @@ fn compile(
         condition,
         fields,
         labels_tested: found.labels,
+        actions_tested: found.actions,
         patterns: found.patterns,
     })
 }

@@ -174,7 +174,7 @@ impl Scope {
     }
 
     /// Whether some action on some resource is in both.
-    pub(super) fn overlaps(&self, other: &Self) -> bool {
+    pub fn overlaps(&self, other: &Self) -> bool {
         let within = |a: &Self, b: &Self| a.actions.iter().any(|action| b.covers_action(action));
         let both_open = self.actions.is_empty() && other.actions.is_empty();
         let (own, others) = (&self.resource, &other.resource);

@@ -1,0 +1,62 @@
+//! `tollhouse policy check`.
+
+use std::collections::BTreeSet;
+
+use miette::Result;
+
+use super::{Folder, count};
+use crate::cli::output::{json, print};
+use crate::config::{Config, Name};
+use crate::policy::author::{Problem, Severity};
+use crate::state::State;
+use crate::store::people;
+use crate::text;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    folder: Folder,
+    /// Also fail on warnings
+    #[arg(long)]
+    strict: bool,
+    /// Print the Cedar schema, for Cedar's own tools
+    #[arg(long, conflicts_with_all = ["strict", "json"])]
+    schema: bool,
+    /// Print one object for each problem
+    #[arg(long)]
+    json: bool,
+}
+
+pub async fn run(config: &Config, args: Args) -> Result<bool> {
+    let rules = args.folder.rules(config)?;
+    if args.schema {
+        print(rules.schema().trim_end());
+        return Ok(true);
+    }
+    let servers: Vec<_> = config.mcp.keys().map(Name::as_str).collect();
+    let problems = rules.check(&args.folder.path(config), &servers, &approvers(config).await)?;
+    let errors = problems.iter().filter(|problem| problem.severity == Severity::Error).count();
+    if args.json {
+        problems.iter().try_for_each(json)?;
+    } else {
+        for Problem { id, severity, message, remedy } in &problems {
+            let severity = if *severity == Severity::Error { "error" } else { "warning" };
+            print(text::line(&format!("{id}: {severity}: {message}")));
+            print(text::line(&format!("  {remedy}")));
+        }
+        let (errors, warnings) =
+            (count(errors, "error"), count(problems.len() - errors, "warning"));
+        print(format_args!("Checked {}: {errors}, {warnings}.", count(rules.count(), "rule")));
+    }
+    Ok(errors == 0 && (problems.is_empty() || !args.strict))
+}
+
+/// The groups that somebody is in. With no store, as in CI, that is only the terminal's.
+async fn approvers(config: &Config) -> BTreeSet<String> {
+    let people = async {
+        let state = State::existing(config).await.ok()?;
+        people::all(&mut *state.store.connection().await.ok()?).await.ok()
+    };
+    let groups = people.await.into_iter().flatten().flat_map(|person| person.groups);
+    groups.chain(["approvers".to_owned()]).collect()
+}

@@ -1,0 +1,77 @@
+//! `tollhouse policy learn`.
+
+use std::path::PathBuf;
+
+use miette::{IntoDiagnostic, Result, WrapErr, miette};
+
+use super::{Folder, count, reader};
+use crate::audit::{Content, Disposition, Filter, Search};
+use crate::cli::output::print;
+use crate::config::Config;
+use crate::policy::Verdict;
+use crate::policy::author::{Draft, Lesson};
+use crate::state::State;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The run to learn from (repeatable)
+    #[arg(long = "actor", value_name = "ID", required = true)]
+    actors: Vec<String>,
+    /// A new folder for the draft. The policies folder's `shadow` runs it beside the live rules
+    #[arg(long, value_name = "DIR", default_value = "learned")]
+    out: PathBuf,
+    /// Leave out the calls that were denied for lack of a permit
+    #[arg(long)]
+    allowed_only: bool,
+    #[command(flatten)]
+    folder: Folder,
+}
+
+pub async fn run(config: &Config, args: Args) -> Result<()> {
+    let (rules, out) = (args.folder.rules(config)?, &args.out);
+    if out.read_dir().is_ok_and(|mut entries| entries.next().is_some()) {
+        return Err(miette!(help = "Name another with --out.", "{} is not empty", out.display()));
+    }
+    let mut reader = reader(config, &State::existing(config).await?, &args.actors).await?;
+    let mut lesson = Lesson::default();
+    for id in &args.actors {
+        let mut search = Search::new(Filter { kind: Some("decision".into()), ..Filter::actor(id) });
+        while let Some(stored) = search.next(&mut reader).await? {
+            let Some(decided) = stored.record.event.decided() else { continue };
+            let denied = decided.verdict == Verdict::Deny;
+            // What a forbid or a person refused was meant to be refused.
+            let refused = decided.disposition == Disposition::Rejected
+                || (denied && (args.allowed_only || !decided.rules.is_empty()));
+            if !refused
+                && let Some(Content::Call { actor, call, .. }) = reader.content(&stored).await?
+            {
+                lesson.add(&rules, &actor, &call, denied);
+            }
+        }
+    }
+    if lesson.is_empty() {
+        let help = "`tollhouse audit show` lists the actors and their calls.";
+        return Err(miette!(help = help, "{} made no call to learn from", args.actors.join(", ")));
+    }
+    let draft = lesson.draft(&rules)?;
+    // A candidate in the shadow folder shares the live pins, lists and effects.
+    let shadow = std::path::absolute(args.folder.path(config).join("shadow")).ok();
+    let is_shadow = std::path::absolute(out).ok() == shadow;
+    for (path, text) in draft.files.iter().filter(|(path, _)| !is_shadow || Draft::is_learned(path))
+    {
+        let file = out.join(path);
+        let written = std::fs::create_dir_all(file.parent().unwrap_or(out))
+            .and_then(|()| std::fs::write(&file, text));
+        written.into_diagnostic().wrap_err_with(|| format!("cannot write {}", file.display()))?;
+    }
+    print(format_args!(
+        "Wrote {}, and their tests, to {}.",
+        count(draft.permits, "permit"),
+        out.display()
+    ));
+    if draft.unreviewed > 0 {
+        let permits = count(draft.unreviewed, "permit");
+        print(format_args!("Marked REVIEW, for calls that were denied: {permits}."));
+    }
+    Ok(())
+}

@@ -1,0 +1,222 @@
+//! `policy test`: the cases in `tests.toml` files.
+
+use std::collections::{BTreeSet, HashMap};
+use std::path::Path;
+
+use jiff::Timestamp;
+use miette::Result;
+use serde::{Deserialize, Serialize};
+use toml::Spanned;
+
+use super::imagined::{Expected, Imagined};
+use crate::call::Call;
+use crate::identity::{Actor, Claims};
+use crate::policy::compile::from_toml;
+use crate::policy::history::{Imprint, Measure};
+use crate::policy::rule::Mistake;
+use crate::policy::snapshot::{FileKind, SHADOW, read_files};
+use crate::policy::{Decision, History, Rules, Verdict};
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct CasesFile {
+    agent: Option<String>,
+    groups: Option<Vec<String>>,
+    claims: Option<Claims>,
+    #[serde(default)]
+    case: Vec<Spanned<Imagined>>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Outcome {
+    /// The file and line of the case.
+    pub id: String,
+    pub name: String,
+    pub passed: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub failure: Option<String>,
+}
+
+#[derive(Debug, Default)]
+pub struct TestReport {
+    pub outcomes: Vec<Outcome>,
+    /// The ids of the rules that no case matches.
+    pub unreached: Vec<String>,
+}
+
+/// The history that the steps of one case build up.
+#[derive(Default)]
+struct Past {
+    labels: HashMap<String, BTreeSet<String>>,
+    spending: Vec<(String, Timestamp, i64)>,
+}
+
+pub fn run_tests(live: &Rules, folder: &Path) -> Result<TestReport> {
+    let (mut outcomes, mut reached) = (Vec::new(), BTreeSet::new());
+    for (path, text) in read_files(folder, |kind| kind == FileKind::Tests)? {
+        let ran = match live.shadow().filter(|_| path.starts_with(SHADOW)) {
+            Some(candidate) => run_file(candidate, &path, &text, &mut BTreeSet::new()),
+            None => run_file(live, &path, &text, &mut reached),
+        };
+        outcomes.extend(ran.map_err(|mistake| mistake.report(&path, &text))?);
+    }
+    let ids = live.rules.iter().map(|rule| rule.id.clone());
+    Ok(TestReport { outcomes, unreached: ids.filter(|id| !reached.contains(id)).collect() })
+}
+
+fn run_file(
+    rules: &Rules,
+    path: &str,
+    text: &str,
+    reached: &mut BTreeSet<String>,
+) -> Result<Vec<Outcome>, Mistake> {
+    let CasesFile { agent, groups, claims, case } = from_toml(text)?;
+    let defaults = Imagined { agent, groups, claims, ..Imagined::default() };
+    let breaks: Vec<_> = text.match_indices('\n').map(|(at, _)| at).collect();
+    let outcomes = case.into_iter().map(|case| {
+        let (span, case) = (case.span(), case.into_inner().within(&defaults));
+        let line = breaks.partition_point(|at| *at < span.start) + 1;
+        let failure = run_case(rules, &case, reached).map_err(|why| Mistake {
+            span: Some(span),
+            ..Mistake::new(why, "docs/policy-tools.md describes the keys of a case.")
+        })?;
+        let name = case.name.or(case.request).or(case.tool).unwrap_or_default();
+        Ok(Outcome { id: format!("{path}:{line}"), name, passed: failure.is_none(), failure })
+    });
+    outcomes.collect()
+}
+
+/// What went otherwise than expected. An error is a mistake in the case itself.
+fn run_case(
+    rules: &Rules,
+    case: &Imagined,
+    reached: &mut BTreeSet<String>,
+) -> Result<Option<String>, String> {
+    let is_call = case.request.is_some() || case.tool.is_some() || case.expect.is_some();
+    let steps = match case.step.as_slice() {
+        [] => std::slice::from_ref(case),
+        steps if !is_call && steps.iter().all(|step| step.step.is_empty()) => steps,
+        _ => return Err("a case is either one call or a list of steps".into()),
+    };
+    let (mut past, mut time) = (Past::default(), case.time.unwrap_or_else(Timestamp::now));
+    for (number, step) in (1..).zip(steps) {
+        let step = step.clone().within(case);
+        let expected = step.expect.ok_or("`expect` is missing: allow, hold, deny or cut")?;
+        let (actor, call) = (step.actor(), step.call()?);
+        time = step.time.unwrap_or(time);
+        let history = past.history(rules, &actor, &call, time);
+        let explained = rules.explain(&history, &actor, &call, time).map_err(|_| "no body")?;
+        reached.extend(explained.reached().cloned());
+        let decision = &explained.decision;
+        let goes = decision.verdict == Verdict::Allow
+            || (decision.verdict == Verdict::Hold && step.approved == Some(true));
+        let bytes = step.response_bytes.unwrap_or_default().into();
+        let cut = goes && !past.add(&decision.imprint, &history, &actor, time, bytes);
+        if let Some(failure) = step.compare(expected, decision, cut, || rules.summary(&call)) {
+            let place =
+                if case.step.is_empty() { String::new() } else { format!("step {number}: ") };
+            return Ok(Some(place + &failure));
+        }
+    }
+    Ok(None)
+}
+
+impl From<Verdict> for Expected {
+    fn from(verdict: Verdict) -> Self {
+        match verdict {
+            Verdict::Allow => Self::Allow,
+            Verdict::Hold => Self::Hold,
+            Verdict::Deny => Self::Deny,
+        }
+    }
+}
+
+impl Imagined {
+    /// Takes who calls from `outer`, where it does not say.
+    fn within(mut self, outer: &Self) -> Self {
+        self.agent = self.agent.or_else(|| outer.agent.clone());
+        self.actor = self.actor.or_else(|| outer.actor.clone());
+        self.groups = self.groups.or_else(|| outer.groups.clone());
+        self.claims = self.claims.or_else(|| outer.claims.clone());
+        self
+    }
+
+    pub fn actor(&self) -> Actor {
+        let Self { agent, actor, groups, claims, .. } = self.clone();
+        let agent = agent.unwrap_or("agent".into());
+        let imagined =
+            Actor::imagined(&agent, groups.unwrap_or_default(), claims.unwrap_or_default());
+        Actor { id: actor.unwrap_or(agent), ..imagined }
+    }
+
+    fn compare(
+        &self,
+        expected: Expected,
+        decision: &Decision,
+        cut: bool,
+        summary: impl Fn() -> String,
+    ) -> Option<String> {
+        let Decision { rules, reason, effect, .. } = decision;
+        let got = if cut { Expected::Cut } else { decision.verdict.into() };
+        if got != expected {
+            let by =
+                if rules.is_empty() { String::new() } else { format!(" by {}", rules.join(", ")) };
+            let verdicts = format!("expected {expected:?}, got {got:?}").to_lowercase();
+            return Some(format!("{verdicts}{by}. {reason}").trim_end().to_owned());
+        }
+        if let Some(rule) = self.rule.as_ref().filter(|rule| !rules.contains(rule)) {
+            return Some(format!("expected the rule {rule}, got {rules:?}"));
+        }
+        if let Some(wanted) = self.effect.filter(|wanted| wanted != effect) {
+            return Some(format!(
+                "expected the effect {}, got {}",
+                wanted.as_str(),
+                effect.as_str()
+            ));
+        }
+        let (wanted, got) = (self.summary.as_ref()?, summary());
+        (*wanted != got).then(|| format!("expected the summary {wanted:?}, got {got:?}"))
+    }
+}
+
+impl Past {
+    fn history(&self, rules: &Rules, actor: &Actor, call: &Call, now: Timestamp) -> History {
+        let spent = rules.budgets(actor, call).into_iter().map(|budget| {
+            let account = budget.account(actor);
+            let counted = self.spending.iter().filter(|(name, at, _)| {
+                *name == account && now.duration_since(*at).unsigned_abs() < budget.window.0
+            });
+            (budget.rule.clone(), counted.fold(0, |sum, spent| spent.2.saturating_add(sum)))
+        });
+        History {
+            labels: self.labels.get(&actor.id).cloned().unwrap_or_default(),
+            spent: spent.collect(),
+        }
+    }
+
+    /// Remembers a call that went ahead, and says whether its reply fits its byte budgets.
+    fn add(
+        &mut self,
+        imprint: &Imprint,
+        before: &History,
+        actor: &Actor,
+        time: Timestamp,
+        bytes: i64,
+    ) -> bool {
+        self.labels.entry(actor.id.clone()).or_default().extend(imprint.labels.iter().cloned());
+        let mut fits = true;
+        for charge in &imprint.charges {
+            let room = charge.budget.limit - before.spent.get(&charge.budget.rule).unwrap_or(&0);
+            let amount = match charge.budget.measure {
+                Measure::Bytes if charge.excused => bytes,
+                Measure::Bytes => {
+                    fits &= bytes <= room;
+                    bytes.min(room)
+                }
+                Measure::Calls | Measure::Sum(_) => charge.amount,
+            };
+            self.spending.push((charge.budget.account(actor), time, amount));
+        }
+        fits
+    }
+}

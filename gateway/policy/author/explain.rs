@@ -1,0 +1,174 @@
+//! `policy explain`: what each rule says about a call, and all that an agent can reach.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use serde::Serialize;
+
+use crate::call::{Call, McpAction};
+use crate::identity::Actor;
+use crate::policy::facts::{Buffers, Question, Unknown};
+use crate::policy::rule::{Principal, Resource, Role, Rule, Source, Type};
+use crate::policy::{Decision, Effect, History, NeedsBody, Rules};
+
+pub struct Explanation {
+    pub decision: Decision,
+    /// Every rule whose scope holds the call.
+    pub rules: Vec<Said>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Said {
+    pub id: String,
+    pub place: String,
+    pub role: String,
+    /// `matches`, `does not match`, `fails` or `needs the body`.
+    pub result: &'static str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub failure: Option<String>,
+    /// What it saw, in the call's first reading. This holds the agent's text.
+    pub fields: BTreeMap<String, String>,
+}
+
+/// Something that an agent may be able to do.
+#[derive(Debug, Serialize)]
+pub struct Reach {
+    /// The action and the resource.
+    pub id: String,
+    pub action: String,
+    pub resource: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub effect: Option<Effect>,
+    pub permits: Vec<String>,
+    /// Whether only some such calls are permitted.
+    pub conditional: bool,
+    /// Rules that may deny or hold it.
+    pub limits: Vec<String>,
+}
+
+impl Explanation {
+    pub(super) fn reached(&self) -> impl Iterator<Item = &String> {
+        let matched = self.rules.iter().filter(|said| said.result == "matches");
+        matched.map(|said| &said.id).chain(&self.decision.rules)
+    }
+}
+
+fn role(rule: &Rule) -> String {
+    match &rule.role {
+        Role::Permit { label: None } => "permit".into(),
+        Role::Permit { label: Some(label) } => format!("permit, and label {label}"),
+        Role::Forbid { approval, budget } => {
+            let verb = approval
+                .as_ref()
+                .map_or("forbid".into(), |need| format!("hold for {}", need.group));
+            if budget.is_some() { verb + " beyond a budget" } else { verb }
+        }
+    }
+}
+
+impl Rules {
+    pub fn explain(
+        &self,
+        history: &History,
+        actor: &Actor,
+        call: &Call,
+        time: Timestamp,
+    ) -> Result<Explanation, NeedsBody> {
+        let decision = self.decide_after(history, actor, call, time)?;
+        let buffers = Buffers::default();
+        let mut facts = self.facts(Question { actor, call, time, history }, &buffers);
+        let rules = self.applying(actor, call).map(|rule| {
+            let (result, failure) = match facts.ever_holds(&rule.condition) {
+                Ok(true) => ("matches", None),
+                Ok(false) => ("does not match", None),
+                Err(Unknown::Failed(why)) => ("fails", Some(why.to_string())),
+                Err(Unknown::Pending) => ("needs the body", None),
+            };
+            let read = rule.fields.iter().filter(|(_, ty)| !matches!(ty, Type::Any | Type::Record));
+            let fields = read.filter_map(|(field, ty)| {
+                let value =
+                    facts.value(field, ty).ok()?.map_or("absent".into(), |value| value.to_string());
+                Some((field.to_string(), crate::text::shorten(&value, 200).into_owned()))
+            });
+            let (fields, place) = (fields.collect(), format!("{}:{}", rule.file, rule.line));
+            facts.restart_readings();
+            Said { id: rule.id.clone(), place, role: role(rule), result, failure, fields }
+        });
+        Ok(Explanation { decision, rules: rules.collect() })
+    }
+
+    /// Each pinned tool that the actor sees, then each other action that some permit gives it.
+    pub fn reach(&self, actor: &Actor) -> Vec<Reach> {
+        let own = self.rules.iter().filter(|rule| match &rule.scope.principal {
+            Principal::Any => true,
+            Principal::Agent(name) => *name == actor.agent,
+            Principal::Group(name) => actor.groups.contains(name),
+        });
+        let (permits, forbids): (Vec<_>, Vec<_>) =
+            own.partition(|rule| matches!(rule.role, Role::Permit { .. }));
+        let ids = |rules: Vec<&&Rule>| rules.iter().map(|rule| rule.id.clone()).collect();
+        let reach =
+            |action: String, resource: String, effect, permits: Vec<&&Rule>, limits| Reach {
+                id: format!("{action} {resource}"),
+                conditional: permits.iter().all(|rule| !rule.condition.is_absent()),
+                permits: ids(permits),
+                limits: ids(limits),
+                action,
+                resource,
+                effect,
+            };
+        let mut all = Vec::new();
+        for (action, tool) in self.tools.all() {
+            let (server, name) = action.split_once('/').unwrap_or_default();
+            if self.could_permit(actor, server, &McpAction::Tool { name: name.into() }) {
+                let covers = |rule: &&&Rule| rule.scope.covers_action(&action);
+                let limits = forbids
+                    .iter()
+                    .filter(covers)
+                    .filter(|rule| self.may_match(rule, actor, &action));
+                let permits = permits.iter().filter(covers).collect();
+                all.push(reach(
+                    action.clone(),
+                    server.into(),
+                    Some(tool.effect),
+                    permits,
+                    limits.collect(),
+                ));
+            }
+        }
+        for permit in &permits {
+            let scope = &permit.scope;
+            let others: Vec<_> =
+                scope.actions.iter().filter(|id| !id.contains('/')).cloned().collect();
+            let action = match others.join(", ") {
+                _ if scope.actions.is_empty() => "any".into(),
+                none if none.is_empty() => continue,
+                listed => listed,
+            };
+            let resource = match &scope.resource {
+                Resource::Host(name) | Resource::Server(name) => name.clone(),
+                Resource::Domain(name) => format!("*.{name}"),
+                Resource::Any => "anything".into(),
+                Resource::AnyHost => "any host".into(),
+                Resource::AnyServer => "any server".into(),
+            };
+            let limits = forbids.iter().filter(|forbid| forbid.scope.overlaps(scope)).collect();
+            all.push(reach(action, resource, None, vec![permit], limits));
+        }
+        all
+    }
+
+    /// False if the tool's effect or the actor's claims settle that the rule does not match.
+    fn may_match(&self, rule: &Rule, actor: &Actor, tool: &str) -> bool {
+        if !rule.reads(Source::Effect) && !rule.reads(Source::Claims) {
+            return true;
+        }
+        let imagined = super::Imagined { tool: Some(tool.into()), ..Default::default() };
+        let Ok(call) = imagined.call() else { return true };
+        let (history, buffers) = (History::default(), Buffers::default());
+        let question = Question { actor, call: &call, time: Timestamp::now(), history: &history };
+        let mut facts = self.facts(question, &buffers);
+        facts.hypothetical = true;
+        facts.ever_holds(&rule.condition) != Ok(false)
+    }
+}

@@ -1,0 +1,199 @@
+//! A call as a test case or a command line describes it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use http::header::CONTENT_TYPE;
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Uri};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::call::{Body, Call, HttpCall, McpAction, McpCall, Payload, Scheme, TunnelCall};
+use crate::identity::Claims;
+use crate::policy::Effect;
+
+/// A call, who makes it, and for a test what should come of it.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Imagined {
+    pub name: Option<String>,
+    pub agent: Option<String>,
+    pub actor: Option<String>,
+    pub groups: Option<Vec<String>>,
+    pub claims: Option<Claims>,
+    pub time: Option<Timestamp>,
+
+    /// `METHOD URL`, `websocket URL`, `tunnel HOST:PORT`, or an MCP action, its server and its URI.
+    pub request: Option<String>,
+    /// `SERVER/TOOL`.
+    pub tool: Option<String>,
+    pub headers: Option<BTreeMap<String, String>>,
+    pub args: Option<Json>,
+    pub json: Option<Json>,
+    pub form: Option<String>,
+    pub body: Option<String>,
+    pub graphql: Option<String>,
+    /// Refs, with `:` before those that are deleted.
+    pub push: Option<Vec<String>>,
+    pub findings: Option<BTreeSet<String>>,
+
+    pub expect: Option<Expected>,
+    pub effect: Option<Effect>,
+    pub rule: Option<String>,
+    pub summary: Option<String>,
+    /// A held step goes ahead, and so counts in the history.
+    pub approved: Option<bool>,
+    pub response_bytes: Option<u32>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub step: Vec<Imagined>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Expected {
+    Allow,
+    Hold,
+    Deny,
+    /// Allowed, but its reply goes over a byte budget.
+    Cut,
+}
+
+/// JSON as its exact text, or as a TOML value.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Json {
+    Text(String),
+    Value(Value),
+}
+
+impl Json {
+    fn text(&self) -> String {
+        match self {
+            Self::Text(text) => text.clone(),
+            Self::Value(value) => value.to_string(),
+        }
+    }
+}
+
+fn push_body(refs: &[String]) -> String {
+    let lines = refs.iter().enumerate().map(|(position, name)| {
+        let (name, new) = name.strip_prefix(':').map_or((name.as_str(), "2"), |name| (name, "0"));
+        let abilities = if position == 0 { "\0report-status" } else { "" };
+        let line = format!("{} {} {name}{abilities}", "1".repeat(40), new.repeat(40));
+        format!("{:04x}{line}", line.len() + 4)
+    });
+    lines.collect::<String>() + "0000"
+}
+
+impl Imagined {
+    pub fn call(&self) -> Result<Call, String> {
+        let words: Vec<_> = self.request.iter().flat_map(|line| line.split_whitespace()).collect();
+        match (self.tool.as_deref(), words.as_slice()) {
+            (Some(tool), []) => {
+                let (server, name) = tool.split_once('/').ok_or("write a tool as SERVER/TOOL")?;
+                self.mcp(server, McpAction::Tool { name: name.into() })
+            }
+            (Some(_), _) => Err("give either `request` or `tool`".into()),
+            (None, ["tunnel", target]) => {
+                let (host, port) = target.rsplit_once(':').ok_or("write tunnel HOST:PORT")?;
+                let host = host.parse().map_err(|error| format!("{error}"))?;
+                let port = port.parse().map_err(|_| format!("{port:?} is not a port"))?;
+                Ok(Call::Tunnel(TunnelCall { host, port }))
+            }
+            (None, [method, url]) if url.contains("://") => self.http(method, url).map(Call::Http),
+            (None, [action, server, rest @ ..]) => {
+                let action = match (*action, rest.join(" ")) {
+                    ("read_resource", uri) => McpAction::ReadResource { uri },
+                    ("subscribe_resource", uri) => McpAction::SubscribeResource { uri },
+                    ("get_prompt", name) => McpAction::GetPrompt { name },
+                    ("complete", name) => McpAction::Complete { name },
+                    ("sample", _) => McpAction::Sample,
+                    ("elicit", _) => McpAction::Elicit,
+                    ("list_roots", _) => McpAction::ListRoots,
+                    _ => return Err(format!("{server:?} is not a URL with http:// or https://")),
+                };
+                self.mcp(server, action)
+            }
+            (None, _) => {
+                Err("give a request such as \"GET https://example.com/\", or a tool".into())
+            }
+        }
+    }
+
+    fn mcp(&self, server: &str, action: McpAction) -> Result<Call, String> {
+        if self.json.is_some() || !self.payload()?.1.is_empty() || self.headers.is_some() {
+            return Err("an MCP call has `args`, and no body or headers".into());
+        }
+        let args = self.args.as_ref().map_or("{}".into(), Json::text);
+        let params = match action {
+            McpAction::Tool { .. } | McpAction::GetPrompt { .. } => {
+                format!("{{\"arguments\":{args}}}")
+            }
+            _ => args,
+        };
+        let params = serde_json::value::RawValue::from_string(params);
+        Ok(Call::Mcp(McpCall {
+            server: server.into(),
+            method: self.request.clone().unwrap_or_default(),
+            params: params.map_err(|error| format!("the arguments are not JSON: {error}"))?,
+            findings: self.findings.clone().unwrap_or_default(),
+            action,
+        }))
+    }
+
+    /// The body, and the content type that goes with it.
+    fn payload(&self) -> Result<(Option<&'static str>, String), String> {
+        const JSON: Option<&str> = Some("application/json");
+        let bodies = [
+            self.json.as_ref().map(|json| (JSON, json.text())),
+            self.graphql.as_ref().map(|query| (JSON, json!({ "query": query }).to_string())),
+            self.form.clone().map(|form| (Some("application/x-www-form-urlencoded"), form)),
+            self.push
+                .as_ref()
+                .map(|refs| (Some("application/x-git-receive-pack-request"), push_body(refs))),
+            self.body.clone().map(|body| (None, body)),
+        ];
+        let mut bodies = bodies.into_iter().flatten();
+        match (bodies.next(), bodies.next()) {
+            (first, None) => Ok(first.unwrap_or_default()),
+            _ => Err("give only one of `json`, `form`, `body`, `graphql` and `push`".into()),
+        }
+    }
+
+    fn http(&self, method: &str, url: &str) -> Result<HttpCall, String> {
+        if self.args.is_some() {
+            return Err("give an HTTP request its arguments as `json` or `form`".into());
+        }
+        let wrong =
+            |why: &dyn std::fmt::Display| format!("{method} {url} is refused before policy: {why}");
+        let uri: Uri = url.parse().map_err(|error| wrong(&error))?;
+        let scheme = match uri.scheme_str() {
+            Some("http" | "ws") => Scheme::Http,
+            Some("https" | "wss") => Scheme::Https,
+            _ => return Err(wrong(&"its scheme is not http or https")),
+        };
+        let (media, body) = self.payload()?;
+        let fetches = uri.path().ends_with("/git-upload-pack");
+        let media = media.or(fetches.then_some("application/x-git-upload-pack-request"));
+        let mut headers = HeaderMap::new();
+        headers.extend(media.map(|media| (CONTENT_TYPE, HeaderValue::from_static(media))));
+        for (name, value) in self.headers.iter().flatten() {
+            let name: HeaderName = name.parse().map_err(|error| wrong(&error))?;
+            headers.insert(name, value.parse().map_err(|error| wrong(&error))?);
+        }
+        let websocket = method == "websocket";
+        Ok(HttpCall {
+            method: if websocket { Method::GET } else { method.parse().map_err(|e| wrong(&e))? },
+            scheme,
+            host: uri.host().unwrap_or_default().parse().map_err(|error| wrong(&error))?,
+            port: uri.port_u16().unwrap_or(scheme.default_port()),
+            path: uri.path().parse().map_err(|error| wrong(&error))?,
+            query: uri.query().map(Into::into),
+            headers,
+            body: Body::Whole(Payload(body.into())),
+            route: None,
+            websocket,
+            findings: self.findings.clone().unwrap_or_default(),
+        })
+    }
+}
