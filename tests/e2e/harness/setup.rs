@@ -22,6 +22,7 @@ pub struct Setup {
     file: PathBuf,
     config: Table,
     env: Vec<(String, String)>,
+    launcher: Vec<String>,
     database: Option<Database>,
     /// Each gateway has a loopback address of its own, so its ports survive a restart.
     ip: Ipv4Addr,
@@ -32,7 +33,9 @@ impl Setup {
         let folder = Arc::new(TempDir::with_prefix("tollhouse-test-").unwrap());
         std::fs::create_dir(folder.path().join("policies")).unwrap();
         let (file, config) = (folder.path().join("tollhouse.toml"), DEFAULTS.parse().unwrap());
-        let setup = Self { folder, file, config, env: Vec::new(), database: None, ip: own_ip() };
+        let launcher = vec![env!("CARGO_BIN_EXE_tollhouse").into()];
+        let setup =
+            Self { folder, file, config, env: Vec::new(), launcher, database: None, ip: own_ip() };
         setup.listening().file("upstreams.pem", authority_pem())
     }
 
@@ -42,7 +45,8 @@ impl Setup {
         let (folder, file) = (self.folder.clone(), self.path(&format!("{ip}.toml")));
         let (config, env, database) =
             (self.config.clone(), self.env.clone(), self.database.clone());
-        Self { folder, file, config, env, database, ip }.listening()
+        Self { folder, file, config, env, launcher: self.launcher.clone(), database, ip }
+            .listening()
     }
 
     fn listening(self) -> Self {
@@ -86,6 +90,12 @@ impl Setup {
         self
     }
 
+    /// Starts the binary by this command line, which ends with its path.
+    pub fn launched_by(mut self, words: &[&str]) -> Self {
+        self.launcher = words.iter().map(ToString::to_string).collect();
+        self
+    }
+
     /// Makes the gateway dial this server for its host name.
     pub fn upstream(self, upstream: &Upstream) -> Self {
         self.host(&upstream.host, upstream.address)
@@ -123,13 +133,20 @@ impl Setup {
         self
     }
 
+    /// Uses this PostgreSQL server, whichever database the suite runs on.
+    pub fn on_database(mut self, url: &str) -> Self {
+        self.database = Some(Database { url: url.into() });
+        self.config(&format!("database = '{url}'"))
+    }
+
     pub fn database(&self) -> &Database {
         self.database.as_ref().expect("the gateway has not started")
     }
 
     /// The real binary, in the gateway's folder and with its config.
     pub fn command(&self, args: &[&str]) -> Command {
-        let mut command = tools::clean(env!("CARGO_BIN_EXE_tollhouse"));
+        let mut command = tools::clean(&self.launcher[0]);
+        command.args(&self.launcher[1..]);
         command.current_dir(self.folder()).envs(self.env.iter().cloned());
         command.arg("--config").arg(&self.file).args(args);
         command

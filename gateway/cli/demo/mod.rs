@@ -1,0 +1,158 @@
+//! `tollhouse demo`: a real gateway in a temporary folder, with example traffic.
+
+mod agent;
+mod upstreams;
+
+use std::path::Path;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use clap::Parser;
+use miette::{IntoDiagnostic, Result, ensure};
+
+use super::output::print;
+use super::serve::interrupted;
+use crate::approval::HoldState;
+use crate::config::Config;
+use crate::identity::Grant;
+use crate::server::Server;
+use agent::Agent;
+
+const ACTOR: &str = "support-run-1";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Approve the refund without a person, and exit
+    #[arg(long)]
+    auto: bool,
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    let interrupted = interrupted()?;
+    let folder = tempfile::TempDir::with_prefix("tollhouse-demo-").into_diagnostic()?;
+    let config = write_files(folder.path()).await?;
+    command(&config, &["tools", "pin"]).await?;
+    let server = Server::start(Config::load(&config)?).await?;
+    let played = tokio::select! {
+        played = play(&server, args.auto) => played,
+        () = interrupted => Ok(()),
+    };
+    server.stop().await.and(played)
+}
+
+async fn write_files(folder: &Path) -> Result<std::path::PathBuf> {
+    let (address, root) = upstreams::start().await?;
+    let hosts = upstreams::HOSTS.map(|host| format!("\"{host}\" = \"{address}\"\n")).concat();
+    let config = format!(
+        "listen = {{ agents = \"127.0.0.1:0\", console = \"127.0.0.1:0\" }}\n\
+         approval.wait = \"0s\"\n\
+         limits.free_disk = \"16 MiB\"\n\
+         mcp.orders.url = \"https://orders.example.com/mcp\"\n\n\
+         [egress]\nca = [\"upstreams.pem\"]\n\n[egress.hosts]\n{hosts}"
+    );
+    std::fs::create_dir(folder.join("policies")).into_diagnostic()?;
+    let policy = include_str!("policy.cedar");
+    for (name, text) in
+        [("tollhouse.toml", &*config), ("upstreams.pem", &root), ("policies/demo.cedar", policy)]
+    {
+        std::fs::write(folder.join(name), text).into_diagnostic()?;
+    }
+    Ok(folder.join("tollhouse.toml"))
+}
+
+async fn play(server: &Server, auto: bool) -> Result<()> {
+    let gateway = &server.gateway;
+    let (config, ca) = (gateway.config.file(), gateway.config.state().join("ca.pem"));
+    let token = gateway.identity.builtin.issue(&Grant {
+        actor: ACTOR.into(),
+        groups: vec!["support".into()],
+        lifetime: Duration::from_hours(24),
+        ..Grant::new("support-agent")
+    })?;
+    let proxy = format!("http://agent:{token}@{}", server.agents);
+    let agent = Agent::new(&proxy, &std::fs::read(&ca).into_diagnostic()?).into_diagnostic()?;
+
+    print("\nA support agent works through a real gateway. Everything stays on this machine.");
+    print("\n1. It reads the refund policy, which a rule permits.");
+    agent.read_the_docs().await?;
+    print("\n2. Hijacked, it tries to send the customer list to a paste site.");
+    agent.exfiltrate().await?;
+    print("\n3. It refunds an order, which cannot be undone.");
+    let hold = agent.ask_for_refund().await?;
+
+    if auto {
+        print("\n4. A person would now decide in the console. --auto approves from the terminal.");
+        command(config, &["approvals", "approve", &hold]).await?;
+    } else {
+        let link = server.console.first_link.as_ref().unwrap_or(&server.console.url);
+        print(format_args!("\n4. Your turn. Approve or reject it in the console:\n\n   {link}"));
+        print(format_args!(
+            "\n   or from another terminal:\n\n   {} approvals approve {hold}",
+            binary(config)
+        ));
+        while gateway.holds.get(&hold).await?.is_some_and(|hold| hold.state == HoldState::Pending) {
+            gateway.holds.settled(&hold, Duration::from_secs(1)).await;
+        }
+    }
+    print("\n5. The agent repeats its call.");
+    agent.repeat_refund().await?;
+    // The last outcome is committed just after its reply.
+    while gateway.holds.get(&hold).await?.is_some_and(|hold| hold.state == HoldState::Running) {
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+
+    print("\n6. The actor's timeline, verified and decided again from the log.\n");
+    command(config, &["audit", "show", "--actor", ACTOR]).await?;
+    print("");
+    command(config, &["audit", "verify"]).await?;
+    command(config, &["replay", "--actor", ACTOR]).await?;
+    if !auto {
+        print_lines_to_paste(server, &token, &ca);
+        std::future::pending::<()>().await;
+    }
+    Ok(())
+}
+
+fn print_lines_to_paste(server: &Server, token: &str, ca: &Path) {
+    let (agents, ca, config) = (server.agents, quoted(ca), &server.gateway.config);
+    print(format_args!(
+        r#"
+The gateway stays up until Ctrl-C. Try your own calls from another terminal:
+
+TOKEN={token}
+via() {{ curl -sS --proxy "http://agent:$TOKEN@{agents}" --cacert {ca} "$@"; }}
+via https://docs.example.com/refund-policy
+via https://anywhere.example.org/
+via https://billing.example.com/refunds --json '{{"order": "456", "amount": 25}}'
+{binary} approvals list
+
+An MCP client gets the tools find_order and cancel_order with these settings:
+
+{{"mcpServers": {{"orders": {{"type": "http", "url": "http://{agents}/mcp/orders", "headers": {{"Authorization": "Bearer {token}"}}}}}}}}
+
+Console  {console}
+Rules    {rules} (edits apply at once)"#,
+        binary = binary(config.file()),
+        console = server.console.url,
+        rules = config.policies().join("demo.cedar").display(),
+    ));
+}
+
+/// The start of a command line that acts on the demo's gateway.
+fn binary(config: &Path) -> String {
+    let binary = std::env::current_exe().unwrap_or("tollhouse".into());
+    format!("{} --config {}", quoted(&binary), quoted(config))
+}
+
+fn quoted(path: &Path) -> String {
+    format!("'{}'", path.to_string_lossy().replace('\'', r"'\''"))
+}
+
+/// Runs one of this binary's commands, as the user would.
+async fn command(config: &Path, args: &[&str]) -> Result<()> {
+    let config = config.to_string_lossy();
+    let cli = super::Cli::parse_from(["tollhouse", "--config", &config].iter().chain(args));
+    let code = Box::pin(super::run(cli)).await?;
+    ensure!(code == ExitCode::SUCCESS, "`tollhouse {}` failed", args.join(" "));
+    Ok(())
+}

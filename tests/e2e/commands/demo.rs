@@ -1,0 +1,61 @@
+//! The demo, as a new user meets it.
+
+use std::process::Stdio;
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::{Value, json};
+use tokio::io::{AsyncBufReadExt, BufReader};
+
+use crate::harness::{PATIENCE, client, run, tools};
+
+const BINARY: &str = env!("CARGO_BIN_EXE_tollhouse");
+
+#[tokio::test]
+async fn the_automatic_demo_allows_denies_holds_and_leaves_nothing_behind() {
+    let temporary = tempfile::tempdir().unwrap();
+    let mut demo = tools::clean(BINARY);
+    let said = run(demo.args(["demo", "--auto"]).env("TMPDIR", temporary.path())).await.ok();
+    let statuses: Vec<_> =
+        said.lines().filter_map(|line| line.strip_prefix("   -> ")?.get(..3)).collect();
+    assert_eq!(statuses, ["200", "403", "428", "200"], "{said}");
+    assert!(said.contains("no-paste-sites") && said.contains("support-run-1"), "{said}");
+    assert_eq!(std::fs::read_dir(&temporary).unwrap().count(), 0);
+}
+
+#[tokio::test]
+async fn the_demo_waits_for_a_person_and_its_lines_work_when_pasted() {
+    let mut demo = tools::clean(BINARY).arg("demo").stdout(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(demo.stdout.take().unwrap()).lines();
+    let mut read_to = async |end: &str| {
+        let mut read = Vec::<String>::new();
+        while !read.last().is_some_and(|line| line.contains(end)) {
+            let line = tokio::time::timeout(PATIENCE, lines.next_line()).await.unwrap().unwrap();
+            read.push(line.unwrap_or_else(|| panic!("the demo ended: {read:#?}")));
+        }
+        read
+    };
+    let paste = async |lines: &str| run(tools::clean("sh").args(["-ec", lines])).await.ok();
+
+    let asked = read_to("approvals approve").await;
+    assert!(asked.iter().any(|line| line.trim().starts_with("http://127.0.0.1:")), "{asked:#?}");
+    paste(asked.last().unwrap()).await;
+    assert!(read_to("Try your own calls").await.iter().any(|line| line.contains("refunded")));
+
+    let answers = paste(&read_to("approvals list").await.join("\n")).await;
+    for part in ["Damaged goods", r#""status":403"#, r#""status":428"#, "support-agent"] {
+        assert!(answers.contains(part), "{part} is not in {answers}");
+    }
+    let settings: Value =
+        serde_json::from_str(read_to("mcpServers").await.last().unwrap()).unwrap();
+    let server = &settings["mcpServers"]["orders"];
+    let params = json!({ "name": "find_order", "arguments": { "order": "9" } });
+    let call = (client(&[]).build().unwrap().post(server["url"].as_str().unwrap()))
+        .header("authorization", server["headers"]["Authorization"].as_str().unwrap())
+        .json(&json!({ "jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params }));
+    let result = call.send().await.unwrap().text().await.unwrap();
+    assert!(result.contains("Order 9 is shipped."), "{result}");
+
+    read_to("Rules").await;
+    kill_process(Pid::from_raw(demo.id().unwrap().cast_signed()).unwrap(), Signal::INT).unwrap();
+    assert!(demo.wait().await.unwrap().success());
+}
