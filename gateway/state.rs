@@ -12,7 +12,7 @@ use crate::config::Config;
 use crate::keys::{self, Keys};
 use crate::store::{self, Store};
 
-const ROOT_FILE: &str = "root.key";
+pub const ROOT_FILE: &str = "root.key";
 /// A stored value that only the right root secret unwraps.
 const CANARY: &str = "root-check";
 

@@ -146,6 +146,9 @@ impl Holds {
                 self.change(&mut batch, &mut hold, HoldState::Rejected).await?;
             }
         }
+        if hold.state != HoldState::Pending {
+            store::totals::decided(batch.connection(), hold.state).await?;
+        }
         batch.commit().await?;
         Ok(hold)
     }

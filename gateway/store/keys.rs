@@ -16,3 +16,14 @@ pub async fn first(store: &Store, name: &str, wrapped: Vec<u8>) -> Result<Vec<u8
         .await?;
     get(store, name).await?.ok_or(sqlx::Error::RowNotFound.into())
 }
+
+pub async fn is_empty(store: &Store) -> Result<bool> {
+    Ok(sqlx::query("SELECT name FROM keys LIMIT 1").fetch_optional(&store.pool).await?.is_none())
+}
+
+/// Makes a change and takes it back.
+pub async fn try_writing(store: &Store) -> Result<()> {
+    let mut transaction = store.begin().await?;
+    sqlx::query("UPDATE keys SET wrapped = wrapped").execute(&mut *transaction).await?;
+    Ok(transaction.rollback().await?)
+}

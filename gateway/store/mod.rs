@@ -12,6 +12,7 @@ mod migrations;
 pub mod outbox;
 pub mod people;
 pub mod rounds;
+pub mod totals;
 
 use std::path::Path;
 use std::time::Duration;
@@ -89,6 +90,14 @@ impl Store {
             .await
             .map_err(Error::from)
             .wrap_err("cannot open the store; check `state` and `database` in the config")?;
+        if dialect == Dialect::Postgres {
+            let fsync = sqlx::query_scalar::<_, String>("SELECT current_setting('fsync')");
+            miette::ensure!(
+                fsync.fetch_one(&pool).await.map_err(Error::from)? == "on",
+                help = "Set `fsync = on` in postgresql.conf.",
+                "the database runs with fsync off, so a crash could lose records and reopen approvals"
+            );
+        }
         migrations::run(&pool, dialect).await?;
         Ok(Self { pool, dialect })
     }

@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use opentelemetry::KeyValue;
 use opentelemetry::metrics::{Counter, Histogram, Meter};
-use serde::Serialize;
 
 use super::Step;
 use crate::audit::{Decided, Disposition};
 use crate::call::{Call, Door, Ending, Outcome};
 use crate::policy::Verdict;
 use crate::refusal::Code;
+use crate::text::word;
 
 const HTTP_SECONDS: [f64; 14] =
     [0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1., 2.5, 5., 7.5, 10.];
@@ -165,8 +165,4 @@ fn ending_word(ending: Ending) -> &'static str {
         Ending::Unreachable => "unreachable",
         Ending::Blocked => "blocked",
     }
-}
-
-fn word(name: impl Serialize) -> String {
-    serde_json::json!(name).as_str().unwrap_or_default().to_owned()
 }

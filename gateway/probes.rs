@@ -1,0 +1,74 @@
+//! `/healthz`, `/readyz` and `/metrics`, which need no sign-in.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use arc_swap::ArcSwap;
+use axum::Router;
+use axum::http::StatusCode;
+use axum::http::header::CONTENT_TYPE;
+use axum::routing::get;
+use opentelemetry::KeyValue;
+
+use crate::pipeline::Gateway;
+use crate::store;
+
+const COUNT_EVERY: Duration = Duration::from_secs(2);
+
+pub fn routes(gateway: &Arc<Gateway>) -> Router {
+    gauges(gateway);
+    let (watched, telemetry) = (gateway.clone(), gateway.telemetry.clone());
+    let ready = async move || match watched.is_ready() {
+        true => (StatusCode::OK, "ready\n"),
+        false => (StatusCode::SERVICE_UNAVAILABLE, "stopping, or cannot write to the store\n"),
+    };
+    let metrics = async move || ([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], telemetry.scrape());
+    // Liveness leaves the store out, because a restart would not bring the store back.
+    Router::new()
+        .route("/healthz", get("ok\n"))
+        .route("/readyz", get(ready))
+        .route("/metrics", get(metrics))
+}
+
+fn gauges(gateway: &Arc<Gateway>) {
+    let meter = gateway.telemetry.meter();
+    let flag = |name, about, read: fn(&Gateway) -> bool| {
+        let gateway = gateway.clone();
+        let gauge = meter.u64_observable_gauge(name).with_description(about);
+        gauge.with_callback(move |gauge| gauge.observe(read(&gateway).into(), &[])).build();
+    };
+    flag("tollhouse.ready", "Whether calls can be recorded", Gateway::is_ready);
+    flag("tollhouse.rules.stale", "Whether the last reload failed", |g| {
+        g.rules.load_error().is_some()
+    });
+
+    // Read on a timer, so that scrapes cannot load the store or hang with it.
+    let totals = Arc::new(ArcSwap::<Vec<(String, i64)>>::default());
+    let (pending, decided, store) = (totals.clone(), totals.clone(), gateway.state.store.clone());
+    let gauge = meter.i64_observable_gauge("tollhouse.holds.pending");
+    let gauge = gauge.with_description("Holds that wait for a person, across replicas");
+    gauge
+        .with_callback(move |gauge| {
+            for (_, count) in pending.load().iter().filter(|(state, _)| state == "pending") {
+                gauge.observe(*count, &[]);
+            }
+        })
+        .build();
+    let counter = meter.u64_observable_counter("tollhouse.holds.decided");
+    let counter = counter.with_description("Holds that people have decided, across replicas");
+    counter
+        .with_callback(move |counter| {
+            for (state, count) in decided.load().iter().filter(|(state, _)| state != "pending") {
+                counter.observe(count.unsigned_abs(), &[KeyValue::new("decision", state.clone())]);
+            }
+        })
+        .build();
+    tokio::spawn(async move {
+        loop {
+            if let Ok(read) = store::within(COUNT_EVERY, store::totals::holds(&store)).await {
+                totals.store(Arc::new(read));
+            }
+            tokio::time::sleep(COUNT_EVERY).await;
+        }
+    });
+}

@@ -1,0 +1,16 @@
+//! The promises hold while things break, and operators can see what is going on.
+
+mod doctor;
+mod faults;
+mod overload;
+mod postgres;
+mod restarts;
+mod telemetry;
+
+use crate::harness::{Gate, HOLD_IRREVERSIBLE, PERMIT_ALL, Setup, Upstream};
+
+/// A gateway with a route to `bank`, that allows reads and holds the rest.
+fn routing_to(bank: &Upstream) -> Setup {
+    let route = format!("route.bank.url = '{}'", bank.url(""));
+    Gate::new().policy(PERMIT_ALL).policy(HOLD_IRREVERSIBLE).upstream(bank).config(&route)
+}
