@@ -3,24 +3,22 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use axum::Router;
-use axum::extract::State;
-use axum::http::StatusCode;
-use axum::http::header::CONTENT_TYPE;
-use axum::routing::get;
-use miette::{IntoDiagnostic, Result, miette};
+use miette::{IntoDiagnostic, Result, WrapErr, miette};
 use tokio::net::TcpListener;
 
 use crate::config::Config;
 use crate::console::{self, Console};
 use crate::egress::{self, Upstreams};
-use crate::mcp;
 use crate::pipeline::Gateway;
+use crate::sandbox::Outlet;
+use crate::sandbox::attach::Attachments;
+use crate::{mcp, probes};
 
 pub struct Server {
     pub gateway: Arc<Gateway>,
     pub agents: SocketAddr,
     pub console: Console,
+    pub runs: Attachments,
     mcp: Arc<mcp::Servers>,
 }
 
@@ -34,12 +32,17 @@ impl Server {
                 Upstreams::new(&gateway.config, gateway.secrets.clone(), &[agents, people])?;
             let mcp = mcp::Servers::new(gateway.clone(), upstreams.clone())?;
             let console =
-                console::start(for_people, gateway.clone(), probes(gateway.clone())).await?;
-            egress::start(for_agents, gateway.clone(), upstreams, mcp.clone()).await?;
-            Ok((mcp, console))
+                console::start(for_people, gateway.clone(), probes::routes(&gateway)).await?;
+            let doors = egress::start(for_agents, gateway.clone(), upstreams, mcp.clone()).await?;
+            let outlet = Outlet { gateway: gateway.clone(), doors };
+            mcp.lead_out(outlet.clone());
+            let runs = Attachments::listen(outlet)
+                .into_diagnostic()
+                .wrap_err("cannot make a socket in the state folder")?;
+            Ok((mcp, console, runs))
         };
         match doors.await {
-            Ok((mcp, console)) => Ok(Self { gateway, agents, console, mcp }),
+            Ok((mcp, console, runs)) => Ok(Self { gateway, agents, console, runs, mcp }),
             Err(error) => {
                 gateway.seal().await?;
                 Err(error)
@@ -71,19 +74,4 @@ async fn bind(key: &str, address: SocketAddr) -> Result<(TcpListener, SocketAddr
     })?;
     let bound = listener.local_addr().into_diagnostic()?;
     Ok((listener, bound))
-}
-
-fn probes(gateway: Arc<Gateway>) -> Router {
-    let ready = async |State(gateway): State<Arc<Gateway>>| match gateway.is_ready() {
-        true => (StatusCode::OK, "ready\n"),
-        false => (StatusCode::SERVICE_UNAVAILABLE, "stopping, or cannot write to the store\n"),
-    };
-    let metrics = async |State(gateway): State<Arc<Gateway>>| {
-        ([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], gateway.telemetry.scrape())
-    };
-    Router::new()
-        .route("/metrics", get(metrics))
-        .route("/healthz", get("ok\n"))
-        .route("/readyz", get(ready))
-        .with_state(gateway)
 }

@@ -2,9 +2,12 @@
 
 mod approvals;
 mod audit;
+mod demo;
+mod doctor;
 mod init;
 mod output;
 mod policy;
+mod run;
 mod serve;
 mod sidecar;
 mod token;
@@ -44,14 +47,22 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run a real gateway with example traffic, with no set-up and no network
+    Demo(demo::Args),
     /// Write a commented tollhouse.toml and the starter policies
     Init(init::Args),
     /// Run the gateway
-    Serve,
+    Serve(serve::Args),
+    /// Run a command in a sandbox whose only way out is the gateway
+    Run(run::Args),
+    #[command(hide = true)]
+    EnterSandbox(run::Enter),
     /// Print a short-lived token from the built-in issuer
     Token(token::Args),
     /// Attach a pod's identity to its agent's calls, and relay them to a central gateway
     Sidecar(sidecar::Args),
+    /// Check the config, keys, store, issuers, servers and sandbox
+    Doctor(doctor::Args),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
     #[command(flatten)]
@@ -69,9 +80,11 @@ pub fn main() -> ExitCode {
     // Pingora would otherwise install ring.
     let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
     output::install(cli.log_format);
-    // One runs in every pod, where a thread for each of the node's cores would be waste.
+    // One runs in every pod or sandbox, where a thread for each of the node's cores would be waste.
     let mut runtime = match cli.command {
-        Command::Sidecar(_) => tokio::runtime::Builder::new_current_thread(),
+        Command::Sidecar(_) | Command::EnterSandbox(_) => {
+            tokio::runtime::Builder::new_current_thread()
+        }
         _ => tokio::runtime::Builder::new_multi_thread(),
     };
     let ran = runtime.enable_all().build().into_diagnostic().and_then(|runtime| {
@@ -89,9 +102,13 @@ pub fn main() -> ExitCode {
 async fn run(Cli { config, command, .. }: Cli) -> Result<ExitCode> {
     let done = |()| ExitCode::SUCCESS;
     match command {
+        Command::Demo(args) => demo::run(args).await.map(done),
         Command::Init(args) => init::run(&config, args).map(done),
-        Command::Serve => serve::run(&config).await.map(done),
+        Command::Serve(args) => serve::run(&config, args).await.map(done),
+        Command::Run(args) => run::run(&config, args).await,
+        Command::EnterSandbox(args) => Ok(run::enter(&args)),
         Command::Token(args) => token::run(&config, args).await.map(done),
+        Command::Doctor(args) => doctor::run(&config, args).await,
         Command::Sidecar(args) => sidecar::run(args).await.map(done),
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -9,7 +9,16 @@ use super::output::print;
 use crate::config::Config;
 use crate::server::Server;
 
-pub async fn run(config: &Path) -> Result<()> {
+pub const READY: &str = "Tollhouse is ready.";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Stop once the last `tollhouse run` has ended
+    #[arg(long, hide = true)]
+    for_runs: bool,
+}
+
+pub async fn run(config: &Path, args: Args) -> Result<()> {
     let interrupted = interrupted()?;
     let server = Server::start(Config::load(config)?).await?;
     print(format_args!("Agents   {}", server.agents));
@@ -18,8 +27,11 @@ pub async fn run(config: &Path) -> Result<()> {
     if let Some(link) = &server.console.first_link {
         print(format_args!("Make the first account with this link, which works once:\n  {link}"));
     }
-    print("Tollhouse is ready.");
-    interrupted.await;
+    print(READY);
+    tokio::select! {
+    () = interrupted => {}
+    () = server.runs.deserted(), if args.for_runs => {}
+    }
     tracing::info!("stopping");
     server.stop().await
 }

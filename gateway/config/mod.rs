@@ -12,7 +12,7 @@ use secrecy::SecretString;
 use serde::Deserialize;
 use toml::Spanned;
 
-use crate::{approval, audit, console, egress, identity, limits, mcp, policy};
+use crate::{approval, audit, console, egress, identity, limits, mcp, policy, sandbox};
 pub use values::{FilePath, Name, Period, Size, Template, Wait};
 
 #[derive(Debug, Default, Deserialize)]
@@ -31,9 +31,12 @@ pub struct Config {
     pub route: BTreeMap<Name, egress::RouteConfig>,
     pub mcp: BTreeMap<Name, Spanned<mcp::ServerConfig>>,
     pub credential: Vec<Spanned<egress::secrets::CredentialConfig>>,
+    pub agent: BTreeMap<String, sandbox::AgentConfig>,
     pub limits: limits::Config,
     #[serde(skip)]
     source: Source,
+    #[serde(skip)]
+    named: Vec<FilePath>,
 }
 
 #[derive(Debug, Deserialize)]
@@ -94,8 +97,10 @@ impl Config {
 
     pub fn parse(file: PathBuf, text: String) -> miette::Result<Self> {
         let source = Source { file, text };
-        match toml::from_str::<Self>(&source.text) {
-            Ok(config) => Ok(Self { source, ..config }),
+        let parsed = toml::from_str::<Self>(&source.text);
+        let named = values::NAMED.take();
+        match parsed {
+            Ok(config) => Ok(Self { source, named, ..config }),
             Err(error) => Err(source.error(
                 error.span(),
                 error.message(),
@@ -125,6 +130,13 @@ impl Config {
 
     pub fn resolve(&self, path: &FilePath) -> PathBuf {
         self.folder().join(&path.0)
+    }
+
+    /// Every file and folder that the config names for the gateway's own use.
+    pub fn named_files(&self) -> Vec<PathBuf> {
+        let issuers = self.issuer.iter().flat_map(|issuer| issuer.get_ref().files(self));
+        let secrets = self.credential.iter().flat_map(|entry| entry.get_ref().files(self));
+        self.named.iter().map(|path| self.resolve(path)).chain(issuers).chain(secrets).collect()
     }
 
     pub fn state(&self) -> PathBuf {

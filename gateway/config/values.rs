@@ -12,7 +12,21 @@ use serde::Deserialize;
 
 /// A path as written. Only [`super::Config::resolve`] turns it into one that can be opened.
 #[derive(Debug, Clone, Deserialize)]
+#[serde(from = "PathBuf")]
 pub struct FilePath(pub(super) PathBuf);
+
+thread_local! {
+    /// The paths met while a config is parsed, so that a new key's file cannot be left uncovered
+    /// to sandboxes by oversight.
+    pub(super) static NAMED: std::cell::RefCell<Vec<FilePath>> = const { std::cell::RefCell::new(Vec::new()) };
+}
+
+impl From<PathBuf> for FilePath {
+    fn from(path: PathBuf) -> Self {
+        NAMED.with_borrow_mut(|named| named.push(Self(path.clone())));
+        Self(path)
+    }
+}
 
 /// A duration above zero, such as `90s` or `24h`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Deserialize)]

@@ -49,7 +49,7 @@ struct Fetched {
     ring: Keyring,
 }
 
-fn is_secure(url: &Url) -> bool {
+pub fn is_secure(url: &Url) -> bool {
     let loopback = match url.host() {
         Some(url::Host::Domain(name)) => name == "localhost",
         Some(url::Host::Ipv4(address)) => address.is_loopback(),

@@ -26,6 +26,7 @@ use crate::refusal::{Code, Refusal};
 pub use actor::{Actor, Claims};
 pub use builtin::{Builtin, Grant};
 pub use issuer::{Issuer, issuers};
+pub use jwks::is_secure;
 pub use settings::IssuerConfig;
 use spiffe::SpiffeId;
 

@@ -8,6 +8,7 @@ use toml::Spanned;
 use url::Url;
 
 use crate::config::{Period, Template};
+use crate::sandbox::{Grants, Setting};
 
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -16,7 +17,7 @@ pub struct ServerConfig {
     pub(super) command: Option<Vec<String>>,
     #[serde(default)]
     pub(super) env: BTreeMap<String, Spanned<Template>>,
-    pub(super) sandbox: Option<Spanned<toml::Value>>,
+    pub(super) sandbox: Option<Spanned<Setting>>,
     /// Web pages that may call it, besides those on loopback.
     #[serde(default)]
     pub(super) origins: Vec<Url>,
@@ -40,6 +41,15 @@ impl ServerConfig {
         self.command.as_deref()
     }
 
+    /// What a stdio server's sandbox is given, unless it runs with `sandbox = false`.
+    pub fn grants(&self) -> Option<&Grants> {
+        match self.sandbox.as_ref().map(Spanned::get_ref) {
+            Some(Setting::Unconfined) => None,
+            Some(Setting::Confined(grants)) => Some(grants),
+            None => Some(Grants::NONE),
+        }
+    }
+
     /// The values configured for a stdio server's environment that must not reach an agent.
     pub fn secrets(&self) -> Vec<SecretString> {
         let mut secrets = Vec::new();
@@ -54,6 +64,12 @@ impl ServerConfig {
             });
             secrets.extend(value.ok().filter(|_| names_a_secret(name)));
         }
+        let passed = self
+            .grants()
+            .into_iter()
+            .flat_map(|grants| &grants.env)
+            .filter(|name| names_a_secret(name));
+        secrets.extend(passed.filter_map(|name| std::env::var(name).ok()).map(Into::into));
         // Masking a switch such as `true` would garble every result.
         secrets.retain(|secret: &SecretString| secret.expose_secret().len() >= 8);
         secrets

@@ -1,6 +1,6 @@
 //! The command that starts a stdio server for one actor.
 
-use std::path::PathBuf;
+use std::sync::Arc;
 
 use secrecy::{ExposeSecret, SecretString};
 use tokio::process::Command;
@@ -9,52 +9,92 @@ use toml::Spanned;
 use super::ServerConfig;
 use crate::config::Config;
 use crate::identity::Actor;
+use crate::sandbox::server::{self, Caller};
+use crate::sandbox::{Grants, Outlet, Sandbox, Variables};
 
-/// All that a server inherits of the gateway's environment.
+/// All that an unconfined server inherits of the gateway's environment.
 const INHERITED: [&str; 4] = ["PATH", "HOME", "LANG", "TMPDIR"];
 
 pub struct Launch {
-    program: PathBuf,
-    arguments: Vec<String>,
+    config: Arc<Config>,
+    name: String,
+    command: Vec<String>,
     env: Vec<(String, SecretString)>,
-    folder: PathBuf,
+    /// `None` for `sandbox = false`.
+    grants: Option<Grants>,
 }
 
 impl Launch {
-    pub fn new(config: &Config, name: &str, entry: &Spanned<ServerConfig>) -> miette::Result<Self> {
+    pub fn new(
+        config: &Arc<Config>,
+        name: &str,
+        entry: &Spanned<ServerConfig>,
+    ) -> miette::Result<Self> {
         let server = entry.get_ref();
-        let Some((program, arguments)) = server.command.as_deref().and_then(<[_]>::split_first)
-        else {
+        let Some(command) = server.command().filter(|command| !command.is_empty()) else {
             return Err(config.error(
                 entry.span(),
                 format!("the `command` of the MCP server {name} is empty"),
                 "Write command = [\"program\", \"argument\"].",
             ));
         };
-        if server.sandbox.as_ref().and_then(|sandbox| sandbox.get_ref().as_bool()) != Some(false) {
+        let env = server.env.iter().map(|(name, value)| Ok((name.clone(), config.expand(value)?)));
+        let launch = Self {
+            config: config.clone(),
+            name: name.to_owned(),
+            command: command.to_vec(),
+            env: env.collect::<miette::Result<_>>()?,
+            grants: server.grants().cloned(),
+        };
+        if let Some(Err(error)) = launch.sandbox() {
+            let remedy =
+                error.help().map_or("Correct its `sandbox`.".into(), |help| help.to_string());
             return Err(config.error(
                 server.sandbox.as_ref().map_or(entry.span(), Spanned::span),
-                format!("the MCP server {name} would run unconfined"),
-                "Write `sandbox = false` to run it with the gateway's own access to files and \
-                 the network.",
+                format!("the MCP server {name} cannot be confined: {error}"),
+                remedy,
             ));
         }
-        let env = server.env.iter().map(|(name, value)| Ok((name.clone(), config.expand(value)?)));
-        let folder = config.folder().to_owned();
-        Ok(Self {
-            program: if program.contains('/') { folder.join(program) } else { program.into() },
-            arguments: arguments.to_vec(),
-            env: env.collect::<miette::Result<_>>()?,
-            folder,
-        })
+        Ok(launch)
     }
 
-    /// There is no actor under `tollhouse tools`. The supervisor adds the pipes and the group.
-    pub fn command(&self, _actor: Option<&Actor>) -> std::io::Result<Command> {
-        let mut command = Command::new(&self.program);
-        command.args(&self.arguments).current_dir(&self.folder).env_clear();
-        command.envs(INHERITED.iter().filter_map(|name| Some((name, std::env::var_os(name)?))));
-        command.envs(self.env.iter().map(|(name, value)| (name, value.expose_secret())));
+    /// Under `tollhouse tools` there is no actor, and a confined server has no network. The
+    /// supervisor adds the pipes and the group.
+    pub fn command(
+        &self,
+        actor: Option<&Actor>,
+        outlet: Option<&Outlet>,
+    ) -> std::io::Result<Command> {
+        let Some(sandbox) = self.sandbox() else { return Ok(self.unconfined()) };
+        let Sandbox { command, handover, masks } = sandbox.map_err(|error| {
+            tracing::error!(server = self.name, "cannot confine the MCP server: {error}");
+            std::io::Error::other("its sandbox cannot be made")
+        })?;
+        let caller = actor.zip(outlet).map(|(actor, outlet)| Caller {
+            outlet: outlet.clone(),
+            server: self.name.clone(),
+            actor: actor.clone(),
+        });
+        tokio::spawn(server::attend(handover, masks, caller));
         Ok(command)
+    }
+
+    fn sandbox(&self) -> Option<miette::Result<Sandbox>> {
+        Some(self.grants.as_ref()?.confine(&self.config, &self.command, self.variables()))
+    }
+
+    fn unconfined(&self) -> Command {
+        let (folder, mut words) = (self.config.folder(), self.command.iter());
+        let program = words.next().map_or("", String::as_str);
+        let mut command =
+            Command::new(if program.contains('/') { folder.join(program) } else { program.into() });
+        command.args(words).current_dir(folder).env_clear();
+        command.envs(INHERITED.iter().filter_map(|name| Some((name, std::env::var_os(name)?))));
+        command.envs(self.variables());
+        command
+    }
+
+    fn variables(&self) -> Variables {
+        self.env.iter().map(|(name, value)| (name.into(), value.expose_secret().into())).collect()
     }
 }

@@ -91,6 +91,11 @@ impl Servers {
         door::serve(Caller { gateway, actor, server, tenant, key, tasks }, session).await;
     }
 
+    /// Gives confined servers their way out, once the doors are open.
+    pub fn lead_out(&self, outlet: crate::sandbox::Outlet) {
+        self.shared.outlet.get_or_init(|| outlet);
+    }
+
     /// Stops every stdio server.
     pub async fn stop(&self) {
         self.shared.stop().await;

@@ -172,10 +172,11 @@ impl Gateway {
     }
 
     /// What must be true of an actor at every call, even inside a tunnel opened long ago.
-    async fn screen(&self, actor: &Actor, _call: &Call) -> Result<(), Refusal> {
+    async fn screen(&self, actor: &Actor, call: &Call) -> Result<(), Refusal> {
         actor.check_unexpired()?;
         self.identity.confirm(actor).await?;
         self.freezes.check(actor)?;
+        crate::sandbox::server::check_reach(&self.config, actor, call)?;
         self.log.has_room(&actor.id)?;
         if !self.rates.take(&actor.id) {
             let rate = self.config.limits.rate;

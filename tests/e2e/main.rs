@@ -16,5 +16,7 @@ pub mod harness;
 mod holds;
 mod identity;
 mod mcp;
+mod operations;
 mod policy;
+mod sandbox;
 mod secrets;

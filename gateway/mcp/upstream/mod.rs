@@ -40,6 +40,7 @@ pub struct Shared {
     supervisors: TaskTracker,
     stopped: CancellationToken,
     ids: AtomicU64,
+    pub outlet: std::sync::OnceLock<crate::sandbox::Outlet>,
 }
 
 pub struct Server {
@@ -73,6 +74,7 @@ impl Shared {
             supervisors: TaskTracker::new(),
             stopped: CancellationToken::new(),
             ids: u64::from(first_id).into(),
+            outlet: Default::default(),
             config,
             upstreams,
             secrets,

@@ -102,9 +102,9 @@ impl Supervisor {
             Warrant::Permit(permit) => Some(&**permit.actor()),
             Warrant::Operator => None,
         };
-        let running = launch.command(actor).and_then(Running::start).map_err(|error| {
-            unreachable(format!("The server's command cannot be started: {error}."))
-        })?;
+        let running = launch.command(actor, shared.outlet.get()).and_then(Running::start).map_err(
+            |error| unreachable(format!("The server's command cannot be started: {error}.")),
+        )?;
         let (input, lines) = mpsc::channel(QUEUE);
         let now = Instant::now();
         let process = Arc::new(Process {

@@ -1,0 +1,86 @@
+//! A run's tie to its gateway, which it starts if none runs.
+
+use std::fs::File;
+use std::os::fd::{AsFd, OwnedFd};
+use std::process::Stdio;
+use std::time::Duration;
+
+use miette::{IntoDiagnostic, Report, Result, bail};
+use tokio::process::{Child, Command};
+
+use crate::config::Config;
+use crate::identity::{Builtin, Grant};
+use crate::sandbox::attach::Attachment;
+
+const RETRY: Duration = Duration::from_millis(20);
+
+pub struct Link<'a> {
+    config: &'a Config,
+    attachment: Attachment,
+    /// A gateway that this run started. It stops by itself once the last run has left it.
+    started: Option<Child>,
+}
+
+impl<'a> Link<'a> {
+    pub async fn open(config: &'a Config) -> Result<Self> {
+        let log = config.state().join("serve.log");
+        // Runs that begin together take turns, so that the first starts the gateway for all.
+        let turn = File::create(config.state().join("serve.lock")).into_diagnostic()?;
+        turn.lock().into_diagnostic()?;
+        if let Ok(attachment) = Attachment::connect(config) {
+            return Ok(Self { config, attachment, started: None });
+        }
+        let output = File::create(&log).into_diagnostic()?;
+        let mut serve = Command::new(std::env::current_exe().into_diagnostic()?);
+        serve.arg("--config").arg(config.file()).args(["serve", "--for-runs"]).process_group(0);
+        serve.stdin(Stdio::null()).stdout(output.try_clone().into_diagnostic()?).stderr(output);
+        let mut started = serve.spawn().into_diagnostic()?;
+        loop {
+            let exited = started.try_wait().into_diagnostic()?.is_some();
+            let said = std::fs::read_to_string(&log).into_diagnostic()?;
+            if exited {
+                bail!("no gateway is running, and one could not be started:\n{said}");
+            }
+            if said.contains(crate::cli::serve::READY) {
+                let attachment = Attachment::connect(config).into_diagnostic()?;
+                eprintln!(
+                    "tollhouse: started a gateway for this run, logging to {}",
+                    log.display()
+                );
+                said.lines()
+                    .filter(|line| line.contains("://"))
+                    .for_each(|line| eprintln!("{line}"));
+                return Ok(Self { config, attachment, started: Some(started) });
+            }
+            tokio::time::sleep(RETRY).await;
+        }
+    }
+
+    /// Keeps the listener served, across restarts of the gateway. Meanwhile connections wait.
+    pub async fn keep(&mut self, listener: &OwnedFd, issuer: &Builtin, grant: &Grant) -> Report {
+        loop {
+            let token = match issuer.issue(grant) {
+                Ok(token) => token,
+                Err(error) => return error,
+            };
+            if self.attachment.lend(listener.as_fd(), &token).await.is_ok() {
+                self.attachment.lost().await;
+            }
+            eprint!("tollhouse: the gateway has stopped; calls wait until it is back\r\n");
+            self.attachment = loop {
+                tokio::time::sleep(RETRY * 10).await;
+                if let Ok(attachment) = Attachment::connect(self.config) {
+                    break attachment;
+                }
+            };
+        }
+    }
+
+    /// Gives a gateway of this run's own a moment to seal its log and free its ports.
+    pub async fn close(self) {
+        drop(self.attachment);
+        if let Some(mut started) = self.started {
+            let _ = tokio::time::timeout(Duration::from_secs(3), started.wait()).await;
+        }
+    }
+}

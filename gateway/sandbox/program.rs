@@ -1,0 +1,61 @@
+//! The files that a command needs in order to start, when it is not installed system-wide.
+
+use std::ffi::{OsStr, OsString};
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+/// The installations of the program, of its interpreter, and of a script given as its first
+/// argument.
+///
+/// A path for which `untrusted` holds is listed but never followed: an agent may have turned it
+/// into a link to something private.
+pub(super) fn installations(
+    command: &[OsString],
+    folder: &Path,
+    untrusted: impl Fn(&Path) -> bool,
+) -> Vec<PathBuf> {
+    let find = |name: &OsStr| which::which_in(name, std::env::var_os("PATH"), folder).ok();
+    let program = command.first().and_then(|name| find(name));
+    let interpreter = program.as_deref().filter(|path| !untrusted(path)).and_then(interpreter);
+    let interpreter = interpreter.and_then(|name| find(name.as_ref()));
+    let script = command.get(1).map(|name| folder.join(name)).filter(|path| is_script(path));
+    let mut found = Vec::new();
+    for file in [program, interpreter, script].into_iter().flatten() {
+        // Each link on the way, since a virtual environment leads to its Python by several.
+        let follow = |file: &PathBuf| {
+            let target = file.read_link().ok().filter(|_| !untrusted(file))?;
+            Some(file.parent()?.join(target))
+        };
+        found.extend(
+            std::iter::successors(Some(file), follow).take(16).map(|file| installation(&file)),
+        );
+    }
+    found
+}
+
+/// By its name alone, so that `cat secrets.txt` does not bring the file in.
+fn is_script(path: &Path) -> bool {
+    let endings = ["js", "mjs", "cjs", "ts", "py", "sh", "rb", "jar"].map(OsStr::new);
+    let in_package = path.components().any(|part| part.as_os_str() == "node_modules");
+    path.is_file()
+        && (in_package || path.extension().is_some_and(|ending| endings.contains(&ending)))
+}
+
+fn interpreter(program: &Path) -> Option<String> {
+    let mut start = Vec::new();
+    std::fs::File::open(program).ok()?.take(256).read_to_end(&mut start).ok()?;
+    let line = String::from_utf8_lossy(start.strip_prefix(b"#!")?);
+    let mut words = line.lines().next()?.split_whitespace();
+    words.find(|word| !word.ends_with("/env") && !word.starts_with('-')).map(str::to_owned)
+}
+
+/// The packages or environment that a file is part of, or else the file alone.
+fn installation(file: &Path) -> PathBuf {
+    let packages = file.ancestors().filter(|folder| folder.ends_with("node_modules")).last();
+    let is_environment = |prefix: &&Path| {
+        ["pyvenv.cfg", "conda-meta", "include/node"].iter().any(|mark| prefix.join(mark).exists())
+            || prefix.join("bin/python3-config").exists()
+    };
+    let prefix = file.parent().filter(|folder| folder.ends_with("bin")).and_then(Path::parent);
+    packages.or(prefix.filter(is_environment)).unwrap_or(file).to_owned()
+}

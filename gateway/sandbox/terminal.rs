@@ -1,0 +1,82 @@
+//! A terminal of the sandbox's own, relayed to the user's. The real one never goes inside, so
+//! nothing there can type into it or read it after the run.
+
+use std::fs::File;
+use std::io::{self, IsTerminal};
+use std::os::fd::{AsFd, OwnedFd};
+use std::thread::JoinHandle;
+
+use rustix::pty::{self, OpenptFlags};
+use rustix::termios::{self, OptionalActions, OutputModes, Termios};
+use tokio::process::Command;
+
+pub struct Terminal {
+    outer: OwnedFd,
+    inner: File,
+    /// The user's settings, while the keyboard is relayed.
+    restore: Option<Termios>,
+    output: JoinHandle<()>,
+}
+
+impl Terminal {
+    /// Stands in for each standard stream that is a terminal. `None` if none is.
+    pub fn interpose(command: &mut Command) -> io::Result<Option<Self>> {
+        let (stdin, stdout, stderr) = (io::stdin(), io::stdout(), io::stderr());
+        let streams = [stdout.as_fd(), stderr.as_fd(), stdin.as_fd()];
+        let Some(outer) = streams.into_iter().find(IsTerminal::is_terminal) else {
+            return Ok(None);
+        };
+        let outer = outer.try_clone_to_owned()?;
+        let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+        let inner = File::from(pty::openpt(flags)?);
+        pty::unlockpt(&inner)?;
+        let device = pty::ioctl_tiocgptpeer(&inner, flags)?;
+        termios::tcsetattr(&device, OptionalActions::Now, &termios::tcgetattr(&outer)?)?;
+        if stdin.is_terminal() {
+            command.stdin(device.try_clone()?);
+        }
+        if stdout.is_terminal() {
+            command.stdout(device.try_clone()?);
+        }
+        if stderr.is_terminal() {
+            command.stderr(device);
+        }
+        let (mut from, mut to) = (inner.try_clone()?, File::from(outer.try_clone()?));
+        // It ends with an error, once the last process inside has closed the terminal.
+        let output = std::thread::spawn(move || drop(io::copy(&mut from, &mut to)));
+        let terminal = Self { outer, inner, restore: None, output };
+        terminal.resize();
+        Ok(Some(terminal))
+    }
+
+    /// Passes on every key, Ctrl-C included, unless this is a background job.
+    pub fn relay_keys(&mut self) -> io::Result<()> {
+        if termios::tcgetpgrp(io::stdin()).ok() != Some(rustix::process::getpgrp()) {
+            return Ok(());
+        }
+        let settings = termios::tcgetattr(io::stdin())?;
+        let mut raw = settings.clone();
+        raw.make_raw();
+        // The rest of a pipeline still writes its lines to the terminal.
+        raw.output_modes.set(OutputModes::OPOST, !io::stdout().is_terminal());
+        termios::tcsetattr(io::stdin(), OptionalActions::Drain, &raw)?;
+        self.restore = Some(settings);
+        let mut inner = self.inner.try_clone()?;
+        std::thread::spawn(move || io::copy(&mut io::stdin(), &mut inner));
+        Ok(())
+    }
+
+    pub fn resize(&self) {
+        if let Ok(size) = termios::tcgetwinsize(&self.outer) {
+            let _ = termios::tcsetwinsize(&self.inner, size);
+        }
+    }
+
+    /// Shows the last of the output, and gives the terminal back. The sandbox must have ended.
+    pub fn close(self) {
+        let _ = self.output.join();
+        if let Some(settings) = self.restore {
+            let _ = termios::tcsetattr(io::stdin(), OptionalActions::Drain, &settings);
+        }
+    }
+}
