@@ -193,7 +193,7 @@ impl Holds {
     async fn void(&self, mut batch: Batch, scope: &Scope) -> store::Result<usize> {
         let voided = store::holds::void(batch.connection(), scope, "Voided by a freeze.").await?;
         for hold in &voided {
-            batch.push(hold.entry());
+            self.announce(&mut batch, hold).await?;
         }
         batch.commit().await?;
         Ok(voided.len())

@@ -31,6 +31,7 @@ pub struct Hold {
     pub votes: Vec<Vote>,
     /// Why it was rejected or voided.
     pub reason: Option<String>,
+    pub rejected_by: Option<String>,
     pub created: Timestamp,
     pub changed: Timestamp,
     /// The end of the present state: expiry, lapse or lease.

@@ -4,6 +4,7 @@ mod digest;
 mod freeze;
 mod hold;
 pub mod legible;
+pub mod notify;
 pub mod people;
 pub mod raw;
 mod submit;
@@ -11,7 +12,7 @@ mod upkeep;
 mod view;
 mod vote;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -22,7 +23,7 @@ use tokio::sync::watch;
 
 use crate::audit::Log;
 use crate::call::Call;
-use crate::config::{Period, Wait};
+use crate::config::{Name, Period, Wait};
 use crate::state::State;
 use crate::{limits, store};
 pub use freeze::{Freeze, FreezeError, Freezes, Scope};
@@ -42,12 +43,22 @@ pub struct Config {
     pub lapse: Period,
     /// How long after a gateway falls silent its running calls count as unknown.
     pub lease: Period,
+    /// How often receivers are reminded of a pending hold.
+    remind: Period,
+    notify: BTreeMap<Name, notify::ReceiverConfig>,
 }
 
 impl Default for Config {
     fn default() -> Self {
         let (expire, lapse) = (Period::seconds(24 * 3600), Period::seconds(3600));
-        Self { wait: None, expire, lapse, lease: Period::seconds(30) }
+        Self {
+            wait: None,
+            expire,
+            lapse,
+            lease: Period::seconds(30),
+            remind: Period::seconds(3600),
+            notify: BTreeMap::new(),
+        }
     }
 }
 

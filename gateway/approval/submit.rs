@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 
+use super::notify::Happening;
 use super::{Hold, HoldState, Holds};
 use crate::audit::{self, Batch, Committed, Content, Disposition, Entry, Event, RecordId, Subject};
 use crate::call::{Ending, Outcome, Reply};
@@ -129,8 +130,7 @@ impl Holds {
         let from = std::mem::replace(&mut hold.state, to);
         let owner = (to == HoldState::Running).then(|| self.log.id());
         *hold = holds::update(batch.connection(), hold, from, lasts, owner).await?;
-        batch.push(hold.entry());
-        Ok(())
+        self.announce(batch, hold).await
     }
 
     fn lifetime(&self, needs: &[Need]) -> std::time::Duration {
@@ -159,7 +159,7 @@ impl Holds {
         let Some(mut hold) = live else { return Ok(None) };
         if hold.state == HoldState::Expired {
             for lapsed in holds::lapse(batch.connection(), Some(&hold.id)).await? {
-                batch.push(lapsed.entry());
+                self.announce(batch, &lapsed).await?;
             }
             return Ok(None);
         }
@@ -216,7 +216,10 @@ impl Holds {
             call: &record,
             summary: &summary,
         };
-        holds::insert(batch.connection(), new).await
+        let hold = holds::insert(batch.connection(), new).await?;
+        self.post(batch, Happening::Pending, &hold).await?;
+        self.post(batch, Happening::Reminder, &hold).await?;
+        Ok(hold)
     }
 }
 

@@ -73,7 +73,7 @@ impl Holds {
         while holds::any_due(&self.state.store).await? {
             let mut batch = self.log.begin().await?;
             for hold in holds::lapse(batch.connection(), None).await? {
-                batch.push(hold.entry());
+                self.announce(&mut batch, &hold).await?;
             }
             batch.commit().await?;
         }

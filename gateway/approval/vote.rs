@@ -141,6 +141,7 @@ impl Holds {
                 if hold.reason.as_ref().is_some_and(|reason| reason.len() > LONGEST_REASON) {
                     return Err(VoteError::ReasonTooLong);
                 }
+                hold.rejected_by = Some(voter.name.clone());
                 entry.content = hold.reason.clone().map(Content::Text);
                 batch.push(entry);
                 self.change(&mut batch, &mut hold, HoldState::Rejected).await?;

@@ -27,20 +27,35 @@ pub(super) struct Tls {
     pub key: FilePath,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Sso {
     pub issuer: String,
     pub client_id: String,
     pub client_secret: Option<Spanned<Template>>,
     /// Besides `openid`.
-    pub scopes: Option<Vec<String>>,
-    pub name_claim: Option<String>,
-    pub groups_claim: Option<String>,
+    #[serde(default = "usual_scopes")]
+    pub scopes: Vec<String>,
+    #[serde(default = "usual_name_claim")]
+    pub name_claim: String,
+    #[serde(default = "usual_groups_claim")]
+    pub groups_claim: String,
     /// The provider's groups that give each role.
     pub roles: BTreeMap<Role, Vec<String>>,
     /// The provider's groups that make up each approver group. Unset, names pass through.
     pub groups: Option<BTreeMap<String, Vec<String>>>,
+}
+
+fn usual_scopes() -> Vec<String> {
+    vec!["email".into(), "profile".into()]
+}
+
+fn usual_name_claim() -> String {
+    "email".into()
+}
+
+fn usual_groups_claim() -> String {
+    "groups".into()
 }
 
 /// A scheme, a host and a port, as a browser's `Origin` header spells them.

@@ -15,12 +15,16 @@ use super::session::{Operator, Signed};
 use super::{App, show};
 use crate::approval::people::{Person, Role};
 use crate::approval::{Ballot, Choice, Detail, Hold, HoldState, View, VoteError, raw};
-use crate::audit::{Entry, Event};
+use crate::audit::{Decided, Disposition, Entry, Event};
 use crate::policy::Need;
+use crate::store::holds::calls;
 use crate::text;
 
 /// The characters of a raw request that its page shows.
 const LONGEST_RAW: usize = 200_000;
+
+/// How many of the actor's other calls are listed.
+const LATEST: i64 = 8;
 
 pub fn routes() -> Router<App> {
     Router::new()
@@ -40,6 +44,8 @@ struct HoldPage {
     version: String,
     ran_before: Option<Timestamp>,
     exhibit: Option<Exhibit>,
+    /// The actor's other calls, newest first.
+    latest: Vec<(Timestamp, Decided)>,
     /// Why this person cannot approve.
     bar: Option<String>,
     may_reject: bool,
@@ -111,7 +117,10 @@ async fn page(State(app): State<App>, who: Signed, Path(id): Path<String>) -> Pa
         Ok(_) => call.is_none().then(|| "The call was erased, so it cannot run.".into()),
     };
     let exhibit = tokio::task::spawn_blocking(move || call.as_deref().map(Exhibit::of)).await;
+    let latest = calls::latest(app.store(), &hold.subject.actor, &hold.id, LATEST).await?;
+    let latest = latest.iter().filter_map(|r| Some((r.time, r.event.decided()?.clone())));
     render(&HoldPage {
+        latest: latest.collect(),
         frame: who.frame(format!("Hold {}", hold.id)),
         version: version_of(&hold),
         exhibit: exhibit.map_err(miette::Report::from_err)?,
@@ -168,6 +177,19 @@ async fn reject(
 ) -> Page {
     let hold = vote(&app, &who.person, &id, &digest, Choice::Reject { reason }).await?;
     Ok(Redirect::to(&format!("/holds/{}", hold.id)).into_response())
+}
+
+/// The tone and the word for what became of a call.
+fn fate(decided: &Decided) -> (&'static str, &'static str) {
+    match decided.disposition {
+        Disposition::Forwarded | Disposition::StoredResult if decided.hold.is_some() => {
+            ("allow", "approved")
+        }
+        Disposition::Forwarded | Disposition::StoredResult => ("allow", "allowed"),
+        Disposition::Pending => ("hold", "held"),
+        Disposition::Rejected => ("deny", "rejected"),
+        Disposition::Refused => ("deny", "denied"),
+    }
 }
 
 impl HoldPage {

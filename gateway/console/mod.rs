@@ -4,18 +4,21 @@ mod account;
 pub mod api;
 mod assets;
 mod audit;
+mod chart;
 mod config;
 mod exhibit;
 mod freezes;
 mod guard;
 mod hold;
 mod listener;
+mod overview;
 mod page;
 mod people;
 mod queue;
 mod session;
 mod show;
 mod sign_in;
+mod sso;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -25,6 +28,7 @@ use axum::serve::ListenerExt;
 use axum::{Router, middleware};
 use miette::IntoDiagnostic;
 
+use crate::approval::notify;
 use crate::approval::people::People;
 use crate::pipeline::Gateway;
 pub use config::Config;
@@ -48,10 +52,11 @@ struct Shared {
     gateway: Arc<Gateway>,
     people: People,
     url: String,
+    sso: Option<sso::Provider>,
     throttle: sign_in::Throttle,
 }
 
-/// Starts serving people and sending notifications, until `gateway.stopping` is cancelled.
+/// Starts serving people, and sending notifications until `gateway.stopping` is cancelled.
 /// `open` holds the routes that need no sign-in: `/healthz`, `/readyz` and `/metrics`.
 pub async fn start(
     listener: tokio::net::TcpListener,
@@ -64,9 +69,13 @@ pub async fn start(
         tracing::warn!("the console takes passwords without TLS; set console.tls or console.url");
     }
     let listener = listener::Listener::new(listener, &gateway.config)?;
+    let client = crate::egress::own_client(&gateway.config)?;
+    let sso = sso::Provider::new(&gateway.config, &url, &client)?;
+    notify::start(&gateway.holds, &gateway.config, &client, &url, &gateway.stopping)?;
     let people = People::new(&gateway.state, &gateway.log);
     let first_link = people.first_link().await?.map(|link| welcome_url(&url, &link));
-    let app = Arc::new(Shared { gateway, people, url: url.clone(), throttle: Default::default() });
+    let throttle = sign_in::Throttle::default();
+    let app = Arc::new(Shared { gateway, people, url: url.clone(), sso, throttle });
     let service = routes(app).merge(open).into_make_service_with_connect_info::<SocketAddr>();
     // axum gives the peer's address only for its own listeners, of which a tapped one is one.
     tokio::spawn(axum::serve(listener.tap_io(|_| ()), service).into_future());
@@ -81,9 +90,11 @@ fn routes(app: App) -> Router {
         .merge(audit::routes())
         .merge(freezes::routes())
         .merge(hold::routes())
+        .merge(overview::routes())
         .merge(people::routes())
         .merge(queue::routes())
         .merge(sign_in::routes())
+        .merge(sso::routes())
         .fallback(async || Problem::not_found("There is no page at this address."))
         .layer(DefaultBodyLimit::max(LARGEST_FORM))
         .layer(middleware::from_fn_with_state(app.clone(), guard::guard))

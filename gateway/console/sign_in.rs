@@ -45,12 +45,20 @@ impl Default for Throttle {
 }
 
 impl Throttle {
+    pub fn visit(&self, peer: SocketAddr) -> Result<(), Problem> {
+        Self::take(&self.addresses, &peer.ip().to_string())
+    }
+
     pub fn attempt(&self, peer: SocketAddr, name: &str) -> Result<(), Problem> {
+        self.visit(peer)?;
         let name: String = name.trim().to_ascii_lowercase().chars().take(254).collect();
-        if self.addresses.take(&peer.ip().to_string()) && self.names.take(&name) {
-            return Ok(());
-        }
-        Err(Problem::new(StatusCode::TOO_MANY_REQUESTS, "Too many attempts. Wait a minute."))
+        Self::take(&self.names, &name)
+    }
+
+    fn take(rates: &Rates, key: &str) -> Result<(), Problem> {
+        let refusal =
+            || Problem::new(StatusCode::TOO_MANY_REQUESTS, "Too many attempts. Wait a minute.");
+        rates.take(key).then_some(()).ok_or_else(refusal)
     }
 }
 

@@ -1,5 +1,6 @@
 //! Holds. Each change is one conditional update, on the database's clock.
 
+pub mod calls;
 pub mod queue;
 
 use std::time::Duration;
@@ -18,8 +19,9 @@ macro_rules! yielding_holds {
     ($before:literal $(, $after:literal)?) => {
         concat!(
             $before,
-            " id, actor, agent, person, digest, state, needs, votes, reason, created, changed,
-              expires, call_record, summary_record, result_record, (SELECT now FROM clock) AS now ",
+            " id, actor, agent, person, digest, state, needs, votes, reason, rejected_by, created,
+              changed, expires, call_record, summary_record, result_record,
+              (SELECT now FROM clock) AS now ",
             $($after)?
         )
     };
@@ -54,6 +56,7 @@ fn hold(row: AnyRow) -> Result<Hold> {
         needs: serde_json::from_str(&row.try_get::<String, _>("needs")?)?,
         votes: serde_json::from_str(&row.try_get::<String, _>("votes")?)?,
         reason: row.try_get("reason")?,
+        rejected_by: row.try_get("rejected_by")?,
         created: time(row.try_get("created")?)?,
         changed: time(row.try_get("changed")?)?,
         expires: time(expires)?,
@@ -159,7 +162,7 @@ pub async fn update(
     let query = sqlx::query(yielding_holds!(
         "UPDATE holds
          SET state = $1, needs = $2, votes = $3, reason = $4, result_record = $5,
-             owner = coalesce($6, owner), changed = (SELECT now FROM clock),
+             rejected_by = $10, owner = coalesce($6, owner), changed = (SELECT now FROM clock),
              expires = coalesce((SELECT now FROM clock) + $7, expires),
              decision = CASE WHEN state = 'pending' AND $1 <> 'pending' THEN $1 ELSE decision END,
              decided = CASE WHEN state = 'pending' AND $1 <> 'pending'
@@ -175,7 +178,8 @@ pub async fn update(
     .bind(owner)
     .bind(lasts.map(millis))
     .bind(&to.id)
-    .bind(from.as_str());
+    .bind(from.as_str())
+    .bind(&to.rejected_by);
     hold(query.fetch_optional(db).await?.ok_or(Error::Overtaken)?)
 }
 

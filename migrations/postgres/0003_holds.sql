@@ -9,6 +9,7 @@ CREATE TABLE holds (
     needs TEXT NOT NULL,
     votes TEXT NOT NULL,
     reason TEXT,
+    rejected_by TEXT,
     owner TEXT,
     created BIGINT NOT NULL,
     changed BIGINT NOT NULL,

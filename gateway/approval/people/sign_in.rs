@@ -129,9 +129,8 @@ impl People {
                 people::save(batch.connection(), &person).await?;
                 people::remove_passes(batch.connection(), &person.name, None).await?;
                 batch.push(person.entry("change_account", "single sign-on"));
+                batch.commit().await?;
             }
-            batch.push(Entry::admin("sign_in_failed", None, Some(&person.name)));
-            batch.commit().await?;
             return Err(invalid("none of your groups gives you a role here (console.sso.roles)"));
         }
         if changed {

@@ -7,10 +7,11 @@ use reqwest::{Client, Method, RequestBuilder};
 use secrecy::{ExposeSecret, SecretString};
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
-use url::{Host, Url};
+use url::Url;
 
 use crate::approval::{Choice, Detail, Freeze, Scope, View};
 use crate::console::api::{Frozen, HoldList};
+use crate::identity::is_secure;
 use crate::text;
 
 /// Not an option, so that it shows in no list of processes.
@@ -32,12 +33,7 @@ pub struct Remote {
 impl Address {
     pub fn remote(self) -> Result<Option<Remote>> {
         let Some(console) = self.console else { return Ok(None) };
-        let is_loopback = console.host().is_some_and(|host| match host {
-            Host::Domain(name) => name == "localhost",
-            Host::Ipv4(ip) => ip.is_loopback(),
-            Host::Ipv6(ip) => ip.is_loopback(),
-        });
-        if !(console.scheme() == "https" || console.scheme() == "http" && is_loopback) {
+        if !is_secure(&console) {
             bail!(
                 help = "Use the console's https:// URL.",
                 "{console} would get the token in clear"
@@ -47,7 +43,7 @@ impl Address {
             miette!(help = "Make a token on the console's Account page.", "{TOKEN} is not set")
         })?;
         let client = Client::builder().redirect(reqwest::redirect::Policy::none());
-        let client = if is_loopback { client.no_proxy() } else { client };
+        let client = if console.scheme() == "http" { client.no_proxy() } else { client };
         let client = client.timeout(Duration::from_secs(60)).build().into_diagnostic()?;
         Ok(Some(Remote { client, console, token: token.trim().into() }))
     }

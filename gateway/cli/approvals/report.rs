@@ -49,6 +49,7 @@ pub fn hold(Detail { view, ran_before, call }: &Detail) -> String {
         let (cast, by) = (need.counted(), need.approvers.join(", "));
         fact("Votes", format!("{cast} of {} from {}  {by}", need.quorum, need.group).trim_end());
     }
+    view.rejected_by.iter().for_each(|name| fact("Rejecter", name));
     view.reason.iter().for_each(|reason| fact("Reason", reason));
     fact("Opened", &format!("{:.0}", view.created));
     fact("Expires", &format!("{:.0}", view.expires));

@@ -95,6 +95,11 @@ impl Browser {
         assert_eq!(self.run("return inEachView(findings)").await, json!([]));
     }
 
+    pub async fn check(&mut self, name: &str) {
+        self.screenshot(name).await;
+        self.check_accessibility().await;
+    }
+
     /// Saves both views, if `TOLLHOUSE_SCREENSHOTS` names a folder.
     pub async fn screenshot(&mut self, name: &str) {
         self.run(&format!("await screenshots({})", json!(name))).await;

@@ -1,0 +1,157 @@
+//! The overview: what the gates did lately, in figures and charts.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use askama::Template;
+use axum::Router;
+use axum::extract::{Query, State};
+use axum::routing::get;
+use jiff::Timestamp;
+use miette::IntoDiagnostic;
+use serde::Deserialize;
+
+use super::chart::{Bars, Columns};
+use super::page::{Frame, Page, render};
+use super::session::Signed;
+use super::{App, show};
+use crate::store::holds::{calls, queue};
+
+/// How many hosts and rules are ranked.
+const TOP: usize = 8;
+
+/// The page scans the period's records, so readers take turns and leave connections for calls.
+static SCANNING: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+
+const PERIODS: [Period; 3] = [
+    Period { key: "day", label: "24 hours", hours: 1, columns: 24, format: "%H:%M" },
+    Period { key: "week", label: "7 days", hours: 6, columns: 28, format: "%b %-d %H:%M" },
+    Period { key: "month", label: "30 days", hours: 24, columns: 30, format: "%b %-d" },
+];
+
+const WAITS: [(&str, i64); 5] = [
+    ("Under a minute", 60),
+    ("1 to 10 minutes", 600),
+    ("10 to 60 minutes", 3600),
+    ("1 to 8 hours", 8 * 3600),
+    ("Longer", i64::MAX),
+];
+
+pub fn routes() -> Router<App> {
+    Router::new().route("/overview", get(page))
+}
+
+#[derive(Clone, Copy)]
+struct Period {
+    key: &'static str,
+    label: &'static str,
+    /// In each column.
+    hours: u32,
+    columns: u32,
+    format: &'static str,
+}
+
+#[derive(Deserialize)]
+struct Asked {
+    period: Option<String>,
+}
+
+#[derive(Template)]
+#[template(path = "overview.html")]
+struct Overview {
+    frame: Frame,
+    period: Period,
+    /// The name, value and explanation of each headline figure.
+    figures: [(&'static str, String, String); 4],
+    calls: Columns,
+    rankings: [Bars; 3],
+}
+
+async fn page(State(app): State<App>, who: Signed, Query(asked): Query<Asked>) -> Page {
+    let [day, ..] = PERIODS;
+    let period =
+        PERIODS.into_iter().find(|p| Some(p.key) == asked.period.as_deref()).unwrap_or(day);
+    // Columns begin on whole hours or days, and the last is still filling.
+    let step = i64::from(period.hours) * 3600;
+    let first = Timestamp::now().as_second() / step - i64::from(period.columns - 1);
+    let starts = (first..).take(period.columns as usize).map(|n| Timestamp::from_second(n * step));
+    let starts: Vec<_> = starts.collect::<Result<_, _>>().into_diagnostic()?;
+    let since = starts.first().copied().unwrap_or_default();
+
+    let _turn = SCANNING.lock().await;
+    let width = Duration::from_hours(period.hours.into());
+    let counts = calls::verdict_counts(app.store(), since, width).await?;
+    let labels = starts.iter().map(|start| start.strftime(period.format).to_string());
+    let calls = Columns::new(labels, &counts);
+    let hosts = calls::blocked_hosts(app.store(), since, TOP as i64).await?;
+    let decisions = queue::decisions(app.store(), since).await?;
+    let mut rules = BTreeMap::new();
+    for kind in queue::opened_kinds(app.store(), since).await? {
+        for need in kind.needs {
+            *rules.entry(need.rule).or_insert(0) += kind.count;
+        }
+    }
+    let mut rules = Vec::from_iter(rules);
+    rules.sort_by_key(|(_, count)| -count);
+    rules.truncate(TOP);
+
+    render(&Overview {
+        frame: who.frame("Overview"),
+        figures: headlines(&calls, &decisions),
+        rankings: [
+            Bars::new("Blocked egress by host", "deny", "Nothing was blocked.", hosts),
+            Bars::new("Rules that hold most", "hold", "Nothing was held.", rules),
+            Bars::new("Time to decision", "cold", "Nobody decided anything.", waits(&decisions)),
+        ],
+        period,
+        calls,
+    })
+}
+
+fn headlines(
+    calls: &Columns,
+    decisions: &[queue::Decisions],
+) -> [(&'static str, String, String); 4] {
+    let [allowed, held, denied] = calls.totals();
+    let all = allowed + held + denied;
+    let decided = decisions.iter().map(|d| d.count).sum();
+    let rejected = decisions.iter().filter(|d| !d.approved).map(|d| d.count).sum();
+    let of = |part, whole, what| format!("{} of {} {what}", show::count(part), show::count(whole));
+    let median = median(decisions, decided).map_or("–".into(), show::span);
+    [
+        ("Calls", show::count(all), format!("{} denied", show::count(denied))),
+        ("Escalated", percent(held, all), of(held, all, "calls")),
+        ("Rejection rate", percent(rejected, decided), of(rejected, decided, "decisions")),
+        ("Time to decision", median, "median".into()),
+    ]
+}
+
+fn percent(part: i64, whole: i64) -> String {
+    match part as f64 * 100.0 / whole as f64 {
+        _ if whole == 0 => "–".into(),
+        share if part > 0 && share < 0.1 => "<0.1%".into(),
+        share => format!("{share:.1}%"),
+    }
+}
+
+/// `decisions` has the quickest first.
+fn median(decisions: &[queue::Decisions], total: i64) -> Option<i64> {
+    let mut passed = 0;
+    let middle = decisions.iter().find(|decisions| {
+        passed += decisions.count;
+        passed * 2 >= total
+    });
+    middle.map(|decisions| decisions.seconds)
+}
+
+fn waits(decisions: &[queue::Decisions]) -> Vec<(String, i64)> {
+    let mut from = i64::MIN;
+    let bands = WAITS.map(|(label, until)| {
+        let band = std::mem::replace(&mut from, until)..until;
+        (
+            label.into(),
+            decisions.iter().filter(|d| band.contains(&d.seconds)).map(|d| d.count).sum(),
+        )
+    });
+    bands.into()
+}

@@ -1,0 +1,62 @@
+//! What the console asks of the log's records around holds: totals, and an actor's last calls.
+//!
+//! The patterns match a leaf's own members only, since JSON escapes a quote inside a string.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+use crate::audit::Record;
+use crate::policy::Verdict;
+use crate::store::{Dialect, Result, Store, millis};
+
+/// How many calls had each verdict in each `bucket` since a time, by the bucket's place.
+/// A held call counts once, however often it is retried.
+pub async fn verdict_counts(
+    store: &Store,
+    since: Timestamp,
+    bucket: Duration,
+) -> Result<Vec<(i64, Verdict, i64)>> {
+    let query = sqlx::query_as(
+        r#"SELECT (time - $1) / $2,
+                  CASE WHEN leaf LIKE '%"verdict":"allow"%' THEN 'allow'
+                       WHEN leaf LIKE '%"verdict":"deny"%' THEN 'deny'
+                       WHEN leaf LIKE '%"state":"pending"%' THEN 'hold' ELSE '' END, count(*)
+           FROM records WHERE time >= $1 GROUP BY 1, 2"#,
+    );
+    let query = query.bind(since.as_millisecond()).bind(millis(bucket));
+    let rows: Vec<(i64, String, i64)> = query.fetch_all(&store.pool).await?;
+    let rows = rows.into_iter().filter(|(_, verdict, _)| !verdict.is_empty());
+    rows.map(|(place, verdict, n)| Ok((place, serde_json::from_value(verdict.into())?, n)))
+        .collect()
+}
+
+/// The hosts to which policy denied most HTTP calls since a time.
+pub async fn blocked_hosts(
+    store: &Store,
+    since: Timestamp,
+    most: i64,
+) -> Result<Vec<(String, i64)>> {
+    let host = match store.dialect {
+        Dialect::Sqlite => "leaf ->> 'resource'",
+        Dialect::Postgres => r#"substring(leaf FROM '"resource":"([^"]*)"')"#,
+    };
+    let query = sqlx::query_as(sqlx::AssertSqlSafe(format!(
+        r#"SELECT {host}, count(*) FROM records
+           WHERE time >= $1 AND leaf LIKE '%"verdict":"deny"%' AND leaf NOT LIKE '%"door":"mcp"%'
+           GROUP BY 1 ORDER BY 2 DESC, 1 LIMIT $2"#
+    )));
+    Ok(query.bind(since.as_millisecond()).bind(most).fetch_all(&store.pool).await?)
+}
+
+/// An actor's newest decisions, apart from those on one hold.
+pub async fn latest(store: &Store, actor: &str, hold: &str, most: i64) -> Result<Vec<Record>> {
+    let query = sqlx::query_scalar(
+        r#"SELECT leaf FROM records
+           WHERE actor = $1 AND leaf LIKE '%"kind":"decision"%' AND leaf NOT LIKE $2
+           ORDER BY time DESC, log DESC, seq DESC LIMIT $3"#,
+    );
+    let query = query.bind(actor).bind(format!(r#"%"hold":"{hold}"%"#)).bind(most);
+    let leaves: Vec<String> = query.fetch_all(&store.pool).await?;
+    leaves.iter().map(|leaf| Ok(serde_json::from_str(leaf)?)).collect()
+}

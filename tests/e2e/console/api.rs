@@ -1,0 +1,121 @@
+//! The JSON API against its OpenAPI file, and the terminal as its client.
+
+use std::collections::BTreeSet;
+
+use serde_json::{Value, json};
+
+use super::{Account, QUORUM_OF_TWO, held, holding};
+use crate::harness::{Gate, Ran, Upstream, client, run, tools};
+
+pub fn openapi() -> Value {
+    serde_json::from_slice(&std::fs::read(tools::source("docs/openapi.json")).unwrap()).unwrap()
+}
+
+/// Checks a value against a schema of the OpenAPI file, which must name each of its members.
+#[track_caller]
+pub fn assert_fits(value: &Value, schema: &Value) {
+    let components = &openapi()["components"];
+    let whole =
+        json!({ "allOf": [schema], "unevaluatedProperties": false, "components": components });
+    if let Err(error) = jsonschema::draft202012::validate(&whole, value) {
+        panic!("{error}: {value}");
+    }
+}
+
+async fn remotely(gate: &Gate, token: &str, args: &[&str]) -> Ran {
+    let mut command = tools::clean(env!("CARGO_BIN_EXE_tollhouse"));
+    command.env("TOLLHOUSE_CONSOLE", format!("http://{}", gate.console()));
+    run(command.env("TOLLHOUSE_API_TOKEN", token).args(args)).await
+}
+
+#[tokio::test]
+async fn every_operation_answers_as_the_openapi_file_says() {
+    let api = Upstream::tls("api.test").await;
+    let gate = holding(&api).start().await;
+    let agent = gate.agent("coder").await;
+    let (one, two) =
+        (held(agent.delete(api.url("/1"))).await, held(agent.delete(api.url("/2"))).await);
+    let pending = gate.pending().await;
+    let account = Account::add(&gate, "admin", &["approver", "admin"], &["approvers"]).await;
+    let (token, spec) = (account.token(&gate).await, openapi());
+    let client = client(&[]).build().unwrap();
+    let scope = json!({ "scope": "agent", "name": "coder" });
+
+    let mut covered = BTreeSet::new();
+    for (path, id, body, status) in [
+        ("/me", "", None, 200),
+        ("/holds", "", None, 200),
+        ("/holds/{id}", &one, None, 200),
+        ("/holds/{id}", "h-0", None, 404),
+        ("/holds/{id}/approve", &one, Some(json!({})), 422),
+        ("/holds/{id}/approve", &one, Some(json!({ "digest": pending[1]["digest"] })), 409),
+        ("/holds/{id}/approve", &one, Some(json!({ "digest": pending[0]["digest"] })), 200),
+        ("/holds/{id}/reject", &two, Some(json!({ "digest": pending[1]["digest"] })), 200),
+        ("/freeze", "", Some(json!({ "scope": "actor", "name": " " })), 400),
+        ("/freeze", "", Some(scope.clone()), 200),
+        ("/freezes", "", None, 200),
+        ("/thaw", "", Some(scope.clone()), 200),
+        ("/thaw", "", Some(scope), 404),
+    ] {
+        let url = format!("http://{}/api/v1{}", gate.console(), path.replace("{id}", id));
+        let (method, request) = match &body {
+            Some(body) => ("post", client.post(url).json(body)),
+            None => ("get", client.get(url)),
+        };
+        let response = request.bearer_auth(&token).send().await.unwrap();
+        assert_eq!(response.status(), status, "{path}");
+        let kind = response.headers()["content-type"].to_str().unwrap().to_owned();
+        let described = match status {
+            200 => &spec["paths"][path][method]["responses"]["200"],
+            _ => &spec["components"]["responses"]["Problem"],
+        };
+        assert_fits(&response.json().await.unwrap(), &described["content"][kind]["schema"]);
+        covered.insert(path);
+    }
+    assert_eq!(covered, spec["paths"].as_object().unwrap().keys().map(String::as_str).collect());
+}
+
+#[tokio::test]
+async fn the_terminal_acts_as_the_owner_of_its_token() {
+    let api = Upstream::tls("api.test").await;
+    let setup = Gate::new().policy(QUORUM_OF_TWO).config("limits.holds_per_actor = 60");
+    let gate = setup.upstream(&api).start().await;
+    let agent = gate.agent("support").await;
+    let refund = |n| agent.post(api.url(&format!("/refunds/{n}")));
+    let mut holds = Vec::new();
+    for n in 0..53 {
+        holds.push(held(refund(n)).await);
+    }
+    let first = Account::add(&gate, "first-approver", &["approver"], &["finance"]).await;
+    let second = Account::add(&gate, "second-approver", &["approver", "admin"], &["finance"]).await;
+    let (one, two) = (first.token(&gate).await, second.token(&gate).await);
+
+    let listed = remotely(&gate, &one, &["approvals", "list", "--json"]).await.json();
+    assert_eq!((listed.len(), &listed), (53, &gate.pending().await));
+    let show = ["approvals", "show", &holds[0]];
+    assert_eq!(remotely(&gate, &one, &show).await.ok(), gate.cli(&show).await.ok());
+    let approve = ["approvals", "approve", &holds[0]];
+    assert!(gate.cli(&approve).await.failed().contains("a member of finance"));
+    assert!(remotely(&gate, &one, &approve).await.ok().contains("still pending, with 1 of 2"));
+    assert!(remotely(&gate, &one, &approve).await.failed().contains("already approved"));
+    api.assert_untouched();
+    assert!(remotely(&gate, &two, &approve).await.ok().contains("is approved"));
+    assert_eq!(refund(0).send().await.unwrap().status(), 200);
+
+    assert!(remotely(&gate, &one, &["freeze", "--all"]).await.ok().contains("voided: 52"));
+    assert_eq!(gate.cli(&["freezes", "--json"]).await.json()[0]["by"], "first-approver");
+    assert!(remotely(&gate, &one, &["thaw", "--all"]).await.failed().contains("admin role"));
+    remotely(&gate, &two, &["thaw", "--all"]).await.ok();
+
+    let web = first.session(&gate).await;
+    let page = web.page("/account").await;
+    let revoke = regex::Regex::new(r"/account/tokens/\w+/revoke").unwrap().find(&page).unwrap();
+    web.post(revoke.as_str(), &[]).await;
+    gate.cli(&["users", "disable", "second-approver"]).await.ok();
+    let session = web.cookie.split_once('=').unwrap().1;
+    for dead in [&one, &two, session, &gate.token("support", "support-1").await] {
+        assert!(remotely(&gate, dead, &["approvals", "list"]).await.failed().contains("401"));
+    }
+    let in_clear = ["approvals", "list", "--console", "http://console.test"];
+    assert!(gate.cli(&in_clear).await.failed().contains("in clear"));
+}
