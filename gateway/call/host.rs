@@ -75,3 +75,47 @@ impl fmt::Display for Host {
         f.write_str(&self.0)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..ProptestConfig::with_cases(2000)
+        })]
+
+        #[test]
+        fn an_accepted_host_is_canonical(text in r"[a-cA-C0-9xé。ß.:%@/\[\] _-]{0,12}|\[[0-9a-fA-F:.]{2,12}\]") {
+            if let Ok(host) = text.parse::<Host>() {
+                prop_assert_eq!(&host.as_str().parse::<Host>().unwrap(), &host);
+                // A URL made from it names the same host, and nothing else.
+                let url = url::Url::parse(&format!("https://{host}/")).unwrap();
+                prop_assert_eq!(url.host_str(), Some(host.as_str()));
+                prop_assert_eq!(url.domain().is_none(), host.ip().is_some());
+            }
+        }
+
+        #[test]
+        fn case_and_a_last_dot_do_not_matter(name in "([a-z0-9_]{1,8}\\.){0,3}[a-z]{2,6}") {
+            let host: Host = format!("{}.", name.to_uppercase()).parse().unwrap();
+            prop_assert_eq!(host.as_str(), name);
+        }
+
+        #[test]
+        fn an_address_has_one_spelling(number: u32) {
+            let address = std::net::Ipv4Addr::from(number);
+            let [a, b, c, d] = address.octets();
+            let mapped: Host = format!("[::ffff:{address}]").parse().unwrap();
+            prop_assert_eq!(mapped.ip(), Some(address.into()));
+            for odd in [format!("{number}"), format!("{number:#x}"), format!("0{a:o}.{b}.{c}.{d}")] {
+                prop_assert!(odd.parse::<Host>().is_err(), "{}", odd);
+            }
+        }
+    }
+}

@@ -87,3 +87,50 @@ impl FromStr for Path {
         path.to_owned().try_into()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    const PATHS: &str = r"(/(a|B|\.|\.|;|%2e|%2E|%2f|%5c|%25|%41|2e|%|\\|é){0,3}){1,4}";
+
+    fn decoded(text: &str) -> Vec<u8> {
+        percent_decode(text.as_bytes()).collect()
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..ProptestConfig::with_cases(2000)
+        })]
+
+        #[test]
+        fn resolving_an_accepted_path_changes_nothing(text in PATHS) {
+            if let Ok(path) = text.parse::<Path>() {
+                prop_assert_eq!(path.raw(), &text);
+                let resolved = url::Url::parse(&format!("https://a.test{text}")).unwrap();
+                prop_assert_eq!(decoded(resolved.path()), decoded(&text));
+            }
+        }
+
+        #[test]
+        fn policy_sees_the_same_path_in_one_spelling(text in PATHS) {
+            if let Ok(path) = text.parse::<Path>() {
+                let normal: Path = path.normal().parse().unwrap();
+                prop_assert_eq!(decoded(normal.raw()), decoded(&text));
+                prop_assert_eq!(normal.normal(), normal.raw());
+            }
+        }
+
+        #[test]
+        fn a_dot_segment_is_refused_in_any_spelling(
+            text in r"/a(/|%2f|%5C|%252F)(\.|%2e|%2E|%252e){1,2}(;x|%3bx)?((/|%2F|%5c)b)?"
+        ) {
+            prop_assert_eq!(text.parse::<Path>(), Err(BadPath::DotSegment));
+        }
+    }
+}

@@ -12,7 +12,8 @@ use rcgen::{
 };
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use rustls::sign::{CertifiedKey, SigningKey};
+use rustls::server::NoClientAuth;
+use rustls::sign::{CertifiedKey, SigningKey, SingleCertAndKey};
 use secrecy::ExposeSecret;
 use time::{Duration, OffsetDateTime};
 use tokio_rustls::TlsAcceptor;
@@ -52,7 +53,7 @@ impl Ca {
             }
         };
         let file = config.state().join("ca.pem");
-        let pem: String = ca.chain.last().map(pem).unwrap_or_default();
+        let pem = ca.pem();
         if fs::read_to_string(&file).ok().as_ref() != Some(&pem) {
             state::write_private(&file, pem.as_bytes())
                 .and_then(|()| fs::set_permissions(&file, Permissions::from_mode(0o644)))
@@ -126,14 +127,20 @@ impl Ca {
         Ok(())
     }
 
+    /// The certificate that agents must trust.
+    pub fn pem(&self) -> String {
+        self.chain.last().map(pem).unwrap_or_default()
+    }
+
     /// TLS settings for answering as `host`.
     pub fn acceptor(&self, host: &Host) -> Result<TlsAcceptor> {
         if let Some(acceptor) = self.minted.get(host) {
             return Ok(acceptor);
         }
         let chain = [self.certify(host)?].into_iter().chain(self.chain.iter().cloned()).collect();
-        let key = CertifiedKey::new(chain, self.signer.clone());
-        let acceptor = tls::server(key, [H2, H1]).into_diagnostic()?;
+        let key = SingleCertAndKey::from(CertifiedKey::new(chain, self.signer.clone()));
+        let acceptor =
+            tls::server(Arc::new(key), Arc::new(NoClientAuth), [H2, H1]).into_diagnostic()?;
         self.minted.insert(host.clone(), acceptor.clone());
         Ok(acceptor)
     }

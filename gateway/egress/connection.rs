@@ -1,6 +1,7 @@
 //! One agent's connection, or a tunnel inside it: request after request, in HTTP/1 or HTTP/2.
 
 use std::future::poll_fn;
+use std::pin::pin;
 use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
@@ -12,8 +13,9 @@ use http::{Method, Version};
 use pingora_core::protocols::http::ServerSession;
 use pingora_core::protocols::http::v1::server::HttpSession;
 use pingora_core::protocols::http::v2::server::{self as h2_server, H2Accept};
+use rustls::pki_types::CertificateDer;
 use tokio::io::AsyncWriteExt;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::address::Origin;
 use super::doors::Doors;
@@ -36,8 +38,31 @@ pub struct Link {
     pub seat: Arc<Seat>,
     /// Who opened the tunnel, or who the connection is known to come from.
     pub actor: Option<Arc<Actor>>,
-    /// Where the intercepted tunnel leads.
-    pub tunnel: Option<Origin>,
+    /// The client's certificates, which stand in for a token.
+    pub chain: Option<Arc<[CertificateDer<'static>]>>,
+    pub tunnel: Option<Tunnel>,
+}
+
+/// An intercepted tunnel.
+#[derive(Clone)]
+pub struct Tunnel {
+    pub origin: Origin,
+    /// Whether the agent's platform diverted it here, so that its CONNECT named only an address.
+    pub redirected: bool,
+    /// When it takes no more requests, so that its client returns with a renewed credential.
+    pub retires: Instant,
+}
+
+impl Link {
+    pub fn host(&self) -> Option<&str> {
+        self.tunnel.as_ref().map(|tunnel| tunnel.origin.host.as_str())
+    }
+
+    /// How much longer it takes requests.
+    fn life(&self) -> Duration {
+        let left = |tunnel: &Tunnel| tunnel.retires.saturating_duration_since(Instant::now());
+        self.tunnel.as_ref().map_or(Duration::MAX, left)
+    }
 }
 
 /// What becomes of an HTTP/1 connection after a request.
@@ -52,7 +77,7 @@ impl Doors {
     pub(super) async fn converse(self: &Arc<Self>, mut wire: Wire, mut link: Link) {
         let (limits, stopping) = (&self.gateway.config.limits, &self.gateway.stopping);
         loop {
-            let first = timeout(limits.idle_connection.0, wire.peek());
+            let first = timeout(limits.idle_connection.0.min(link.life()), wire.peek());
             match stopping.run_until_cancelled(first).await {
                 Some(Ok(first)) if !first.is_empty() => {}
                 _ => return drop(timeout(Duration::ZERO, wire.shutdown()).await),
@@ -92,6 +117,9 @@ impl Doors {
                 return Next::Close;
             }
         };
+        if link.life().is_zero() {
+            session.set_keepalive(None);
+        }
         if session.req_header().method == Method::CONNECT && link.tunnel.is_none() {
             if let Some(next) = self.connect(&mut session, wire, link).await {
                 return next;
@@ -159,8 +187,7 @@ impl Doors {
 
     /// Records the refusal of a request that could not be read.
     async fn record_unread(&self, link: &Link, refusal: Refusal) -> Refusal {
-        let host = link.tunnel.as_ref().map(|origin| origin.host.as_str());
-        self.gateway.refuse(Door::Proxy, link.actor.as_deref(), host, refusal).await
+        self.gateway.refuse(Door::Proxy, link.actor.as_deref(), link.host(), refusal).await
     }
 
     async fn converse_h2(self: &Arc<Self>, wire: Wire, link: &Link) {
@@ -178,7 +205,8 @@ impl Doors {
             return;
         };
         let (digest, mut calls) = (Arc::default(), FuturesUnordered::new());
-        let mut draining = false;
+        let (mut draining, mut retiring) =
+            (false, pin!(timeout(link.life(), gateway.stopping.cancelled())));
         while !(draining && calls.is_empty()) {
             let accept = h2_server::HttpSession::from_h2_conn(&mut connection, Arc::clone(&digest));
             tokio::select! {
@@ -198,14 +226,9 @@ impl Doors {
                     }
                     Ok(None) | Err(_) => return,
                 },
-                Some(_) = calls.next() => {
-                    // Its requests would all be refused, so let the client come back with a new token.
-                    if link.actor.as_ref().is_some_and(|actor| actor.check_unexpired().is_err()) {
-                        connection.graceful_shutdown();
-                    }
-                }
+                Some(_) = calls.next() => {}
                 () = sleep(limits.idle_connection.0), if calls.is_empty() => break,
-                () = gateway.stopping.cancelled(), if !draining => {
+                _ = &mut retiring, if !draining => {
                     if calls.is_empty() {
                         break;
                     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use http::header::{LOCATION, PROXY_AUTHENTICATE, WWW_AUTHENTICATE};
+use http::header::{CONTENT_TYPE, LOCATION, PROXY_AUTHENTICATE, WWW_AUTHENTICATE};
 use http::{HeaderMap, HeaderValue, StatusCode};
 use pingora_core::protocols::http::ServerSession;
 use secrecy::ExposeSecret;
@@ -61,13 +61,17 @@ impl Doors {
         let Asked { origin, target } = match asked {
             Ok(asked) => asked,
             Err(refusal) => {
-                let host = link.tunnel.as_ref().map(|origin| origin.host.as_str());
-                return self.turn_away(&mut visit, link.actor.as_deref(), host, refusal).await;
+                return self
+                    .turn_away(&mut visit, link.actor.as_deref(), link.host(), refusal)
+                    .await;
             }
         };
         visit.proxied = origin.as_ref().map(|origin| origin.scheme);
+        let alias = link.actor.as_ref().and_then(|actor| self.gateway.identity.own_name(actor));
         match origin {
-            Some(origin) if origin.host.as_str() != OWN_HOST => {
+            Some(origin)
+                if origin.host.as_str() != OWN_HOST && Some(origin.host.as_str()) != alias =>
+            {
                 match self.identify(&mut visit, link).await {
                     Ok(actor) => self.call(visit, &actor, origin, None, &target).await,
                     Err(refusal) => visit.refuse(&refusal).await,
@@ -83,6 +87,10 @@ impl Doors {
         if (first, name) == (".well-known", "oauth-protected-resource") {
             Box::pin(self.mcp.serve_metadata(visit.session)).await;
             return finish(visit.session).await;
+        } else if target == "/ca.pem" {
+            let headers = [(CONTENT_TYPE, HeaderValue::from_static("application/x-pem-file"))];
+            let (headers, pem) = (headers.into_iter().collect(), self.ca.pem().into());
+            return Box::pin(downstream::reply(visit.session, StatusCode::OK, headers, pem)).await;
         }
         visit.door = if first == "mcp" { Door::Mcp } else { Door::Route };
         let actor = match self.identify(&mut visit, link).await {
@@ -154,12 +162,14 @@ impl Doors {
         link: &Link,
     ) -> Result<Arc<Actor>, Refusal> {
         let (gateway, headers) = (&self.gateway, &visit.session.req_header().headers);
-        let actor = match &link.actor {
-            Some(actor) => actor.clone(),
-            None if visit.door == Door::Proxy => {
-                gateway.identify(visit.door, token::for_proxy(headers).as_deref()).await?
+        let actor = match (&link.actor, &link.chain) {
+            (Some(actor), _) => actor.clone(),
+            (None, Some(chain)) => Box::pin(gateway.identify_certified(visit.door, chain)).await?,
+            (None, None) => {
+                let find =
+                    if visit.door == Door::Proxy { token::for_proxy } else { token::for_gateway };
+                gateway.identify(visit.door, find(headers).as_deref()).await?
             }
-            None => gateway.identify(visit.door, token::for_gateway(headers).as_deref()).await?,
         };
         if let Err(refusal) = actor.check_unexpired().and_then(|()| link.seat.claim(&actor.id)) {
             // No later request on this connection would fare better.
@@ -177,6 +187,13 @@ impl Doors {
         host: Option<&str>,
         refusal: Refusal,
     ) {
+        // The request has not been inspected, so its host may spell a secret.
+        let is_clean =
+            |host: &str| self.gateway.secrets.mask(host.to_string().into()) == host.as_bytes();
+        let refusal = match host.is_none_or(is_clean) {
+            true => refusal,
+            false => Refusal::new(Code::Leak, "The request's host holds a credential."),
+        };
         let recorded = Box::pin(self.gateway.refuse(visit.door, actor, host, refusal)).await;
         visit.refuse(&recorded).await;
     }

@@ -23,8 +23,8 @@ use super::sink::Sink;
 use super::wire::Wire;
 use crate::refusal::{Code, Refusal};
 
-/// A request that meets a closing HTTP/1 connection fails, and common servers close at 2 or 5 s.
-const IDLE_H1: Duration = Duration::from_millis(1500);
+/// A request that meets a closing HTTP/1 connection fails, and common servers close at 5 s.
+const IDLE_H1: Duration = Duration::from_secs(4);
 const IDLE_H2: Duration = Duration::from_secs(30);
 const IDLE_CONNECTIONS: usize = 1024;
 const STREAMS: u32 = 100;

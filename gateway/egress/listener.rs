@@ -48,6 +48,7 @@ impl Doors {
     ) {
         let gateway = &self.gateway;
         let seat = self.seats.take().map(Arc::new);
+        let mut chain = None;
         if let Some(tls) = tls {
             let handshake = Box::pin(timeout(gateway.config.limits.tls.0, tls.accept(wire)));
             let unwanted = async {
@@ -58,7 +59,10 @@ impl Doors {
             };
             wire = tokio::select! {
                 secured = handshake => match secured {
-                    Ok(Ok(secured)) => Wire::new(secured),
+                    Ok(Ok(secured)) => {
+                        chain = secured.get_ref().1.peer_certificates().map(Arc::from);
+                        Wire::new(secured)
+                    }
                     _ => return,
                 },
                 refusal = unwanted => return drop(gateway.refuse(Door::Proxy, None, None, refusal).await),
@@ -67,7 +71,7 @@ impl Doors {
         }
         let refusal = match seat {
             Ok(seat) => {
-                let link = Link { seat: seat.clone(), actor, tunnel: None };
+                let link = Link { seat: seat.clone(), actor, chain, tunnel: None };
                 tokio::select! {
                     biased;
                     () = self.converse(wire.clone(), link) => return,

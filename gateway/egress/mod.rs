@@ -12,6 +12,7 @@ mod dial;
 mod doors;
 pub mod downstream;
 mod exchange;
+mod frames;
 mod guard;
 mod headers;
 mod holds;
@@ -48,7 +49,7 @@ pub async fn start(
     upstreams: Arc<Upstreams>,
     mcp: Arc<mcp::Servers>,
 ) -> miette::Result<Arc<Doors>> {
-    let tls = tls::listener(&gateway.config)?;
+    let tls = tls::listener(&gateway)?;
     let doors = Doors::new(gateway.clone(), upstreams, mcp).await?;
     gateway.tasks.spawn(doors.clone().listen(listener, tls));
     Ok(doors)

@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
-use http::header::{CONTENT_ENCODING, COOKIE, EXPECT, HOST, TRAILER, TRANSFER_ENCODING, UPGRADE};
+use http::header::{
+    CONTENT_ENCODING, COOKIE, EXPECT, HOST, SEC_WEBSOCKET_EXTENSIONS, TRAILER, TRANSFER_ENCODING,
+    UPGRADE,
+};
 use http::{HeaderValue, Method, Version};
 use memchr::memmem;
 use pingora_core::protocols::http::ServerSession;
@@ -10,6 +13,7 @@ use pingora_http::RequestHeader;
 use tokio::time::{Instant, timeout_at};
 
 use super::address::{Authority, Origin};
+use super::connection::Tunnel;
 use super::downstream::{invite_body, read_more};
 use super::guard::{Target, Way};
 use super::headers::{content_length, is_grpc, lists, remove_hop_by_hop, type_starts_with};
@@ -42,7 +46,14 @@ pub struct Asked {
 }
 
 impl Asked {
-    pub fn read(request: &RequestHeader, tunnel: Option<&Origin>) -> Result<Self, Refusal> {
+    pub fn read(request: &RequestHeader, tunnel: Option<&Tunnel>) -> Result<Self, Refusal> {
+        let redirected = tunnel.is_some_and(|tunnel| tunnel.redirected);
+        if redirected
+            && (request.method == Method::CONNECT || request.headers.contains_key(UPGRADE))
+        {
+            let reason = "A redirected connection carries neither an upgrade nor a tunnel.";
+            return Err(Refusal::new(Code::Blocked, reason));
+        }
         // A method in lower case could pass for another kind of action, such as `tunnel`.
         let is_plain = |byte: u8| byte.is_ascii_uppercase() || byte == b'-';
         if !request.method.as_str().bytes().all(is_plain) {
@@ -72,15 +83,19 @@ impl Asked {
             (None, host) => host.map(|host| host.to_str().unwrap_or_default()),
         };
         let stated = stated.map(str::parse::<Authority>).transpose()?;
+        let mut tunnel = tunnel.origin.clone();
+        if redirected && tunnel.scheme == Scheme::Http {
+            tunnel.host = stated.clone().ok_or_else(|| malformed("The request has no Host."))?.host;
+        }
         let agrees = |stated: Authority| {
             stated.host == tunnel.host && stated.port.is_none_or(|port| port == tunnel.port)
         };
-        if !stated.is_none_or(agrees) || named.is_some_and(|named| named != *tunnel) {
+        if !stated.is_none_or(agrees) || named.is_some_and(|named| named != tunnel) {
             let reason =
                 format!("This tunnel leads to {tunnel}, and the request names another host.");
             return Err(Refusal::new(Code::Misdirected, reason));
         }
-        Ok(Self { origin: Some(tunnel.clone()), target })
+        Ok(Self { origin: Some(tunnel), target })
     }
 }
 
@@ -118,6 +133,8 @@ pub fn call(
     for name in [HOST, EXPECT, TRAILER] {
         headers.remove(name);
     }
+    // Compressed frames could be neither scanned nor masked.
+    headers.remove(SEC_WEBSOCKET_EXTENSIONS);
     // HTTP/2 splits cookies, which HTTP/1 servers expect on one line.
     let cookies: Vec<_> = headers.get_all(COOKIE).iter().map(HeaderValue::as_bytes).collect();
     if cookies.len() > 1

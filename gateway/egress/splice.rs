@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use bytes::Bytes;
 use http::{HeaderMap, StatusCode};
 use pingora_core::protocols::http::ServerSession;
 use tokio::io::AsyncWriteExt;
@@ -9,6 +10,7 @@ use tokio::io::AsyncWriteExt;
 use super::doors::Doors;
 use super::downstream;
 use super::exchange::failed;
+use super::frames::Frames;
 use super::relay::upgrade;
 use super::watch::{Activity, stalled};
 use super::wire::Wire;
@@ -32,18 +34,23 @@ impl Doors {
         upgrade(&mut headers);
         let status = StatusCode::SWITCHING_PROTOCOLS;
         let started = downstream::start_response(session, status, headers.clone(), false).await;
-        match (started, downstream::wire(session)) {
-            (Ok(_), Some(agent)) => self.splice(permit, agent, upstream, status, headers).await,
-            _ => Outcome::unanswered(Ending::Aborted, "The caller hung up."),
-        }
+        let (Ok(_), Some(agent)) = (started, downstream::wire(session)) else {
+            return Outcome::unanswered(Ending::Aborted, "The caller hung up.");
+        };
+        let secrets = &self.gateway.secrets;
+        let mut up = Frames::new(|| Ok(secrets.request_filter(permit)));
+        let mut down = Frames::new(|| secrets.decoding_filter(&mut HeaderMap::new()));
+        let (agent, upstream) =
+            ((agent, |bytes| up.feed(bytes)), (upstream, |bytes| down.feed(bytes)));
+        self.splice(permit, agent, upstream, status, headers).await
     }
 
-    /// The log keeps the length and hash of each direction.
+    /// Each side comes with the filter for what it sends. The log keeps lengths and hashes.
     pub(super) async fn splice(
         &self,
         permit: &Permit,
-        agent: Wire,
-        upstream: Wire,
+        (agent, up): (Wire, impl FnMut(Bytes) -> Result<Bytes, Refusal>),
+        (upstream, down): (Wire, impl FnMut(Bytes) -> Result<Bytes, Refusal>),
         status: StatusCode,
         headers: HeaderMap,
     ) -> Outcome {
@@ -51,8 +58,8 @@ impl Doors {
         let (activity, limit) = (Activity::new(), self.gateway.config.limits.idle_stream);
         let carried = async {
             tokio::try_join!(
-                carry(&agent, upstream.clone(), &mut sent, &activity),
-                carry(&upstream, agent.clone(), &mut received, &activity),
+                carry(&agent, up, upstream.clone(), &mut sent, &activity),
+                carry(&upstream, down, agent.clone(), &mut received, &activity),
             )
         };
         let shutdown = async {
@@ -79,6 +86,7 @@ impl Doors {
 
 async fn carry(
     from: &Wire,
+    mut filter: impl FnMut(Bytes) -> Result<Bytes, Refusal>,
     mut to: Wire,
     seen: &mut Capture,
     activity: &Activity,
@@ -91,6 +99,7 @@ async fn carry(
             return Ok(());
         }
         activity.note();
+        let bytes = filter(bytes)?;
         seen.push(&bytes);
         to.queue(&[&bytes]);
     }

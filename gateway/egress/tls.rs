@@ -1,19 +1,25 @@
 //! TLS settings from the config, for upstreams, the listener and the gateway's own client.
 
 use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
 
 use miette::{IntoDiagnostic, Report, Result};
+use parking_lot::Mutex;
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::server::danger::ClientCertVerifier;
+use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use tokio_rustls::TlsAcceptor;
 use toml::Spanned;
 
 use super::address::{Origin, Pattern};
+use super::config::KeyFiles;
 use super::guard::bypasses_proxy;
 use crate::config::{Config, FilePath};
+use crate::pipeline::Gateway;
 
 pub const H1: &[u8] = b"http/1.1";
 pub const H2: &[u8] = b"h2";
@@ -84,20 +90,48 @@ pub fn own_client(config: &Config) -> Result<reqwest::Client> {
 }
 
 /// What the agents' listener speaks, if `egress.tls` is set.
-pub fn listener(config: &Config) -> Result<Option<TlsAcceptor>> {
-    let Some(files) = &config.egress.tls else { return Ok(None) };
-    let key = certified_key(config, &files.cert, &files.key)?;
+pub fn listener(gateway: &Gateway) -> Result<Option<TlsAcceptor>> {
+    let config = gateway.config.clone();
+    let Some(files) = config.egress.tls.clone() else { return Ok(None) };
+    let key = Arc::new(certified_key(&config, &files.cert, &files.key)?);
+    let key = Arc::new(Renewed { config, files, last: Mutex::new((Instant::now(), key)) });
     // CONNECT needs HTTP/1.1, so only a client that offers nothing else gets HTTP/2.
-    server(key, [H1, H2]).map(Some).into_diagnostic()
+    server(key, gateway.identity.client_verifier(), [H1, H2]).map(Some).into_diagnostic()
 }
 
-pub fn server(key: CertifiedKey, protocols: [&[u8]; 2]) -> Result<TlsAcceptor, rustls::Error> {
+pub fn server(
+    key: Arc<dyn ResolvesServerCert>,
+    clients: Arc<dyn ClientCertVerifier>,
+    protocols: [&[u8]; 2],
+) -> Result<TlsAcceptor, rustls::Error> {
     let mut server = ServerConfig::builder_with_provider(PROVIDER.clone())
         .with_safe_default_protocol_versions()?
-        .with_no_client_auth()
-        .with_cert_resolver(Arc::new(SingleCertAndKey::from(key)));
+        .with_client_cert_verifier(clients)
+        .with_cert_resolver(key);
     server.alpn_protocols = protocols.map(Vec::from).into();
     Ok(Arc::new(server).into())
+}
+
+/// The listener's certificate, read again as its files are renewed.
+#[derive(Debug)]
+struct Renewed {
+    config: Arc<Config>,
+    files: KeyFiles,
+    last: Mutex<(Instant, Arc<CertifiedKey>)>,
+}
+
+impl ResolvesServerCert for Renewed {
+    fn resolve(&self, _: ClientHello) -> Option<Arc<CertifiedKey>> {
+        let (read, key) = &mut *self.last.lock();
+        if read.elapsed() > Duration::from_secs(1) {
+            *read = Instant::now();
+            match certified_key(&self.config, &self.files.cert, &self.files.key) {
+                Ok(renewed) => *key = Arc::new(renewed),
+                Err(error) => tracing::warn!("keeping the last certificate of egress.tls: {error}"),
+            }
+        }
+        Some(key.clone())
+    }
 }
 
 fn client(roots: Arc<RootCertStore>) -> Result<ClientConfig> {

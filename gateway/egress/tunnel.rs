@@ -2,16 +2,18 @@
 
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use http::{HeaderMap, StatusCode};
 use pingora_core::protocols::http::ServerSession;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 use super::address::{Authority, Origin};
 use super::admit::{Ruling, spent};
-use super::connection::{Link, Next};
+use super::connection::{Link, Next, Tunnel};
 use super::doors::{Doors, Visit};
+use super::downstream::refuse_with;
 use super::guard::{Checked, Target, Way};
 use super::upstream::Failure;
 use super::wire::Wire;
@@ -23,6 +25,8 @@ use crate::refusal::{Code, Refusal};
 const ESTABLISHED: &[u8] = b"HTTP/1.1 200 Connection established\r\n\r\n";
 /// The first byte of a TLS handshake.
 const HANDSHAKE: u8 = 0x16;
+/// Within the life of the certificate that a tunnel was opened with.
+const LONGEST_LIFE: Duration = Duration::from_hours(24);
 
 impl Doors {
     /// Gives `None` if it answered with a refusal, after which the connection may go on.
@@ -35,6 +39,11 @@ impl Doors {
         let mut visit = Visit { session, door: Door::Proxy, proxied: Some(Scheme::Https) };
         let actor = match self.identify(&mut visit, link).await {
             Ok(actor) => actor,
+            // A challenge would ask for a token, which cannot mend a certificate.
+            Err(refusal) if link.chain.is_some() && refusal.code == Code::Unauthenticated => {
+                refuse_with(visit.session, &refusal, StatusCode::FORBIDDEN, HeaderMap::new()).await;
+                return None;
+            }
             Err(refusal) => {
                 visit.refuse(&refusal).await;
                 return None;
@@ -48,16 +57,21 @@ impl Doors {
             }
         };
         let listed = &self.gateway.config.egress.tunnel;
-        if listed.iter().any(|entry| entry.matches(&origin.host, origin.port)) {
+        let redirected = self.gateway.identity.is_redirected(&actor);
+        if !redirected && listed.iter().any(|entry| entry.matches(&origin.host, origin.port)) {
             return Box::pin(self.pass_through(visit, wire, &actor, origin)).await;
         }
         let stopping = &self.gateway.stopping;
-        let inside = Box::pin(self.intercept(wire.clone(), &actor, origin));
+        let inside = Box::pin(self.intercept(wire.clone(), &actor, origin, redirected));
         Some(match stopping.run_until_cancelled(inside).await.flatten() {
-            Some((wire, origin)) => Next::Enter(
-                wire,
-                Link { seat: link.seat.clone(), actor: Some(actor), tunnel: Some(origin) },
-            ),
+            Some((wire, origin)) => {
+                let retires = Instant::now() + actor.tunnel_life().min(LONGEST_LIFE);
+                let tunnel = Some(Tunnel { origin, redirected, retires });
+                Next::Enter(
+                    wire,
+                    Link { seat: link.seat.clone(), actor: Some(actor), chain: None, tunnel },
+                )
+            }
             None => Next::Close,
         })
     }
@@ -67,7 +81,8 @@ impl Doors {
         &self,
         mut wire: Wire,
         actor: &Actor,
-        origin: Origin,
+        mut origin: Origin,
+        redirected: bool,
     ) -> Option<(Wire, Origin)> {
         let limits = &self.gateway.config.limits;
         wire.queue(&[ESTABLISHED]);
@@ -76,6 +91,14 @@ impl Doors {
         if *first.first()? != HANDSHAKE {
             // Some clients tunnel plain HTTP too.
             return Some((wire, Origin { scheme: Scheme::Http, ..origin }));
+        }
+        if redirected {
+            let Ok(Ok(Some(host))) = timeout(limits.tls.0, server_name(&wire)).await else {
+                let refusal = Refusal::new(Code::BadRequest, "The connection's TLS names no host.");
+                self.gateway.refuse(Door::Proxy, Some(actor), None, refusal).await;
+                return None;
+            };
+            origin.host = host;
         }
         let acceptor = self.ca.acceptor(&origin.host);
         let acceptor =
@@ -140,7 +163,9 @@ impl Doors {
         agent.queue(&[ESTABLISHED]);
         // If that fails, so does reading the hello.
         let _ = agent.send().await;
-        let hello = timeout(self.gateway.config.limits.tls.0, server_name(&agent)).await;
+        let hello = timeout(self.gateway.config.limits.tls.0, server_name(&agent));
+        let hello = self.gateway.stopping.run_until_cancelled(hello).await;
+        let hello = hello.ok_or_else(|| Refusal::new(Code::Unavailable, "The gateway stopped."))?;
         let named = hello.map_err(|_| self.slow_handshake())??;
         let expected = Some(&origin.host).filter(|host| host.ip().is_none());
         if named.as_ref() != expected {
@@ -149,7 +174,7 @@ impl Doors {
             return Err(Refusal::new(Code::Misdirected, reason));
         }
         let upstream = self.upstreams.pool.dialler.connect(checked, origin).await?;
-        Ok(self.splice(permit, agent, upstream, StatusCode::OK, HeaderMap::new()).await)
+        Ok(self.splice(permit, (agent, Ok), (upstream, Ok), StatusCode::OK, HeaderMap::new()).await)
     }
 
     fn slow_handshake(&self) -> Refusal {
