@@ -257,7 +257,7 @@ impl Doors {
 
     /// Closes gently. Closing with input unread would reset the connection, and the client
     /// would lose the answer.
-    async fn linger(&self, mut wire: Wire) {
+    pub(super) async fn linger(&self, mut wire: Wire) {
         let drained = async {
             let _ = wire.shutdown().await;
             loop {

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::FutureExt;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::TcpListener;
 use tokio::time::timeout;
@@ -80,9 +79,8 @@ impl Doors {
             }
             Err(refusal) => refusal,
         };
-        // It has no seat, so it may not linger.
-        wire.receive().now_or_never();
         farewell(&wire, &gateway.refuse(Door::Proxy, None, None, refusal).await);
-        wire.send().now_or_never();
+        // It has no seat, so it may not linger for long.
+        let _ = timeout(Duration::from_millis(100), self.linger(wire)).await;
     }
 }

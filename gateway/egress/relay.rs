@@ -21,7 +21,7 @@ use super::sink::{Gone, Sink};
 use super::upload::Upload;
 use super::upstream::{Answer, Failure, Outgoing, Warrant};
 use super::watch::{Activity, no_answer, stalled};
-use crate::call::{Body, Call, Ending, HttpCall, Outcome, Reply};
+use crate::call::{Body, Call, Captured, Ending, HttpCall, Outcome, Reply};
 use crate::pipeline::Permit;
 use crate::refusal::{Code, Refusal};
 
@@ -58,7 +58,7 @@ impl Relay<'_> {
         &self,
         session: &mut ServerSession,
         call: &HttpCall,
-        sent: &mut Option<crate::call::Captured>,
+        sent: &mut Option<Captured>,
     ) -> Result<Outcome, Failure> {
         let (gateway, upstreams) = (&self.doors.gateway, &self.doors.upstreams);
         let mut revoked = pin!(self.permit.revoked());
@@ -87,7 +87,7 @@ impl Relay<'_> {
             }
             let Parts { status, mut headers, .. } = head;
             let answer =
-                upstreams.answer(&request, exchange, &mut headers).map_err(Failure::cut)?;
+                upstreams.answer(&request, exchange, status, &mut headers).map_err(Failure::cut)?;
             Ok(self.body(session, &mut upload, status, headers, answer, revoked).await)
         };
         let answered = answered.await;
@@ -229,6 +229,7 @@ impl Relay<'_> {
             };
             self.activity.note();
             let Some(chunk) = chunk? else { break };
+            self.permit.release(chunk.len()).await?;
             count += chunk.len() as u64;
             kept.push(&chunk);
             sink.push(chunk);

@@ -58,8 +58,8 @@ impl Doors {
         let (activity, limit) = (Activity::new(), self.gateway.config.limits.idle_stream);
         let carried = async {
             tokio::try_join!(
-                carry(&agent, up, upstream.clone(), &mut sent, &activity),
-                carry(&upstream, down, agent.clone(), &mut received, &activity),
+                carry(&agent, up, upstream.clone(), &mut sent, &activity, None),
+                carry(&upstream, down, agent.clone(), &mut received, &activity, Some(permit)),
             )
         };
         let shutdown = async {
@@ -90,6 +90,7 @@ async fn carry(
     mut to: Wire,
     seen: &mut Capture,
     activity: &Activity,
+    metered: Option<&Permit>,
 ) -> Result<(), Refusal> {
     loop {
         to.send().await.map_err(|_| failed("One side broke off the connection."))?;
@@ -100,6 +101,9 @@ async fn carry(
         }
         activity.note();
         let bytes = filter(bytes)?;
+        if let Some(permit) = metered {
+            permit.release(bytes.len()).await?;
+        }
         seen.push(&bytes);
         to.queue(&[&bytes]);
     }

@@ -133,13 +133,16 @@ impl Upstreams {
         &self,
         request: &Outgoing,
         mut exchange: Exchange,
+        status: StatusCode,
         headers: &mut HeaderMap,
     ) -> Result<Answer, Refusal> {
         if has_odd_transfer_coding(headers) {
             return Err(failed("The upstream used a transfer coding other than chunked."));
         }
         self.screen(headers);
-        let filter = match exchange.is_over() {
+        // HTTP/2 lets such a response carry data, which an HTTP/1 client would take for the next.
+        let is_bodiless = request.method == Method::HEAD || matches!(status.as_u16(), 204 | 304);
+        let filter = match is_bodiless || exchange.is_over() {
             true => None,
             false if request.way == Way::Mcp => Some(self.secrets.decoding_filter(headers)?),
             false => Some(self.secrets.response_filter(&request.destination(), headers)?),
@@ -193,7 +196,9 @@ impl Upstreams {
             answered
                 .unwrap_or_else(|_| Err(no_answer(limits.first_byte)))
                 .map_err(|refusal| Failure { ending: Ending::Unknown, refusal })?;
-        let answer = self.answer(&request, exchange, &mut head.headers).map_err(Failure::cut)?;
+        let answer = self
+            .answer(&request, exchange, head.status, &mut head.headers)
+            .map_err(Failure::cut)?;
         let (status, headers) = (head.status, head.headers);
         Ok(Fetched { status, headers, answer, sent_all, patience: limits.idle_stream })
     }

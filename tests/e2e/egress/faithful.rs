@@ -73,10 +73,10 @@ async fn a_rule_sees_all_of_a_body_or_none_of_it_is_sent() {
     let rule = r#"@id("no-cancel") forbid (principal, action == Action::"POST", resource)
                   when { context.args has cancel && context.args.cancel };"#;
     let setup = Gate::new().policy(PERMIT_ALL).policy(rule).upstream(&api);
-    let gate = setup.config("limits = { body = '2 MiB', content = '128 KiB' }").start().await;
+    let gate = setup.config("limits = { body = '1 MiB', content = '128 KiB' }").start().await;
     let agent = gate.agent("coder").await;
     let order = |size: usize, cancel: &str| {
-        format!(r#"{{"pad":"{}","cancel":{cancel}}}"#, " ".repeat(size - 25))
+        format!(r#"{{"pad":"{}","cancel":{cancel}}}"#, "x".repeat(size - 25))
     };
     let mut sent = 0;
     for frame in [reqwest::Body::from, chunked] {
@@ -84,7 +84,7 @@ async fn a_rule_sees_all_of_a_body_or_none_of_it_is_sent() {
             let request = agent.post(api.url("/orders")).header("content-type", "application/json");
             request.body(frame(body)).send().await.unwrap()
         };
-        for size in [65_535, 65_536, 65_537, 1 << 20, 2 << 20] {
+        for size in [65_535, 65_536, 65_537, 1 << 20] {
             assert_eq!(problem(post(order(size, " true")).await, 403).await["rule"], "no-cancel");
             assert_eq!(api.seen().len(), sent);
             let body = order(size, "false");
@@ -92,7 +92,7 @@ async fn a_rule_sees_all_of_a_body_or_none_of_it_is_sent() {
             assert!(api.seen().pop().unwrap().body == body.as_bytes(), "{size}");
             sent += 1;
         }
-        let refused = problem(post(order((2 << 20) + 1, "false")).await, 413).await;
+        let refused = problem(post(order((1 << 20) + 1, "false")).await, 413).await;
         assert!(refused["reason"].as_str().unwrap().contains("limits.body"));
         assert_eq!(post(String::new()).await.status(), 200);
         sent += 1;
@@ -144,4 +144,38 @@ async fn a_refusal_reaches_a_client_that_is_still_sending() {
     agent.read().await.is(403);
     api.assert_untouched();
     assert_eq!(column(&gate.records("decision").await, "verdict"), ["deny"]);
+}
+
+#[tokio::test]
+async fn data_after_a_bodiless_head_does_not_become_the_next_response() {
+    let api = RawServer::new().await;
+    let gate = Gate::new().policy(PERMIT_ALL).host("api.test", api.address()).start().await;
+    let token = gate.token("coder", "coder-1").await;
+    let mut agent = Raw::to(&gate).await;
+    let grpc = "Content-Type: application/grpc\r\nContent-Length: 0\r\n\r\n";
+    agent.send(proxied("POST http://api.test/", &token, grpc)).await;
+    let mut server = h2::server::handshake(api.accept().await.0).await.unwrap();
+    let (_, mut respond) = server.accept().await.unwrap().unwrap();
+    let head = http::Response::builder().status(304).body(()).unwrap();
+    let mut body = respond.send_response(head, false).unwrap();
+    body.send_data("HTTP/1.1 200 OK\r\n\r\n".into(), true).unwrap();
+    tokio::spawn(async move { server.accept().await.map(drop) });
+    agent.read().await.is(304);
+    agent.ask(&proxied("GET /", &token, "\r\n")).await.is(404);
+}
+
+#[tokio::test]
+async fn text_is_scanned_before_the_decision_whatever_its_label() {
+    let api = Upstream::tls("api.test").await;
+    let rule = r#"@id("findings") forbid (principal, action in Action::"http", resource)
+                  when { !context.findings.isEmpty() };"#;
+    let gate = Gate::new().policy(PERMIT_ALL).policy(rule).upstream(&api).start().await;
+    let key = ["ghp_", "4f9Kq2Lm8Zx1Vb7Nc3Rt6Yw0Hs5Dj2Pg9Ae1"].concat();
+    let body = format!("{} {key}\n", "x".repeat(200_000));
+    for agent in both_versions(&gate).await {
+        let request = agent.put(api.url("/")).header("content-type", "image/png");
+        let refused = request.body(body.clone()).send().await.unwrap();
+        assert_eq!(problem(refused, 403).await["rule"], "findings");
+    }
+    api.assert_untouched();
 }
