@@ -3,10 +3,12 @@
 //! The gateway is a server to agents (`door`) and a client to servers (`upstream`). Messages pass
 //! between the two as raw JSON (`envelope`).
 
+pub mod bridge;
 mod config;
 mod door;
 mod envelope;
 mod headers;
+pub mod import;
 mod launch;
 mod metadata;
 mod protocol;

@@ -1,6 +1,7 @@
-//! `tollhouse tools`.
+//! `tollhouse tools` and `tollhouse stdio`.
 
 mod review;
+mod stdio;
 
 use std::path::Path;
 use std::process::ExitCode;
@@ -17,6 +18,8 @@ pub enum Command {
     /// Review and pin the tools of MCP servers
     #[command(subcommand)]
     Tools(Tools),
+    /// Serve one MCP server of a running gateway on standard input and output
+    Stdio(stdio::Args),
 }
 
 #[derive(clap::Subcommand)]
@@ -38,6 +41,7 @@ pub enum Tools {
 
 pub async fn run(config: &Path, command: Command) -> Result<ExitCode> {
     match command {
+        Command::Stdio(args) => stdio::run(config, args).await.map(|()| ExitCode::SUCCESS),
         Command::Tools(Tools::List { server, json }) => {
             each(config, server, |review| review.list(json)).await
         }

@@ -7,6 +7,7 @@ use serde_json::json;
 use serde_json::value::RawValue;
 
 use super::outlet::Stir;
+use super::relay::release;
 use super::turn::{Answered, Turn, input_schema};
 use crate::call::{Call, Ending, McpAction, McpCall};
 use crate::egress::{Failure, Warrant};
@@ -212,6 +213,8 @@ impl Turn<'_, '_> {
         } else {
             Box::pin(self.govern_error(&response)).await?;
         }
+        let (Ok(body) | Err(body)) = &response.body;
+        release(permit, body.get().len()).await?;
         let status = if fits { StatusCode::OK } else { self.fit(&mut response, upstream) };
         Ok(Answered { status, response, failed, permit: None })
     }

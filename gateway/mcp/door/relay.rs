@@ -31,11 +31,16 @@ fn purpose(over: &Connection) -> String {
     format!("request {}", over.name())
 }
 
+/// Charges bytes that are about to reach the agent to its budgets.
+pub async fn release(permit: &Permit, bytes: usize) -> Result<(), Failure> {
+    permit.release(bytes).await.map_err(|refusal| Failure { ending: Ending::Aborted, refusal })
+}
+
 impl Turn<'_, '_> {
     /// Passes on a server's notification or request, as the event `event` if that is given.
     pub async fn relay(
         &mut self,
-        _permit: &Permit,
+        permit: &Permit,
         over: Option<&Connection>,
         request: Request,
         event: Option<&str>,
@@ -46,6 +51,7 @@ impl Turn<'_, '_> {
             (Some(_), None) => None,
         };
         if let Some(line) = line {
+            release(permit, line.len()).await?;
             self.outlet.send(event, line.as_bytes()).await;
         }
         Ok(())

@@ -36,7 +36,10 @@ pub struct Messages {
 impl Rpc {
     /// No handshake and no `_meta`, as with curl.
     pub async fn bare(gate: &Gate, server: &str, actor: &str) -> Self {
-        Self::at(gate.direct(&gate.token("coder", actor).await), gate.url(&format!("/mcp/{server}")))
+        Self::at(
+            gate.direct(&gate.token("coder", actor).await),
+            gate.url(&format!("/mcp/{server}")),
+        )
     }
 
     pub fn at(http: reqwest::Client, url: String) -> Self {
@@ -64,11 +67,13 @@ impl Rpc {
 
     pub async fn initialize(&mut self, version: &str, capabilities: Value) -> Value {
         let info = json!({"name": "test", "version": "1"});
-        let hello = json!({"protocolVersion": version, "capabilities": capabilities, "clientInfo": info});
+        let hello =
+            json!({"protocolVersion": version, "capabilities": capabilities, "clientInfo": info});
         let reply = self.build("initialize", hello).send().await.unwrap();
         let session = reply.headers().get("mcp-session-id").cloned();
         let response = Messages::of(reply).await.response().await;
-        self.session = Some(session.unwrap_or_else(|| panic!("{response}")).to_str().unwrap().into());
+        self.session =
+            Some(session.unwrap_or_else(|| panic!("{response}")).to_str().unwrap().into());
         assert_eq!(self.send(json!({"method": "notifications/initialized"})).await.status(), 202);
         response
     }
@@ -99,7 +104,9 @@ impl Rpc {
             params["_meta"]["io.modelcontextprotocol/clientCapabilities"] = capabilities.clone();
             headers.insert("mcp-protocol-version", MODERN.parse().unwrap());
             headers.insert("mcp-method", method.parse().unwrap());
-            if let Some(name) = ["name", "uri", "taskId"].iter().find_map(|key| params[key].as_str()) {
+            if let Some(name) =
+                ["name", "uri", "taskId"].iter().find_map(|key| params[key].as_str())
+            {
                 headers.insert("mcp-name", name.parse().unwrap());
             }
         }

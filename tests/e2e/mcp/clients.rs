@@ -4,7 +4,9 @@ use serde_json::json;
 use tokio::process::Command;
 
 use super::lines::Program;
-use super::{Era, Mock, dispositions, hold, pinned, reference_server, refusal, script, stdio_server, text};
+use super::{
+    Era, Mock, dispositions, hold, pinned, reference_server, refusal, script, stdio_server, text,
+};
 use crate::console::approve_in_chromium;
 use crate::harness::{Gate, HOLD_IRREVERSIBLE, PERMIT_ALL, tools};
 
@@ -21,7 +23,9 @@ fn typescript(kind: &str) -> Command {
 }
 
 async fn connect(mut client: Command, gate: &Gate, servers: &[&str]) -> Program {
-    Program::start(client.arg(gate.url("/mcp")).arg(gate.token("coder", "coder-1").await).args(servers))
+    Program::start(
+        client.arg(gate.url("/mcp")).arg(gate.token("coder", "coder-1").await).args(servers),
+    )
 }
 
 /// One client process, with a server of each era, across a `kill -9`.
@@ -32,7 +36,10 @@ async fn survives_a_hold(client: Command) {
     let mut client = connect(client, &gate, &["old", "new"]).await;
     let mut holds = Vec::new();
     for server in ["old", "new"] {
-        assert_eq!(client.ask(json!([server])).await, json!(["read", "write", "pay", "tollhouse_resume"]));
+        assert_eq!(
+            client.ask(json!([server])).await,
+            json!(["read", "write", "pay", "tollhouse_resume"])
+        );
         holds.push(hold(&client.ask(json!([server, "pay", {"amount": 10}])).await));
     }
     gate.kill();
@@ -41,7 +48,10 @@ async fn survives_a_hold(client: Command) {
         gate.approve(hold).await;
     }
     assert!(mocks.iter().all(|mock| mock.calls().is_empty()));
-    for retry in [json!(["old", "pay", {"amount": 10}]), json!(["new", "tollhouse_resume", {"hold": holds[1]}])] {
+    for retry in [
+        json!(["old", "pay", {"amount": 10}]),
+        json!(["new", "tollhouse_resume", {"hold": holds[1]}]),
+    ] {
         assert_eq!(text(&client.ask(retry).await), r#"pay {"amount":10}"#);
     }
     client.finish().await;
@@ -91,9 +101,13 @@ async fn python_uses_the_filesystem_server_within_policy_and_a_move_is_approved_
     let tools = client.ask(json!(["files"])).await;
     assert_eq!(tools, json!(["read_text_file", "write_file", "move_file", "tollhouse_resume"]));
     let (notes, moved) = (format!("{data}/notes.txt"), format!("{data}/out/moved.txt"));
-    assert_eq!(text(&client.ask(json!(["files", "read_text_file", {"path": notes}])).await), "Buy milk.");
+    assert_eq!(
+        text(&client.ask(json!(["files", "read_text_file", {"path": notes}])).await),
+        "Buy milk."
+    );
 
-    let write = |path| json!(["files", "write_file", {"path": format!("{data}/{path}"), "content": "x"}]);
+    let write =
+        |path| json!(["files", "write_file", {"path": format!("{data}/{path}"), "content": "x"}]);
     text(&client.ask(write("out/new.txt")).await);
     for outside in ["new.txt", "out/../new.txt"] {
         refusal(&client.ask(write(outside)).await, "denied");

@@ -58,7 +58,9 @@ async fn the_conformance_suite_passes_in_both_eras() {
         let report = suite(&["--requirements", version]).await;
         println!("{scenarios} {report}");
     }
-    for (scenario, checks) in [("http-header-validation", 14), ("http-custom-header-server-validation", 10)] {
+    for (scenario, checks) in
+        [("http-header-validation", 14), ("http-custom-header-server-validation", 10)]
+    {
         let report = suite(&["--scenario", scenario, "--spec-version", "2026-07-28"]).await;
         assert!(report.contains(&format!("Passed: {checks}/{checks}, 0 failed")), "{report}");
     }

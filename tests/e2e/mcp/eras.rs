@@ -38,7 +38,8 @@ async fn curl_needs_no_handshake() {
     let mock = Mock::new(Era::Legacy).await;
     let gate = holding(&mock).await;
     let token = gate.token("coder", "coder-1").await;
-    let body = r#"{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"read","arguments":{}}}"#;
+    let body =
+        r#"{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"read","arguments":{}}}"#;
     let mut curl = tools::clean("curl");
     curl.args(["-sS", "--oauth2-bearer", &token, "--json", body, &gate.url("/mcp/bank")]);
     assert_eq!(text(&run(&mut curl).await.json()[0]), "read {}");
@@ -52,7 +53,9 @@ async fn a_session_is_its_actors_alone_and_works_on_any_replica() {
     let mut thief = Rpc::bare(&gate, "bank", "coder-2").await;
     thief.session = rpc.session.clone();
     let before = mock.upstream.seen().len();
-    for request in [thief.build("ping", json!({})), thief.http(Method::GET), thief.http(Method::DELETE)] {
+    for request in
+        [thief.build("ping", json!({})), thief.http(Method::GET), thief.http(Method::DELETE)]
+    {
         assert_eq!(request.send().await.unwrap().status(), 404);
     }
     assert_eq!((mock.upstream.seen().len(), gate.records("refused").await.len()), (before, 3));
@@ -110,15 +113,18 @@ async fn each_era_cancels_in_its_own_way() {
         let gate = holding(&mock).await;
         let (rpc, mut streams) = (Rpc::new(&gate, era).await, mock.streams("tools/call"));
         let params = json!({"name": "read", "_meta": {"progressToken": "p"}});
-        let call = tokio::spawn(Messages::from(rpc.build_with_id(json!("c"), "tools/call", params)));
+        let call =
+            tokio::spawn(Messages::from(rpc.build_with_id(json!("c"), "tools/call", params)));
         let stream = streams.recv().await.unwrap();
         let progress = json!({"progressToken": "p", "progress": 1});
         stream.send(json!({"method": "notifications/progress", "params": progress})).await;
         let mut messages = call.await.unwrap();
         assert_eq!(messages.next().await.unwrap()["params"], progress);
         if era == Era::Legacy {
-            rpc.send(json!({"method": "notifications/cancelled", "params": {"requestId": "c"}})).await;
-            let told = eventually("the cancellation", async || mock.seen("notifications/cancelled").pop());
+            rpc.send(json!({"method": "notifications/cancelled", "params": {"requestId": "c"}}))
+                .await;
+            let told =
+                eventually("the cancellation", async || mock.seen("notifications/cancelled").pop());
             assert_eq!(told.await["params"]["requestId"], stream.request["id"]);
         }
         drop(messages);
@@ -133,13 +139,19 @@ async fn a_legacy_stream_is_resumed_on_both_sides() {
     let mut gate = holding(&mock).await;
     let rpc = Rpc::new(&gate, Era::Legacy).await;
     let (mut posts, mut gets) = (mock.streams("tools/call"), mock.streams("GET"));
-    let call = tokio::spawn(Messages::from(rpc.build_with_id(json!("r"), "tools/call", json!({"name": "read"}))));
+    let call = tokio::spawn(Messages::from(rpc.build_with_id(
+        json!("r"),
+        "tools/call",
+        json!({"name": "read"}),
+    )));
     let post = posts.recv().await.unwrap();
-    let log = |n| json!({"method": "notifications/message", "params": {"level": "info", "data": n}});
+    let log =
+        |n| json!({"method": "notifications/message", "params": {"level": "info", "data": n}});
     post.send(log(1)).await;
     let mut messages = call.await.unwrap();
     messages.next().await.unwrap();
-    let resume = || rpc.http(Method::GET).header("last-event-id", messages.last_event.clone().unwrap());
+    let resume =
+        || rpc.http(Method::GET).header("last-event-id", messages.last_event.clone().unwrap());
     let (resumed, too_late) = (resume(), resume());
     drop(messages);
 

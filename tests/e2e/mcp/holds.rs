@@ -4,7 +4,9 @@ use serde_json::{Value, json};
 
 use super::client::Messages;
 use super::mock::{result, said};
-use super::{Era, Mock, Rpc, assert_reason, dispositions, ending, hold, holding, pinned, refusal, text};
+use super::{
+    Era, Mock, Rpc, assert_reason, dispositions, ending, hold, holding, pinned, refusal, text,
+};
 use crate::harness::{Gate, HOLD_IRREVERSIBLE, PERMIT_ALL, eventually};
 
 const PAID: &str = r#"pay {"amount":10}"#;
@@ -26,14 +28,16 @@ fn ask_twice(mock: &Mock) {
             Some("one") => "two",
             Some(state) => return Some(result(request, said(&format!("paid after {state}")))),
         };
-        let round = json!({"resultType": "input_required", "inputRequests": ask, "requestState": next});
+        let round =
+            json!({"resultType": "input_required", "inputRequests": ask, "requestState": next});
         Some(result(request, round))
     });
 }
 
 async fn taking_tasks(gate: &Gate, actor: &str) -> Rpc {
     let mut rpc = Rpc::bare(gate, "bank", actor).await;
-    rpc.capabilities = Some(json!({"elicitation": {}, "extensions": {"io.modelcontextprotocol/tasks": {}}}));
+    rpc.capabilities =
+        Some(json!({"elicitation": {}, "extensions": {"io.modelcontextprotocol/tasks": {}}}));
     rpc
 }
 
@@ -48,7 +52,9 @@ async fn a_waiting_call_shows_progress_and_proceeds_when_approved() {
     let progress = messages.next().await.unwrap();
     assert_eq!(progress["params"]["progressToken"], 5);
     let hold = gate.pending().await[0]["id"].as_str().unwrap().to_owned();
-    assert!(progress["params"]["message"].as_str().unwrap().contains(&hold) && mock.calls().is_empty());
+    assert!(
+        progress["params"]["message"].as_str().unwrap().contains(&hold) && mock.calls().is_empty()
+    );
     gate.approve(&hold).await;
     assert_eq!(text(&messages.response().await), PAID);
     assert_eq!(mock.calls().len(), 1);
@@ -70,9 +76,11 @@ async fn an_approval_is_for_one_call_of_one_actor_once() {
     refusal(&resume(&other, &id).await, "not_found");
     refusal(&rpc.call("tollhouse_resume", json!({})).await, "bad_request");
     assert!(mock.calls().is_empty());
-    let retries = (0..20).map(async |n| if n % 2 == 0 { pay(&rpc).await } else { resume(&rpc, &id).await });
+    let retries =
+        (0..20).map(async |n| if n % 2 == 0 { pay(&rpc).await } else { resume(&rpc, &id).await });
     let responses = futures::future::join_all(retries).await;
-    let ran: Vec<_> = responses.iter().filter(|r| r["result"]["isError"] != true).map(text).collect();
+    let ran: Vec<_> =
+        responses.iter().filter(|r| r["result"]["isError"] != true).map(text).collect();
     assert_eq!((ran, mock.calls().len()), (vec![PAID], 1));
     refusal(&resume(&rpc, &id).await, "spent");
 }
@@ -150,7 +158,10 @@ async fn a_hold_is_a_task_for_a_client_that_takes_tasks() {
     let mut gate = holding(&mock).await;
     let rpc = taking_tasks(&gate, "coder-1").await;
     let discovered = rpc.request("server/discover", json!({})).await;
-    assert!(discovered["result"]["capabilities"]["extensions"]["io.modelcontextprotocol/tasks"].is_object());
+    assert!(
+        discovered["result"]["capabilities"]["extensions"]["io.modelcontextprotocol/tasks"]
+            .is_object()
+    );
     let task = pay(&rpc).await["result"].clone();
     assert_eq!((&task["resultType"], &task["status"]), (&json!("task"), &json!("working")));
     let named = json!({"taskId": task["taskId"]});
@@ -190,7 +201,10 @@ async fn a_holds_task_passes_on_requests_for_input() {
         if task["status"] == "input_required" {
             assert_eq!(task["inputRequests"]["sure"]["params"]["message"], "Sure?");
             let input = json!({"taskId": id, "inputResponses": {"sure": {"action": "accept"}}});
-            assert_eq!(rpc.request("tasks/update", input).await["result"]["resultType"], "complete");
+            assert_eq!(
+                rpc.request("tasks/update", input).await["result"]["resultType"],
+                "complete"
+            );
         }
         (task["status"] == "completed").then_some(task)
     });
@@ -201,13 +215,20 @@ async fn a_holds_task_passes_on_requests_for_input() {
 #[tokio::test]
 async fn a_servers_own_task_is_its_actors_alone() {
     let mock = Mock::new(Era::Modern).await;
-    mock.on("tools/call", |request| Some(result(request, json!({"resultType": "task", "taskId": "t1"}))));
-    mock.on("tasks/get", |request| Some(result(request, json!({"taskId": "t1", "status": "working"}))));
+    mock.on("tools/call", |request| {
+        Some(result(request, json!({"resultType": "task", "taskId": "t1"})))
+    });
+    mock.on("tasks/get", |request| {
+        Some(result(request, json!({"taskId": "t1", "status": "working"})))
+    });
     let gate = holding(&mock).await;
     let (rpc, other) = (taking_tasks(&gate, "coder-1").await, taking_tasks(&gate, "coder-2").await);
     let id = rpc.call("read", json!({})).await["result"]["taskId"].clone();
     for id in [&id, &json!("t1")] {
-        assert_eq!(other.request("tasks/get", json!({"taskId": id})).await["error"]["code"], -32602);
+        assert_eq!(
+            other.request("tasks/get", json!({"taskId": id})).await["error"]["code"],
+            -32602
+        );
     }
     assert!(mock.seen("tasks/get").is_empty());
     assert_eq!(rpc.request("tasks/get", json!({"taskId": id})).await["result"]["taskId"], id);

@@ -37,7 +37,10 @@ impl Program {
 
     /// Sends a JSON-RPC request, and skips to its response.
     pub async fn request(&mut self, method: &str, params: Value) -> Value {
-        self.tell(serde_json::json!({"jsonrpc": "2.0", "id": 1, "method": method, "params": params})).await;
+        self.tell(
+            serde_json::json!({"jsonrpc": "2.0", "id": 1, "method": method, "params": params}),
+        )
+        .await;
         loop {
             let message = self.hear().await;
             if message.get("method").is_none() {

@@ -26,7 +26,9 @@ async fn a_forbidden_tool_is_absent_however_the_list_is_sent() {
         (200, "application/json", |list| list),
         (200, "Application/JSON; charset=utf-8", |list| format!("\u{feff}{list}")),
         (201, "application/json", |list| list),
-        (200, "text/event-stream", |list| format!("data: {}\n\n", list.replacen(',', ",\ndata: ", 1))),
+        (200, "text/event-stream", |list| {
+            format!("data: {}\n\n", list.replacen(',', ",\ndata: ", 1))
+        }),
         (200, "Text/Event-Stream", |list| format!("\u{feff}data:{list}\r\n\r\n")),
         (200, "text/event-stream", |list| format!("{LOG}\n\nevent: message\rdata: {list}\r\r")),
         (200, "application/json", |list| list.replace("\"tools\"", r#""t\u006fols""#)),
@@ -44,7 +46,11 @@ async fn a_forbidden_tool_is_absent_however_the_list_is_sent() {
     ];
     for form in unreadable {
         send_as(200, "application/json", form);
-        assert_reason(&rpc.request("tools/list", json!({})).await, "upstream_failed", "cannot be read");
+        assert_reason(
+            &rpc.request("tools/list", json!({})).await,
+            "upstream_failed",
+            "cannot be read",
+        );
     }
 }
 
@@ -68,7 +74,9 @@ async fn every_page_is_read_and_an_endless_list_is_an_error() {
         rpc.call(name, json!({})).await;
         assert_eq!(mock.calls().pop().unwrap()["name"], name);
     }
-    let stuck = |request: &Value| Some(result(request, json!({"tools": [], "prompts": [], "nextCursor": "x"})));
+    let stuck = |request: &Value| {
+        Some(result(request, json!({"tools": [], "prompts": [], "nextCursor": "x"})))
+    };
     mock.on("tools/list", stuck);
     mock.on("prompts/list", stuck);
     for method in ["tools/list", "prompts/list"] {

@@ -62,7 +62,8 @@ pub fn typed(status: u16, kind: &'static str, body: impl Into<Body>) -> Response
 }
 
 fn error(status: u16, request: &Value, code: i32) -> Response {
-    let error = json!({"jsonrpc": "2.0", "id": request["id"], "error": {"code": code, "message": "No."}});
+    let error =
+        json!({"jsonrpc": "2.0", "id": request["id"], "error": {"code": code, "message": "No."}});
     typed(status, "application/json", error.to_string())
 }
 
@@ -95,7 +96,11 @@ impl Mock {
     }
 
     /// Answers this method, or `GET`, in the test's own way whenever `hook` gives a response.
-    pub fn on(&self, method: &'static str, hook: impl FnMut(&Value) -> Option<Response> + Send + 'static) {
+    pub fn on(
+        &self,
+        method: &'static str,
+        hook: impl FnMut(&Value) -> Option<Response> + Send + 'static,
+    ) {
         self.state.lock().hooks.insert(0, (method, Box::new(hook)));
     }
 
@@ -138,7 +143,9 @@ impl State {
                 return error(400, &request, -32020);
             }
             (Era::Legacy, None) if method != "initialize" => return error(400, &json!({}), -32000),
-            (Era::Legacy, Some(id)) if !self.sessions.contains(id) => return error(404, &json!({}), -32001),
+            (Era::Legacy, Some(id)) if !self.sessions.contains(id) => {
+                return error(404, &json!({}), -32001);
+            }
             _ => {}
         }
         self.seen.push(request.clone());
@@ -171,11 +178,17 @@ impl State {
             }),
             "ping" | "resources/subscribe" => json!({}),
             "tools/list" => json!({"tools": self.tools}),
-            "tools/call" => said(&format!("{} {}", params["name"].as_str().unwrap(), params["arguments"])),
+            "tools/call" => {
+                said(&format!("{} {}", params["name"].as_str().unwrap(), params["arguments"]))
+            }
             "prompts/list" => json!({"prompts": [{"name": "public"}, {"name": "private"}]}),
             "prompts/get" => json!({"messages": []}),
-            "resources/list" => json!({"resources": [{"uri": "bank://public"}, {"uri": "bank://private"}]}),
-            "resources/templates/list" => json!({"resourceTemplates": [{"uriTemplate": "bank://{id}"}]}),
+            "resources/list" => {
+                json!({"resources": [{"uri": "bank://public"}, {"uri": "bank://private"}]})
+            }
+            "resources/templates/list" => {
+                json!({"resourceTemplates": [{"uriTemplate": "bank://{id}"}]})
+            }
             "resources/read" => json!({"contents": []}),
             "completion/complete" => json!({"completion": {"values": []}}),
             _ => return error(if self.era == Era::Modern { 404 } else { 200 }, &request, -32601),

@@ -1,5 +1,6 @@
 //! The MCP door, with real clients and servers and with mocks that misbehave.
 
+mod adoption;
 mod client;
 mod clients;
 mod conformance;
@@ -41,7 +42,8 @@ pub fn stdio_server(name: &str, command: &[String]) -> String {
 /// The command of one of the reference servers on npm, such as `filesystem`.
 pub fn reference_server(name: &str, arguments: &[&str]) -> Vec<String> {
     let node = tools::installed("base").join("conda/bin/node");
-    let server = tools::installed("mcp-servers").join(format!("node_modules/.bin/mcp-server-{name}"));
+    let server =
+        tools::installed("mcp-servers").join(format!("node_modules/.bin/mcp-server-{name}"));
     let program = [node, server].map(|path| path.display().to_string());
     program.into_iter().chain(arguments.iter().map(ToString::to_string)).collect()
 }
@@ -100,7 +102,8 @@ async fn dispositions(gate: &Gate, action: &str) -> Vec<String> {
 /// How the first forwarded call of this action ended.
 async fn ending(gate: &Gate, action: &str) -> Value {
     let decisions = gate.records("decision").await;
-    let sent = |decision: &&Value| decision["action"] == action && decision["disposition"] == "forwarded";
+    let sent =
+        |decision: &&Value| decision["action"] == action && decision["disposition"] == "forwarded";
     let id = &decisions.iter().find(sent).unwrap()["id"];
     crate::harness::eventually("its outcome", async || {
         let outcomes = gate.records("outcome").await;

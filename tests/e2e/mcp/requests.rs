@@ -41,7 +41,9 @@ async fn a_legacy_servers_requests_need_permits_and_only_they_can_be_answered() 
     assert_eq!(mock.seen("")[3..], [json!({"jsonrpc": "2.0", "id": 3, "result": accept})]);
     stream.finish(said("done")).await;
     assert_eq!(text(&messages.response().await), "done");
-    for (action, done) in [("sample", "refused"), ("list_roots", "refused"), ("elicit", "forwarded")] {
+    for (action, done) in
+        [("sample", "refused"), ("list_roots", "refused"), ("elicit", "forwarded")]
+    {
         assert_eq!(dispositions(&gate, action).await, [done]);
     }
     assert_eq!(dispositions(&gate, "response").await.len(), 4);
@@ -55,7 +57,10 @@ async fn a_server_is_not_left_waiting_on_a_client_that_cannot_answer() {
     let call = tokio::spawn(Messages::from(rpc.build("tools/call", json!({"name": "read"}))));
     let stream = streams.recv().await.unwrap();
     stream.send(json!({"id": 1, "method": "elicitation/create"})).await;
-    assert_eq!(eventually("an answer", async || mock.seen("").pop()).await["error"]["code"], -32601);
+    assert_eq!(
+        eventually("an answer", async || mock.seen("").pop()).await["error"]["code"],
+        -32601
+    );
     stream.finish(said("done")).await;
     assert_eq!(text(&call.await.unwrap().next().await.unwrap()), "done");
 }
@@ -79,7 +84,8 @@ async fn a_modern_servers_requests_for_input_need_permits() {
     }
     assert_eq!(dispositions(&gate, "sample").await, ["refused"]);
 
-    let unasked = json!({"name": "read", "inputResponses": {"a": {"roots": [{"uri": "file:///"}]}}});
+    let unasked =
+        json!({"name": "read", "inputResponses": {"a": {"roots": [{"uri": "file:///"}]}}});
     refusal(&rpc.request("tools/call", unasked).await, "denied");
     let filter = json!({"notifications": {"resourceSubscriptions": ["bank://private"]}});
     refusal(&rpc.request("subscriptions/listen", filter).await, "denied");

@@ -11,13 +11,21 @@ fn call(tool: &str, arguments: Value) -> (&'static str, Value) {
 }
 
 /// Makes the requests both ways. `reset` puts the server's files as they were at first.
-async fn compare(setup: Setup, command: Vec<String>, requests: &[(&str, Value)], reset: impl AsyncFn(&Setup)) {
+async fn compare(
+    setup: Setup,
+    command: Vec<String>,
+    requests: &[(&str, Value)],
+    reset: impl AsyncFn(&Setup),
+) {
     reset(&setup).await;
     let memory = setup.path("memory.jsonl");
     let env = format!("mcp.real.env.MEMORY_FILE_PATH = '{}'", memory.display());
-    let gate = pinned(setup.policy(PERMIT_ALL).config(&stdio_server("real", &command)).config(&env)).await;
-    let lists = ["tools/list", "prompts/list", "resources/list", "resources/templates/list", "ping"];
-    let requests: Vec<_> = lists.map(|list| (list, json!({}))).into_iter().chain(requests.to_vec()).collect();
+    let gate =
+        pinned(setup.policy(PERMIT_ALL).config(&stdio_server("real", &command)).config(&env)).await;
+    let lists =
+        ["tools/list", "prompts/list", "resources/list", "resources/templates/list", "ping"];
+    let requests: Vec<_> =
+        lists.map(|list| (list, json!({}))).into_iter().chain(requests.to_vec()).collect();
 
     let mut server = tools::clean(&command[0]);
     server.args(&command[1..]).env("MEMORY_FILE_PATH", memory).stderr(std::process::Stdio::null());
@@ -40,7 +48,9 @@ async fn compare(setup: Setup, command: Vec<String>, requests: &[(&str, Value)],
     let added = through[1]["result"]["tools"].as_array_mut().unwrap().pop().unwrap();
     assert_eq!(added["name"], "tollhouse_resume");
     through[0]["result"]["capabilities"] = direct[0]["result"]["capabilities"].clone();
-    let worked = |response: &&Value| response["result"]["content"].is_array() && response["result"]["isError"] != true;
+    let worked = |response: &&Value| {
+        response["result"]["content"].is_array() && response["result"]["isError"] != true
+    };
     assert!(direct.iter().filter(worked).count() >= 4, "{direct:#?}");
     for (direct, mut through) in direct.into_iter().zip(through) {
         through["id"] = direct["id"].clone();
@@ -57,7 +67,10 @@ async fn filesystem() {
         call("list_allowed_directories", json!({})),
         call("write_file", json!({"path": at("b.txt"), "content": "é\r\n\u{2028}\u{0}𝄞"})),
         call("read_multiple_files", json!({"paths": [at("a.txt"), at("b.txt"), at("none")]})),
-        call("edit_file", json!({"path": at("a.txt"), "edits": [{"oldText": "one", "newText": "1"}]})),
+        call(
+            "edit_file",
+            json!({"path": at("a.txt"), "edits": [{"oldText": "one", "newText": "1"}]}),
+        ),
         call("read_media_file", json!({"path": at("big.png")})),
         call("move_file", json!({"source": at("b.txt"), "destination": at("c.txt")})),
         call("directory_tree", json!({"path": data})),
@@ -76,10 +89,16 @@ async fn memory() {
     let entity = |name| json!({"name": name, "entityType": "service", "observations": ["runs"]});
     let requests = [
         call("create_entities", json!({"entities": [entity("api"), entity("db")]})),
-        call("create_relations", json!({"relations": [{"from": "api", "to": "db", "relationType": "uses"}]})),
+        call(
+            "create_relations",
+            json!({"relations": [{"from": "api", "to": "db", "relationType": "uses"}]}),
+        ),
         call("search_nodes", json!({"query": "api"})),
         call("delete_entities", json!({"entityNames": ["db"]})),
-        call("add_observations", json!({"observations": [{"entityName": "db", "contents": ["x"]}]})),
+        call(
+            "add_observations",
+            json!({"observations": [{"entityName": "db", "contents": ["x"]}]}),
+        ),
         call("read_graph", json!({})),
     ];
     let reset = async |setup: &Setup| setup.write("memory.jsonl", "");
@@ -122,7 +141,10 @@ async fn everything() {
         ("prompts/get", json!({"name": "none"})),
         ("resources/read", json!({"uri": "demo://resource/static/document/features.md"})),
         ("resources/subscribe", json!({"uri": "demo://resource/static/document/features.md"})),
-        ("completion/complete", json!({"ref": prompt, "argument": {"name": "department", "value": "E"}})),
+        (
+            "completion/complete",
+            json!({"ref": prompt, "argument": {"name": "department", "value": "E"}}),
+        ),
         ("logging/setLevel", json!({"level": "error"})),
     ];
     compare(Gate::new(), reference_server("everything", &["stdio"]), &requests, async |_| {}).await;

@@ -23,13 +23,16 @@ fn remaining(setup: &Setup, gateway: i32) -> Vec<String> {
     let remains = |pid: &String| {
         let stat = std::fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
         let mut fields = stat.rsplit(')').next().unwrap().split_whitespace();
-        fields.next().is_some_and(|state| state != "Z" || fields.next() == Some(&gateway.to_string()))
+        fields
+            .next()
+            .is_some_and(|state| state != "Z" || fields.next() == Some(&gateway.to_string()))
     };
     started(setup).into_iter().filter(remains).collect()
 }
 
 async fn all_gone(setup: &Setup, gateway: i32) {
-    eventually("every process to end", async || remaining(setup, gateway).is_empty().then_some(())).await;
+    eventually("every process to end", async || remaining(setup, gateway).is_empty().then_some(()))
+        .await;
 }
 
 async fn pid(rpc: &Rpc) -> String {
@@ -39,7 +42,8 @@ async fn pid(rpc: &Rpc) -> String {
 #[tokio::test]
 async fn a_noisy_server_runs_once_for_each_actor_in_a_clean_environment() {
     let env = "mcp.bank.env = { API_TOKEN = '${UPSTREAM_TOKEN}', MODE = 'read-only' }";
-    let setup = rude().config(env).env("UPSTREAM_TOKEN", "hunter2-hunter2").env("GATEWAYS_OWN", "x");
+    let setup =
+        rude().config(env).env("UPSTREAM_TOKEN", "hunter2-hunter2").env("GATEWAYS_OWN", "x");
     let gate = pinned(setup).await;
     let rpc = Rpc::new(&gate, Era::Legacy).await;
     assert_eq!(pid(&rpc).await, pid(&Rpc::new(&gate, Era::Modern).await).await);
@@ -48,8 +52,13 @@ async fn a_noisy_server_runs_once_for_each_actor_in_a_clean_environment() {
     assert_eq!(env["MODE"], "read-only");
     assert!(env["API_TOKEN"].is_string() && !env.to_string().contains("hunter2"), "{env}");
     assert!(env.get("GATEWAYS_OWN").or(env.get("UPSTREAM_TOKEN")).is_none(), "{env}");
-    let logged = eventually("its noise", async || Some(gate.stderr()).filter(|log| log.contains("token "))).await;
-    assert!(logged.contains("Welcome!") && !logged.contains("hunter2") && logged.len() < 20_000, "{logged}");
+    let logged =
+        eventually("its noise", async || Some(gate.stderr()).filter(|log| log.contains("token ")))
+            .await;
+    assert!(
+        logged.contains("Welcome!") && !logged.contains("hunter2") && logged.len() < 20_000,
+        "{logged}"
+    );
 }
 
 #[tokio::test]
@@ -58,7 +67,8 @@ async fn sessions_that_share_a_process_get_their_own_replies_and_progress() {
     let first = Rpc::new(&gate, Era::Legacy).await;
     let second = first.twin().speaking(Era::Legacy).await;
     let call = async |rpc: &Rpc, note: &str| {
-        let params = json!({"name": "pair", "arguments": {"note": note}, "_meta": {"progressToken": 1}});
+        let params =
+            json!({"name": "pair", "arguments": {"note": note}, "_meta": {"progressToken": 1}});
         let mut messages = Messages::from(rpc.build_with_id(json!(1), "tools/call", params)).await;
         let progress = messages.next().await.unwrap();
         assert_eq!(progress["params"], json!({"progressToken": 1, "progress": 1, "message": note}));
@@ -72,7 +82,11 @@ async fn a_crashed_server_is_restarted_with_backoff() {
     let gate = pinned(rude()).await;
     let rpc = Rpc::new(&gate, Era::Legacy).await;
     let before = pid(&rpc).await;
-    assert_reason(&rpc.call("crash", json!({})).await, "upstream_failed", "exited before it answered");
+    assert_reason(
+        &rpc.call("crash", json!({})).await,
+        "upstream_failed",
+        "exited before it answered",
+    );
     assert_eq!(ending(&gate, "bank/crash").await, "unknown");
     assert_ne!(pid(&rpc).await, before);
 
@@ -143,7 +157,7 @@ async fn a_mistaken_section_is_shown_with_a_remedy() {
     let mistakes = [
         ("", "needs either `url` or `command`"),
         ("url = 'http://a.test'\ncommand = ['x']", "needs either `url` or `command`"),
-        ("url = 'ftp://a.test'", "not HTTP"),
+        ("url = 'ftp://a.test'", "must start with http"),
         ("url = 'http://a.test'\nenv.A = 'b'", "[[credential]]"),
         ("command = []\nsandbox = false", "is empty"),
         ("command = ['x']\nsandbox = false\nenv.A = '${UNSET_VARIABLE}'", "UNSET_VARIABLE"),

@@ -23,7 +23,8 @@ async fn ambiguous_and_unreadable_messages_are_refused_and_recorded() {
     let mock = Mock::new(Era::Modern).await;
     let gate = holding(&mock).await;
     let (rpc, before) = (Rpc::bare(&gate, "bank", "coder-1").await, mock.upstream.seen().len());
-    let deep = format!(r#"{{"name":"read","arguments":{{"note":{}{}}}}}"#, "[".repeat(62), "]".repeat(62));
+    let deep =
+        format!(r#"{{"name":"read","arguments":{{"note":{}{}}}}}"#, "[".repeat(62), "]".repeat(62));
     let bodies = [
         (call(r#"{"name":"read","Name":"pay"}"#), -32600),
         (call(r#"{"name":"read","name":"pay"}"#), -32600),
@@ -63,7 +64,11 @@ async fn with_no_permit_only_housekeeping_passes() {
     assert_eq!(rpc.request("tasks/get", json!({"taskId": "1"})).await["error"]["code"], -32602);
     let governed = [
         ("tools/call", json!({"name": "read"}), "bank/read"),
-        ("completion/complete", json!({"ref": {"type": "ref/prompt", "name": "public"}}), "complete"),
+        (
+            "completion/complete",
+            json!({"ref": {"type": "ref/prompt", "name": "public"}}),
+            "complete",
+        ),
         ("prompts/get", json!({"name": "public"}), "get_prompt"),
         ("resources/read", json!({"uri": "bank://public"}), "read_resource"),
         ("resources/subscribe", json!({"uri": "bank://public"}), "subscribe_resource"),
@@ -78,7 +83,8 @@ async fn with_no_permit_only_housekeeping_passes() {
 
 #[tokio::test]
 async fn calls_and_results_arrive_byte_for_byte() {
-    const PARAMS: &str = r#"{"x-new":1.0,"arguments":{"note":[12345678901234567890123,"\u00e9"]},"name":"read"}"#;
+    const PARAMS: &str =
+        r#"{"x-new":1.0,"arguments":{"note":[12345678901234567890123,"\u00e9"]},"name":"read"}"#;
     const RESULT: &str = r#"{"content":[],"structuredContent":{"z":1e2,"Z":0.10},"x-new":[]}"#;
     let mock = Mock::new(Era::Legacy).await;
     mock.state.lock().tools[0]["outputSchema"] = json!({"type": "object"});
@@ -93,7 +99,10 @@ async fn calls_and_results_arrive_byte_for_byte() {
     assert_eq!(listed["result"]["tools"][0], mock.state.lock().tools[0]);
     let sent = format!("\u{feff}{}\r\n", call(PARAMS).replace(r#""id":1"#, r#""id":"a-1""#));
     let reply = rpc.raw(sent).send().await.unwrap().text().await.unwrap();
-    assert!(reply.contains(&format!(r#"{{"jsonrpc":"2.0","id":"a-1","result":{RESULT},"x":1}}"#)), "{reply}");
+    assert!(
+        reply.contains(&format!(r#"{{"jsonrpc":"2.0","id":"a-1","result":{RESULT},"x":1}}"#)),
+        "{reply}"
+    );
     let seen = String::from_utf8(mock.upstream.seen().pop().unwrap().body).unwrap();
     assert!(seen.ends_with(&format!(r#""params":{PARAMS}}}"#)), "{seen}");
 }
@@ -126,10 +135,15 @@ async fn an_error_inside_http_200_is_recorded_as_a_failure() {
     });
     let gate = pinned(mock.behind(Gate::new()).policy(PERMIT_ALL)).await;
     let rpc = Rpc::bare(&gate, "bank", "coder-1").await;
-    assert_eq!(rpc.call("read", json!({})).await["result"], json!({"content": [], "isError": true}));
+    assert_eq!(
+        rpc.call("read", json!({})).await["result"],
+        json!({"content": [], "isError": true})
+    );
     assert_eq!(rpc.call("write", json!({})).await["error"], json!({"code": 5, "message": "x"}));
     text(&rpc.call("pay", json!({})).await);
-    for (action, ended) in [("bank/read", "failed"), ("bank/write", "failed"), ("bank/pay", "completed")] {
+    for (action, ended) in
+        [("bank/read", "failed"), ("bank/write", "failed"), ("bank/pay", "completed")]
+    {
         assert_eq!(ending(&gate, action).await, ended);
     }
 }
@@ -149,7 +163,8 @@ async fn a_stream_that_dies_is_an_error_and_the_call_is_not_sent_again() {
 async fn messages_over_the_limit_are_refused_both_ways() {
     let mock = Mock::new(Era::Modern).await;
     mock.on("tools/call", |request| {
-        let big = json!({"jsonrpc": "2.0", "id": request["id"], "result": said(&"x".repeat(70_000))});
+        let big =
+            json!({"jsonrpc": "2.0", "id": request["id"], "result": said(&"x".repeat(70_000))});
         Some(match request["params"]["name"] == "read" {
             true => typed(200, "application/json", big.to_string()),
             false => typed(200, "text/event-stream", format!("data: {big}\n\n")),
