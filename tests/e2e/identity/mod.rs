@@ -1,12 +1,17 @@
 //! No verified identity, no passage.
 
+pub mod authority;
 mod issuers;
+mod kinds;
 pub mod signer;
+mod spiffe;
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use serde_json::Value;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
 
-use crate::harness::{Gate, PERMIT_ALL, Upstream, eventually, problem};
+use crate::harness::{Gate, PATIENCE, PERMIT_ALL, Upstream, eventually, problem};
 
 /// Over plain HTTP, where a client can read the proxy's refusal.
 async fn get(gate: &Gate, token: &str) -> reqwest::Response {
@@ -15,6 +20,13 @@ async fn get(gate: &Gate, token: &str) -> reqwest::Response {
 
 async fn why_refused(gate: &Gate, token: &str) -> String {
     problem(get(gate, token).await, 407).await["reason"].as_str().unwrap().to_owned()
+}
+
+/// `<actor> as <agent>` for each decision in the log.
+pub async fn callers(gate: &Gate) -> Vec<String> {
+    let text = |record: &Value, key| record[key].as_str().unwrap().to_owned();
+    let records = gate.records("decision").await;
+    records.iter().map(|it| format!("{} as {}", text(it, "actor"), text(it, "agent"))).collect()
 }
 
 #[tokio::test]
@@ -48,23 +60,31 @@ async fn forged_tokens_are_refused_and_recorded() {
 
 #[tokio::test]
 async fn a_token_stops_at_its_expiry_though_cached_and_inside_an_open_tunnel() {
-    let api = Upstream::tls("api.test").await;
+    let api = Upstream::plain("api.test").await;
     let gate = Gate::new().policy(PERMIT_ALL).upstream(&api).start().await;
-    let (token, agent) = eventually("a call within the token's life", async || {
+    let (token, mut tunnel) = eventually("a tunnel within the token's life", async || {
         let token = gate.token_with(&["--agent", "reader", "--ttl", "3s"]).await;
-        let agent = gate.proxied(&token).build().unwrap();
-        let status = agent.get(api.url("/")).send().await.ok()?.status();
-        (status == 200).then_some((token, agent))
+        let mut tunnel = TcpStream::connect(gate.agents()).await.unwrap();
+        let head = format!("Host: api.test:80\r\nProxy-Authorization: Bearer {token}\r\n\r\n");
+        tunnel
+            .write_all(format!("CONNECT api.test:80 HTTP/1.1\r\n{head}").as_bytes())
+            .await
+            .unwrap();
+        let mut status = [0; 12];
+        tunnel.read_exact(&mut status).await.unwrap();
+        (&status == b"HTTP/1.1 200").then_some((token, tunnel))
     })
     .await;
     let claims: Value = jsonwebtoken::dangerous::insecure_decode_claims(&token).unwrap();
     let expired = || jiff::Timestamp::now().as_second() >= claims["exp"].as_i64().unwrap();
     eventually("the expiry", async || expired().then_some(())).await;
 
-    let inside = agent.get(api.url("/late")).send().await.unwrap();
-    assert!(inside.text().await.unwrap().contains("The token has expired."));
+    let mut inside = String::new();
+    tunnel.write_all(b"GET / HTTP/1.1\r\nHost: api.test\r\n\r\n").await.unwrap();
+    tokio::time::timeout(PATIENCE, tunnel.read_to_string(&mut inside)).await.unwrap().unwrap();
+    assert!(inside.contains("The token has expired."), "{inside}");
     assert_eq!(why_refused(&gate, &token).await, "The token has expired.");
-    assert_eq!(api.seen().len(), 1);
+    api.assert_untouched();
 }
 
 #[tokio::test]
