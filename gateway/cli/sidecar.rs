@@ -15,7 +15,7 @@ use crate::sidecar::{Link, Sidecar};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The central gateway's TLS listener, such as https://tollhouse.tollhouse.svc:8443
+    /// The central gateway's TLS listener, such as https://tollhouse.tollhouse.svc:8700
     #[arg(long, env = "TOLLHOUSE_GATEWAY", value_name = "URL")]
     gateway: Url,
     /// The authority of that listener's certificate [default: the system's roots]
