@@ -9,6 +9,7 @@
 )]
 
 mod audit;
+mod cluster;
 mod commands;
 mod console;
 mod egress;
