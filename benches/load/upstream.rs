@@ -54,7 +54,7 @@ async fn converse(mut wire: Wire) -> Result<()> {
     };
     loop {
         let request = wire.receive().await?;
-        if request.line.starts_with(b"GET /bulk") {
+        if request.line.ends_with(b"/bulk HTTP/1.1") {
             let length = format!("content-length: {}", BULK_MIB << 20);
             wire.send(head("application/octet-stream", &length).as_bytes()).await?;
             let block: Vec<u8> =
@@ -62,7 +62,7 @@ async fn converse(mut wire: Wire) -> Result<()> {
             for _ in 0..BULK_MIB {
                 wire.send(&block).await?;
             }
-        } else if request.line.starts_with(b"GET /events") {
+        } else if request.line.ends_with(b"/events HTTP/1.1") {
             wire.send(head("text/event-stream", "transfer-encoding: chunked").as_bytes()).await?;
             for n in 1..=EVENTS {
                 let event = format!("data: {{\"text\":\"event {n}\"}}\n\n");

@@ -106,7 +106,7 @@ async fn a_caller_that_left_gets_the_stored_result_once() {
     eventually("the payment", async || bank.seen().pop()).await;
     curl.kill().await.unwrap();
     // By the time that this is answered, the gateway has seen the earlier hang-up.
-    refused(agent.get("https://bank.test:1/"), 403).await;
+    held(pay(&agent, 99)).await;
     answers.add_permits(1);
     reaches(&gate, &hold, "done").await;
 

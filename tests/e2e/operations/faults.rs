@@ -180,8 +180,15 @@ async fn one_gateway_on_a_full_disk() {
     let mut holder = holder.spawn().unwrap();
     holder.stdout.as_mut().unwrap().read_u8().await.expect("cannot make a disk");
     let pid = holder.id().unwrap().to_string();
-    let join =
-        ["nsenter", "-U", "-m", "--preserve-credentials", "-t", &pid, env!("CARGO_BIN_EXE_tollhouse")];
+    let join = [
+        "nsenter",
+        "-U",
+        "-m",
+        "--preserve-credentials",
+        "-t",
+        &pid,
+        env!("CARGO_BIN_EXE_tollhouse"),
+    ];
     let mut gates = [setup.launched_by(&join).start().await];
     let filler = format!("/proc/{pid}/root{}/filler", disk.display());
 

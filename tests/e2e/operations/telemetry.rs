@@ -23,10 +23,6 @@ async fn decide(gate: &Gate, path: &str, decision: &str, headers: http::HeaderMa
     assert_eq!(pay().send().await.unwrap().status() == 200, decision == "approve");
 }
 
-fn prometheus(program: &str) -> tokio::process::Command {
-    tools::clean(tools::installed("prometheus").join("conda/bin").join(program))
-}
-
 #[tokio::test]
 async fn every_dashboard_query_returns_data_from_a_real_prometheus() {
     let bank = Upstream::plain("bank.test").await;
@@ -36,7 +32,7 @@ async fn every_dashboard_query_returns_data_from_a_real_prometheus() {
         json!({ "job_name": "tollhouse", "static_configs": [{ "targets": [gate.console()] }] });
     let config = json!({ "global": { "scrape_interval": "500ms" }, "scrape_configs": [job] });
     gate.write("prometheus.yml", config.to_string());
-    let mut server = prometheus("prometheus");
+    let mut server = tools::clean("prometheus");
     server.current_dir(gate.folder()).arg(format!("--web.listen-address={address}"));
     let _server = server.stderr(Stdio::null()).spawn().unwrap();
     let http = client(&[]).build().unwrap();
@@ -56,8 +52,16 @@ async fn every_dashboard_query_returns_data_from_a_real_prometheus() {
     for round in 1..=2 {
         decide(&gate, &format!("a{round}"), "approve", Default::default()).await;
         decide(&gate, &format!("r{round}"), "reject", Default::default()).await;
-        problem(gate.agent("payer").await.get("http://bank.test:1/").send().await.unwrap(), 403)
-            .await;
+        problem(
+            gate.agent("payer")
+                .await
+                .get(format!("http://{}/", gate.console()))
+                .send()
+                .await
+                .unwrap(),
+            403,
+        )
+        .await;
         let resumed = async || value("tollhouse_resume_duration_seconds_count").await;
         eventually("a scrape", async || resumed().await.filter(|count| *count == f64::from(round)))
             .await;
@@ -83,7 +87,7 @@ async fn every_dashboard_query_returns_data_from_a_real_prometheus() {
 
 #[tokio::test]
 async fn the_alerts_pass_their_tests() {
-    let mut promtool = prometheus("promtool");
+    let mut promtool = tools::clean("promtool");
     promtool.current_dir(tools::source("dashboards")).args(["test", "rules", "alerts.test.yml"]);
     assert!(run(&mut promtool).await.ok().contains("SUCCESS"));
 }
