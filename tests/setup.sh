@@ -52,7 +52,7 @@ install_set() (
   rm -rf "$to"
   mkdir -p "$to"
   cd "$to" || return
-  PATH=$TOLLHOUSE_TEST_TOOLS/base/conda/bin:$PATH
+  local PATH=$TOLLHOUSE_TEST_TOOLS/base/conda/bin:$PATH
   [ ! -f "$from/conda.txt" ] || install_conda "$from/conda.txt" "$to/conda"
   if [ -f "$from/requirements.txt" ]; then
     python3 -m venv venv

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import peers
 from cases import BULK_BYTES, Cases, request
-from gateway import Gateway
 from rig import LOAD_CORE, Process, Result, Rig, row, table
+from tollhouse import Gateway
 
 CASES = {
     "MCP call": Cases.mcp,
