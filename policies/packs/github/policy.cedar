@@ -66,7 +66,7 @@ when {
 @id("github-merge-names-head")
 @reason("A merge must name the pull request's head commit as `sha`.")
 forbid (principal, action == Action::"PUT", resource == Host::"api.github.com")
-when { context.path like "/repos/*/pulls/*/merge" }
+when { context.path like "/repos/*/pulls/*/merge*" }
 unless { context.args has sha && context.args.sha != "" };
 
 @id("github-graphql-merge-names-head")
