@@ -1,1 +1,38 @@
-//! Tests of secrets.
+//! Credentials, leaks and packs, with the tools that a coding agent uses.
+
+mod coding_agent;
+mod credentials;
+mod git;
+mod leaks;
+mod markers;
+mod stand_ins;
+
+use std::io::Write;
+
+use crate::harness::{Gate, Setup};
+
+/// A gateway's folder after `tollhouse init --pack`.
+async fn with_packs(packs: &str) -> Setup {
+    let setup = Gate::new();
+    setup.cli(&["init", "--pack", packs]).await.ok();
+    setup
+}
+
+fn gzip(bytes: &[u8]) -> Vec<u8> {
+    let mut encoder = flate2::write::GzEncoder::new(Vec::new(), Default::default());
+    encoder.write_all(bytes).unwrap();
+    encoder.finish().unwrap()
+}
+
+/// The one pending hold, after checking what its approver is told.
+async fn only_hold(gate: &Gate, summary: &str) -> String {
+    let pending = gate.pending().await;
+    assert_eq!(pending.len(), 1, "{pending:?}");
+    assert_eq!(pending[0]["summary"], summary);
+    pending[0]["id"].as_str().unwrap().to_owned()
+}
+
+/// All that the log keeps, decrypted.
+async fn logged(gate: &Gate) -> String {
+    gate.cli(&["audit", "show", "--json"]).await.ok()
+}

@@ -1,0 +1,187 @@
+//! Unmodified git against `git http-backend`, under the github pack.
+
+use std::path::PathBuf;
+
+use super::stand_ins::{self, GITHUB_TOKEN};
+use super::{only_hold, with_packs};
+use crate::harness::{Gate, Ran, Upstream, eventually, run, tools};
+
+const CONFIG: &str = r#"
+route.github.url = "https://github.com"
+[[credential]]
+host = "github.com"
+username = "x-access-token"
+password = "${GITHUB_TOKEN}"
+"#;
+
+struct Checkout {
+    gate: Gate,
+    server: Upstream,
+    token: String,
+    origin: PathBuf,
+}
+
+impl Checkout {
+    /// A clone of `acme/app`, whose `main` has one commit.
+    async fn new(object_format: &str) -> Self {
+        let setup = with_packs("github").await.config(CONFIG).env("GITHUB_TOKEN", GITHUB_TOKEN);
+        let setup =
+            setup.file("home/.gitconfig", "[user]\nname = coder\nemail = coder@agents.test");
+        let origin = setup.path("served/acme/app.git");
+        let mut init = tools::clean("git");
+        init.args(["init", "--bare", "-b", "main", "--object-format", object_format]);
+        run(init.arg(&origin)).await.ok();
+        let server = stand_ins::github(&setup.path("served")).await;
+        let gate = setup.upstream(&server).start().await;
+        let token = gate.token("coder", "coder-1").await;
+        let checkout = Self { gate, server, token, origin };
+        let tree = checkout.at_origin("mktree").await;
+        let commit = checkout.at_origin(&format!("commit-tree -m first {tree}")).await;
+        checkout.at_origin(&format!("update-ref refs/heads/main {commit}")).await;
+        checkout.git("clone https://github.com/acme/app.git ../app").await.ok();
+        checkout
+    }
+
+    async fn git(&self, args: &str) -> Ran {
+        let (mut git, folder) = (self.gate.sandboxed("git", &self.token), self.gate.path("app"));
+        std::fs::create_dir_all(&folder).unwrap();
+        run(git.env("HOME", self.gate.path("home")).current_dir(folder).args(args.split(' '))).await
+    }
+
+    async fn at_origin(&self, args: &str) -> String {
+        self.git(&format!("-C {} {args}", self.origin.display())).await.ok().trim().to_owned()
+    }
+
+    /// Commits a file that does not compress, and gives the commit's id.
+    async fn commit(&self, kib: usize) -> String {
+        let content: Vec<u8> = (0..kib).flat_map(|_| tollhouse::keys::random::<1024>()).collect();
+        self.gate.write("app/data", content);
+        self.git("add data").await.ok();
+        self.git("commit -m change").await.ok();
+        self.git("rev-parse HEAD").await.ok().trim().to_owned()
+    }
+
+    /// The pushes that reached the server, apart from probes.
+    fn pushes(&self) -> usize {
+        let seen = self.server.seen().into_iter();
+        seen.filter(|seen| seen.target.ends_with("/git-receive-pack") && seen.body != b"0000")
+            .count()
+    }
+
+    /// Pushes twice to one hold, and a third time once it is approved.
+    async fn held_once_and_run_once(&self, push: &str, summary: &str) {
+        let before = self.pushes();
+        self.git(push).await.failed();
+        let said = self.git(push).await.failed();
+        let hold = only_hold(&self.gate, summary).await;
+        for words in ["[remote rejected]", "awaiting approval", &hold] {
+            assert!(said.contains(words), "{said}");
+        }
+        assert_eq!(self.pushes(), before);
+        self.gate.approve(&hold).await;
+        self.git(push).await.ok();
+        assert_eq!((self.pushes(), self.gate.pending().await.len()), (before + 1, 0));
+    }
+}
+
+#[tokio::test]
+async fn a_branch_is_pushed_with_no_hold_and_deleted_with_one() {
+    let app = Checkout::new("sha1").await;
+    // Past 1 MiB, git sends a probe and then streams the pack.
+    for kib in [1, 1500] {
+        let commit = app.commit(kib).await;
+        app.git("push origin HEAD:refs/heads/fix").await.ok();
+        assert_eq!(app.at_origin("rev-parse fix").await, commit);
+    }
+    let (route, bearer) = (app.gate.url("/route/github/acme/app.git"), &app.token);
+    let mut by_route = tools::clean("git");
+    by_route.args(["-c", &format!("http.extraHeader=Authorization: Bearer {bearer}")]);
+    run(by_route.args(["clone", "-b", "fix", &route]).arg(app.gate.path("second"))).await.ok();
+    assert_eq!(std::fs::metadata(app.gate.path("second/data")).unwrap().len(), 1500 << 10);
+    let decisions = app.gate.records("decision").await;
+    assert!(decisions.iter().all(|record| record["verdict"] == "allow"), "{decisions:?}");
+
+    app.held_once_and_run_once("push origin :fix", "Delete refs/heads/fix in acme/app").await;
+    assert_eq!(app.at_origin("branch --list fix").await, "");
+}
+
+#[tokio::test]
+async fn a_push_to_main_is_held_once_and_runs_once() {
+    for (object_format, kib) in [("sha1", 1500), ("sha256", 1)] {
+        let app = Checkout::new(object_format).await;
+        let commit = app.commit(kib).await;
+        app.held_once_and_run_once("push origin main", "Push refs/heads/main to acme/app").await;
+        assert_eq!(app.at_origin("rev-parse main").await, commit);
+    }
+}
+
+#[tokio::test]
+async fn an_approval_does_not_cover_a_later_commit() {
+    let app = Checkout::new("sha1").await;
+    app.commit(1).await;
+    app.git("push origin main").await.failed();
+    app.gate.approve(&only_hold(&app.gate, "Push refs/heads/main to acme/app").await).await;
+    app.commit(1).await;
+    assert!(app.git("push origin main").await.failed().contains("awaiting approval"));
+    assert_eq!(app.pushes(), 0);
+}
+
+#[tokio::test]
+async fn a_signed_push_with_options_from_a_shallow_clone_is_read() {
+    let app = Checkout::new("sha1").await;
+    app.at_origin("config receive.certNonceSeed seed").await;
+    app.at_origin("config receive.advertisePushOptions true").await;
+    app.git("fetch --depth 1").await.ok();
+    // git has this program sign, and the server does not insist that the signature is good.
+    let signer = "#!/bin/sh\ncat >/dev/null\nprintf '\\n[GNUPG:] SIG_CREATED \\n' >&2\n\
+                  printf -- '-----BEGIN PGP SIGNATURE-----\\n\\nAAAA\\n-----END PGP SIGNATURE-----\\n'";
+    app.gate.write("signer", signer);
+    run(tools::clean("chmod").arg("+x").arg(app.gate.path("signer"))).await.ok();
+    app.git(&format!("config gpg.program {}", app.gate.path("signer").display())).await.ok();
+    let commit = app.commit(1).await;
+    let push = "push --signed -o ci.skip origin main";
+    app.held_once_and_run_once(push, "Push refs/heads/main to acme/app").await;
+    assert_eq!(app.at_origin("rev-parse main").await, commit);
+    let sent = app.server.seen().pop().unwrap().body;
+    for part in ["shallow ", "push-cert\0", "ci.skip"] {
+        assert!(String::from_utf8_lossy(&sent).contains(part), "{part}");
+    }
+}
+
+#[tokio::test]
+async fn git_shows_why_a_clone_is_denied() {
+    let elsewhere = Upstream::tls("git.test").await;
+    let gate = with_packs("github").await.upstream(&elsewhere).start().await;
+    let mut git = gate.sandboxed("git", &gate.token("coder", "coder-1").await);
+    let said = run(git.args(["ls-remote", &elsewhere.url("/a.git")])).await.stderr;
+    assert!(said.contains("remote: Tollhouse: Denied by policy"), "{said}");
+    elsewhere.assert_untouched();
+    assert_eq!(gate.records("decision").await[0]["verdict"], "deny");
+}
+
+#[tokio::test]
+async fn the_guide_takes_a_sandboxed_agent_to_an_approved_push() {
+    let mut app = Checkout::new("sha1").await;
+    let guide = std::fs::read_to_string(tools::source("docs/coding-agent.md")).unwrap();
+    let (_, settings) = guide.split_once("```toml").unwrap();
+    let setup = with_packs("anthropic,github,pypi,npm").await.upstream(&app.server);
+    let setup = setup.config(settings.split_once("```").unwrap().0);
+    let setup =
+        setup.env("ANTHROPIC_API_KEY", "marker-anthropic").env("GITHUB_TOKEN", GITHUB_TOKEN);
+    app.gate.stop().await;
+    let (gate, work) = (setup.start().await, tempfile::tempdir().unwrap());
+    let script = "git clone https://github.com/acme/app.git .
+        git -c user.name=coder -c user.email=coder@agents.test commit --allow-empty -m change
+        git push origin HEAD:fix
+        env
+        until git push origin HEAD:main; do sleep 1; done";
+    let mut sandbox = gate.command(&["run", "--agent", "coder", "--", "sh", "-ec", script]);
+    let approver = async {
+        eventually("the hold", async || gate.pending().await.pop()).await;
+        gate.approve(&only_hold(&gate, "Push refs/heads/main to acme/app").await).await;
+    };
+    let said = tokio::join!(run(sandbox.current_dir(work.path())), approver).0.ok();
+    assert!(said.contains("ANTHROPIC_API_KEY=placeholder") && !said.contains("marker-"), "{said}");
+    assert_eq!(app.at_origin("log -1 --format=%s main").await, "change");
+    assert_eq!(app.pushes(), 2);
+}
