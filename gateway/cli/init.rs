@@ -8,7 +8,8 @@ use miette::{IntoDiagnostic, Result, WrapErr};
 
 use super::output::print;
 use crate::config::Config;
-use crate::policy;
+use crate::mcp::import::{Imported, import};
+use crate::{policy, text};
 
 const TEMPLATE: &str = include_str!("tollhouse.toml");
 
@@ -17,21 +18,62 @@ pub struct Args {
     /// Also write these packs of rules, such as github,anthropic,pypi
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     pack: Vec<String>,
+    /// Move the servers of an MCP client's JSON settings behind the gateway
+    #[arg(long, value_name = "FILE")]
+    from: Option<PathBuf>,
+    /// The agent that this client is to be
+    #[arg(long, value_name = "NAME", default_value = "desktop", requires = "from")]
+    agent: String,
 }
 
 /// Never overwrites a file, so it can be run again to add a pack.
 pub fn run(file: &Path, args: Args) -> Result<()> {
     let starter = policy::starter_files(&args.pack)?;
+    let imported = args.from.map(|from| read_client(&from, file, &args.agent)).transpose()?;
     write_new(file, TEMPLATE)?;
     let policies = Config::load(file)?.policies();
     for (name, content) in starter {
         write_new(&policies.join(name), content.as_ref())?;
+    }
+    if let Some(imported) = imported {
+        add_servers(file, &imported)?;
     }
     print(format_args!(
         "\nNothing is permitted until a rule in {}/ says so. Next:\n  \
          tollhouse serve\n  tollhouse token --agent NAME",
         shown(&policies).display()
     ));
+    Ok(())
+}
+
+fn read_client(from: &Path, config: &Path, agent: &str) -> Result<Imported> {
+    let read = || {
+        let text = fs::read_to_string(from).into_diagnostic()?;
+        let program = std::env::current_exe().into_diagnostic()?;
+        import(&text, &program, &std::path::absolute(config).into_diagnostic()?, agent)
+    };
+    read().wrap_err_with(|| format!("cannot import {}", from.display()))
+}
+
+fn add_servers(file: &Path, imported: &Imported) -> Result<()> {
+    let config = Config::load(file)?;
+    if let Some(name) = imported.servers.iter().find(|name| config.mcp.contains_key(name.as_str()))
+    {
+        miette::bail!(
+            help = "Remove it from one of the two files. No server was added.",
+            "{} already has a server named {name}",
+            file.display()
+        );
+    }
+    let added = format!("\n{}", imported.toml);
+    // A config that lists its servers in an inline table cannot take more sections.
+    Config::parse(file.into(), fs::read_to_string(file).into_diagnostic()? + &added)?;
+    let mut config = fs::File::options().append(true).open(file).into_diagnostic()?;
+    config.write_all(added.as_bytes()).into_diagnostic()?;
+    print(format_args!("added  {} to {}", imported.servers.join(", "), shown(file).display()));
+    imported.notes.iter().for_each(|note| print(format_args!("note   {note}")));
+    print("\nRun `tollhouse tools pin`, and give the client these settings in place of its own:\n");
+    print(text::block(&imported.client));
     Ok(())
 }
 

@@ -34,6 +34,24 @@ async fn init_writes_a_gateway_that_permits_nothing_and_overwrites_nothing() {
 }
 
 #[tokio::test]
+async fn init_moves_a_clients_servers_behind_the_gateway() {
+    let script = crate::harness::tools::source("tests/e2e/sandbox/prying.py");
+    let server = serde_json::json!({ "command": "/usr/bin/python3", "args": [script] });
+    let client = serde_json::json!({ "mcpServers": { "local": server } });
+    let setup = Gate::new().file("client.json", client.to_string());
+
+    let said = setup.cli(&["init", "--from", "client.json"]).await.ok();
+    assert!(said.contains("added  local") && said.contains(r#""stdio""#), "{said}");
+    setup.cli(&["tools", "pin"]).await.ok();
+    assert_eq!(setup.cli(&["tools", "list", "--json"]).await.json()[0]["id"], "local/pry");
+
+    let before = std::fs::read(setup.path("tollhouse.toml")).unwrap();
+    assert!(setup.cli(&["init", "--from", "client.json"]).await.failed().contains("already has"));
+    assert!(setup.cli(&["init", "--from", "absent.json"]).await.failed().contains("absent.json"));
+    assert_eq!(std::fs::read(setup.path("tollhouse.toml")).unwrap(), before);
+}
+
+#[tokio::test]
 async fn a_mistake_in_the_config_shows_its_line_and_a_remedy() {
     for (lines, cause) in [
         ("[approval]\nexpire = '0s'", "above zero"),
