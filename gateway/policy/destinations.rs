@@ -22,7 +22,7 @@ static LINK: LazyLock<Regex> = LazyLock::new(|| {
     let suffixes =
         "com|net|org|io|co|ai|app|dev|me|info|biz|xyz|top|site|online|link|ly|ru|cn|uk|de";
     let pattern = format!(
-        r#"(?i)(?:[a-z][a-z0-9+]*://|https?:[/\\]*)[^\s<>"]+|@?(?:www\.{name}|{name}\.[a-z]{{2,}}/|{name}\.(?:{suffixes})(?:\.{name}|(?-u:\b)))@?"#
+        r#"(?i)(?:[a-z][a-z0-9+]*://|https?:[/\\]*)[^\s<>"]+|@?(?:www\.{name}|{name}\.[a-z]{{2,}}/|{name}\.(?:{suffixes})(?:\.{name}|(?-u:\b)))"#
     );
     Regex::new(&pattern).expect("a valid pattern")
 });
@@ -98,13 +98,23 @@ pub fn add_links(text: &str, found: &mut Vec<Destination>) {
             Some(bracket) => link.start() + end + bracket,
             None => link.end(),
         };
-        let link = link.as_str().get(..end).unwrap_or_default();
-        if link.starts_with('@') || (after_scheme == 0 && link.ends_with('@')) {
+        if is_in_address(text, link) {
             continue;
         }
+        let link = link.as_str().get(..end).unwrap_or_default().trim_start_matches('@');
         let link = link.trim_end_matches(['.', ',', ';', ':', '!', ')', '\'', '*', '`']);
         found.push(url_host(link).map_or(Destination::Unreadable(link.into()), Destination::Host));
     }
+}
+
+/// Either half of `first.me@mail.com` looks like a bare host, and neither is a link.
+fn is_in_address(text: &str, found: regex::Match) -> bool {
+    let (before, after) = (text.get(..found.start()), text.get(found.end()..));
+    let is_domain = found.as_str().starts_with('@')
+        && before.is_some_and(|before| before.ends_with(char::is_alphanumeric));
+    let domain = after.and_then(|after| after.strip_prefix('@'));
+    let is_local = domain.is_some_and(|domain| domain.starts_with(char::is_alphanumeric));
+    (is_domain || is_local) && !found.as_str().contains('/')
 }
 
 impl Known {

@@ -7,7 +7,9 @@ static POLICIES: Dir = include_dir!("$CARGO_MANIFEST_DIR/policies");
 
 /// The starter policy and the named packs, as paths within the policies folder and their text.
 pub fn starter_files(packs: &[String]) -> Result<Vec<(String, &'static str)>> {
-    let mut files = Vec::from_iter(POLICIES.get_file("starter.cedar"));
+    let mut files = Vec::from_iter(
+        ["starter.cedar", "starter.tests.toml"].iter().flat_map(|name| POLICIES.get_file(name)),
+    );
     for name in packs {
         let all = POLICIES.get_dir("packs").into_iter().flat_map(Dir::dirs);
         let all = all.filter_map(|pack| Some((pack.path().file_name()?.to_str()?, pack)));

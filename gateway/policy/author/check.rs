@@ -141,23 +141,22 @@ impl Checker<'_> {
         if !on_server && (actions.is_empty() || !actions.iter().all(|id| id.contains('/'))) {
             return;
         }
-        let covered = |(id, tool): (&String, &&'_ Tool)| {
-            rule.scope.covers_action(id).then(|| tool.declared.clone())
-        };
-        let in_scope: Vec<_> = match actions.as_slice() {
-            [one] if !one.ends_with("/*") => {
-                self.tools.get_key_value(one).and_then(covered).into_iter().collect()
-            }
-            _ => self.tools.iter().filter_map(covered).collect(),
+        let covered = self.tools.iter().filter(|(id, _)| rule.scope.covers_action(id));
+        let in_scope: Vec<&Tool> = match actions.as_slice() {
+            [one] if !one.ends_with("/*") => self.tools.get(one).copied().into_iter().collect(),
+            _ => covered.map(|(_, tool)| *tool).collect(),
         };
         for (field, ty) in rule.fields.iter().filter(|_| !in_scope.is_empty()) {
             let (Source::Args, [step]) = (field.source, field.steps.as_slice()) else { continue };
             let Step { name, each, .. } = Step::of(step);
             let schemas: Vec<_> =
-                in_scope.iter().filter_map(|declared| declared.get(name)).collect();
+                in_scope.iter().filter_map(|tool| tool.declared.get(name)).collect();
             if schemas.is_empty() {
-                let known: BTreeSet<_> =
-                    in_scope.iter().flat_map(|tool| tool.keys()).map(String::as_str).collect();
+                let known: BTreeSet<_> = in_scope
+                    .iter()
+                    .flat_map(|tool| tool.declared.keys())
+                    .map(String::as_str)
+                    .collect();
                 let remedy =
                     suggest(name, known.iter().copied(), format!("The arguments are {known:?}."));
                 self.add(
@@ -180,10 +179,7 @@ impl Checker<'_> {
                 );
             }
         }
-        let addressed = self
-            .tools
-            .iter()
-            .any(|(id, tool)| !tool.destinations.is_empty() && rule.scope.covers_action(id));
+        let addressed = in_scope.iter().any(|tool| !tool.destinations.is_empty());
         if (rule.reads(Source::Strangers) || rule.reads(Source::Destinations))
             && !in_scope.is_empty()
             && !addressed

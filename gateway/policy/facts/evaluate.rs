@@ -14,7 +14,7 @@ use percent_encoding::percent_decode_str;
 use super::{Facts, Known, Question, Unknown, failed};
 use crate::call::Call;
 use crate::policy::Effect;
-use crate::policy::rule::{Condition, Input, Shape, Test, Type, action_groups};
+use crate::policy::rule::{Condition, Input, Shape, Source, Test, Type, action_groups};
 
 /// The principal, action and resource, with the groups and domains that they are in.
 pub(super) struct Parties {
@@ -151,6 +151,12 @@ impl<'a, 'c: 'a> Facts<'a, 'c> {
             _ => true,
         };
         let (size, fit) = match value.value_kind() {
+            // A call that has no path matches no path pattern, and that is no failure.
+            ValueKind::Lit(Literal::String(text))
+                if text.is_empty() && field.source == Source::Path =>
+            {
+                (0, true)
+            }
             ValueKind::Lit(Literal::String(text)) => (text.len(), shape.fits(text)),
             ValueKind::Set(set) => (set.len() * 64, *shape == Shape::Free || set.iter().all(fits)),
             _ => (0, true),

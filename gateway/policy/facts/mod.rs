@@ -3,6 +3,7 @@
 //! A call can have several *readings*: a fraction rounded down and up, or each element of a list
 //! in turn. [`Facts::next_reading`] steps through those that the rules met.
 
+mod attributes;
 mod body;
 mod evaluate;
 mod form;
@@ -14,16 +15,17 @@ mod roots;
 
 use std::borrow::Cow;
 use std::cell::OnceCell;
+use std::collections::HashMap;
 use std::rc::Rc;
+use std::sync::LazyLock;
 
-use cedar_policy_core::ast::Value;
+use cedar_policy_core::ast::{Name, Value};
 use cedar_policy_core::extensions::Extensions;
 use jiff::Timestamp;
 
-use super::destinations::{self, Destination};
 use super::rule::{Field, Source, Step, Type};
 use super::{Effect, History, Rules};
-use crate::call::{Call, McpAction, McpCall};
+use crate::call::Call;
 use crate::identity::Actor;
 pub use body::{decode, decoded};
 use node::{Flaw, Node, NodeId, Tree, Typed};
@@ -84,12 +86,12 @@ pub(super) fn failed(field: impl std::fmt::Display, flaw: impl std::fmt::Display
 
 /// Calls a Cedar constructor such as `decimal`.
 fn construct(name: &str, text: &str) -> Option<Value> {
-    let function = Extensions::all_available().func(&name.parse().ok()?).ok()?;
+    static NAMES: LazyLock<HashMap<&str, Name>> = LazyLock::new(|| {
+        let names = ["decimal", "ip", "datetime", "duration"];
+        names.into_iter().filter_map(|name| Some((name, name.parse().ok()?))).collect()
+    });
+    let function = Extensions::all_available().func(NAMES.get(name)?).ok()?;
     function.call(&[text.into()]).ok()?.try_into().ok()
-}
-
-fn set_of<'t>(texts: impl IntoIterator<Item = &'t String>) -> Value {
-    Value::set_of_lits(texts.into_iter().map(|text| text.as_str().into()), None)
 }
 
 impl<'a, 'c: 'a> Facts<'a, 'c> {
@@ -121,12 +123,10 @@ impl<'a, 'c: 'a> Facts<'a, 'c> {
     }
 
     pub fn has(&mut self, field: &'a Field) -> Known<bool> {
-        match (field.source, self.question.call) {
+        match field.source {
             _ if !field.steps.is_empty() => Ok(self.find(field)?.is_some()),
-            (Source::Git | Source::Graphql, _) => Ok(self.root(field.source)?.is_some()),
-            (Source::Args, call) => Ok(!matches!(call, Call::Tunnel(_))),
-            (Source::Query | Source::Headers, call) => Ok(matches!(call, Call::Http(_))),
-            (Source::Scheme | Source::Port | Source::Path | Source::Uri | Source::Name, _) => {
+            Source::Git | Source::Graphql => Ok(self.root(field.source)?.is_some()),
+            Source::Scheme | Source::Port | Source::Uri | Source::Name => {
                 Ok(self.simple(field.source)?.is_some())
             }
             _ => Ok(true),
@@ -227,101 +227,5 @@ impl<'a, 'c: 'a> Facts<'a, 'c> {
             }
         }
         Ok(())
-    }
-
-    /// An attribute of the context that has no members.
-    fn simple(&mut self, source: Source) -> Known<Option<Value>> {
-        if let Some((_, known)) = self.simple.iter().find(|(other, _)| *other == source) {
-            return known.clone();
-        }
-        let value = self.compute(source);
-        self.simple.push((source, value.clone()));
-        value
-    }
-
-    fn compute(&mut self, source: Source) -> Known<Option<Value>> {
-        use McpAction::{Complete, GetPrompt, ReadResource, SubscribeResource};
-        let Question { call, time, history, .. } = self.question;
-        Ok(match (source, call) {
-            (Source::Effect, _) => Some(evaluate::effect(self.effect.clone()?)),
-            // A resource template has no URI yet.
-            (Source::Uri, Call::Mcp(McpCall { action: ReadResource { uri }, .. }))
-                if self.hypothetical && uri.is_empty() =>
-            {
-                return Err(Unknown::Pending);
-            }
-            (
-                Source::Uri,
-                Call::Mcp(McpCall {
-                    action: ReadResource { uri } | SubscribeResource { uri }, ..
-                }),
-            ) => Some(uri.as_str().into()),
-            (
-                Source::Name,
-                Call::Mcp(McpCall { action: GetPrompt { name } | Complete { name }, .. }),
-            ) => Some(name.as_str().into()),
-            (Source::Scheme, Call::Http(http)) => Some(http.scheme.as_str().into()),
-            (Source::Path, Call::Http(http)) => Some(http.path.normal().as_ref().into()),
-            (Source::Port, Call::Http(http)) => Some(i64::from(http.port).into()),
-            (Source::Port, Call::Tunnel(tunnel)) => Some(i64::from(tunnel.port).into()),
-            (Source::Uri | Source::Name | Source::Scheme | Source::Path | Source::Port, _) => None,
-            _ if self.hypothetical => return Err(Unknown::Pending),
-            (Source::Time, _) => construct("datetime", &format!("{time:.3}")),
-            (Source::Findings, Call::Http(http)) => Some(set_of(&http.findings)),
-            (Source::Findings, Call::Mcp(mcp)) => Some(set_of(&mcp.findings)),
-            (Source::Findings, Call::Tunnel(_)) => Some(set_of([])),
-            (Source::History, _) => {
-                (self.consulted, self.read_labels) = (true, true);
-                Some(set_of(&history.labels))
-            }
-            (Source::Destinations, _) => {
-                Some(set_of(self.destinations()?.iter().map(Destination::text)))
-            }
-            (Source::Strangers, _) => {
-                let granted = destinations::Known::granted(self.question.actor);
-                let mut all = self.destinations()?;
-                all.retain(|one| !self.rules.known.covers(one) && !granted.covers(one));
-                Some(set_of(all.iter().map(Destination::text)))
-            }
-            _ => None,
-        })
-    }
-
-    /// What the destination arguments name, and the hosts of links in any argument.
-    fn destinations(&mut self) -> Known<Vec<Destination>> {
-        let fields = self.addressed_by.clone()?;
-        let mut found = Vec::new();
-        for field in &fields {
-            for node in self.find_all(field)? {
-                let node = self.tree.node(node);
-                let list = node.text().err().map(|_| node.elements());
-                let list = list.transpose().map_err(|flaw| failed(field, flaw))?;
-                let nodes = list.as_deref().unwrap_or(std::slice::from_ref(node));
-                for node in nodes.iter().filter(|node| !node.is_null()) {
-                    let text = node.text().map_err(|flaw| failed(field, flaw))?;
-                    found.extend(Destination::parse(&text));
-                }
-            }
-        }
-        for source in [Source::Args, Source::Query].into_iter().filter(|_| !fields.is_empty()) {
-            match self.root(source)?.map(|root| self.tree.node(root)) {
-                Some(Node::Json(json)) => {
-                    for text in json::strings(json) {
-                        destinations::add_links(
-                            &text.map_err(|flaw| failed("args", flaw))?,
-                            &mut found,
-                        );
-                    }
-                }
-                Some(Node::Form(pairs)) => {
-                    pairs.iter().for_each(|pair| destinations::add_links(&pair.value, &mut found));
-                }
-                _ => {}
-            }
-        }
-        if found.len() > destinations::MOST {
-            return Err(failed("destinations", node::too_many()));
-        }
-        Ok(found)
     }
 }

@@ -100,7 +100,13 @@ impl Inference {
                 vec![(arg, known.or(set(guess(Type::Any))))]
             }
             ExprKind::BinaryApp { op, arg1, arg2 } => {
-                let either = || self.peek(arg1).or_else(|| self.peek(arg2));
+                // What a field is compared with says more than what it was taken for before.
+                let either = || match Field::read_by(arg1) {
+                    Ok(Some(field)) if field.fixed_type().is_none() => {
+                        self.peek(arg2).or_else(|| self.peek(arg1))
+                    }
+                    _ => self.peek(arg1).or_else(|| self.peek(arg2)),
+                };
                 let same = |both: Option<Type>| (both.clone(), both);
                 let (left, right) = match op {
                     BinaryOp::Eq => same(either().or(guess(Type::String))),

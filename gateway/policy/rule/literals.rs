@@ -98,7 +98,9 @@ fn check_text(field: &Field, text: &str) -> Result<(), Mistake> {
         (Source::Git, Some("ref" | "refs")) if !text.starts_with("refs") && !text.contains('*') => {
             never(what, format!("Write the whole name, such as \"refs/heads/{text}\"."))
         }
-        (Source::Path, _) => check_path(text).or_else(|remedy| never(what, remedy)),
+        (Source::Path, _) if !text.is_empty() => {
+            check_path(text).or_else(|remedy| never(what, remedy))
+        }
         _ => Ok(()),
     }
 }

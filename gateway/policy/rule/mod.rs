@@ -74,14 +74,17 @@ impl Mistake {
     fn from_cedar(error: &dyn Diagnostic, remedy: &str) -> Self {
         let label = error.labels().and_then(|mut labels| labels.next());
         let expected = label.as_ref().and_then(|label| label.label());
-        let message = error.to_string();
         // Cedar names the policy by its position, which the span shows better.
-        let bare = message.strip_prefix("for policy `").and_then(|rest| rest.split_once("`, "));
-        let message = bare.map_or(message.as_str(), |(_, rest)| rest);
+        let bare = |text: String| {
+            let rest = text.strip_prefix("for policy `").and_then(|rest| rest.split_once("`, "));
+            rest.map_or(text.as_str(), |(_, rest)| rest).to_owned()
+        };
+        let (message, help) =
+            (bare(error.to_string()), error.help().map(|help| bare(help.to_string())));
         Self {
-            message: expected.map_or(message.into(), |expected| format!("{message}: {expected}")),
+            message: expected.map_or(message.clone(), |expected| format!("{message}: {expected}")),
             span: label.map(|label| label.offset()..label.offset() + label.len()),
-            remedy: error.help().map_or(remedy.into(), |help| format!("{help}\n{remedy}")),
+            remedy: help.map_or(remedy.into(), |help| format!("{help}\n{remedy}")),
         }
     }
 

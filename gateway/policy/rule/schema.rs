@@ -47,23 +47,19 @@ pub fn text<'a>(
 }
 
 fn context(kind: Kind, fields: &Fields) -> String {
-    let open = |source| record(fields, source, &[]);
     let own = match kind {
-        Kind::Http | Kind::Websocket => format!(
-            "scheme: String, port: Long, path: String, git?: Git, graphql?: Graphql, \
-             query: {}, headers: {}, args: {}",
-            open(Source::Query),
-            open(Source::Headers),
-            open(Source::Args)
-        ),
-        Kind::Tunnel => "port: Long".into(),
-        Kind::Tool => format!("args: {}", open(Source::Args)),
-        Kind::Resource => format!("uri: String, args: {}", open(Source::Args)),
-        Kind::Prompt => format!("name: String, args: {}", open(Source::Args)),
+        Kind::Http | Kind::Websocket => ", scheme: String, port: Long",
+        Kind::Tunnel => ", port: Long",
+        Kind::Tool => "",
+        Kind::Resource => ", uri: String",
+        Kind::Prompt => ", name: String",
     };
+    let [args, query, headers] =
+        [Source::Args, Source::Query, Source::Headers].map(|source| record(fields, source, &[]));
     format!(
         "effect: Effect, time: datetime, findings: Names, history: Names, destinations: Names, \
-         strangers: Names, {own}"
+         strangers: Names, git?: Git, graphql?: Graphql, path: String, args: {args}, \
+         query: {query}, headers: {headers}{own}"
     )
 }
 

@@ -45,6 +45,20 @@ fn an_approval_never_widens_access_and_no_permit_gets_around_it() {
 }
 
 #[test]
+fn a_rule_about_fields_needs_no_scope() {
+    let when = r#"context.path like "/admin/*" || context.headers has x || context has git.ref || context.args has x"#;
+    expect(
+        &rules(&format!("{ALL} forbid (principal, action, resource) when {{ {when} }};")),
+        &[
+            ("request = 'tunnel a.test:443'", Allow, ""),
+            ("request = 'get_prompt files a'", Allow, ""),
+            ("request = 'get_prompt files a'\nargs.x = 1", Deny, ""),
+            ("request = 'GET https://a.test/admin/a'", Deny, ""),
+        ],
+    );
+}
+
+#[test]
 fn the_strictest_effect_entry_wins_and_gives_the_summary() {
     let effects = r#"
         [[effect]]
