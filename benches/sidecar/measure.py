@@ -45,9 +45,11 @@ def running(command: list[str], marker: str) -> Iterator[tuple[int, int]]:
             process.communicate()
 
 
-def resident_mb(pid: int) -> float:
-    pages = int(Path(f"/proc/{pid}/statm").read_text().split()[1])
-    return pages * os.sysconf("SC_PAGE_SIZE") / 1e6
+def memory_mb(pid: int) -> tuple[float, float]:
+    """All that is resident, and the part that is not files' pages, which a node's pods share."""
+    resident, files = map(int, Path(f"/proc/{pid}/statm").read_text().split()[1:3])
+    page = os.sysconf("SC_PAGE_SIZE") / 1e6
+    return resident * page, (resident - files) * page
 
 
 def call(port: int) -> None:
@@ -75,11 +77,11 @@ def measure(binary: str) -> bool:
                 ready.append((time.perf_counter() - began) * 1000)
                 for _ in range(CALLS if start == 0 else 1):
                     call(port)
-                idle.append(resident_mb(pid))
-    median = statistics.median(ready)
+                idle.append(memory_mb(pid))
+    median, (resident, own) = statistics.median(ready), max(idle)
     print(f"ready: median {median:.1f} ms, slowest {max(ready):.1f} ms (target: {READY_MS} ms)")
-    print(f"idle after calls: at most {max(idle):.1f} MB resident (target: {IDLE_MB} MB)")
-    return median < READY_MS and max(idle) < IDLE_MB
+    print(f"idle: at most {resident:.1f} MB resident, {own:.1f} MB its own (target: {IDLE_MB} MB)")
+    return median < READY_MS and resident < IDLE_MB
 
 
 if __name__ == "__main__":
