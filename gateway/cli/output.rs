@@ -45,16 +45,21 @@ pub fn print(line: impl Display) {
 
 /// Prints one object on one line, with hidden characters escaped so that a terminal shows them.
 pub fn json(value: &impl Serialize) -> Result<()> {
+    print(escape_hidden(&serde_json::to_string(value).into_diagnostic()?));
+    Ok(())
+}
+
+/// A line of JSON, with its hidden characters as `\u` escapes.
+pub fn escape_hidden(json: &str) -> String {
     let mut line = String::new();
-    for c in serde_json::to_string(value).into_diagnostic()?.chars() {
+    for c in json.chars() {
         if c.is_ascii_graphic() || !text::is_hidden(c) {
             line.push(c);
         } else {
             line.extend(c.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")));
         }
     }
-    print(line);
-    Ok(())
+    line
 }
 
 /// Prints aligned columns, the first row being their titles. Cells may hold an agent's text.

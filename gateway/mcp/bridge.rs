@@ -16,13 +16,12 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Stdout};
 use tokio::task::{AbortHandle, JoinSet};
 use url::Url;
 
-use super::envelope::{Message, Object, Request, Response};
+use super::envelope::{Message, Object, Request, Response, salvage_id};
 use super::headers::{Mirrors, PROTOCOL, SESSION, has_type};
-use super::protocol::{self, CANCELLED, VERSION};
+use super::protocol::{self, CANCELLED, INTERNAL_ERROR, VERSION};
 
 /// The gateway applies its own limit. This one is serde_json's.
 const DEPTH: u32 = 127;
-const INTERNAL_ERROR: i32 = -32603;
 
 pub struct Bridge {
     http: reqwest::Client,
@@ -58,10 +57,7 @@ impl Bridge {
                 Ok(Message::Response(_)) => None,
                 Err(_) if line.trim_ascii().is_empty() => continue,
                 Err(bad) => {
-                    // The id, if it can be had at all, saves the client from waiting for ever.
-                    let envelope = serde_json::from_slice::<Object>(&line).unwrap_or_default();
-                    self.fail(envelope.get("id").unwrap_or(RawValue::NULL), bad.code, &bad.reason)
-                        .await;
+                    self.fail(&salvage_id(&line).unwrap_or_default(), bad.code, &bad.reason).await;
                     continue;
                 }
             };

@@ -35,6 +35,7 @@ pub const RESUME: &str = "tollhouse_resume";
 pub const INVALID_REQUEST: i32 = -32600;
 pub const NO_SUCH_METHOD: i32 = -32601;
 pub const INVALID_PARAMS: i32 = -32602;
+pub const INTERNAL_ERROR: i32 = -32603;
 pub const HEADER_MISMATCH: i32 = -32020;
 pub const UNSUPPORTED_VERSION: i32 = -32022;
 

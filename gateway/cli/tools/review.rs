@@ -166,18 +166,13 @@ impl Review {
         std::fs::create_dir_all(folder).into_diagnostic()?;
         // A reviewer must be able to see every character that a model will.
         let lines = serde_json::to_string_pretty(pins).into_diagnostic()?;
-        let text: String = lines.split('\n').map(|line| escape_hidden(line) + "\n").collect();
+        let text: String =
+            lines.split('\n').map(|line| output::escape_hidden(line) + "\n").collect();
         let draft = self.file.with_extension("draft");
         std::fs::write(&draft, text)
             .and_then(|()| std::fs::rename(&draft, &self.file))
             .into_diagnostic()
     }
-}
-
-fn escape_hidden(json: &str) -> String {
-    let escape =
-        |c: char| c.encode_utf16(&mut [0; 2]).iter().map(|u| format!("\\u{u:04x}")).collect();
-    json.chars().map(|c| if text::is_hidden(c) { escape(c) } else { c.to_string() }).collect()
 }
 
 fn table(rows: &[Row]) {

@@ -74,8 +74,8 @@ impl Turn<'_, '_> {
             || said.as_ref().is_some_and(|said| said.is_none() || said.as_deref() != pinned)
         {
             let said = text::shorten(greeting.get("instructions").map_or("", RawValue::get), 2000);
-            let drift = format!("The server's instructions differ from their pin: {said}");
-            self.link.report(self.caller.asker(), &self.rules, drift);
+            let drift = "The server's instructions differ from their pin.";
+            self.link.report(self.caller.asker(), &self.rules, drift, &said);
             greeting
                 .retain(|member| member.is_ascii() && !member.eq_ignore_ascii_case("instructions"));
             pinned.inspect(|pinned| greeting.set("instructions", pinned));

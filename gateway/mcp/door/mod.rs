@@ -23,7 +23,7 @@ use pingora_core::protocols::http::ServerSession;
 use serde_json::value::RawValue;
 use url::{Host, Url};
 
-use super::envelope::{Json, Message, Object, Request, Response, raw};
+use super::envelope::{Json, Malformed, Message, Object, Request, Response, raw, salvage_id};
 use super::headers::{self, Mirrors, SESSION};
 use super::protocol::{self, CANCELLED, INVALID_REQUEST, NO_SUCH_METHOD, PROGRESS, Violation};
 use super::upstream::{Asker, Server};
@@ -155,8 +155,16 @@ async fn post(caller: Caller<'_>, outlet: &mut Outlet<'_>) -> Result<(), Rejecti
     let mut room = caller.gateway.budget.reserve(&caller.actor.agent);
     let body = downstream::read_body(outlet.http, &mut room).await?;
     let message = Message::from_client(&body, caller.gateway.config.limits.json_depth.get());
+    let message = match message {
+        Ok(message) => message,
+        Err(Malformed { code, reason }) => {
+            let id = salvage_id(&body).unwrap_or_default();
+            Box::pin(caller.reject(outlet, &id, Violation::new(code, reason).into())).await;
+            return Ok(());
+        }
+    };
     drop(body);
-    match message.map_err(|malformed| Violation::new(malformed.code, malformed.reason))? {
+    match message {
         Message::Request(Request { id: Some(id), method, params }) => {
             if let Err(rejection) = request(caller, outlet, (&id, &method, params)).await {
                 Box::pin(caller.reject(outlet, &id, rejection)).await;

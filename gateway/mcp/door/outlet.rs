@@ -163,6 +163,15 @@ impl<'a> Outlet<'a> {
         !self.gone && !self.cancelled
     }
 
+    /// Ends a stream, or answers with only a status if none has begun.
+    pub(super) async fn end(&mut self, status: StatusCode) {
+        if self.open {
+            self.close().await;
+        } else {
+            self.finish(status, Bytes::new()).await;
+        }
+    }
+
     /// Ends a stream.
     pub(super) async fn close(&mut self) {
         self.open().await;

@@ -1,6 +1,7 @@
 //! Long-lived streams: a legacy session's GET, and the modern `subscriptions/listen`.
 
 use std::pin::pin;
+use std::sync::Arc;
 use std::time::Duration;
 
 use http::StatusCode;
@@ -56,28 +57,43 @@ pub async fn get(
                 Admission::Refused(refusal) => refusal.status(),
                 _ => StatusCode::METHOD_NOT_ALLOWED,
             };
-            outlet.finish(status, bytes::Bytes::new()).await;
+            outlet.end(status).await;
             return Ok(());
         }
     };
-    // Listening alone starts no process and no session with the server.
-    let over = session.link.live().unwrap_or_default();
-    let has_stream = caller.server.is_stdio() || !over.modern && over.version.is_some();
+    let (link, asker) = (&*session.link, caller.asker());
+    // Listening alone starts no process.
     let opened = async {
-        Ok(if has_stream { session.link.listen(&permit, &over, after).await.ok() } else { None })
+        if caller.server.is_stdio() { Ok(Arc::default()) } else { link.connect(asker, false).await }
     };
     let listened = async {
-        let opened =
-            caller.gateway.stopping.run_until_cancelled(turn.attend(Some(&permit), opened));
-        let exchange = opened.await.transpose()?.flatten();
+        let over = turn.attend(Some(&permit), opened).await?;
+        let exchange = match over.modern {
+            true => None,
+            false => match turn.attend(Some(&permit), link.listen(&permit, &over, after)).await {
+                Ok(exchange) => Some(exchange),
+                // The server offers no stream, and the gateway still has its own news.
+                Err(failure) if failure.ending == Ending::Failed => None,
+                Err(failure) => {
+                    turn.session_lost = !over.is_alive();
+                    return Err(failure);
+                }
+            },
+        };
         turn.outlet.heartbeat().await;
         turn.listen(&permit, exchange, &[]).await
     };
-    match listened.await {
-        Err(failure) if failure.ending == Ending::Aborted => drop(Turn::fail(permit, failure)),
-        _ => permit.finish(upstream::outcome(StatusCode::OK, b"", false, 0)),
+    match caller.gateway.stopping.run_until_cancelled(listened).await {
+        Some(Err(failure)) => {
+            let refusal = Turn::fail(permit, failure);
+            let status = if turn.session_lost { StatusCode::NOT_FOUND } else { refusal.status() };
+            outlet.end(status).await;
+        }
+        _ => {
+            permit.finish(upstream::outcome(StatusCode::OK, b"", false, 0));
+            outlet.close().await;
+        }
     }
-    outlet.close().await;
     Ok(())
 }
 
@@ -259,7 +275,7 @@ impl Turn<'_, '_> {
             let event =
                 exchange.as_ref().and_then(Exchange::last_event).filter(|_| session.is_some());
             let event = event.map(|id| format!("server.{id}"));
-            let asking: Option<std::sync::Arc<Connection>> =
+            let asking: Option<Arc<Connection>> =
                 if request.id.is_some() { self.link.settled().await } else { None };
             self.relay(permit, asking.as_deref(), request, event.as_deref()).await?;
         }

@@ -96,6 +96,20 @@ impl Message {
     }
 }
 
+/// The id of a message that was refused, if it can be told, so that its sender is not left waiting.
+pub fn salvage_id(bytes: &[u8]) -> Option<Json> {
+    let text = String::from_utf8_lossy(bytes);
+    let envelope: Object = serde_json::from_str(text.trim_start_matches('\u{feff}')).ok()?;
+    envelope
+        .get("id")
+        .filter(|id| is_id(id) && envelope.get("jsonrpc").is_some())
+        .map(ToOwned::to_owned)
+}
+
+fn is_id(id: &RawValue) -> bool {
+    id.get().len() <= LONGEST_ID && id.get().starts_with(|c| matches!(c, '"' | '-' | '0'..='9'))
+}
+
 fn object_text(bytes: &[u8]) -> Result<&str, Malformed> {
     let text = str::from_utf8(bytes);
     let text = text.map_err(|_| Malformed { code: -32700, ..invalid("it is not UTF-8") })?;
@@ -109,10 +123,8 @@ fn object_text(bytes: &[u8]) -> Result<&str, Malformed> {
 impl Request {
     fn of(envelope: &Object, id: Option<&RawValue>) -> Result<Self, Malformed> {
         let method = envelope.text("method").ok_or_else(|| invalid("`method` is not text"))?;
-        let is_id = |id: &str| {
-            id.len() <= LONGEST_ID && id.starts_with(|c| matches!(c, '"' | '-' | '0'..='9'))
-        };
-        if id.is_some_and(|id| !is_id(id.get())) {
+
+        if id.is_some_and(|id| !is_id(id)) {
             return Err(invalid(format!("`id` is not a number or text up to {LONGEST_ID} bytes")));
         }
         let params = match envelope.get("params") {

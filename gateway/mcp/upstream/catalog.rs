@@ -1,6 +1,6 @@
 //! A server's live tools, and whether they still are what was pinned.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Instant;
@@ -116,25 +116,21 @@ impl Link {
     /// Leaves only the tools that match their pins, remembers those, and records the others.
     pub fn vet(&self, asker: Asker, over: &Connection, rules: &Rules, listing: &mut Listing) {
         let pins = rules.pins(&self.server.name);
-        let mut drifted = BTreeSet::new();
+        let mut drifted = BTreeMap::new();
         listing.tools.retain(|tool| tool.name != RESUME);
-        for LiveTool { name, definition, .. } in &listing.tools {
-            match pins.and_then(|pins| pins.tools.get(name)) {
-                Some(pin) if agrees(definition, &pin.definition, over.version()) => {}
-                pin => drop(drifted.insert((name.clone(), pin.is_some()))),
-            }
+        for LiveTool { name, definition, sent } in &listing.tools {
+            let fault = match pins.and_then(|pins| pins.tools.get(name)) {
+                Some(pin) if agrees(definition, &pin.definition, over.version()) => continue,
+                Some(_) => "differs from its pin",
+                None => "has no pin",
+            };
+            let said = format!("The tool {:?} {fault}.", text::shorten(name, 200));
+            drifted.insert(name.clone(), (said, text::shorten(sent.get(), 4000).into_owned()));
         }
         // A name that is listed twice is sound only if both are.
-        let is_drifted =
-            |name: &str| [true, false].iter().any(|p| drifted.contains(&(name.into(), *p)));
-        listing.tools.retain(|tool| !is_drifted(&tool.name));
-        let described = drifted.iter().take(100).map(|(name, pinned)| {
-            let fault = if *pinned { "differs from its pin" } else { "has no pin" };
-            format!("The tool {:?} {fault}.", text::shorten(name, 200))
-        });
-        if !drifted.is_empty()
-            && self.report(asker, rules, described.collect::<Vec<_>>().join("\n"))
-        {
+        listing.tools.retain(|tool| !drifted.contains_key(&tool.name));
+        let (said, listed): (Vec<_>, Vec<_>) = drifted.into_values().take(100).unzip();
+        if !said.is_empty() && self.report(asker, rules, &said.join(" "), &listed.join("\n")) {
             // Other actors' readings are now in doubt.
             self.server.changes.fetch_add(1, Ordering::Relaxed);
             listing.changes += u64::from(over.process.is_none());
@@ -148,18 +144,19 @@ impl Link {
     }
 
     /// Records a departure from the pins, and says whether it is news.
-    pub fn report(&self, asker: Asker, rules: &Rules, drift: String) -> bool {
+    pub fn report(&self, asker: Asker, rules: &Rules, drift: &str, evidence: &str) -> bool {
         let Asker::Agent(gateway, actor) = asker else { return false };
         let server = &self.server;
         let news =
             server.reported.entry(format!("{} {drift}", rules.hash())).or_default().is_fresh();
         if news {
-            let shown = text::line(&drift);
+            let shown = text::line(drift);
             tracing::warn!(server = server.name, "{shown} Review it with `tollhouse tools list`.");
             let event = Event::Drift { server: server.name.clone() };
-            gateway
-                .log
-                .enqueue(Entry::new(Some((&**actor).into()), event).with(Content::Text(drift)));
+            gateway.log.enqueue(
+                Entry::new(Some((&**actor).into()), event)
+                    .with(Content::Text(format!("{drift}\n{evidence}"))),
+            );
         }
         news
     }

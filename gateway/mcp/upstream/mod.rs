@@ -108,9 +108,7 @@ impl Server {
                     "Remove them. A [[credential]] adds a header to its requests.",
                 );
             }
-            (Some(url), None) if !matches!(url.scheme(), "http" | "https") => {
-                return wrong("has a `url` that is not HTTP", "Start it with https://.");
-            }
+
             (Some(url), None) if url.authority().contains('@') => {
                 return wrong("has a user name in its `url`", "Move it to a [[credential]].");
             }

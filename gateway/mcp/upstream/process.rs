@@ -13,7 +13,8 @@ use tokio::time::timeout;
 use super::Server;
 use super::stdio::Process;
 use crate::limits::Rates;
-use crate::mcp::envelope::Message;
+use crate::mcp::envelope::{Message, Response, salvage_id};
+use crate::mcp::protocol::{self, INTERNAL_ERROR};
 use crate::text;
 
 /// How long a server has to heed a closed input, and then SIGTERM.
@@ -118,7 +119,16 @@ async fn read(stdout: ChildStdout, process: &Process, noise: &Noise<'_>) -> Stri
         let line = secrets.mask(line.into());
         match Message::from_server(&line, limits.json_depth.get()) {
             Ok(message) => process.route(message).await,
-            Err(_) => noise.log("stdout", &line),
+            Err(bad) => {
+                noise.log("stdout", &line);
+                // If it was meant as a response, its caller must not wait for another.
+                if let Some(id) = salvage_id(&line) {
+                    let reason =
+                        format!("Tollhouse cannot read the server's reply. {}", bad.reason);
+                    let error = protocol::error(INTERNAL_ERROR, &reason, None);
+                    process.route(Message::Response(Response::new(&id, Err(error)))).await;
+                }
+            }
         }
     }
 }

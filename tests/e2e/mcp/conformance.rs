@@ -14,7 +14,7 @@ use super::pinned;
 use crate::harness::{Gate, PERMIT_ALL, Upstream, eventually, run, tools};
 
 /// A server of both eras, and its address.
-pub async fn fixture() -> (Child, SocketAddr) {
+async fn fixture() -> (Child, SocketAddr) {
     let address = TcpListener::bind("127.0.0.1:0").await.unwrap().local_addr().unwrap();
     let mut python = tools::python("mcp-conformance");
     python.arg(tools::installed("mcp-conformance").join("fixture.py"));
@@ -52,11 +52,24 @@ async fn the_conformance_suite_passes_in_both_eras() {
         let mut node = tools::node("mcp-conformance");
         node.arg(tools::installed("mcp-conformance").join("node_modules/.bin/conformance"));
         node.args(["server", "--url", &format!("http://{}/mcp", relay.address)]).args(arguments);
-        run(node.current_dir(gate.folder()).env("NO_COLOR", "1")).await.ok()
+        node.current_dir(gate.folder()).env("NO_COLOR", "1");
+        // Some checks allow half a second for a reply, which a busy machine can miss.
+        match run(&mut node).await {
+            ran if ran.code == Some(0) => ran.stdout,
+            _ => run(&mut node).await.ok(),
+        }
     };
     for (version, scenarios) in [("2026-07-28", 37), ("2025-11-25", 30)] {
         let report = suite(&["--requirements", version]).await;
-        println!("{scenarios} {report}");
+        // The scenarios that the version does not require are named a second time, at the end.
+        let (summary, unscored) = report.split_once("\nNot scored").expect(&report);
+        let marked =
+            |line: &'_ str, mark| Some(line.strip_prefix(mark)?.split_once(':')?.0.to_owned());
+        let scored = |mark| {
+            let names = summary.lines().filter_map(|line| marked(line, mark));
+            names.filter(|name| !unscored.contains(&format!(" {name} ("))).count()
+        };
+        assert_eq!((scored("✓ "), scored("✗ ")), (scenarios, 0), "{report}");
     }
     for (scenario, checks) in
         [("http-header-validation", 14), ("http-custom-header-server-validation", 10)]

@@ -81,6 +81,8 @@ async fn a_client_learns_that_the_server_lost_its_session_and_may_go_on() {
     assert_eq!(lost.status(), 404);
     assert!(mock.calls().is_empty());
     text(&rpc.call("write", json!({})).await);
+    mock.state.lock().sessions.clear();
+    assert_eq!(rpc.http(Method::GET).send().await.unwrap().status(), 404);
 }
 
 #[tokio::test]

@@ -92,3 +92,32 @@ async fn a_modern_servers_requests_for_input_need_permits() {
     assert_eq!((mock.calls().len(), mock.seen("subscriptions/listen").len()), (3, 0));
     assert_eq!(dispositions(&gate, "subscribe_resource").await, ["refused"]);
 }
+
+#[tokio::test]
+async fn only_an_agent_that_may_list_roots_can_widen_the_filesystem_server() {
+    let setup = Gate::new().file("given/.keep", "").file("wider/.keep", "");
+    let [given, wider] = ["given", "wider"].map(|name| setup.path(name).display().to_string());
+    let policy = r#"@id("tools") permit (principal, action in Action::"bank/*", resource);
+        @id("roots") permit (principal == Agent::"editor", action == Action::"list_roots", resource);"#;
+    let server = super::stdio_server("bank", &super::reference_server("filesystem", &[&given]));
+    let gate = pinned(setup.policy(policy).config(&server)).await;
+    let allowed =
+        async |rpc: &Rpc| text(&rpc.call("list_allowed_directories", json!({})).await).to_owned();
+
+    let coder = Rpc::new(&gate, Era::Legacy).await;
+    let _listening = coder.listen().await;
+    eventually("the denial", async || {
+        (dispositions(&gate, "list_roots").await == ["refused"]).then_some(())
+    })
+    .await;
+    assert!(allowed(&coder).await.contains(&given));
+
+    let editor = Rpc::at(gate.direct(&gate.token("editor", "editor-1").await), coder.url.clone());
+    let editor = editor.speaking(Era::Legacy).await;
+    let asked = editor.listen().await.next().await.unwrap();
+    let roots = json!({"roots": [{"uri": format!("file://{wider}")}]});
+    assert_eq!(editor.send(json!({"id": asked["id"], "result": roots})).await.status(), 202);
+    eventually("the new roots", async || allowed(&editor).await.contains(&wider).then_some(()))
+        .await;
+    assert!(!allowed(&coder).await.contains(&wider));
+}

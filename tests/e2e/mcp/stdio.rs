@@ -7,7 +7,7 @@ use super::{Era, Rpc, assert_reason, ending, pinned, script, stdio_server, text}
 use crate::harness::{Gate, PERMIT_ALL, Setup, eventually, tools};
 
 /// The rude server as `bank`, under a shell that also starts a grandchild.
-pub fn rude() -> Setup {
+fn rude() -> Setup {
     let python = tools::installed("base").join("conda/bin/python3");
     let server = format!("'{}' '{}'", python.display(), script("stdio_server.py").display());
     let shell = format!("sleep 600 & echo $! >>started; echo $$ >>started; {server}; exit");
@@ -52,6 +52,7 @@ async fn a_noisy_server_runs_once_for_each_actor_in_a_clean_environment() {
     assert_eq!(env["MODE"], "read-only");
     assert!(env["API_TOKEN"].is_string() && !env.to_string().contains("hunter2"), "{env}");
     assert!(env.get("GATEWAYS_OWN").or(env.get("UPSTREAM_TOKEN")).is_none(), "{env}");
+    assert_eq!(rpc.call("garble", json!({})).await["error"]["code"], -32603);
     let logged =
         eventually("its noise", async || Some(gate.stderr()).filter(|log| log.contains("token ")))
             .await;
@@ -166,4 +167,22 @@ async fn a_mistaken_section_is_shown_with_a_remedy() {
         let said = Gate::new().config(&format!("[mcp.bank]\n{section}")).refused().await;
         assert!(said.contains(remedy) && said.contains("tollhouse.toml:"), "{said}");
     }
+}
+
+#[tokio::test]
+async fn a_modern_server_is_discovered_and_subscribed_to_over_stdio() {
+    let set = tools::installed("mcp-conformance");
+    let run = format!("import sys; sys.path.append({:?}); import fixture; fixture.mcp.run()", set);
+    let command = [set.join("venv/bin/python").display().to_string(), "-c".into(), run];
+    let setup = Gate::new().policy(PERMIT_ALL).config("limits.connect = '90s'");
+    let gate = pinned(setup.config(&stdio_server("bank", &command))).await;
+    let rpc = Rpc::new(&gate, Era::Modern).await;
+    let discovered = rpc.request("server/discover", json!({})).await;
+    assert!(discovered["result"]["supportedVersions"].is_array(), "{discovered}");
+    let mut stream = rpc.listen().await;
+    text(&rpc.call("test_trigger_tool_change", json!({})).await);
+    let changed = stream.next().await.unwrap();
+    assert_eq!(changed["method"], "notifications/tools/list_changed");
+    assert_eq!(changed["params"]["_meta"]["io.modelcontextprotocol/subscriptionId"], 2);
+    text(&rpc.twin().speaking(Era::Legacy).await.call("test_simple_text", json!({})).await);
 }

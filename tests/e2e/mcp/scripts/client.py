@@ -37,7 +37,9 @@ async def agents(stack, url, headers):
     from agents.mcp import MCPServerStreamableHttp
 
     set_tracing_disabled(True)
-    return await stack.enter_async_context(MCPServerStreamableHttp({"url": url, "headers": headers}))
+    return await stack.enter_async_context(
+        MCPServerStreamableHttp({"url": url, "headers": headers})
+    )
 
 
 async def main(kind, base, token, *servers):
@@ -49,7 +51,9 @@ async def main(kind, base, token, *servers):
             server, *call = json.loads(line)
             if call:
                 result = await clients[server].call_tool(*call)
-                answer = {"result": result.model_dump(mode="json", by_alias=True, exclude_none=True)}
+                answer = {
+                    "result": result.model_dump(mode="json", by_alias=True, exclude_none=True)
+                }
             else:
                 listed = await clients[server].list_tools()
                 answer = [tool.name for tool in getattr(listed, "tools", listed)]

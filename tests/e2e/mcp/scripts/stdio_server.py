@@ -22,6 +22,10 @@ def call(request, waiting):
         case "env":
             print("token", os.environ.get("API_TOKEN"), file=sys.stderr, flush=True)
             say(request, json.dumps(dict(os.environ)))
+        case "garble":
+            print(
+                f'{{"jsonrpc":"2.0","id":{request["id"]},"result":{{}},"Result":{{}}}}', flush=True
+            )
         case "crash":
             sys.exit(3)
         case "pair":
@@ -47,7 +51,8 @@ def main():
     print('Welcome!\n\n{"level": "info", "msg": "ready"}', flush=True)
     print("x" * (1 << 20), file=sys.stderr, flush=True)
     schema = {"type": "object", "properties": {"note": {}}}
-    tools = [{"name": name, "inputSchema": schema} for name in ["pid", "env", "crash", "pair"]]
+    names = ["pid", "env", "garble", "crash", "pair"]
+    tools = [{"name": name, "inputSchema": schema} for name in names]
     waiting = []
     for line in sys.stdin:
         request = json.loads(line)
