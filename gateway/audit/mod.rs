@@ -1,15 +1,23 @@
 //! The log: what is recorded, how it is committed, and how it is read and proved.
 
+pub mod bundle;
 mod checkpoint;
 mod entry;
+pub mod erase;
 mod filter;
 mod head;
 mod keyring;
+mod model;
+pub mod ocsf;
+pub mod outlets;
 mod packing;
+pub mod passage;
+mod playback;
 mod queue;
 mod reader;
 mod record;
 mod replay;
+pub mod retention;
 mod room;
 mod search;
 pub mod timeline;
@@ -22,15 +30,18 @@ mod writer;
 use std::time::Duration;
 
 use serde::Deserialize;
+use toml::Spanned;
 
-use crate::config::Period;
+use crate::config::{FilePath, Period, Template};
 pub use checkpoint::{Checkpoint, PublicKey};
 pub use entry::{Content, Decided, Disposition, Entry, Erasable, Event, RecordId, Subject, now};
 pub use filter::Filter;
+pub use playback::{Playback, Played};
 pub use reader::{Reader, Stored, content};
 pub use record::Record;
 pub use replay::{Finding, Replay, Tally};
 pub use search::{Cursor, Search, Unread};
+pub use upkeep::rotate_key;
 pub use verify::{Report, verify};
 pub use writer::{Batch, Committed, Log};
 
@@ -40,13 +51,16 @@ pub use writer::{Batch, Committed, Log};
 pub struct Config {
     /// How often a gateway records that it runs, and exports checkpoints.
     heartbeat: Period,
+    /// Where checkpoints are appended and posted, out of reach of whoever can change the store.
+    checkpoint_file: Option<Spanned<FilePath>>,
+    checkpoint_url: Option<Spanned<Template>>,
     keep_content: Option<Period>,
     keep_records: Option<Period>,
 }
 
 impl Default for Config {
     fn default() -> Self {
-        Self { heartbeat: Period::seconds(60), keep_content: None, keep_records: None }
+        Self { heartbeat: Period::seconds(60), checkpoint_file: None, checkpoint_url: None, keep_content: None, keep_records: None }
     }
 }
 

@@ -125,10 +125,15 @@ impl Reader {
 
     /// A record's content. `None` if it had none or it was erased.
     pub async fn content(&mut self, stored: &Stored) -> Result<Option<Content>> {
+        let opened = self.opened(stored).await?;
+        Ok(opened.map(|opened| serde_json::from_slice(&opened.json)).transpose()?)
+    }
+
+    /// A record's content as it was hashed.
+    pub(super) async fn opened(&mut self, stored: &Stored) -> Result<Option<Opened>> {
         let Stored { record, hash, content, .. } = stored;
         let opened = self.unseal(hash, record.commitment.as_deref(), content.as_deref()).await;
-        let opened = opened.map_err(about(&record.id))?;
-        Ok(opened.map(|opened| serde_json::from_slice(&opened.json)).transpose()?)
+        opened.map_err(about(&record.id))
     }
 
     /// Opens the content column of the record whose leaf has this hash and commitment.

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Content, Disposition, Event, Filter, Reader, Record, Stored, timeline};
+use super::{Content, Disposition, Event, Filter, Reader, Record, Stored, passage};
 use crate::call::{Body, Call, Ending, HttpCall};
 use crate::store::Result;
 use crate::store::log::{Narrowing, Place, Row};
@@ -51,7 +51,7 @@ impl Reader {
                 _ => false,
             };
         let content = if described { self.content(&stored).await? } else { None };
-        Ok(content.filter(|content| timeline::mentions(content, text)).map(|_| stored))
+        Ok(content.filter(|content| passage::mentions(content, text)).map(|_| stored))
     }
 
     /// What became of the call that a decision let through, if that was recorded.
@@ -83,6 +83,17 @@ impl Reader {
         Ok(sent.map(|sent| {
             Call::Http(HttpCall { body: Body::Whole(sent.kept.clone()), ..http.clone() })
         }))
+    }
+
+    /// An actor's latest decisions, newest first.
+    pub async fn last_decisions(&mut self, actor: &str, most: i64) -> Result<Vec<Stored>> {
+        let rows = self.source.latest(actor, r#""kind":"decision""#, most).await?;
+        rows.into_iter().map(|row| self.parse(row)).collect()
+    }
+
+    /// Whether any record is on this actor's timeline.
+    pub async fn knows(&mut self, actor: &str) -> Result<bool> {
+        Ok(Search::new(Filter::actor(actor)).next(self).await?.is_some())
     }
 
     /// A cursor past every record that this reader can see.

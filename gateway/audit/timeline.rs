@@ -75,7 +75,3 @@ pub fn headline(stored: &Stored, content: Option<&Content>) -> (String, String) 
 fn part(lead: &str, value: Option<impl std::fmt::Display>) -> String {
     value.map(|value| format!("{lead}{value}")).unwrap_or_default()
 }
-
-pub(super) fn mentions(content: &Content, text: &str) -> bool {
-    serde_json::json!(content).to_string().to_lowercase().contains(&text.to_lowercase())
-}

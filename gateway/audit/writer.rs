@@ -1,7 +1,7 @@
 //! The one writer of a process's log: group commits, and batches that change the store too.
 
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
@@ -10,6 +10,7 @@ use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 
 use super::head::{Context, Head};
+use super::outlets::Outlets;
 use super::packing::Draft;
 use super::queue::{Queue, Queued, Waiter};
 use super::record::Tags;
@@ -37,6 +38,8 @@ struct Shared {
     failing: AtomicBool,
     /// Large entries on their way to the queue.
     packing: TaskTracker,
+    /// Where a running gateway sends checkpoints.
+    outlets: OnceLock<Outlets>,
 }
 
 /// Proof of a durable commit. Only the writer makes one.
@@ -71,6 +74,7 @@ impl Log {
             head: Arc::new(Mutex::new(Some(head))),
             failing: AtomicBool::new(false),
             packing: TaskTracker::new(),
+            outlets: OnceLock::new(),
         }));
         tokio::spawn(log.clone().write());
         Ok(log)
@@ -82,6 +86,14 @@ impl Log {
 
     pub fn state(&self) -> &State {
         &self.0.context.state
+    }
+
+    pub(super) fn outlets(&self) -> &OnceLock<Outlets> {
+        &self.0.outlets
+    }
+
+    pub(super) fn patience(&self) -> Duration {
+        self.0.patience
     }
 
     /// Whether commits are succeeding.
@@ -171,7 +183,9 @@ impl Log {
         }
         let mut batch = self.begin().await?;
         batch.push(Entry::new(None, Event::Sealed));
-        batch.commit().await.map(drop)
+        batch.commit().await?;
+        self.export_last().await;
+        Ok(())
     }
 
     async fn write(self) {

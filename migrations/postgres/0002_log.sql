@@ -62,3 +62,6 @@ CREATE TABLE legal_holds (
     placed_by TEXT NOT NULL,
     since BIGINT NOT NULL
 );
+
+-- The planner's statistics would keep samples of keys after they are erased.
+ALTER TABLE data_keys ALTER COLUMN wrapped SET STATISTICS 0;

@@ -1,10 +1,19 @@
 //! Logs, records, content and rule snapshots.
 
+mod counts;
+mod erase;
+mod files;
 mod read;
 mod write;
 
+pub use counts::*;
+pub use erase::*;
+pub use files::*;
 pub use read::*;
 pub use write::*;
+
+/// The pause between the steps of a long job. SQLite's waiting writers poll for its one lock.
+pub const BREATHER: std::time::Duration = std::time::Duration::from_millis(25);
 
 /// One log and its latest checkpoint.
 #[derive(Debug, Clone)]

@@ -68,8 +68,7 @@ pub async fn advance(db: &mut Connection, from: i64, to: &LogRow) -> Result<i64>
 
 pub async fn insert_records(db: &mut Connection, dialect: Dialect, rows: Vec<Row>) -> Result<()> {
     let into = "records (log, seq, time, actor, leaf, tag, content)";
-    // The writer made these from text, and erasure checks a row before it writes it back.
-    let text = |bytes| String::from_utf8(bytes).unwrap_or_default();
+    let text = |bytes: Vec<u8>| String::from_utf8_lossy(&bytes).into_owned();
     insert_all(db, dialect, into, rows, |query, row| {
         let query = query.bind(row.log).bind(row.seq).bind(row.time).bind(row.actor.map(text));
         query.bind(text(row.leaf)).bind(row.tag).bind(row.content)

@@ -1,0 +1,248 @@
+//! One actor's records with their proofs, in a file that needs only a public key to check.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::io::{BufRead, Write};
+
+use aws_lc_rs::digest::{Context, SHA256};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use indicatif::ProgressBar;
+use jiff::Timestamp;
+use miette::{IntoDiagnostic, Result, WrapErr, bail, miette};
+use serde::{Deserialize, Serialize};
+
+use super::checkpoint::{Signer, signed_text};
+use super::tree::{Hash, Prover, Subtree, root_from, sha256};
+use super::walk::{Piece, Walk};
+use super::{Checkpoint, PublicKey, Reader, Record, Report, now, packing};
+use crate::store::log::LogRow;
+
+#[derive(Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+enum Line {
+    Bundle {
+        version: u32,
+        actor: String,
+        made: Timestamp,
+    },
+    Checkpoint {
+        note: String,
+    },
+    Record {
+        leaf: String,
+        proof: Vec<String>,
+        /// Absent where the record has no content, or it was erased.
+        #[serde(flatten)]
+        opening: Option<Opening>,
+    },
+    Rules {
+        snapshot: String,
+    },
+    /// A signature over every line before it, so that none can be left out.
+    End {
+        note: String,
+    },
+}
+
+#[derive(Serialize, Deserialize)]
+struct Opening {
+    /// Of a fixed length, or the start of the content could be passed off as salt.
+    #[serde(with = "hex")]
+    salt: [u8; packing::SALT],
+    content: String,
+}
+
+struct Writer<'a, W> {
+    out: &'a mut W,
+    digest: Context,
+}
+
+fn closing(digest: &Context) -> String {
+    format!("tollhouse bundle\n{}\n", BASE64_STANDARD.encode(digest.clone().finish()))
+}
+
+fn text(bytes: Vec<u8>) -> Result<String> {
+    String::from_utf8(bytes).into_diagnostic()
+}
+
+impl<W: Write> Writer<'_, W> {
+    fn line(&mut self, line: &Line) -> Result<()> {
+        let mut line = serde_json::to_vec(line).into_diagnostic()?;
+        line.push(b'\n');
+        self.digest.update(&line);
+        self.out.write_all(&line).into_diagnostic().wrap_err("cannot write the bundle")
+    }
+}
+
+/// Writes an actor's bundle from a [still](Reader::still) reader, and counts its records.
+pub async fn write(
+    reader: &mut Reader,
+    actor: &str,
+    out: &mut impl Write,
+    progress: &ProgressBar,
+) -> Result<u64> {
+    let signers = reader.signers().await?;
+    let keys: Vec<_> = signers.iter().map(|signer| signer.public.clone()).collect();
+    let signer = signers.last().ok_or_else(|| miette!("the store has no signing key"))?;
+    let (own, mut logs) = (reader.source.logs_of(actor).await?, reader.source.logs().await?);
+    logs.retain(|log| own.contains(&log.id));
+    progress.set_length(logs.iter().fold(0, |sum, log| sum.saturating_add_signed(log.size)));
+    let mut out = Writer { out, digest: Context::new(&SHA256) };
+    out.line(&Line::Bundle { version: 1, actor: actor.into(), made: now() })?;
+    let (mut snapshots, mut count) = (HashSet::new(), 0);
+    for log in &logs {
+        let damaged = || {
+            miette!(help = "`tollhouse audit verify` names the place.", "log {} is damaged", log.id)
+        };
+        let prover = prove(reader, log, actor, progress).await?;
+        let signed = Checkpoint::open(&log.checkpoint, &keys)
+            .filter(|signed| signed.log == log.id && signed.root == prover.tree().root())
+            .ok_or_else(damaged)?;
+        out.line(&Line::Checkpoint { note: countersigned(&log.checkpoint, &signed, signer) })?;
+        for seq in prover.wanted() {
+            let row = reader.source.run(&log.id, seq.cast_signed(), 1).await?.pop();
+            let row = row.ok_or_else(damaged)?;
+            let (leaf, stored) = (text(row.leaf.clone())?, reader.parse(row)?);
+            if let Some(decided) = stored.record.event.decided()
+                && snapshots.insert(decided.snapshot.clone())
+            {
+                let snapshot = text(reader.snapshot_bytes(&decided.snapshot).await?)?;
+                out.line(&Line::Rules { snapshot })?;
+            }
+            let opening = match reader.opened(&stored).await? {
+                Some(open) => Some(Opening { salt: open.salt, content: text(open.json)? }),
+                None => None,
+            };
+            let proof = prover.proof(seq).ok_or_else(damaged)?;
+            let proof = proof.iter().map(|hash| BASE64_STANDARD.encode(hash)).collect();
+            out.line(&Line::Record { leaf, proof, opening })?;
+            count += 1;
+        }
+    }
+    out.line(&Line::End { note: signer.note(&closing(&out.digest)) })?;
+    Ok(count)
+}
+
+/// The stored note, with the current key's signature too if an older key made it.
+fn countersigned(note: &str, checkpoint: &Checkpoint, signer: &Signer) -> String {
+    let fresh = signer.note(&checkpoint.text());
+    match note.rsplit_once("\n\n") {
+        Some((_, signatures)) if fresh != note => fresh + signatures,
+        _ => fresh,
+    }
+}
+
+async fn prove(reader: &mut Reader, log: &LogRow, actor: &str, bar: &ProgressBar) -> Result<Prover> {
+    let (mut walk, mut prover) = (Walk::new(&log.id), Prover::default());
+    let named = format!(r#","actor":{},"#, serde_json::json!(actor));
+    let named = memchr::memmem::Finder::new(&named);
+    while let Some(piece) = walk.next(&mut reader.source).await? {
+        let (subtree, wanted) = match piece {
+            Piece::Record(row) => {
+                let leaf = Subtree::leaf(row.seq.cast_unsigned(), &row.leaf);
+                (Some(leaf), named.find(&row.leaf).is_some())
+            }
+            Piece::Gap(gap) => (reader.tags.open_gap(&log.id, &gap), false),
+        };
+        let Some(subtree) = subtree.filter(|next| next.start == prover.tree().size()) else { break };
+        bar.inc(subtree.size);
+        prover.push(subtree, wanted);
+    }
+    Ok(prover)
+}
+
+/// Checks a bundle against the public keys of its gateway. Gives the actor that it is about.
+pub fn verify(bundle: impl BufRead, keys: &[PublicKey]) -> Result<(String, Report)> {
+    let mut check = Check { keys, ..Check::default() };
+    let (mut digest, mut closed) = (Context::new(&SHA256), false);
+    for (number, line) in (1..).zip(bundle.split(b'\n')) {
+        let line = line.into_diagnostic().wrap_err("cannot read the bundle")?;
+        let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).trim_ascii();
+        if line.is_empty() {
+            continue;
+        }
+        let checked = match (serde_json::from_slice(line), &check.actor) {
+            (Ok(Line::Bundle { version: 1, actor, .. }), None) => {
+                check.actor = Some(actor);
+                Ok(())
+            }
+            (_, None) => bail!("this is not a bundle from `tollhouse audit export`"),
+            (Ok(Line::End { note }), _) if !std::mem::replace(&mut closed, true) => {
+                match signed_text(&note, keys) {
+                    Some(text) if text == closing(&digest) => Ok(()),
+                    Some(_) => Err("a line before it was changed, added or removed".into()),
+                    None => Err("the given key did not sign this bundle".into()),
+                }
+            }
+            (Ok(line), _) if !closed => check.line(line),
+            _ => Err("it is not a line of this bundle".into()),
+        };
+        checked.unwrap_or_else(|why| check.report.found(format!("line {number}: {why}")));
+        digest.update(line);
+        digest.update(b"\n");
+    }
+    if !closed {
+        check.report.found("the bundle is cut short: its last line is missing".into());
+    }
+    Ok((check.actor.unwrap_or_default(), check.report))
+}
+
+#[derive(Default)]
+struct Check<'a> {
+    keys: &'a [PublicKey],
+    actor: Option<String>,
+    checkpoints: HashMap<String, Checkpoint>,
+    snapshots: BTreeSet<String>,
+    report: Report,
+}
+
+impl Check<'_> {
+    fn line(&mut self, line: Line) -> Result<(), String> {
+        match line {
+            Line::Checkpoint { note } => {
+                let signed = Checkpoint::open(&note, self.keys);
+                let signed = signed.ok_or("the given key did not sign this checkpoint")?;
+                self.checkpoints.insert(signed.log.clone(), signed);
+                self.report.logs += 1;
+            }
+            Line::Rules { snapshot } => {
+                self.snapshots.insert(hex::encode(sha256(&[snapshot.as_bytes()])));
+            }
+            Line::Record { leaf, proof, opening } => {
+                let record: Record = serde_json::from_str(&leaf).map_err(|_| "it has no record")?;
+                let checked = self.record(&record, &leaf, &proof, opening);
+                checked.map_err(|why| format!("record {}: {why}", record.id))?;
+            }
+            Line::Bundle { .. } | Line::End { .. } => return Err("it is out of place".into()),
+        }
+        Ok(())
+    }
+
+    fn record(
+        &mut self,
+        record: &Record,
+        leaf: &str,
+        proof: &[String],
+        opening: Option<Opening>,
+    ) -> Result<(), &'static str> {
+        self.report.records += 1;
+        let signed = self.checkpoints.get(&record.id.log).ok_or("its log has no checkpoint here")?;
+        let decode = |hash: &String| BASE64_STANDARD.decode(hash).ok()?.try_into().ok();
+        let proof: Option<Vec<Hash>> = proof.iter().map(decode).collect();
+        let leaf = Subtree::leaf(record.id.seq, leaf.as_bytes());
+        if proof.and_then(|proof| root_from(&leaf, signed.size, &proof)) != Some(signed.root) {
+            return Err("it or its proof was altered");
+        }
+        if record.subject.as_ref().map(|subject| &subject.actor) != self.actor.as_ref() {
+            return Err("it is another actor's");
+        }
+        if record.event.decided().is_some_and(|d| !self.snapshots.contains(&d.snapshot)) {
+            return Err("its rules are missing or were altered");
+        }
+        match opening.map(|open| packing::commitment(&open.salt, open.content.as_bytes())) {
+            None => self.report.erased += u64::from(record.commitment.is_some()),
+            opened if opened == record.commitment => {}
+            Some(_) => return Err("its content was altered"),
+        }
+        Ok(())
+    }
+}

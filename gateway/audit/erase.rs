@@ -1,0 +1,118 @@
+//! Erasing one actor's content, and the legal holds that prevent it.
+
+use std::time::Duration;
+
+use indicatif::ProgressBar;
+use miette::{Result, bail};
+
+use super::record::Tags;
+use super::tree::Subtree;
+use super::{Batch, Entry, Erasable, Event, Log};
+use crate::store::log::{self as rows, BREATHER, Row};
+use crate::store::{self, Store};
+
+/// How many records one transaction changes, while every writer waits.
+pub(super) const AT_ONCE: usize = 1000;
+/// How often to try for a moment at which nobody reads the store.
+const SCRUB_TRIES: u32 = 60;
+
+/// A batch beside which no other erasure runs.
+pub(super) async fn begin(log: &Log) -> store::Result<Batch> {
+    let mut batch = log.begin().await?;
+    rows::lock_erasure(batch.connection(), log.state().store.dialect()).await?;
+    Ok(batch)
+}
+
+/// Puts the mark of erasure in place of these records' content.
+pub(super) async fn blank(log: &Log, batch: &mut Batch, mut all: Vec<Row>) -> store::Result<()> {
+    let tags = Tags::new(&log.state().keys);
+    for row in &mut all {
+        row.content = Some(tags.erased(&Subtree::leaf(0, &row.leaf).hash));
+    }
+    // SQLite frees no page for rows that shrink where they are.
+    rows::delete_records(batch.connection(), &all).await?;
+    rows::insert_records(batch.connection(), log.state().store.dialect(), all).await
+}
+
+/// Erases an actor's content, keys, holds and history. Gives the number of records it touched.
+pub async fn actor(log: &Log, actor: &str, by: &str, progress: &ProgressBar) -> Result<u64> {
+    let (store, mut from, mut total) = (&log.state().store, i64::MIN, 0);
+    loop {
+        let mut batch = begin(log).await?;
+        let db = batch.connection();
+        if let Some(hold) = rows::legal_holds(db).await?.iter().find(|hold| hold.actor == actor) {
+            bail!(
+                help = "`tollhouse audit legal-hold lift` ends it.",
+                "this actor is under a legal hold: {}",
+                crate::text::line(&hold.reason)
+            );
+        }
+        rows::delete_holds_of(db, store.dialect(), actor).await?;
+        store::history::erase(db, actor).await?;
+        // The first stops the writers that there are. The second reaches one that began meanwhile.
+        rows::next_epoch(db).await?;
+        let keys = rows::keys_of(db, actor).await?;
+        rows::next_epoch(db).await?;
+        let found = rows::with_content(db, store.dialect(), actor, from..i64::MAX, AT_ONCE).await?;
+        // The keys go only after a look from the start, since records can commit out of order.
+        let (count, done) = (found.len() as u64, found.len() < AT_ONCE && from == i64::MIN);
+        from = found.get(AT_ONCE - 1).map_or(i64::MIN, |last| last.time);
+        for key in keys.iter().filter(|_| done) {
+            rows::delete_key(db, key.id).await?;
+        }
+        blank(log, &mut batch, found).await?;
+        let (by, target) = (Some(by.into()), Some(actor.into()));
+        let erased = Event::Erased { what: Erasable::Content, count, by, target, before: None };
+        batch.push(Entry::new(None, erased));
+        batch.commit().await?;
+        total += count;
+        progress.inc(count);
+        if done {
+            return scrub(store).await.map(|()| total);
+        }
+        tokio::time::sleep(BREATHER).await;
+    }
+}
+
+/// Removes the copies of deleted keys that the database still has in its files.
+async fn scrub(store: &Store) -> Result<()> {
+    let (mut rewritten, mut cause) = (false, "another process is reading the store".to_owned());
+    for _ in 0..SCRUB_TRIES {
+        let tried = async {
+            if !rewritten {
+                rows::rewrite_keys(store).await?;
+                rewritten = true;
+            }
+            rows::shrink(store).await
+        };
+        match tried.await {
+            Ok(true) => return Ok(()),
+            Ok(false) => {}
+            Err(error) => cause = error.to_string(),
+        }
+        tokio::time::sleep(Duration::from_millis(500)).await;
+    }
+    bail!(
+        help = "Run the same command again once no backup, export or verification is running.",
+        "the content is erased, but its keys may still be in the database's files: {cause}"
+    )
+}
+
+/// Keeps an actor's records and content from retention and from erasure.
+pub async fn place_legal_hold(log: &Log, actor: &str, why: &str, by: &str) -> store::Result<()> {
+    let mut batch = begin(log).await?;
+    rows::place_legal_hold(batch.connection(), actor, why, by).await?;
+    let entry = Entry::admin("place_legal_hold", Some(by), Some(actor));
+    batch.push(entry.with(super::Content::Text(why.into())));
+    batch.commit().await.map(drop)
+}
+
+/// Says whether there was one.
+pub async fn lift_legal_hold(log: &Log, actor: &str, by: &str) -> store::Result<bool> {
+    let mut batch = begin(log).await?;
+    if !rows::lift_legal_hold(batch.connection(), actor).await? {
+        return Ok(false);
+    }
+    batch.push(Entry::admin("lift_legal_hold", Some(by), Some(actor)));
+    batch.commit().await.map(|_| true)
+}

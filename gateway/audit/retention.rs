@@ -1,0 +1,155 @@
+//! Removes content and records that are older than the operator wants them.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+
+use super::erase::{AT_ONCE, begin, blank};
+use super::record::Tags;
+use super::tree::Subtree;
+use super::{Batch, Config, Entry, Erasable, Event, Log, now};
+use crate::store::log::{self as rows, BREATHER, Gap, Row};
+use crate::store::{Error, Result};
+
+/// How many records lost their content, and how many went altogether.
+#[derive(Debug, Default)]
+pub struct Removed {
+    pub content: u64,
+    pub records: u64,
+}
+
+struct Sweep<'a> {
+    log: &'a Log,
+    by: Option<&'a str>,
+    before: Timestamp,
+}
+
+/// Applies `audit.keep_content` and `audit.keep_records` once. `by` is whoever asked for it.
+pub async fn apply(log: &Log, config: &Config, by: Option<&str>) -> Result<Removed> {
+    let now = now();
+    let sweep = |period| Sweep { log, by, before: now.checked_sub(period).unwrap_or(Timestamp::MIN) };
+    let mut removed = Removed::default();
+    if let Some(period) = config.content_period() {
+        removed.content = sweep(period).content().await?;
+    }
+    if let Some(period) = config.keep_records {
+        removed.records = sweep(period.0).records().await?;
+    }
+    if removed.content + removed.records > 0 {
+        rows::shrink(&log.state().store).await?;
+    }
+    Ok(removed)
+}
+
+impl Sweep<'_> {
+    async fn commit(&self, mut batch: Batch, what: Erasable, count: usize) -> Result<u64> {
+        let (by, before, count) = (self.by.map(Into::into), Some(self.before), count as u64);
+        if count > 0 {
+            batch.push(Entry::new(None, Event::Erased { what, count, by, target: None, before }));
+        }
+        batch.commit().await?;
+        tokio::time::sleep(BREATHER).await;
+        Ok(count)
+    }
+
+    /// Goes key by key, so that content erased long ago is never looked at again.
+    async fn content(&self) -> Result<u64> {
+        let (dialect, before) = (self.log.state().store.dialect(), self.before.as_millisecond());
+        // A commit that began while a key was in use may still be on its way.
+        let unused = before.min(now().as_millisecond() - self.log.patience().as_millis() as i64);
+        let (mut next_key, mut resume, mut total) = (0, None, 0);
+        loop {
+            let mut batch = begin(self.log).await?;
+            let keys = rows::keys_before(batch.connection(), before, next_key).await?;
+            if keys.is_empty() {
+                rows::delete_holds_before(batch.connection(), before).await?;
+                return self.commit(batch, Erasable::Content, 0).await.map(|_| total);
+            }
+            let mut count = 0;
+            for key in keys {
+                let from = resume.take().filter(|_| key.id == next_key).unwrap_or(key.since);
+                let (period, room) = (from..key.expires.min(before), AT_ONCE - count);
+                let found =
+                    rows::with_content(batch.connection(), dialect, &key.actor, period, room).await?;
+                count += found.len();
+                resume = found.get(room - 1).map(|last| last.time);
+                blank(self.log, &mut batch, found).await?;
+                next_key = key.id;
+                // The key goes only after a look from its start, in this same transaction.
+                if resume.is_some() || from != key.since {
+                    break;
+                }
+                if key.expires <= unused {
+                    rows::delete_key(batch.connection(), key.id).await?;
+                }
+                next_key = key.id.saturating_add(1);
+            }
+            total += self.commit(batch, Erasable::Content, count).await?;
+        }
+    }
+
+    async fn records(&self) -> Result<u64> {
+        let (dialect, before) = (self.log.state().store.dialect(), self.before.as_millisecond());
+        let (mut after, mut total) = ((i64::MIN, String::new(), 0), 0);
+        loop {
+            let mut batch = begin(self.log).await?;
+            let found =
+                rows::records_before(batch.connection(), dialect, before, &after, AT_ONCE).await?;
+            let Some(last) = found.last() else { return Ok(total) };
+            after = last.place();
+            self.leave_gaps(&mut batch, &found).await?;
+            rows::delete_records(batch.connection(), &found).await?;
+            total += self.commit(batch, Erasable::Records, found.len()).await?;
+        }
+    }
+
+    /// Keeps the hashes of the largest whole subtrees, from which the rest still verifies.
+    async fn leave_gaps(&self, batch: &mut Batch, found: &[Row]) -> Result<()> {
+        let state = self.log.state();
+        let tags = Tags::new(&state.keys);
+        // Removing it would remove the evidence.
+        let damaged = |log: &str, seq| {
+            Error::Unreadable(format!("record {log}-{seq} is damaged; run `tollhouse audit verify`"))
+        };
+        let mut by_log = BTreeMap::<_, BTreeMap<_, _>>::new();
+        for row in found {
+            let leaf = Subtree::leaf(row.seq.cast_unsigned(), &row.leaf);
+            let record = serde_json::from_slice::<super::Record>(&row.leaf).ok();
+            let is_due = record.is_some_and(|record| {
+                record.time < self.before
+                    && record.subject.map(|subject| subject.actor.into_bytes()) == row.actor
+            });
+            if !is_due || tags.record(&leaf.hash) != row.tag {
+                return Err(damaged(&row.log, row.seq));
+            }
+            by_log.entry(&row.log).or_default().insert(row.seq, leaf);
+        }
+        for (log, mut pieces) in by_log {
+            let (Some(&first), Some(&last)) = (pieces.keys().next(), pieces.keys().next_back())
+            else {
+                continue;
+            };
+            for gap in rows::take_gaps(batch.connection(), log, first, last).await? {
+                let subtree = tags.open_gap(log, &gap).ok_or_else(|| damaged(log, gap.seq))?;
+                pieces.insert(gap.seq, subtree);
+            }
+            let mut joined: Vec<Subtree> = Vec::new();
+            for mut next in pieces.into_values() {
+                while let Some(parent) = joined.last().and_then(|left| left.join(&next)) {
+                    joined.pop();
+                    next = parent;
+                }
+                joined.push(next);
+            }
+            let gaps = joined.iter().map(|gap| Gap {
+                seq: gap.start.cast_signed(),
+                size: gap.size.cast_signed(),
+                hash: gap.hash.into(),
+                tag: tags.gap(log, gap),
+            });
+            let gaps = gaps.collect();
+            rows::insert_gaps(batch.connection(), state.store.dialect(), log, gaps).await?;
+        }
+        Ok(())
+    }
+}

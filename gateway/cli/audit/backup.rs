@@ -1,0 +1,96 @@
+//! `tollhouse audit backup` and `restore`.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use miette::{IntoDiagnostic, Result, WrapErr, bail};
+use tempfile::{NamedTempFile, TempDir};
+
+use super::Site;
+use crate::approval::Scope;
+use crate::audit::{Entry, Event};
+use crate::cli::output::print;
+use crate::config::Config;
+use crate::store::{self, Dialect, SQLITE_FILE};
+
+pub async fn backup(site: &Site, file: &Path) -> Result<()> {
+    if site.state.store.dialect() == Dialect::Postgres {
+        bail!(help = "Use pg_dump, as docs/audit.md shows.", "this copies only the embedded store");
+    }
+    let file = std::path::absolute(file).into_diagnostic()?;
+    if file.exists() {
+        bail!(help = "Name a new file.", "{} already exists", file.display());
+    }
+    let unwritable = || format!("cannot write {}", file.display());
+    let folder = file.parent().unwrap_or(&file);
+    let draft = TempDir::new_in(folder).into_diagnostic().wrap_err_with(unwritable)?;
+    site.logged(async |log, by| Ok(log.append(Entry::admin("backup", Some(by), None)).await?))
+        .await?;
+    store::log::copy_into(&site.state.store, draft.path()).await?;
+    let copy = draft.path().join(SQLITE_FILE);
+    fs::set_permissions(&copy, fs::Permissions::from_mode(0o600))
+        .and_then(|()| File::open(&copy)?.sync_all())
+        .and_then(|()| fs::rename(&copy, &file))
+        .and_then(|()| File::open(folder)?.sync_all())
+        .into_diagnostic()
+        .wrap_err_with(unwritable)?;
+    let root = site.config.state().join("root.key");
+    print(format_args!("Wrote {}.", file.display()));
+    print(format_args!("It cannot be used without {}: keep that apart from it.", root.display()));
+    Ok(())
+}
+
+pub async fn restore(config: &Path, file: Option<&Path>) -> Result<()> {
+    let site = match file {
+        Some(file) => put_back(config, file).await?,
+        None => Site::open(config).await?,
+    };
+    let voided = site
+        .logged(async |log, by| {
+            let mut batch = log.begin().await?;
+            batch.push(Entry::admin("restore", Some(by), None));
+            // An approval that was open at the backup may have been spent since.
+            let why = "Voided when the store was restored from a backup.";
+            let voided = store::holds::void(batch.connection(), &Scope::Everything, why).await?;
+            for hold in &voided {
+                let event = Event::Hold { hold: hold.id.clone(), state: hold.state };
+                batch.push(Entry::new(Some(hold.subject.clone()), event));
+            }
+            batch.commit().await?;
+            Ok(voided.len())
+        })
+        .await?;
+    print(format_args!("The store is restored. Open holds voided: {voided}."));
+    Ok(())
+}
+
+async fn put_back(config_file: &Path, file: &Path) -> Result<Site> {
+    let config = Config::load(config_file)?;
+    if config.database()?.is_some() {
+        bail!(
+            help = "Restore with pg_restore, and then run this command with no file.",
+            "a file can be put back only as the embedded store"
+        );
+    }
+    let folder = config.state();
+    let files = ["", "-wal", "-shm"].map(|suffix| folder.join(format!("{SQLITE_FILE}{suffix}")));
+    if let Some(present) = files.iter().find(|file| file.exists()) {
+        bail!(
+            help = format!("Stop the gateway, and move the {SQLITE_FILE}* files away first."),
+            "{} is in the way",
+            present.display()
+        );
+    }
+    let copy = || {
+        let mut copy = NamedTempFile::new_in(&folder)?;
+        io::copy(&mut File::open(file)?, &mut copy)?;
+        copy.as_file().sync_all()?;
+        io::Result::Ok(copy.persist_noclobber(folder.join(SQLITE_FILE))?)
+    };
+    copy().into_diagnostic().wrap_err_with(|| {
+        format!("cannot copy {} into {}, which must hold its root.key", file.display(), folder.display())
+    })?;
+    Site::open(config_file).await.inspect_err(|_| files.iter().for_each(|f| drop(fs::remove_file(f))))
+}

@@ -1,0 +1,105 @@
+//! `tollhouse audit erase`, `prune` and `legal-hold`.
+
+use std::io::IsTerminal;
+
+use miette::{IntoDiagnostic, Result, bail};
+
+use super::{Site, counter};
+use crate::audit::{erase, retention};
+use crate::cli::output::{self, print};
+use crate::{store, text};
+
+#[derive(clap::Args)]
+pub struct EraseArgs {
+    /// The actor whose content, holds and history go
+    #[arg(long, value_name = "ID")]
+    actor: String,
+    /// Do not ask
+    #[arg(long, short)]
+    yes: bool,
+}
+
+#[derive(clap::Subcommand)]
+pub enum LegalHold {
+    /// Keep an actor's records and content from retention and erasure
+    Place {
+        #[arg(long, value_name = "ID")]
+        actor: String,
+        /// The case or request that calls for it
+        #[arg(long)]
+        reason: String,
+    },
+    /// Let retention and erasure apply again
+    Lift {
+        #[arg(long, value_name = "ID")]
+        actor: String,
+    },
+    /// List the legal holds in force
+    List {
+        /// Print one object a line
+        #[arg(long)]
+        json: bool,
+    },
+}
+
+pub async fn erase(site: &Site, EraseArgs { actor, yes }: EraseArgs) -> Result<()> {
+    site.known(&actor).await?;
+    let shown = text::line(&actor);
+    if !yes {
+        if !std::io::stdin().is_terminal() {
+            bail!(help = "Add --yes if you mean it.", "an erasure cannot be undone, so it asks first");
+        }
+        eprint!("Erase all content of actor {shown}? This cannot be undone. [y/N] ");
+        let answer = std::io::stdin().lines().next().transpose().into_diagnostic()?;
+        if !["y", "yes"].contains(&answer.unwrap_or_default().trim().to_lowercase().as_str()) {
+            bail!("nothing was erased");
+        }
+    }
+    let count = site.logged(async |log, by| erase::actor(log, &actor, by, &counter()).await).await?;
+    print(format_args!("Erased the content of {count} records of actor {shown}."));
+    Ok(())
+}
+
+pub async fn prune(site: &Site) -> Result<()> {
+    let config = &site.config.audit;
+    if config.content_period().is_none() {
+        bail!(
+            help = "Set `keep_content` or `keep_records` under [audit], such as \"90d\".",
+            "no retention period is set, so everything is kept"
+        );
+    }
+    let progress = counter();
+    let removed = site
+        .logged(async |log, by| Ok(retention::apply(log, config, Some(by), &progress).await?))
+        .await?;
+    progress.finish_and_clear();
+    let retention::Removed { content, records } = removed;
+    print(format_args!("Erased the content of {content} records, and removed {records} records."));
+    Ok(())
+}
+
+pub async fn legal_hold(site: &Site, command: LegalHold) -> Result<()> {
+    match command {
+        LegalHold::Place { actor, reason } => {
+            site.known(&actor).await?;
+            site.logged(async |log, by| Ok(erase::place_legal_hold(log, &actor, &reason, by).await?))
+                .await?;
+            print(format_args!("Actor {} is under a legal hold.", text::line(&actor)));
+        }
+        LegalHold::Lift { actor } => {
+            if !site.logged(async |log, by| Ok(erase::lift_legal_hold(log, &actor, by).await?)).await? {
+                bail!("actor {actor:?} is under no legal hold");
+            }
+            print(format_args!("Lifted the legal hold on actor {}.", text::line(&actor)));
+        }
+        LegalHold::List { json } => {
+            let holds = store::log::legal_holds(&mut *site.state.store.connection().await?).await?;
+            if json {
+                return holds.iter().try_for_each(output::json);
+            }
+            let rows = holds.into_iter().map(|h| [h.actor, format!("{:.0}", h.since), h.by, h.reason]);
+            output::table(["ACTOR", "SINCE", "BY", "REASON"], rows);
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,74 @@
+//! `tollhouse replay --serve`.
+
+use std::net::SocketAddr;
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use miette::{IntoDiagnostic, Result, WrapErr};
+use tokio::net::TcpListener;
+
+use super::{Site, exit};
+use crate::audit::{Filter, Playback};
+use crate::cli::output::print;
+use crate::cli::serve::interrupted;
+use crate::egress::{self, Upstreams};
+use crate::identity::{Actor, Builtin, Grant};
+use crate::pipeline::Gateway;
+use crate::{mcp, text};
+
+/// Serves the real doors in front of a pipeline that only ever answers from the recording.
+pub async fn run(site: Site, actor: &str, listen: SocketAddr) -> Result<ExitCode> {
+    let interrupted = interrupted()?;
+    site.record_reading(&Filter::actor(actor)).await?;
+    let playback = Playback::load(&site.state, &site.config.approval, actor).await?;
+    let token = Builtin::new(&site.state.keys)?.issue(&stand_in(&playback.actor))?;
+    let listener = TcpListener::bind(listen).await.into_diagnostic();
+    let listener = listener.wrap_err_with(|| format!("cannot listen on {listen}"))?;
+    let address = listener.local_addr().into_diagnostic()?;
+
+    let gateway = Gateway::start(Arc::new(site.config)).await?;
+    let playback = gateway.playback.get_or_init(|| playback);
+    let upstreams = Upstreams::new(&gateway.config, gateway.secrets.clone(), &[address])?;
+    let servers = mcp::Servers::new(gateway.clone(), upstreams.clone())?;
+    egress::start(listener, gateway.clone(), upstreams, servers).await?;
+
+    print(format_args!("Agents   {address}"));
+    print(format_args!("Token    {token}"));
+    print(format_args!("CA       {}", gateway.config.state().join("ca.pem").display()));
+    if playback.erased > 0 {
+        print(format_args!("Calls that were erased, and are left out: {}.", playback.erased));
+    }
+    let calls = playback.progress().1.len();
+    print(format_args!("Playing back {calls} calls. Run the agent, then press Ctrl-C."));
+    let mut departure = playback.departure();
+    let report = async {
+        let first = departure.wait_for(Option::is_some).await.ok().and_then(|first| first.clone());
+        print(format_args!("DEPARTED  {}", text::line(&first.unwrap_or_default())));
+    };
+    let mut report = std::pin::pin!(futures::future::maybe_done(report));
+    tokio::select! {
+        biased;
+        () = async { report.as_mut().await; std::future::pending().await } => {}
+        () = interrupted => {}
+    }
+    gateway.stopping.cancel();
+    gateway.seal().await?;
+
+    let (played, left) = playback.progress();
+    print(format_args!("Played {played} of {calls} calls."));
+    if let Some(first) = left.first() {
+        print(format_args!("The first that was not made: {}", text::line(first)));
+    }
+    Ok(exit(left.is_empty() && playback.departure().borrow().is_none()))
+}
+
+/// A new actor that is shown the same tools as the recorded one.
+fn stand_in(actor: &Actor) -> Grant {
+    const ISSUERS_OWN: [&str; 9] =
+        ["iss", "aud", "sub", "actor", "groups", "person", "iat", "nbf", "exp"];
+    let mut claims = actor.claims.clone();
+    claims.retain(|name, _| !ISSUERS_OWN.contains(&name.as_str()));
+    let (groups, person) = (actor.groups.clone(), actor.person.clone());
+    let lifetime = std::time::Duration::from_hours(12);
+    Grant { groups, person, claims, lifetime, ..Grant::new(&actor.agent) }
+}

@@ -1,0 +1,157 @@
+//! Removing content and records, and the legal holds that prevent it.
+
+use jiff::Timestamp;
+use sqlx::AssertSqlSafe;
+
+use super::read::{data_key, gaps, records_where, rows};
+use super::write::insert_all;
+use super::{DataKey, Gap, Place, Row};
+use crate::store::{Connection, Dialect, Result, holds, time};
+
+/// The actors whose past is kept although it is older than `$1`. A hold's call is recorded a
+/// moment before the hold is made, and by another clock.
+const SPARED: &str = "(SELECT actor FROM legal_holds
+    UNION SELECT actor FROM holds WHERE created - 60000 < $1
+      AND (state IN ('pending', 'approved', 'rejected', 'running')
+           OR result_record IS NOT NULL AND expires > (SELECT now FROM clock)))";
+
+#[derive(Debug, serde::Serialize)]
+pub struct LegalHold {
+    #[serde(rename = "id")]
+    pub actor: String,
+    pub reason: String,
+    pub by: String,
+    pub since: Timestamp,
+}
+
+/// One erasure at a time, and no legal hold is placed in the middle of one.
+pub async fn lock_erasure(db: &mut Connection, dialect: Dialect) -> Result<()> {
+    // No actor's id holds a line feed.
+    holds::lock(db, dialect, "\nerasure").await
+}
+
+pub async fn keys_of(db: &mut Connection, actor: &str) -> Result<Vec<DataKey>> {
+    let query = "SELECT id, actor, since, expires, wrapped FROM data_keys WHERE actor = $1";
+    Ok(sqlx::query_as(query).bind(actor).fetch_all(db).await?.into_iter().map(data_key).collect())
+}
+
+/// Keys to content that retention may remove, from the id `from` on.
+pub async fn keys_before(db: &mut Connection, before: i64, from: i64) -> Result<Vec<DataKey>> {
+    let query = sqlx::query_as(AssertSqlSafe(format!(
+        "SELECT id, actor, since, expires, wrapped FROM data_keys
+         WHERE since < $1 AND id >= $2 AND actor NOT IN {SPARED} ORDER BY id LIMIT 200"
+    )));
+    Ok(query.bind(before).bind(from).fetch_all(db).await?.into_iter().map(data_key).collect())
+}
+
+pub async fn delete_key(db: &mut Connection, id: i64) -> Result<()> {
+    sqlx::query("DELETE FROM chunks WHERE data_key = $1").bind(id).execute(&mut *db).await?;
+    sqlx::query("DELETE FROM data_keys WHERE id = $1").bind(id).execute(db).await?;
+    Ok(())
+}
+
+/// An actor's records in a period whose content is not yet erased, oldest first.
+pub async fn with_content(
+    db: &mut Connection,
+    dialect: Dialect,
+    actor: &str,
+    period: std::ops::Range<i64>,
+    most: usize,
+) -> Result<Vec<Row>> {
+    let whose = if actor.is_empty() { "actor IS NULL AND $1 = ''" } else { "actor = $1" };
+    let rest =
+        format!("{whose} AND time >= $2 AND time < $3 AND length(content) > 16 ORDER BY time LIMIT $4");
+    let query = sqlx::query_as(records_where(dialect, &rest)).bind(actor);
+    Ok(rows(query.bind(period.start).bind(period.end).bind(most as i64).fetch_all(db).await?))
+}
+
+/// Records that retention may remove, in time order after the place `after`.
+pub async fn records_before(
+    db: &mut Connection,
+    dialect: Dialect,
+    before: i64,
+    after: &Place,
+    most: usize,
+) -> Result<Vec<Row>> {
+    let rest = format!(
+        "time < $1 AND (time, log, seq) > ($2, $3, $4) AND coalesce(actor, '') NOT IN {SPARED}
+         ORDER BY time, log, seq LIMIT $5"
+    );
+    let query = sqlx::query_as(records_where(dialect, &rest)).bind(before);
+    let query = query.bind(after.0).bind(&after.1).bind(after.2).bind(most as i64);
+    Ok(rows(query.fetch_all(db).await?))
+}
+
+pub async fn delete_records(db: &mut Connection, all: &[Row]) -> Result<()> {
+    let mut by_log = std::collections::BTreeMap::<_, Vec<_>>::new();
+    for row in all {
+        by_log.entry(&row.log).or_default().push(row.seq.to_string());
+    }
+    for (log, seqs) in by_log {
+        let sql = format!("DELETE FROM records WHERE log = $1 AND seq IN ({})", seqs.join(","));
+        sqlx::query(AssertSqlSafe(sql)).persistent(false).bind(log).execute(&mut *db).await?;
+    }
+    Ok(())
+}
+
+/// Takes out the gaps that could join one between `first` and `last`.
+pub async fn take_gaps(db: &mut Connection, log: &str, first: i64, last: i64) -> Result<Vec<Gap>> {
+    // A tree has at most 64 levels, so no more neighbours than that can join on either side.
+    let query = sqlx::query_as(
+        "DELETE FROM gaps WHERE log = $1 AND (seq BETWEEN $2 AND $3
+           OR seq IN (SELECT seq FROM gaps WHERE log = $1 AND seq < $2 ORDER BY seq DESC LIMIT 64)
+           OR seq IN (SELECT seq FROM gaps WHERE log = $1 AND seq > $3 ORDER BY seq LIMIT 64))
+         RETURNING seq, size, hash, tag",
+    );
+    Ok(gaps(query.bind(log).bind(first).bind(last).fetch_all(db).await?))
+}
+
+pub async fn insert_gaps(
+    db: &mut Connection,
+    dialect: Dialect,
+    log: &str,
+    all: Vec<Gap>,
+) -> Result<()> {
+    insert_all(db, dialect, "gaps (log, seq, size, hash, tag)", all, |query, gap| {
+        query.bind(log).bind(gap.seq).bind(gap.size).bind(gap.hash).bind(gap.tag)
+    })
+    .await
+}
+
+pub async fn delete_holds_of(db: &mut Connection, dialect: Dialect, actor: &str) -> Result<()> {
+    holds::lock(db, dialect, actor).await?;
+    sqlx::query("DELETE FROM holds WHERE actor = $1").bind(actor).execute(db).await?;
+    Ok(())
+}
+
+/// Removes holds that ended before a time, since they carry an approver's reason.
+pub async fn delete_holds_before(db: &mut Connection, before: i64) -> Result<()> {
+    let query = sqlx::query(AssertSqlSafe(format!(
+        "DELETE FROM holds WHERE changed < $1 AND actor NOT IN {SPARED}"
+    )));
+    query.bind(before).execute(db).await?;
+    Ok(())
+}
+
+pub async fn legal_holds(db: &mut Connection) -> Result<Vec<LegalHold>> {
+    let query = "SELECT actor, reason, placed_by, since FROM legal_holds ORDER BY since";
+    let all: Vec<(String, String, String, i64)> = sqlx::query_as(query).fetch_all(db).await?;
+    let hold = |(actor, reason, by, since)| Ok(LegalHold { actor, reason, by, since: time(since)? });
+    all.into_iter().map(hold).collect()
+}
+
+pub async fn place_legal_hold(db: &mut Connection, actor: &str, why: &str, by: &str) -> Result<()> {
+    let query = sqlx::query(
+        "INSERT INTO legal_holds (actor, reason, placed_by, since)
+         VALUES ($1, $2, $3, (SELECT now FROM clock))
+         ON CONFLICT (actor) DO UPDATE SET reason = $2",
+    );
+    query.bind(actor).bind(why).bind(by).execute(db).await?;
+    Ok(())
+}
+
+/// Says whether there was one.
+pub async fn lift_legal_hold(db: &mut Connection, actor: &str) -> Result<bool> {
+    let query = sqlx::query("DELETE FROM legal_holds WHERE actor = $1").bind(actor);
+    Ok(query.execute(db).await?.rows_affected() > 0)
+}

@@ -1,0 +1,66 @@
+//! What is done to the database's files rather than to its rows.
+
+use std::path::Path;
+
+use sqlx::{AssertSqlSafe, Connection as _};
+
+use crate::store::{Connection, Dialect, Result, Store, sqlite_url};
+
+/// A connection that gives up a lock at once, since writers queue behind whoever waits for it.
+async fn impatient(store: &Store) -> Result<Connection> {
+    let mut db = store.connection().await?.detach();
+    let setting = match store.dialect {
+        Dialect::Sqlite => "PRAGMA busy_timeout = 200",
+        Dialect::Postgres => "SET lock_timeout = 200",
+    };
+    sqlx::raw_sql(setting).execute(&mut db).await?;
+    Ok(db)
+}
+
+/// Writes the table of keys anew, so that no page of it keeps a copy of a deleted one.
+pub async fn rewrite_keys(store: &Store) -> Result<()> {
+    let rewrite = match store.dialect {
+        Dialect::Sqlite => {
+            "BEGIN IMMEDIATE; CREATE TABLE kept_keys AS SELECT * FROM data_keys;
+             DELETE FROM data_keys; INSERT INTO data_keys SELECT * FROM kept_keys;
+             DROP TABLE kept_keys; COMMIT"
+        }
+        Dialect::Postgres => {
+            "BEGIN; LOCK TABLE data_keys; CREATE TABLE kept_keys AS SELECT * FROM data_keys;
+             TRUNCATE data_keys; INSERT INTO data_keys SELECT * FROM kept_keys;
+             DROP TABLE kept_keys; COMMIT"
+        }
+    };
+    sqlx::raw_sql(rewrite).execute(&mut impatient(store).await?).await?;
+    Ok(())
+}
+
+/// Gives the space of deleted rows back, and says whether old copies of their pages are gone too.
+pub async fn shrink(store: &Store) -> Result<bool> {
+    let mut db = store.connection().await?;
+    if store.dialect == Dialect::Postgres {
+        sqlx::raw_sql("VACUUM (SKIP_LOCKED) records, chunks, holds").execute(&mut *db).await?;
+        return Ok(true);
+    }
+    // In steps, so that calls are recorded in between.
+    let free: i64 = sqlx::query_scalar("PRAGMA freelist_count").fetch_one(&mut *db).await?;
+    for _ in (0..free).step_by(1000) {
+        sqlx::raw_sql("PRAGMA incremental_vacuum(1000)").execute(&mut *db).await?;
+        tokio::time::sleep(super::BREATHER).await;
+    }
+    drop(db);
+    let checkpoint = sqlx::query_scalar("PRAGMA wal_checkpoint(TRUNCATE)");
+    let busy: i64 = checkpoint.fetch_one(&mut impatient(store).await?).await?;
+    Ok(busy == 0)
+}
+
+/// Copies the embedded store, as of one moment, into the empty `folder`.
+pub async fn copy_into(store: &Store, folder: &Path) -> Result<()> {
+    let file = folder.join(crate::store::SQLITE_FILE).to_string_lossy().replace('\'', "''");
+    sqlx::raw_sql(AssertSqlSafe(format!("VACUUM INTO '{file}'"))).execute(&store.pool).await?;
+    // However the copy is put back, an approval in it must not run a second time.
+    let mut copy = Connection::connect(&sqlite_url(folder)).await?;
+    let lapse = "UPDATE holds SET expires = 0 WHERE state IN ('pending', 'approved')";
+    sqlx::raw_sql(lapse).execute(&mut copy).await?;
+    Ok(copy.close().await?)
+}
