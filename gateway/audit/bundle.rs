@@ -131,7 +131,12 @@ fn countersigned(note: &str, checkpoint: &Checkpoint, signer: &Signer) -> String
     }
 }
 
-async fn prove(reader: &mut Reader, log: &LogRow, actor: &str, bar: &ProgressBar) -> Result<Prover> {
+async fn prove(
+    reader: &mut Reader,
+    log: &LogRow,
+    actor: &str,
+    bar: &ProgressBar,
+) -> Result<Prover> {
     let (mut walk, mut prover) = (Walk::new(&log.id), Prover::default());
     let named = format!(r#","actor":{},"#, serde_json::json!(actor));
     let named = memchr::memmem::Finder::new(&named);
@@ -143,7 +148,9 @@ async fn prove(reader: &mut Reader, log: &LogRow, actor: &str, bar: &ProgressBar
             }
             Piece::Gap(gap) => (reader.tags.open_gap(&log.id, &gap), false),
         };
-        let Some(subtree) = subtree.filter(|next| next.start == prover.tree().size()) else { break };
+        let Some(subtree) = subtree.filter(|next| next.start == prover.tree().size()) else {
+            break;
+        };
         bar.inc(subtree.size);
         prover.push(subtree, wanted);
     }
@@ -225,7 +232,8 @@ impl Check<'_> {
         opening: Option<Opening>,
     ) -> Result<(), &'static str> {
         self.report.records += 1;
-        let signed = self.checkpoints.get(&record.id.log).ok_or("its log has no checkpoint here")?;
+        let signed =
+            self.checkpoints.get(&record.id.log).ok_or("its log has no checkpoint here")?;
         let decode = |hash: &String| BASE64_STANDARD.decode(hash).ok()?.try_into().ok();
         let proof: Option<Vec<Hash>> = proof.iter().map(decode).collect();
         let leaf = Subtree::leaf(record.id.seq, leaf.as_bytes());

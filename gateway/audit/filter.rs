@@ -23,7 +23,7 @@ const KINDS: [&str; 11] = [
     "sealed",
 ];
 
-#[derive(Debug, Clone, Default, clap::Args)]
+#[derive(Debug, Clone, Default, PartialEq, clap::Args)]
 #[command(next_help_heading = "Filters")]
 pub struct Filter {
     /// One running instance of an agent

@@ -12,6 +12,7 @@ pub mod ocsf;
 pub mod outlets;
 mod packing;
 pub mod passage;
+mod past;
 mod playback;
 mod queue;
 mod reader;
@@ -60,13 +61,19 @@ pub struct Config {
 
 impl Default for Config {
     fn default() -> Self {
-        Self { heartbeat: Period::seconds(60), checkpoint_file: None, checkpoint_url: None, keep_content: None, keep_records: None }
+        Self {
+            heartbeat: Period::seconds(60),
+            checkpoint_file: None,
+            checkpoint_url: None,
+            keep_content: None,
+            keep_records: None,
+        }
     }
 }
 
 impl Config {
     /// Content never outlasts its record.
-    fn content_period(&self) -> Option<Duration> {
+    pub fn content_period(&self) -> Option<Duration> {
         self.keep_content.into_iter().chain(self.keep_records).min().map(|period| period.0)
     }
 

@@ -25,13 +25,15 @@ pub fn prompt(json: &Value) -> Option<Vec<Passage>> {
     }
     for turn in turns.as_array().map_or(std::slice::from_ref(turns), Vec::as_slice) {
         say("user", turn, &mut out);
-        if text(turn, "/role") == Some("assistant") || text(turn, "/type") == Some("function_call") {
+        if text(turn, "/role") == Some("assistant") || text(turn, "/type") == Some("function_call")
+        {
             out.iter_mut().rev().take_while(|p| !p.earlier).for_each(|p| p.earlier = true);
         }
     }
     let name = |tool| text(tool, "/name").or(text(tool, "/function/name")).or(text(tool, "/type"));
     let tools: Vec<_> = list(json, "/tools").iter().filter_map(name).collect();
-    let offer = if tools.is_empty() { String::new() } else { format!(", with {}", tools.join(", ")) };
+    let offer =
+        if tools.is_empty() { String::new() } else { format!(", with {}", tools.join(", ")) };
     out.insert(0, Passage::new("model", format!("{model}{offer}")));
     Some(out)
 }
@@ -39,10 +41,12 @@ pub fn prompt(json: &Value) -> Option<Vec<Passage>> {
 /// A model's reply, or an MCP tool's result.
 pub fn reply(json: &Value) -> Option<Vec<Passage>> {
     let mut out = Vec::new();
-    if let Some(blocks) = json.pointer("/result/content").filter(|_| json.get("jsonrpc").is_some()) {
+    if let Some(blocks) = json.pointer("/result/content").filter(|_| json.get("jsonrpc").is_some())
+    {
         say("result", blocks, &mut out);
         let structured = json.pointer("/result/structuredContent").map(fields);
-        let repeats = |all: &String| out.iter().any(|p| all.strip_suffix(&p.text) == Some("content: "));
+        let repeats =
+            |all: &String| out.iter().any(|p| all.strip_suffix(&p.text) == Some("content: "));
         let structured = structured.filter(|all| !repeats(all));
         out.extend(structured.map(|all| Passage::new("structured result", all)));
         return Some(out);

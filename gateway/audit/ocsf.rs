@@ -22,7 +22,8 @@ pub fn event(stored: &Stored, content: Option<&Content>) -> Value {
         Some(decided) if decided.door != Door::Mcp => http(decided, content),
         Some(decided) => {
             let activity = if decided.effect == Effect::Read { 2 } else { OTHER };
-            let api = json!({ "operation": decided.action, "service": { "name": decided.resource } });
+            let api =
+                json!({ "operation": decided.action, "service": { "name": decided.resource } });
             (API_ACTIVITY, activity, json!({ "api": api }))
         }
         None => {

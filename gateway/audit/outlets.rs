@@ -56,9 +56,14 @@ impl Outlets {
         }
         if let Some(template) = &config.audit.checkpoint_url {
             let url = Url::parse(config.expand(template)?.expose_secret()).ok();
-            let url = url.filter(|url| ["http", "https"].contains(&url.scheme())).ok_or_else(|| {
-                config.error(template.span(), "this is not an HTTP URL", "Start it with https://.")
-            })?;
+            let url =
+                url.filter(|url| ["http", "https"].contains(&url.scheme())).ok_or_else(|| {
+                    config.error(
+                        template.span(),
+                        "this is not an HTTP URL",
+                        "Start it with https://.",
+                    )
+                })?;
             outlets.push(Outlet::Url(egress::own_client(config)?, url));
         }
         Ok(Self(outlets.into_iter().map(|outlet| (outlet, Mutex::default())).collect()))

@@ -60,7 +60,8 @@ impl<'a> Kept<'a> {
             Content::Outcome(outcome) => {
                 let sent = outcome.sent.iter().map(|sent| Self::captured("request", None, sent));
                 let reply = outcome.reply.iter();
-                sent.chain(reply.map(|r| Self::captured("reply", Some(&r.headers), &r.body))).collect()
+                sent.chain(reply.map(|r| Self::captured("reply", Some(&r.headers), &r.body)))
+                    .collect()
             }
         }
     }

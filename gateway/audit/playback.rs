@@ -78,14 +78,19 @@ impl Asked {
             },
             Call::Tunnel(_) => (call.headline(), None, false),
             Call::Mcp(mcp) => {
-                let mut params = serde_json::from_str::<Value>(mcp.params.get()).unwrap_or_default();
+                let mut params =
+                    serde_json::from_str::<Value>(mcp.params.get()).unwrap_or_default();
                 params.as_object_mut().map(|params| params.remove("_meta"));
                 params.sort_all_objects();
                 let routine = mcp.action == McpAction::Housekeeping;
                 // Of a handshake or a list, only the page that is asked for matters.
                 let cursor = params.get("cursor").cloned().unwrap_or_default();
                 let params = if routine { cursor } else { params };
-                (format!("{} {}", mcp.server, call.action()), hash(params.to_string().as_bytes()), routine)
+                (
+                    format!("{} {}", mcp.server, call.action()),
+                    hash(params.to_string().as_bytes()),
+                    routine,
+                )
             }
         };
         Self { headline: text::shorten(&call.headline(), 200).into_owned(), head, body, routine }
@@ -108,7 +113,8 @@ struct Loader<'a> {
 
 impl Loader<'_> {
     async fn decision(&mut self, stored: &Stored, decided: &Decided) -> Result<()> {
-        let Some(Content::Call { actor, call, history }) = self.reader.content(stored).await? else {
+        let Some(Content::Call { actor, call, history }) = self.reader.content(stored).await?
+        else {
             self.erased += 1;
             return Ok(());
         };
@@ -223,9 +229,10 @@ impl Playback {
         let asked = Asked::of(call);
         let played = match self.find(&asked, call) {
             Ok(None) => Ok(Played::NeedsBody),
-            Ok(Some((name, answer))) => {
-                self.play(call, answer).await.map_err(|why| format!("{name} cannot be played: {why}"))
-            }
+            Ok(Some((name, answer))) => self
+                .play(call, answer)
+                .await
+                .map_err(|why| format!("{name} cannot be played: {why}")),
             Err(departure) => Err(departure),
         };
         played.unwrap_or_else(|why| {

@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use super::checkpoint::{PublicKey, Signer};
 use super::keyring::{Opened, Opener};
+use super::passage::Passage;
 use super::record::{Record, Tags};
 use super::tree::{Hash, Subtree, sha256};
 use super::{Content, RecordId, packing};
@@ -182,6 +183,16 @@ impl Reader {
         }
         self.rules.insert(hash.into(), rules.clone());
         Ok(rules)
+    }
+
+    /// The text that a decision's rules had at that moment.
+    pub async fn rule_texts(&mut self, record: &Record) -> miette::Result<Vec<Passage>> {
+        let Some(decided) = record.event.decided().filter(|d| !d.rules.is_empty()) else {
+            return Ok(Vec::new());
+        };
+        let rules = self.rules(&decided.snapshot).await?;
+        let text = |id: &String| Some(Passage::new(format!("rule {id}"), rules.rule_text(id)?));
+        Ok(decided.rules.iter().filter_map(text).collect())
     }
 }
 

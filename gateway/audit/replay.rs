@@ -5,7 +5,8 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::{Content, Filter, Reader, RecordId, Search, Stored};
+use super::past::Past;
+use super::{Content, Disposition, Filter, Reader, RecordId, Search, Stored};
 use crate::policy::{NeedsBody, Rules, Verdict};
 use crate::text;
 
@@ -13,6 +14,7 @@ pub struct Replay {
     search: Search,
     /// Rules to decide by in place of the recorded ones.
     candidate: Option<Arc<Rules>>,
+    past: Past,
     pub tally: Tally,
 }
 
@@ -62,7 +64,7 @@ impl std::fmt::Display for Tally {
 impl Replay {
     pub fn new(filter: Filter, candidate: Option<Arc<Rules>>) -> Self {
         let search = Search::new(Filter { kind: Some("decision".into()), ..filter });
-        Self { search, candidate, tally: Tally::default() }
+        Self { search, candidate, past: Past::default(), tally: Tally::default() }
     }
 
     pub fn is_done(&self) -> bool {
@@ -78,15 +80,23 @@ impl Replay {
             self.tally.erased += 1;
             return Ok(None);
         };
-        let rules = match &self.candidate {
-            Some(rules) => rules.clone(),
-            None => reader.rules(&decided.snapshot).await?,
+        let (rules, history) = match &self.candidate {
+            Some(rules) => {
+                (rules.clone(), self.past.widen(history, rules, &actor, &call, record.time))
+            }
+            None => (reader.rules(&decided.snapshot).await?, history),
         };
         let mut decision = rules.decide_after(&history, &actor, &call, record.time);
         if decision.is_err()
             && let Some(whole) = reader.with_body(&stored, &call).await?
         {
             decision = rules.decide_after(&history, &actor, &whole, record.time);
+        }
+        if let (Some(_), Ok(decision)) = (&self.candidate, &decision)
+            && decided.disposition == Disposition::Forwarded
+            && decision.verdict != Verdict::Deny
+        {
+            self.past.add(reader, &stored, &actor, &decision.imprint).await?;
         }
         let (now, rules, reason) = match decision {
             Ok(decision) if decision.verdict == decided.verdict => {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use indicatif::ProgressBar;
 use jiff::Timestamp;
 
 use super::erase::{AT_ONCE, begin, blank};
@@ -22,12 +23,23 @@ struct Sweep<'a> {
     log: &'a Log,
     by: Option<&'a str>,
     before: Timestamp,
+    progress: &'a ProgressBar,
 }
 
 /// Applies `audit.keep_content` and `audit.keep_records` once. `by` is whoever asked for it.
-pub async fn apply(log: &Log, config: &Config, by: Option<&str>) -> Result<Removed> {
+pub async fn apply(
+    log: &Log,
+    config: &Config,
+    by: Option<&str>,
+    progress: &ProgressBar,
+) -> Result<Removed> {
     let now = now();
-    let sweep = |period| Sweep { log, by, before: now.checked_sub(period).unwrap_or(Timestamp::MIN) };
+    let sweep = |period| Sweep {
+        log,
+        by,
+        progress,
+        before: now.checked_sub(period).unwrap_or(Timestamp::MIN),
+    };
     let mut removed = Removed::default();
     if let Some(period) = config.content_period() {
         removed.content = sweep(period).content().await?;
@@ -48,6 +60,7 @@ impl Sweep<'_> {
             batch.push(Entry::new(None, Event::Erased { what, count, by, target: None, before }));
         }
         batch.commit().await?;
+        self.progress.inc(count);
         tokio::time::sleep(BREATHER).await;
         Ok(count)
     }
@@ -70,7 +83,8 @@ impl Sweep<'_> {
                 let from = resume.take().filter(|_| key.id == next_key).unwrap_or(key.since);
                 let (period, room) = (from..key.expires.min(before), AT_ONCE - count);
                 let found =
-                    rows::with_content(batch.connection(), dialect, &key.actor, period, room).await?;
+                    rows::with_content(batch.connection(), dialect, &key.actor, period, room)
+                        .await?;
                 count += found.len();
                 resume = found.get(room - 1).map(|last| last.time);
                 blank(self.log, &mut batch, found).await?;
@@ -109,7 +123,9 @@ impl Sweep<'_> {
         let tags = Tags::new(&state.keys);
         // Removing it would remove the evidence.
         let damaged = |log: &str, seq| {
-            Error::Unreadable(format!("record {log}-{seq} is damaged; run `tollhouse audit verify`"))
+            Error::Unreadable(format!(
+                "record {log}-{seq} is damaged; run `tollhouse audit verify`"
+            ))
         };
         let mut by_log = BTreeMap::<_, BTreeMap<_, _>>::new();
         for row in found {

@@ -85,12 +85,6 @@ impl Reader {
         }))
     }
 
-    /// An actor's latest decisions, newest first.
-    pub async fn last_decisions(&mut self, actor: &str, most: i64) -> Result<Vec<Stored>> {
-        let rows = self.source.latest(actor, r#""kind":"decision""#, most).await?;
-        rows.into_iter().map(|row| self.parse(row)).collect()
-    }
-
     /// Whether any record is on this actor's timeline.
     pub async fn knows(&mut self, actor: &str) -> Result<bool> {
         Ok(Search::new(Filter::actor(actor)).next(self).await?.is_some())
@@ -167,8 +161,8 @@ impl Unread {
         self.logs.iter().map(|(log, size)| (size - self.cursor.at(log)).cast_unsigned()).sum()
     }
 
-    pub fn into_cursor(self) -> Cursor {
-        self.cursor
+    pub fn cursor(&self) -> &Cursor {
+        &self.cursor
     }
 
     pub async fn next(&mut self, reader: &mut Reader) -> Result<Option<Stored>> {

@@ -28,7 +28,8 @@ impl Log {
         let (log, config) = (self.clone(), config.clone());
         tokio::spawn(async move {
             loop {
-                if let Err(error) = retention::apply(&log, &config.audit, None).await {
+                let unseen = indicatif::ProgressBar::hidden();
+                if let Err(error) = retention::apply(&log, &config.audit, None, &unseen).await {
                     tracing::warn!("cannot apply retention: {error}");
                 }
                 let every = period.clamp(Duration::from_secs(1), Duration::from_hours(1));

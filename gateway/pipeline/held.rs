@@ -79,8 +79,9 @@ impl Gateway {
 
     /// One of this actor's holds. Another actor's is as good as none. A refusal is recorded.
     pub async fn own_hold(&self, door: Door, actor: &Actor, id: &str) -> Result<Hold, Refusal> {
+        let owner = self.playback.get().map_or(&actor.id, |playback| &playback.actor.id);
         match self.in_time(self.holds.get(id)).await? {
-            Some(hold) if hold.subject.actor == actor.id => Ok(hold),
+            Some(hold) if hold.subject.actor == *owner => Ok(hold),
             _ => {
                 let refusal = Refusal::new(Code::NotFound, "This actor has no hold with that id.");
                 Err(self.refuse(door, Some(actor), None, refusal).await)
@@ -98,7 +99,7 @@ impl Gateway {
         let hold = self.own_hold(door, actor, id).await?;
         let open =
             matches!(hold.state, HoldState::Pending | HoldState::Approved | HoldState::Rejected);
-        if (open || hold.result.is_some())
+        if (open || hold.result.is_some() || self.playback.get().is_some())
             && let Some(call) = self.in_time(self.holds.call(&hold)).await?
         {
             return Ok(Resumable { actor: actor.clone(), hold: hold.into(), call });
@@ -109,6 +110,9 @@ impl Gateway {
     /// Like [`Self::admit`], for the stored call of a hold. It never opens a new hold.
     pub async fn resume(&self, resumable: Resumable) -> Admission {
         let Resumable { actor, hold, call } = resumable;
+        if let Some(played) = self.played(&call).await {
+            return played;
+        }
         if let Err(refusal) = self.screen(&actor, &call).await {
             return self.refuse_call(&actor, &call, refusal).await;
         }

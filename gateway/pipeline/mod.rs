@@ -49,6 +49,8 @@ pub struct Gateway {
     pub tasks: TaskTracker,
     /// Cancelled when a shutdown begins.
     pub stopping: CancellationToken,
+    /// Set by `replay --serve`. Every call is then answered from it, and none is forwarded.
+    pub playback: std::sync::OnceLock<audit::Playback>,
     rates: Rates,
     floods: Arc<Floods>,
 }
@@ -103,6 +105,7 @@ impl Gateway {
             budget: Budget::new(limits),
             rates: Rates::new(Duration::from_secs(1) / limits.rate.get(), limits.burst.get()),
             floods: Floods::start(&log),
+            playback: Default::default(),
             tasks: TaskTracker::new(),
             stopping: CancellationToken::new(),
             config,
@@ -147,12 +150,23 @@ impl Gateway {
     /// Decides a call and records the decision. Run it to its end, even if the caller leaves:
     /// dropped midway, it may spend an approval on a call that is never sent.
     pub async fn admit(&self, actor: &Arc<Actor>, mut call: Call) -> Admission {
+        if let Some(played) = self.played(&call).await {
+            return played;
+        }
         let screened =
             self.screen(actor, &call).await.and_then(|()| self.secrets.inspect(actor, &mut call));
         if let Err(refusal) = screened {
             return self.refuse_call(actor, &call, refusal).await;
         }
         self.pass(actor, Arc::new(call)).await
+    }
+
+    async fn played(&self, call: &Call) -> Option<Admission> {
+        Some(match Box::pin(self.playback.get()?.answer(call)).await {
+            audit::Played::Reply(reply) => Admission::Stored(reply),
+            audit::Played::NeedsBody => Admission::NeedsBody,
+            audit::Played::Refused(refusal) => Admission::Refused(refusal),
+        })
     }
 
     async fn pass(&self, actor: &Arc<Actor>, call: Arc<Call>) -> Admission {

@@ -26,6 +26,9 @@ impl Gateway {
         after: &RecordId,
         expires: Timestamp,
     ) -> Admission {
+        if let Some(played) = self.played(&call).await {
+            return played;
+        }
         let screened =
             self.screen(actor, &call).await.and_then(|()| self.secrets.inspect(actor, &mut call));
         if let Err(refusal) = screened {

@@ -90,7 +90,13 @@ async fn put_back(config_file: &Path, file: &Path) -> Result<Site> {
         io::Result::Ok(copy.persist_noclobber(folder.join(SQLITE_FILE))?)
     };
     copy().into_diagnostic().wrap_err_with(|| {
-        format!("cannot copy {} into {}, which must hold its root.key", file.display(), folder.display())
+        format!(
+            "cannot copy {} into {}, which must hold its root.key",
+            file.display(),
+            folder.display()
+        )
     })?;
-    Site::open(config_file).await.inspect_err(|_| files.iter().for_each(|f| drop(fs::remove_file(f))))
+    Site::open(config_file)
+        .await
+        .inspect_err(|_| files.iter().for_each(|f| drop(fs::remove_file(f))))
 }

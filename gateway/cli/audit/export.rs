@@ -10,14 +10,30 @@ use miette::{IntoDiagnostic, Result, WrapErr, bail};
 use super::{Site, progress};
 use crate::audit::timeline::headline;
 use crate::audit::{Content, Cursor, Filter, Reader, Stored, Unread, bundle, ocsf};
-use crate::cli::output::json_line;
+use crate::cli::output::escape_hidden;
 use crate::state::write_private;
 use crate::text;
 
 /// The leaf's fields that have a column of their own.
 const COLUMNS: [&str; 18] = [
-    "id", "time", "actor", "agent", "person", "kind", "door", "action", "resource", "effect",
-    "verdict", "rules", "disposition", "hold", "approver", "call", "ending", "status",
+    "id",
+    "time",
+    "actor",
+    "agent",
+    "person",
+    "kind",
+    "door",
+    "action",
+    "resource",
+    "effect",
+    "verdict",
+    "rules",
+    "disposition",
+    "hold",
+    "approver",
+    "call",
+    "ending",
+    "status",
 ];
 /// How many records may be exported twice, if the command is killed and run again.
 const SAVE_EVERY: u64 = 10_000;
@@ -70,7 +86,8 @@ pub async fn run(site: &Site, args: Args) -> Result<()> {
         out.put(&csv_row(COLUMNS.into_iter().chain(["summary"]))?)?;
     }
     let mut reader = Reader::open(&site.state).await?;
-    let mut unread = Unread::new(&mut reader, args.filter.clone(), saved.unwrap_or_default()).await?;
+    let mut unread =
+        Unread::new(&mut reader, args.filter.clone(), saved.unwrap_or_default()).await?;
     let (progress, all, mut count) = (progress(), unread.left(), 0_u64);
     progress.set_length(all);
     while let Some(stored) = unread.next(&mut reader).await? {
@@ -117,8 +134,8 @@ fn read_cursor(path: &Path) -> Result<Option<Cursor>> {
 
 fn line(format: Format, stored: &Stored, content: Option<&Content>) -> Result<Vec<u8>> {
     let json = match format {
-        Format::Bundle | Format::Jsonl => json_line(&stored.shown(content))?,
-        Format::Ocsf => json_line(&ocsf::event(stored, content))?,
+        Format::Bundle | Format::Jsonl => serde_json::to_string(&stored.shown(content)),
+        Format::Ocsf => serde_json::to_string(&ocsf::event(stored, content)),
         Format::Csv => {
             let leaf = serde_json::json!(stored.record);
             let cells = COLUMNS.map(|name| leaf.get(name).map(plain).unwrap_or_default());
@@ -126,7 +143,7 @@ fn line(format: Format, stored: &Stored, content: Option<&Content>) -> Result<Ve
             return csv_row(cells.into_iter().chain([format!("{label}: {line}")]));
         }
     };
-    Ok((json + "\n").into())
+    Ok((escape_hidden(&json.into_diagnostic()?) + "\n").into())
 }
 
 fn plain(value: &serde_json::Value) -> String {
@@ -145,7 +162,8 @@ fn csv_row(cells: impl Iterator<Item = impl AsRef<str>>) -> Result<Vec<u8>> {
     let mut row = row.terminator(csv::Terminator::CRLF).from_writer(Vec::new());
     let safe = cells.map(|cell| {
         let cell = text::line(cell.as_ref()).into_owned();
-        let is_formula = cell.trim_start().starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠']);
+        let is_formula =
+            cell.trim_start().starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠']);
         if is_formula { format!("'{cell}") } else { cell }
     });
     row.write_record(safe).into_diagnostic()?;
@@ -158,7 +176,8 @@ impl Output {
         let Some(path) = path else {
             return Ok(Self { writer: BufWriter::new(Box::new(io::stdout())), file: None });
         };
-        let file = File::options().append(true).create(true).create_new(!append).mode(0o600).open(path);
+        let file =
+            File::options().append(true).create(true).create_new(!append).mode(0o600).open(path);
         let (copy, file) = file
             .and_then(|file| Ok((file.try_clone()?, file)))
             .into_diagnostic()
@@ -171,7 +190,8 @@ impl Output {
     }
 
     fn sync(&mut self) -> Result<()> {
-        let synced = self.writer.flush().and_then(|()| self.file.iter().try_for_each(File::sync_all));
+        let synced =
+            self.writer.flush().and_then(|()| self.file.iter().try_for_each(File::sync_all));
         synced.into_diagnostic().wrap_err("cannot write the export")
     }
 

@@ -47,7 +47,10 @@ pub async fn erase(site: &Site, EraseArgs { actor, yes }: EraseArgs) -> Result<(
     let shown = text::line(&actor);
     if !yes {
         if !std::io::stdin().is_terminal() {
-            bail!(help = "Add --yes if you mean it.", "an erasure cannot be undone, so it asks first");
+            bail!(
+                help = "Add --yes if you mean it.",
+                "an erasure cannot be undone, so it asks first"
+            );
         }
         eprint!("Erase all content of actor {shown}? This cannot be undone. [y/N] ");
         let answer = std::io::stdin().lines().next().transpose().into_diagnostic()?;
@@ -55,7 +58,8 @@ pub async fn erase(site: &Site, EraseArgs { actor, yes }: EraseArgs) -> Result<(
             bail!("nothing was erased");
         }
     }
-    let count = site.logged(async |log, by| erase::actor(log, &actor, by, &counter()).await).await?;
+    let count =
+        site.logged(async |log, by| erase::actor(log, &actor, by, &counter()).await).await?;
     print(format_args!("Erased the content of {count} records of actor {shown}."));
     Ok(())
 }
@@ -82,12 +86,17 @@ pub async fn legal_hold(site: &Site, command: LegalHold) -> Result<()> {
     match command {
         LegalHold::Place { actor, reason } => {
             site.known(&actor).await?;
-            site.logged(async |log, by| Ok(erase::place_legal_hold(log, &actor, &reason, by).await?))
-                .await?;
+            site.logged(async |log, by| {
+                Ok(erase::place_legal_hold(log, &actor, &reason, by).await?)
+            })
+            .await?;
             print(format_args!("Actor {} is under a legal hold.", text::line(&actor)));
         }
         LegalHold::Lift { actor } => {
-            if !site.logged(async |log, by| Ok(erase::lift_legal_hold(log, &actor, by).await?)).await? {
+            if !site
+                .logged(async |log, by| Ok(erase::lift_legal_hold(log, &actor, by).await?))
+                .await?
+            {
                 bail!("actor {actor:?} is under no legal hold");
             }
             print(format_args!("Lifted the legal hold on actor {}.", text::line(&actor)));
@@ -97,7 +106,8 @@ pub async fn legal_hold(site: &Site, command: LegalHold) -> Result<()> {
             if json {
                 return holds.iter().try_for_each(output::json);
             }
-            let rows = holds.into_iter().map(|h| [h.actor, format!("{:.0}", h.since), h.by, h.reason]);
+            let rows =
+                holds.into_iter().map(|h| [h.actor, format!("{:.0}", h.since), h.by, h.reason]);
             output::table(["ACTOR", "SINCE", "BY", "REASON"], rows);
         }
     }

@@ -1,15 +1,15 @@
 //! `tollhouse replay`.
 
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use indicatif::{ProgressBar, ProgressStyle};
-use miette::{IntoDiagnostic, Result, bail};
+use miette::Result;
 
-use super::{Site, exit};
+use super::{Site, counter, exit, play};
 use crate::audit::timeline::word;
-use crate::audit::{Filter, Finding, Reader, Replay, Search};
+use crate::audit::{Filter, Finding, Reader, Replay};
 use crate::cli::output::{self, print};
 use crate::policy::{Rules, Snapshot};
 use crate::text;
@@ -26,6 +26,12 @@ pub struct Args {
     /// Decide by the rules in this folder, in place of those that were in force
     #[arg(long, value_name = "DIR")]
     policies: Option<PathBuf>,
+    /// Answer an agent's calls from the actor's recorded run, and contact no upstream
+    #[arg(long, requires = "actor", conflicts_with_all = ["all", "policies", "json"])]
+    serve: bool,
+    /// Where --serve listens for the agent
+    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:0", requires = "serve")]
+    listen: SocketAddr,
     /// Print one object for each call that differs
     #[arg(long)]
     json: bool,
@@ -34,17 +40,16 @@ pub struct Args {
 }
 
 pub async fn run(site: Site, args: Args) -> Result<ExitCode> {
+    if let Some(actor) = &args.filter.actor {
+        site.known(actor).await?;
+        if args.serve {
+            return play::run(site, actor, args.listen).await;
+        }
+    }
     let compile = |folder: &PathBuf| Rules::compile(Snapshot::read(&site.config, folder)?);
     let candidate = args.policies.as_ref().map(compile).transpose()?.map(Arc::new);
     let mut reader = Reader::still(&site.state).await?;
-    if let Some(actor) = &args.filter.actor
-        && Search::new(Filter::actor(actor)).next(&mut reader).await?.is_none()
-    {
-        bail!(help = "`tollhouse audit show` lists actors.", "the log has no actor {actor:?}");
-    }
-    let style =
-        ProgressStyle::with_template("{spinner} {human_pos} decisions").into_diagnostic()?;
-    let progress = ProgressBar::no_length().with_style(style);
+    let progress = counter();
     let mut replay = Replay::new(args.filter.clone(), candidate);
     let mut reading_recorded = args.filter.text.is_some();
     if reading_recorded {

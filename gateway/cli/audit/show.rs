@@ -6,6 +6,7 @@ use std::time::Duration;
 use miette::Result;
 
 use super::{Site, exit};
+use crate::audit::passage::{self, Passage};
 use crate::audit::{Event, Filter, Reader, Search, Stored, Unread, timeline};
 use crate::cli::output;
 use crate::{store, text};
@@ -17,6 +18,9 @@ pub struct Args {
     /// Print one object a line, with its content
     #[arg(long)]
     json: bool,
+    /// Print each record's prompts, replies, arguments and rules under it
+    #[arg(long, conflicts_with_all = ["json", "no_content"])]
+    full: bool,
     /// Read no content, and so leave no record of a reading
     #[arg(long, conflicts_with = "text")]
     no_content: bool,
@@ -57,7 +61,7 @@ pub async fn run(site: &Site, args: Args) -> Result<ExitCode> {
         while let Some(found) = unread.next(&mut printer.reader).await.transpose() {
             printer.print(found.map(Some)).await?;
         }
-        cursor = unread.into_cursor();
+        cursor = unread.cursor().clone();
         tokio::time::sleep(FOLLOW_EVERY).await;
     }
 }
@@ -100,6 +104,15 @@ impl Printer<'_> {
         let actor = record.subject.as_ref().map_or("-", |subject| &subject.actor);
         let (time, id) = (record.time, record.id.to_string());
         output::print(text::line(&format!("{time:.3}  {id:21}  {actor}  {label:9}  {line}")));
+        if self.args.full {
+            let rules = self.reader.rule_texts(record).await?;
+            let passages = content.iter().flat_map(passage::passages).filter(|p| !p.earlier);
+            for Passage { label, text, .. } in passages.chain(rules) {
+                output::print(format_args!("    {}:", text::line(&label)));
+                // The bar keeps an agent's text from passing for a record or a label.
+                text::block(&text).lines().for_each(|line| output::print(format!("    | {line}")));
+            }
+        }
         Ok(())
     }
 }

@@ -59,8 +59,9 @@ pub async fn with_content(
     most: usize,
 ) -> Result<Vec<Row>> {
     let whose = if actor.is_empty() { "actor IS NULL AND $1 = ''" } else { "actor = $1" };
-    let rest =
-        format!("{whose} AND time >= $2 AND time < $3 AND length(content) > 16 ORDER BY time LIMIT $4");
+    let rest = format!(
+        "{whose} AND time >= $2 AND time < $3 AND length(content) > 16 ORDER BY time LIMIT $4"
+    );
     let query = sqlx::query_as(records_where(dialect, &rest)).bind(actor);
     Ok(rows(query.bind(period.start).bind(period.end).bind(most as i64).fetch_all(db).await?))
 }
@@ -136,7 +137,8 @@ pub async fn delete_holds_before(db: &mut Connection, before: i64) -> Result<()>
 pub async fn legal_holds(db: &mut Connection) -> Result<Vec<LegalHold>> {
     let query = "SELECT actor, reason, placed_by, since FROM legal_holds ORDER BY since";
     let all: Vec<(String, String, String, i64)> = sqlx::query_as(query).fetch_all(db).await?;
-    let hold = |(actor, reason, by, since)| Ok(LegalHold { actor, reason, by, since: time(since)? });
+    let hold =
+        |(actor, reason, by, since)| Ok(LegalHold { actor, reason, by, since: time(since)? });
     all.into_iter().map(hold).collect()
 }
 

@@ -1,12 +1,10 @@
 //! Logs, records, content and rule snapshots.
 
-mod counts;
 mod erase;
 mod files;
 mod read;
 mod write;
 
-pub use counts::*;
 pub use erase::*;
 pub use files::*;
 pub use read::*;

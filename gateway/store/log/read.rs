@@ -37,11 +37,6 @@ pub(super) fn records_where(dialect: Dialect, rest: &str) -> AssertSqlSafe<Strin
     AssertSqlSafe(format!("SELECT log, seq, time, {text}, tag, content FROM records WHERE {rest}"))
 }
 
-/// The function that gives the position of one text in another.
-pub(super) fn find(dialect: Dialect) -> &'static str {
-    if dialect == Dialect::Sqlite { "instr" } else { "strpos" }
-}
-
 pub(super) fn rows(all: Vec<Columns>) -> Vec<Row> {
     let row = |(log, seq, time, actor, leaf, tag, content)| Row {
         log,
@@ -149,7 +144,7 @@ impl Source {
 
     /// Up to `most` records in time order, after the place `after`.
     pub async fn search(&mut self, by: &Narrowing, after: &Place, most: i64) -> Result<Vec<Row>> {
-        let find = find(self.dialect);
+        let find = if self.dialect == Dialect::Sqlite { "instr" } else { "strpos" };
         let (mut texts, mut rest) = (Vec::new(), "(time, log, seq) > ($1, $2, $3)".to_owned());
         let mut mark = |text| {
             texts.push(text);
@@ -177,16 +172,6 @@ impl Source {
         let query = query.bind(by.until.unwrap_or(i64::MAX)).bind(most);
         let query = texts.into_iter().fold(query, |query, text| query.bind(text));
         Ok(rows(query.fetch_all(self.db()).await?))
-    }
-
-    /// An actor's latest records that contain `piece`, newest first.
-    pub async fn latest(&mut self, actor: &str, piece: &str, most: i64) -> Result<Vec<Row>> {
-        let find = find(self.dialect);
-        let rest = format!(
-            "actor = $1 AND {find}(leaf, $2) > 0 ORDER BY time DESC, log DESC, seq DESC LIMIT $3"
-        );
-        let query = sqlx::query_as(records_where(self.dialect, &rest));
-        Ok(rows(query.bind(actor).bind(piece).bind(most).fetch_all(self.db()).await?))
     }
 
     /// The logs that hold an actor's records.

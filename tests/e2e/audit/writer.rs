@@ -1,34 +1,15 @@
 //! The writer, driven directly, under the faults that a gateway meets.
 
-use tollhouse::audit::{self, Content, Entry, Event, Log, Subject};
-use tollhouse::config::Config;
-use tollhouse::state::State;
+use tollhouse::audit::{self, Content};
 
-use crate::harness::{Gate, Setup, eventually};
-
-pub async fn open(setup: &Setup) -> (State, Log) {
-    let config = Config::load(&setup.path("tollhouse.toml")).unwrap();
-    let state = State::create(&config).await.unwrap();
-    let log = Log::open(&state, &config).await.unwrap();
-    (state, log)
-}
-
-pub fn note(actor: &str, text: &str) -> Entry {
-    let subject = Subject { actor: actor.into(), agent: "writer".into(), person: None };
-    Entry::new(Some(subject), Event::Drift { server: "s\0".into() })
-        .with(Content::Text(text.into()))
-}
-
-/// Text that hardly compresses.
-pub fn noise(bytes: usize) -> String {
-    (0..bytes / 32).map(|_| tollhouse::keys::random_id::<32>()).collect()
-}
+use super::{assert_has, noise, note, open, permitting, post};
+use crate::harness::{Gate, Upstream, eventually, problem};
 
 #[tokio::test]
 async fn content_of_every_size_comes_back_whole() {
     let setup = Gate::new().with_database().await;
     let (state, log) = open(&setup).await;
-    for size in [0, 64, 2_000, 9_000, 300_000] {
+    for size in [0, 1_024, 4_096, 9_216, 300_000] {
         let text = noise(size) + "\0é";
         let (id, _) = log.append(note("a", &text)).await.unwrap();
         let read = audit::content(&state, &id).await.unwrap();
@@ -80,4 +61,48 @@ async fn a_batch_dropped_at_any_point_leaves_the_log_sound() {
         assert!(audit::content(&state, &id).await.unwrap().is_some());
     }
     setup.cli(&["audit", "verify"]).await.ok();
+}
+
+#[tokio::test]
+async fn a_conversation_that_is_resent_is_stored_once() {
+    let setup = Gate::new().with_database().await;
+    let (state, log) = open(&setup).await;
+    let (mut conversation, mut sent, mut last) = (noise(200_000), 0, None);
+    for turn in 0..20 {
+        conversation += &noise(2_048);
+        sent += conversation.len();
+        last = Some(log.append(note("a", &format!("{turn} {conversation}"))).await.unwrap().0);
+    }
+    let stored = "SELECT CAST(sum(length(data)) AS BIGINT) FROM chunks";
+    let stored = setup.database().count(stored).await as usize;
+    assert!(stored < sent / 5, "{stored} of {sent}");
+    let read = audit::content(&state, &last.unwrap()).await.unwrap();
+    assert!(matches!(read, Some(Content::Text(read)) if read == format!("19 {conversation}")));
+}
+
+#[tokio::test]
+async fn an_actor_that_has_stored_its_share_is_throttled_and_others_are_not() {
+    let api = Upstream::plain("api.test").await;
+    let gate = permitting(&api).config("limits.content_per_hour = '20 KiB'").start().await;
+    let greedy = gate.agent("greedy").await;
+    assert_eq!(post(&greedy, api.url("/"), &noise(50_000)).await, 200);
+    gate.outcomes(1).await;
+    let refusal = problem(greedy.get(api.url("/")).send().await.unwrap(), 429).await;
+    assert_has(&refusal.to_string(), &["limits.content_per_hour"]);
+    assert_eq!(api.seen().len(), 1);
+    assert_eq!(post(&gate.agent("modest").await, api.url("/"), "x").await, 200);
+    eventually("its record", async || gate.records("refused").await.pop()).await;
+}
+
+#[tokio::test]
+async fn a_nearly_full_disk_refuses_calls_if_the_store_is_on_it() {
+    let api = Upstream::plain("api.test").await;
+    let gate = permitting(&api).config("limits.free_disk = '1000 PiB'").start().await;
+    let response = gate.agent("coder").await.get(api.url("/")).send().await.unwrap();
+    if gate.database().is_postgres() {
+        return assert_eq!(response.status(), 200);
+    }
+    assert_has(&problem(response, 503).await.to_string(), &["limits.free_disk"]);
+    api.assert_untouched();
+    eventually("its record", async || gate.records("refused").await.pop()).await;
 }

@@ -1,0 +1,74 @@
+//! The labels and spending that other rules would have built up over the calls replayed so far.
+
+use std::collections::{BTreeSet, HashMap, VecDeque};
+
+use jiff::Timestamp;
+
+use super::{Event, Reader, Stored};
+use crate::call::Call;
+use crate::identity::Actor;
+use crate::policy::history::{Imprint, Measure};
+use crate::policy::{History, Rules};
+use crate::store;
+
+#[derive(Default)]
+pub struct Past {
+    labels: HashMap<String, BTreeSet<String>>,
+    accounts: HashMap<String, Account>,
+}
+
+#[derive(Default)]
+struct Account {
+    charges: VecDeque<(Timestamp, i64)>,
+    total: i128,
+}
+
+impl Past {
+    /// Adds to a decision's recorded history what only the other rules would have known.
+    pub fn widen(
+        &mut self,
+        mut history: History,
+        rules: &Rules,
+        actor: &Actor,
+        call: &Call,
+        time: Timestamp,
+    ) -> History {
+        history.labels.extend(self.labels.get(&actor.id).into_iter().flatten().cloned());
+        for budget in rules.budgets(actor, call) {
+            let account = self.accounts.entry(budget.account(actor)).or_default();
+            let is_old = |at| time.duration_since(at).unsigned_abs() >= budget.window.0;
+            while let Some((_, amount)) = account.charges.pop_front_if(|(at, _)| is_old(*at)) {
+                account.total -= i128::from(amount);
+            }
+            let total = i64::try_from(account.total).unwrap_or(i64::MAX);
+            history.spent.entry(budget.rule.clone()).or_insert(total);
+        }
+        history
+    }
+
+    /// Remembers a call that went ahead.
+    pub async fn add(
+        &mut self,
+        reader: &mut Reader,
+        decision: &Stored,
+        actor: &Actor,
+        imprint: &Imprint,
+    ) -> store::Result<()> {
+        if !imprint.labels.is_empty() {
+            self.labels.entry(actor.id.clone()).or_default().extend(imprint.labels.iter().cloned());
+        }
+        for charge in &imprint.charges {
+            let mut amount = charge.amount;
+            if matches!(charge.budget.measure, Measure::Bytes)
+                && let Some(outcome) = reader.outcome(decision).await?
+                && let Event::Outcome { bytes, .. } = outcome.record.event
+            {
+                amount = bytes.cast_signed();
+            }
+            let account = self.accounts.entry(charge.budget.account(actor)).or_default();
+            account.charges.push_back((decision.record.time, amount));
+            account.total += i128::from(amount);
+        }
+        Ok(())
+    }
+}

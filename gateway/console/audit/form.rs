@@ -1,0 +1,87 @@
+//! A filter as a form holds it.
+
+use serde::Deserialize;
+
+use crate::audit::Filter;
+use crate::console::page::Problem;
+use crate::store::log::Place;
+
+#[derive(Debug, Default, Clone, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct Asked {
+    pub text: String,
+    pub since: String,
+    pub until: String,
+    pub actor: String,
+    pub agent: String,
+    pub person: String,
+    pub host: String,
+    pub tool: String,
+    pub rule: String,
+    pub verdict: String,
+    pub approver: String,
+    /// Where the page before this one ended.
+    pub after: String,
+}
+
+fn given(text: &str) -> Option<String> {
+    Some(text.trim().to_owned()).filter(|text| !text.is_empty())
+}
+
+fn parsed<T>(text: &str, parse: fn(&str) -> Result<T, String>) -> Result<Option<T>, Problem> {
+    given(text).map(|text| parse(&text)).transpose().map_err(|why| Problem::bad_request(why + "."))
+}
+
+impl Asked {
+    /// The boxes that take a name, as label, field and value.
+    pub fn names(&self) -> [(&'static str, &'static str, &str); 7] {
+        [
+            ("Actor", "actor", &self.actor),
+            ("Agent", "agent", &self.agent),
+            ("Acting for", "person", &self.person),
+            ("Host or server", "host", &self.host),
+            ("Tool", "tool", &self.tool),
+            ("Rule", "rule", &self.rule),
+            ("Approver", "approver", &self.approver),
+        ]
+    }
+
+    pub fn filter(&self) -> Result<Filter, Problem> {
+        Ok(Filter {
+            actor: given(&self.actor),
+            agent: given(&self.agent),
+            person: given(&self.person),
+            since: parsed(&self.since, Filter::since)?,
+            until: parsed(&self.until, Filter::until)?,
+            host: given(&self.host),
+            tool: given(&self.tool),
+            rule: given(&self.rule),
+            verdict: parsed(&self.verdict, Filter::verdict)?,
+            approver: given(&self.approver),
+            text: given(&self.text),
+            ..Filter::default()
+        })
+    }
+
+    pub fn after(&self) -> Option<Place> {
+        let (time, id) = self.after.split_once('-')?;
+        let (log, seq) = id.split_once('-')?;
+        Some((time.parse().ok()?, log.into(), seq.parse().ok()?))
+    }
+
+    /// The query of the same search, going on after a place.
+    pub fn onward(&self, (time, log, seq): &Place) -> String {
+        let after = format!("{time}-{log}-{seq}");
+        let rest = [
+            ("text", &self.text),
+            ("since", &self.since),
+            ("until", &self.until),
+            ("verdict", &self.verdict),
+            ("after", &after),
+        ];
+        let names = self.names().into_iter().map(|(_, name, value)| (name, value));
+        let pairs = names.chain(rest.map(|(name, value)| (name, value.as_str())));
+        let pairs = pairs.filter(|(_, value)| !value.is_empty());
+        form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish()
+    }
+}
