@@ -32,6 +32,14 @@ pub struct Freeze {
     pub since: Timestamp,
 }
 
+/// What a freeze came to.
+#[derive(Serialize, Deserialize)]
+pub struct Frozen {
+    pub voided: usize,
+    /// It names an actor that the log has never seen, so the id may be mistyped.
+    pub unseen: bool,
+}
+
 #[derive(Debug, thiserror::Error, miette::Diagnostic)]
 pub enum FreezeError {
     #[error("no actor or agent has such a name: it is empty, too long or has invisible characters")]
@@ -178,16 +186,20 @@ impl Scope {
 }
 
 impl Holds {
-    /// Freezes a scope and voids its holds. Once every gateway has had time to learn of it, this
-    /// returns how many it voided.
-    pub async fn freeze(&self, scope: &Scope, by: &str) -> store::Result<usize> {
+    /// Freezes a scope and voids its holds. Returns once every gateway has had time to hear.
+    pub async fn freeze(&self, scope: &Scope, by: &str) -> store::Result<Frozen> {
         let mut batch = self.log.begin().await?;
         store::freezes::add(batch.connection(), scope, by).await?;
         batch.push(Entry::admin("freeze", Some(by), Some(&scope.to_string())));
         let voided = self.void(batch, scope).await?;
         tokio::time::sleep(Freezes::SPREAD).await;
         // A gateway that had not yet heard may have opened more.
-        Ok(voided + self.void(self.log.begin().await?, scope).await?)
+        let voided = voided + self.void(self.log.begin().await?, scope).await?;
+        let unseen = match scope {
+            Scope::Actor(id) => !store::holds::calls::has_any(&self.state.store, id).await?,
+            Scope::Agent(_) | Scope::Everything => false,
+        };
+        Ok(Frozen { voided, unseen })
     }
 
     async fn void(&self, mut batch: Batch, scope: &Scope) -> store::Result<usize> {

@@ -26,7 +26,7 @@ use crate::call::Call;
 use crate::config::{Name, Period, Wait};
 use crate::state::State;
 use crate::{limits, store};
-pub use freeze::{Freeze, FreezeError, Freezes, Scope};
+pub use freeze::{Freeze, FreezeError, Freezes, Frozen, Scope};
 pub use hold::{Hold, HoldState, Vote};
 pub use submit::{Claim, Submission, Submitted};
 pub use view::{Detail, Tally, View, span};

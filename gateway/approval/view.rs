@@ -105,13 +105,13 @@ impl Tally {
     }
 }
 
-/// A length of time in its largest unit. `span` in console.js does the same.
+/// A length of time rounded to one unit. `span` in console.js does the same.
 pub fn span(seconds: i64) -> String {
     match seconds {
         ..60 => format!("{seconds} s"),
-        60..3600 => format!("{} min", seconds / 60),
-        3600..172_800 => format!("{} h", seconds / 3600),
-        _ => format!("{} days", seconds / 86_400),
+        60..5400 => format!("{} min", (seconds + 30) / 60),
+        5400..172_800 => format!("{} h", (seconds + 1800) / 3600),
+        _ => format!("{} days", (seconds + 43_200) / 86_400),
     }
 }
 

@@ -12,7 +12,7 @@ use super::page::Problem;
 use super::queue::{Filter, Listing};
 use super::session::{Admin, Operator, Signed};
 use crate::approval::people::Person;
-use crate::approval::{Choice, Detail, Freeze, Scope, View};
+use crate::approval::{Choice, Detail, Freeze, Frozen, Scope, View};
 use crate::store;
 
 const OPENAPI: &str = include_str!("../../docs/openapi.json");
@@ -24,11 +24,6 @@ pub struct HoldList {
     pub holds: Vec<View>,
     pub total: i64,
     pub next: Option<String>,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct Frozen {
-    pub voided: usize,
 }
 
 pub(super) fn routes() -> Router<App> {
@@ -90,9 +85,7 @@ async fn freeze(
     who: Signed<Operator>,
     Json(scope): Json<Scope>,
 ) -> Answer<Frozen> {
-    Ok(Json(Frozen {
-        voided: app.gateway.holds.freeze(&scope.checked()?, &who.person.name).await?,
-    }))
+    Ok(Json(app.gateway.holds.freeze(&scope.checked()?, &who.person.name).await?))
 }
 
 async fn thaw(

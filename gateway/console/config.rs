@@ -8,23 +8,17 @@ use toml::Spanned;
 use url::Url;
 
 use crate::approval::people::Role;
-use crate::config::{FilePath, Period, Template};
+use crate::config::{Period, Template};
+use crate::egress::KeyFiles;
 
 #[derive(Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     url: Option<Origin>,
-    pub(super) tls: Option<Spanned<Tls>>,
+    pub(super) tls: Option<KeyFiles>,
     /// How long a sign-in lasts.
     pub(super) session: Period,
     pub(super) sso: Option<Spanned<Sso>>,
-}
-
-#[derive(Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(super) struct Tls {
-    pub certificate: FilePath,
-    pub key: FilePath,
 }
 
 #[derive(Debug, Clone, Deserialize)]

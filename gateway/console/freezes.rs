@@ -10,7 +10,7 @@ use serde::Deserialize;
 use super::page::{Frame, Page, Problem, render};
 use super::session::{Admin, Operator, Signed};
 use super::{App, show};
-use crate::approval::{Freeze, Scope};
+use crate::approval::{Freeze, Frozen, Scope};
 use crate::store;
 
 pub fn routes() -> Router<App> {
@@ -33,6 +33,7 @@ struct Asked {
     scope: String,
     name: String,
     voided: Option<usize>,
+    unseen: bool,
 }
 
 impl Asked {
@@ -53,8 +54,8 @@ async fn page(State(app): State<App>, who: Signed, Query(asked): Query<Asked>) -
 }
 
 async fn freeze(State(app): State<App>, who: Signed<Operator>, Form(asked): Form<Asked>) -> Page {
-    let voided = app.gateway.holds.freeze(&asked.scope()?, &who.person.name).await?;
-    Ok(Redirect::to(&format!("/freezes?voided={voided}")).into_response())
+    let Frozen { voided, unseen } = app.gateway.holds.freeze(&asked.scope()?, &who.person.name).await?;
+    Ok(Redirect::to(&format!("/freezes?voided={voided}&unseen={unseen}")).into_response())
 }
 
 async fn thaw(State(app): State<App>, who: Signed<Admin>, Form(asked): Form<Asked>) -> Page {

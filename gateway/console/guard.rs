@@ -7,10 +7,14 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 
 use super::App;
+use super::listener::PATIENCE;
 use super::page::Problem;
 
 const CONTENT_POLICY: &str = "default-src 'none'; style-src 'self'; script-src 'self'; \
     img-src 'self'; connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'";
+
+/// Room for a set of policies pasted into a replay.
+const LARGEST_BODY: usize = 1 << 20;
 
 const HEADERS: [(&str, &str); 6] = [
     ("content-security-policy", CONTENT_POLICY),
@@ -32,7 +36,10 @@ pub async fn guard(State(app): State<App>, request: Request, next: Next) -> Resp
         // PostgreSQL's text cannot hold it, and no name has it.
         Problem::bad_request("The address has a NUL character in it.").into_response()
     } else {
-        next.run(request).await
+        match received(request).await {
+            Ok(request) => next.run(request).await,
+            Err(problem) => problem.into_response(),
+        }
     };
     let mut response = explained(response, is_api).await;
     let headers = response.headers_mut();
@@ -41,6 +48,15 @@ pub async fn guard(State(app): State<App>, request: Request, next: Next) -> Resp
         headers.entry(name).or_insert(HeaderValue::from_static(value));
     }
     response
+}
+
+async fn received(request: Request) -> Result<Request, Problem> {
+    let (head, body) = request.into_parts();
+    match tokio::time::timeout(PATIENCE, axum::body::to_bytes(body, LARGEST_BODY)).await {
+        Ok(Ok(body)) => Ok(Request::from_parts(head, body.into())),
+        Ok(Err(_)) => Err(Problem::new(StatusCode::PAYLOAD_TOO_LARGE, "The request is over 1 MiB.")),
+        Err(_) => Err(Problem::new(StatusCode::REQUEST_TIMEOUT, "The request came too slowly.")),
+    }
 }
 
 pub fn is_api(path: &str) -> bool {

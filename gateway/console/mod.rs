@@ -20,23 +20,18 @@ mod show;
 mod sign_in;
 mod sso;
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 
-use axum::extract::DefaultBodyLimit;
-use axum::serve::ListenerExt;
 use axum::{Router, middleware};
 use miette::IntoDiagnostic;
 
 use crate::approval::notify;
 use crate::approval::people::People;
+use crate::egress;
 use crate::pipeline::Gateway;
 pub use config::Config;
 use page::Problem;
 pub use sign_in::welcome_url;
-
-/// Room for a long reason, or for a page of holds rejected at once.
-const LARGEST_FORM: usize = 64 << 10;
 
 pub struct Console {
     /// Where people reach the console.
@@ -68,17 +63,16 @@ pub async fn start(
     if !address.ip().is_loopback() && !url.starts_with("https:") {
         tracing::warn!("the console takes passwords without TLS; set console.tls or console.url");
     }
-    let listener = listener::Listener::new(listener, &gateway.config)?;
-    let client = crate::egress::own_client(&gateway.config)?;
+    let tls = gateway.config.console.tls.as_ref();
+    let tls = tls.map(|files| egress::console_listener(&gateway.config, files)).transpose()?;
+    let client = egress::own_client(&gateway.config)?;
     let sso = sso::Provider::new(&gateway.config, &url, &client)?;
     notify::start(&gateway.holds, &gateway.config, &client, &url, &gateway.stopping)?;
     let people = People::new(&gateway.state, &gateway.log);
     let first_link = people.first_link().await?.map(|link| welcome_url(&url, &link));
     let throttle = sign_in::Throttle::default();
     let app = Arc::new(Shared { gateway, people, url: url.clone(), sso, throttle });
-    let service = routes(app).merge(open).into_make_service_with_connect_info::<SocketAddr>();
-    // axum gives the peer's address only for its own listeners, of which a tapped one is one.
-    tokio::spawn(axum::serve(listener.tap_io(|_| ()), service).into_future());
+    tokio::spawn(listener::serve(listener, tls, routes(app).merge(open)));
     Ok(Console { url, first_link })
 }
 
@@ -96,7 +90,6 @@ fn routes(app: App) -> Router {
         .merge(sign_in::routes())
         .merge(sso::routes())
         .fallback(async || Problem::not_found("There is no page at this address."))
-        .layer(DefaultBodyLimit::max(LARGEST_FORM))
         .layer(middleware::from_fn_with_state(app.clone(), guard::guard))
         .with_state(app)
 }

@@ -36,9 +36,9 @@ use std::sync::Arc;
 
 use crate::mcp;
 use crate::pipeline::Gateway;
-pub use config::{Config, RouteConfig};
+pub use config::{Config, KeyFiles, RouteConfig};
 pub use doors::Doors;
-pub use tls::own_client;
+pub use tls::{console_listener, own_client};
 pub use upstream::{Failure, Fetched, Upstreams, Warrant};
 
 /// Writes `<state>/ca.pem` and starts serving agents. Calls run on `gateway.tasks`; once

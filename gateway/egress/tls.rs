@@ -99,6 +99,14 @@ pub fn listener(gateway: &Gateway) -> Result<Option<TlsAcceptor>> {
     server(key, gateway.identity.client_verifier(), [H1, H2]).map(Some).into_diagnostic()
 }
 
+/// What the console speaks, if `console.tls` is set.
+pub fn console_listener(config: &Arc<Config>, files: &KeyFiles) -> Result<TlsAcceptor> {
+    let key = Arc::new(certified_key(config, &files.cert, &files.key)?);
+    let (config, files) = (config.clone(), files.clone());
+    let key = Arc::new(Renewed { config, files, last: Mutex::new((Instant::now(), key)) });
+    server(key, Arc::new(rustls::server::NoClientAuth), [H1, b"http/1.0"]).into_diagnostic()
+}
+
 pub fn server(
     key: Arc<dyn ResolvesServerCert>,
     clients: Arc<dyn ClientCertVerifier>,

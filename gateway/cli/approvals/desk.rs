@@ -5,7 +5,7 @@ use std::path::Path;
 use miette::Result;
 
 use super::remote::{Address, Remote};
-use crate::approval::{Ballot, Choice, Detail, Freeze, Holds, Scope, View, VoteError, Voter};
+use crate::approval::{Ballot, Choice, Detail, Freeze, Frozen, Holds, Scope, View, VoteError, Voter};
 use crate::audit::Log;
 use crate::config::Config;
 use crate::state::State;
@@ -68,7 +68,7 @@ impl Desk {
         }
     }
 
-    pub async fn freeze(&self, scope: &Scope) -> Result<usize> {
+    pub async fn freeze(&self, scope: &Scope) -> Result<Frozen> {
         let by = Voter::host().name;
         match self {
             Self::Host(host) => {

@@ -12,7 +12,7 @@ use miette::Result;
 
 use super::output::{self, print};
 use crate::approval::people::People;
-use crate::approval::{Choice, Scope};
+use crate::approval::{Choice, Frozen, Scope};
 use crate::config::Config;
 use crate::state::State;
 use crate::{store, text};
@@ -117,8 +117,11 @@ pub async fn run(config: &Path, command: Command) -> Result<ExitCode> {
         }
         Command::Freeze(Switch { target, address }) => {
             let scope = target.scope()?;
-            let voided = Desk::open(config, address).await?.freeze(&scope).await?;
+            let Frozen { voided, unseen } = Desk::open(config, address).await?.freeze(&scope).await?;
             print(format_args!("Froze {scope}. Holds voided: {voided}."));
+            if unseen {
+print("No actor with that id has made a call. To freeze an agent, use --agent.");
+}
         }
         Command::Thaw(Switch { target, address }) => {
             let scope = target.scope()?;

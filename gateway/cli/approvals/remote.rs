@@ -9,8 +9,8 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
 use url::Url;
 
-use crate::approval::{Choice, Detail, Freeze, Scope, View};
-use crate::console::api::{Frozen, HoldList};
+use crate::approval::{Choice, Detail, Freeze, Frozen, Scope, View};
+use crate::console::api::HoldList;
 use crate::identity::is_secure;
 use crate::text;
 
@@ -81,8 +81,8 @@ impl Remote {
         send(self.request(Method::GET, &["freezes"])).await
     }
 
-    pub async fn freeze(&self, scope: &Scope) -> Result<usize> {
-        Ok(send::<Frozen>(self.request(Method::POST, &["freeze"]).json(scope)).await?.voided)
+    pub async fn freeze(&self, scope: &Scope) -> Result<Frozen> {
+        send(self.request(Method::POST, &["freeze"]).json(scope)).await
     }
 
     pub async fn thaw(&self, scope: &Scope) -> Result<()> {

@@ -16,9 +16,9 @@ async function repeat(pause, step) {
 // The same as `span` in approval/view.rs.
 function span(seconds) {
   if (seconds < 60) return `${seconds} s`;
-  if (seconds < 3600) return `${Math.floor(seconds / 60)} min`;
-  if (seconds < 172800) return `${Math.floor(seconds / 3600)} h`;
-  return `${Math.floor(seconds / 86400)} days`;
+  if (seconds < 5400) return `${Math.round(seconds / 60)} min`;
+  if (seconds < 172800) return `${Math.round(seconds / 3600)} h`;
+  return `${Math.round(seconds / 86400)} days`;
 }
 
 // Times count on from what the server said, since this device's clock may be wrong.
@@ -118,6 +118,8 @@ document.addEventListener("keydown", (event) => {
 });
 
 one("#secret")?.select();
+if (history.length > 1) one("#back")?.removeAttribute("hidden");
+one("#back")?.addEventListener("click", () => history.back());
 tick();
 repeat(1000, tick);
 if (one("#queue")) followQueue(one("#queue"));

@@ -5,6 +5,8 @@ use std::fmt;
 use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
+use crate::console::show;
+
 /// Anything nested deeper is shown as JSON text.
 const DEEPEST: usize = 8;
 const MOST_FIELDS: usize = 500;
@@ -33,6 +35,16 @@ impl Fields {
     pub fn of_json(json: &RawValue) -> Self {
         let mut fields = Self::default();
         fields.walk("", "", json, 0);
+        fields
+    }
+
+    /// The members of an object, apart from some.
+    pub fn of_others(json: &RawValue, apart_from: &[&str]) -> Self {
+        let mut fields = Self::default();
+        let members = serde_json::from_str(json.get()).map_or(Vec::new(), |Members(all)| all);
+        for (name, value) in members.into_iter().filter(|(name, _)| !apart_from.contains(&&**name)) {
+            fields.walk("", &quoted(name), value, 1);
+        }
         fields
     }
 
@@ -100,6 +112,13 @@ impl Fields {
 impl Field {
     pub fn name(&self) -> String {
         format!("{}{}", self.parent, self.key)
+    }
+
+    /// The size of a value that is so long that it would push the others out of sight.
+    pub fn bulk(&self) -> Option<String> {
+        let (lines, characters) = (self.value.lines().count(), self.value.chars().count());
+        let size = || format!("lines: {}, characters: {}", show::count(lines), show::count(characters));
+        (lines > 30 || characters > 2000).then(size)
     }
 
     /// The name of the top-level argument that it lies in, in lower case.

@@ -23,6 +23,8 @@ const LONGEST_VALUE: usize = 20_000;
 const LONGEST_VALUES: usize = 200_000;
 const MOST_REFS: usize = 500;
 
+/// Any other header may change what a call does, as one that names an account would.
+const ROUTINE_HEADERS: [&str; 8] = ["accept", "accept-encoding", "accept-language", "content-encoding", "content-length", "content-type", "git-protocol", "user-agent"];
 const RECIPIENTS: [&str; 8] =
     ["to", "cc", "bcc", "recipient", "recipients", "channel", "channel_id", "personalizations"];
 const WORDS: [&str; 6] = ["subject", "body", "text", "message", "content", "html"];
@@ -123,16 +125,13 @@ impl Exhibit {
 
     fn mcp(&mut self, call: &McpCall) {
         self.warn_of_secrets(&call.findings);
-        let mut params = Fields::of_json(&call.params);
         let (McpAction::Tool { name }, Some(arguments)) = (&call.action, call.arguments()) else {
             (self.verb, self.rest) = ("MCP".into(), format!(" {}", call.method));
-            return self.arguments(params);
+            return self.arguments(Fields::of_json(&call.params));
         };
         (self.verb, self.rest) = ("TOOL".into(), format!("/{name}"));
         self.arguments(Fields::of_json(arguments));
-        let is_shown = |name: &str| ["name", "arguments"].contains(&name);
-        params.list.retain(|f| !f.name().split(['.', '[']).next().is_some_and(is_shown));
-        self.section("Sent with the arguments", params);
+        self.section("Sent with the arguments", Fields::of_others(&call.params, &["name", "arguments"]));
     }
 
     fn arguments(&mut self, mut fields: Fields) {
@@ -174,6 +173,10 @@ impl Exhibit {
         }
     }
 
+    fn has_only_routine_headers(&self) -> bool {
+        self.headers.iter().all(|header| ROUTINE_HEADERS.contains(&header.key.as_str()))
+    }
+
     fn warn(&mut self, warning: impl Into<String>) {
         self.warnings.push(warning.into());
     }
@@ -199,5 +202,28 @@ impl Exhibit {
         if texts.flat_map(|text| legible::glyphs(text)).any(is_disguise) {
             self.warn("This call has invisible or look-alike characters. Each is marked below.");
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_tool_call_shows_its_edits_and_whatever_rides_beside_its_arguments() {
+        let params = r#"{"name":"edit_file","task":{"ttl":5},
+            "arguments":{"path":"/a","edits":[{"newText":"b\nc\n","oldText":"a\nc\n"}]}}"#;
+        let exhibit = Exhibit::of(&Call::Mcp(McpCall {
+            server: "files".into(),
+            method: "tools/call".into(),
+            action: McpAction::Tool { name: "edit_file".into() },
+            params: RawValue::from_string(params.into()).unwrap(),
+            findings: BTreeSet::new(),
+        }));
+        let names = exhibit.sections.iter().flat_map(|s| s.fields.iter().map(|f| (s.title, f.name())));
+        let wanted = [("Arguments", "path".into()), ("Sent with the arguments", "task.ttl".into())];
+        assert_eq!(Vec::from_iter(names), wanted);
+        let lines = [(ChangeTag::Delete, "a"), (ChangeTag::Insert, "b"), (ChangeTag::Equal, "c")];
+        assert_eq!(exhibit.edits[0].lines, lines.map(|(tag, line)| (tag, line.to_owned())));
     }
 }

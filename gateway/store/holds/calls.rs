@@ -31,22 +31,35 @@ pub async fn verdict_counts(
         .collect()
 }
 
-/// The hosts to which policy denied most HTTP calls since a time.
+/// The hosts with most HTTP calls that policy denied, or that a check beneath it stopped.
 pub async fn blocked_hosts(
     store: &Store,
     since: Timestamp,
     most: i64,
 ) -> Result<Vec<(String, i64)>> {
-    let host = match store.dialect {
-        Dialect::Sqlite => "leaf ->> 'resource'",
-        Dialect::Postgres => r#"substring(leaf FROM '"resource":"([^"]*)"')"#,
+    // PostgreSQL's JSON operators fail on a leaf with an escaped NUL anywhere in it.
+    let member = |leaf: &str, name: &str| match store.dialect {
+        Dialect::Sqlite => format!("({leaf} ->> '{name}')"),
+        Dialect::Postgres => format!(r#"substring({leaf} FROM '"{name}":"([^"]*)"')"#),
     };
+    let (host, call) = (member("leaf", "resource"), member("outcome.leaf", "call"));
     let query = sqlx::query_as(sqlx::AssertSqlSafe(format!(
-        r#"SELECT {host}, count(*) FROM records
-           WHERE time >= $1 AND leaf LIKE '%"verdict":"deny"%' AND leaf NOT LIKE '%"door":"mcp"%'
+        r#"SELECT {host}, count(*) FROM (
+               SELECT leaf FROM records WHERE time >= $1 AND leaf LIKE '%"verdict":"deny"%'
+               UNION ALL
+               SELECT decision.leaf FROM records AS outcome JOIN records AS decision
+                 ON decision.log = outcome.log
+                AND decision.seq = CAST(substr({call}, length(outcome.log) + 2) AS BIGINT)
+               WHERE outcome.time >= $1 AND outcome.leaf LIKE '%"ending":"blocked"%'
+           ) AS blocked WHERE leaf NOT LIKE '%"door":"mcp"%'
            GROUP BY 1 ORDER BY 2 DESC, 1 LIMIT $2"#
     )));
     Ok(query.bind(since.as_millisecond()).bind(most).fetch_all(&store.pool).await?)
+}
+
+pub async fn has_any(store: &Store, actor: &str) -> Result<bool> {
+    let query = sqlx::query("SELECT seq FROM records WHERE actor = $1 LIMIT 1").bind(actor);
+    Ok(query.fetch_optional(&store.pool).await?.is_some())
 }
 
 /// An actor's newest decisions, apart from those on one hold.

@@ -48,6 +48,10 @@ async fn pages_need_a_session_and_their_role() {
     assert_eq!(approver.post("/freezes/thaw", &everything).await.status(), 403);
     assert_eq!(approver.post("/people", &[("name", "x"), ("groups", "")]).await.status(), 403);
 
+    let long = "x".repeat(5000);
+    let reject = [("digest", &*digest), ("reason", &long)];
+    assert_eq!(approver.post(&format!("{page}/reject"), &reject).await.status(), 400);
+
     for forged in [
         &[][..],
         &[("origin", "http://other.test")],
@@ -134,7 +138,7 @@ async fn guessing_is_throttled_and_sign_in_leads_nowhere_else() {
 async fn with_tls_cookies_are_bound_to_the_host() {
     let setup = Gate::new();
     let made = rcgen::generate_simple_self_signed([setup.console().ip().to_string()]).unwrap();
-    let tls = "console.tls = { certificate = 'console.pem', key = 'console.key' }";
+    let tls = "console.tls = { cert = 'console.pem', key = 'console.key' }";
     let setup = setup.config(tls).file("console.pem", made.cert.pem());
     assert!(setup.replica().refused().await.contains("console.key"));
     let gate = setup.file("console.key", made.signing_key.serialize_pem()).start().await;

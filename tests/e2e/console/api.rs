@@ -107,6 +107,10 @@ async fn the_terminal_acts_as_the_owner_of_its_token() {
     assert!(remotely(&gate, &one, &["thaw", "--all"]).await.failed().contains("admin role"));
     remotely(&gate, &two, &["thaw", "--all"]).await.ok();
 
+    for (id, is_unseen) in [("support", true), ("support-1", false)] {
+        assert_eq!(gate.cli(&["freeze", id]).await.ok().contains("use --agent"), is_unseen);
+    }
+
     let web = first.session(&gate).await;
     let page = web.page("/account").await;
     let revoke = regex::Regex::new(r"/account/tokens/\w+/revoke").unwrap().find(&page).unwrap();

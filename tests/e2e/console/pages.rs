@@ -5,7 +5,7 @@ use std::io::Write;
 use serde_json::json;
 
 use super::{Account, Browser, held, holding};
-use crate::harness::{Gate, PERMIT_ALL, Upstream, eventually};
+use crate::harness::{Gate, PERMIT_ALL, Upstream, eventually, problem};
 
 const RULES: &str = r#"
 @id("known-hosts") permit (principal, action, resource in Domain::"example.com");
@@ -167,12 +167,27 @@ async fn a_compressed_body_is_decoded_and_no_cut_is_silent() {
     let web = account.session(&gate).await;
 
     let page = web.page(&format!("/holds/{hold}")).await;
-    for fact in ["9007199254740993", "This is not the whole call.", "280007 more characters"] {
+    for fact in ["9007199254740993", "This is not the whole call.", "Scroll to read", "280007 more characters"] {
         assert!(page.contains(fact), "{fact}");
     }
     assert!(web.page(&format!("/holds/{hold}/raw")).await.contains("more characters)"));
     assert!(web.page(&format!("/holds/{hold}/download")).await.contains(&long));
     assert!(gate.cli(&["approvals", "show", &hold]).await.ok().contains(&long));
+}
+
+#[tokio::test]
+async fn what_the_network_guard_stops_counts_as_blocked_egress() {
+    let private = Upstream::plain("private.test").await;
+    let gate = Gate::new().policy(PERMIT_ALL).start().await;
+    let request = gate.agent("coder").await.get(format!("http://{}/", private.address));
+    assert_eq!(problem(request.send().await.unwrap(), 403).await["code"], "blocked");
+    gate.outcomes(1).await;
+    let web = Account::add(&gate, "admin", &["admin"], &[]).await.session(&gate).await;
+    for period in ["day", "week", "month"] {
+        let page = web.page(&format!("/overview?period={period}")).await;
+        assert!(page.contains("127.0.0.1</bdi></span> <b>1</b>"), "{page}");
+    }
+    private.assert_untouched();
 }
 
 #[tokio::test]
