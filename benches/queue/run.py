@@ -51,7 +51,12 @@ class Gateway:
 
 
 def send(
-    port: int, method: str, url: str, headers: dict[str, str], body: str | None = None, expect: int = 200
+    port: int,
+    method: str,
+    url: str,
+    headers: dict[str, str],
+    body: str | None = None,
+    expect: int = 200,
 ) -> tuple[HTTPResponse, str]:
     connection = HTTPConnection("127.0.0.1", port, timeout=120)
     connection.request(method, url, body, headers)
@@ -101,7 +106,10 @@ def time_pages(count: int) -> None:
             holds = list(pool.map(lambda n: gateway.hold(tokens[n % AGENTS], n), range(count)))
 
         link = "/welcome/" + gateway.cli("users", "add", "approver").rsplit("/", 1)[1]
-        form = {"Sec-Fetch-Site": "same-origin", "Content-Type": "application/x-www-form-urlencoded"}
+        form = {
+            "Sec-Fetch-Site": "same-origin",
+            "Content-Type": "application/x-www-form-urlencoded",
+        }
         entered, _ = send(gateway.console, "POST", link, form, "password=for+the+benchmark", 303)
         session = {"Cookie": entered.headers["Set-Cookie"].split(";")[0]}
         _, first = send(gateway.console, "GET", "/", session)
@@ -149,7 +157,10 @@ def outlast_outage() -> None:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         while not due <= received and time.monotonic() < returns + 180:
             time.sleep(0.2)
-        print(f"{len(due & received)} of {len(due)} events from a {OUTAGE_SECONDS} s outage arrived", end=" ")
+        print(
+            f"{len(due & received)} of {len(due)} events from a {OUTAGE_SECONDS} s outage arrived",
+            end=" ",
+        )
         print(f"within {time.monotonic() - returns:.0f} s of its end")
         sys.exit(not due <= received)
 

@@ -54,7 +54,8 @@ async fn page(State(app): State<App>, who: Signed, Query(asked): Query<Asked>) -
 }
 
 async fn freeze(State(app): State<App>, who: Signed<Operator>, Form(asked): Form<Asked>) -> Page {
-    let Frozen { voided, unseen } = app.gateway.holds.freeze(&asked.scope()?, &who.person.name).await?;
+    let Frozen { voided, unseen } =
+        app.gateway.holds.freeze(&asked.scope()?, &who.person.name).await?;
     Ok(Redirect::to(&format!("/freezes?voided={voided}&unseen={unseen}")).into_response())
 }
 

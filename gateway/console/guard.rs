@@ -54,7 +54,9 @@ async fn received(request: Request) -> Result<Request, Problem> {
     let (head, body) = request.into_parts();
     match tokio::time::timeout(PATIENCE, axum::body::to_bytes(body, LARGEST_BODY)).await {
         Ok(Ok(body)) => Ok(Request::from_parts(head, body.into())),
-        Ok(Err(_)) => Err(Problem::new(StatusCode::PAYLOAD_TOO_LARGE, "The request is over 1 MiB.")),
+        Ok(Err(_)) => {
+            Err(Problem::new(StatusCode::PAYLOAD_TOO_LARGE, "The request is over 1 MiB."))
+        }
         Err(_) => Err(Problem::new(StatusCode::REQUEST_TIMEOUT, "The request came too slowly.")),
     }
 }

@@ -38,7 +38,9 @@ async fn connection(
 ) -> Option<()> {
     stream.set_nodelay(true).ok()?;
     let stream = match tls {
-        Some(tls) => Either::Left(tokio::time::timeout(PATIENCE, tls.accept(stream)).await.ok()?.ok()?),
+        Some(tls) => {
+            Either::Left(tokio::time::timeout(PATIENCE, tls.accept(stream)).await.ok()?.ok()?)
+        }
         None => Either::Right(stream),
     };
     let routes = TowerToHyperService::new(routes);

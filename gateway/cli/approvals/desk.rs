@@ -5,7 +5,9 @@ use std::path::Path;
 use miette::Result;
 
 use super::remote::{Address, Remote};
-use crate::approval::{Ballot, Choice, Detail, Freeze, Frozen, Holds, Scope, View, VoteError, Voter};
+use crate::approval::{
+    Ballot, Choice, Detail, Freeze, Frozen, Holds, Scope, View, VoteError, Voter,
+};
 use crate::audit::Log;
 use crate::config::Config;
 use crate::state::State;

@@ -117,11 +117,12 @@ pub async fn run(config: &Path, command: Command) -> Result<ExitCode> {
         }
         Command::Freeze(Switch { target, address }) => {
             let scope = target.scope()?;
-            let Frozen { voided, unseen } = Desk::open(config, address).await?.freeze(&scope).await?;
+            let Frozen { voided, unseen } =
+                Desk::open(config, address).await?.freeze(&scope).await?;
             print(format_args!("Froze {scope}. Holds voided: {voided}."));
             if unseen {
-print("No actor with that id has made a call. To freeze an agent, use --agent.");
-}
+                print("No actor with that id has made a call. To freeze an agent, use --agent.");
+            }
         }
         Command::Thaw(Switch { target, address }) => {
             let scope = target.scope()?;

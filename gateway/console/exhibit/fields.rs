@@ -42,7 +42,8 @@ impl Fields {
     pub fn of_others(json: &RawValue, apart_from: &[&str]) -> Self {
         let mut fields = Self::default();
         let members = serde_json::from_str(json.get()).map_or(Vec::new(), |Members(all)| all);
-        for (name, value) in members.into_iter().filter(|(name, _)| !apart_from.contains(&&**name)) {
+        for (name, value) in members.into_iter().filter(|(name, _)| !apart_from.contains(&&**name))
+        {
             fields.walk("", &quoted(name), value, 1);
         }
         fields
@@ -117,7 +118,8 @@ impl Field {
     /// The size of a value that is so long that it would push the others out of sight.
     pub fn bulk(&self) -> Option<String> {
         let (lines, characters) = (self.value.lines().count(), self.value.chars().count());
-        let size = || format!("lines: {}, characters: {}", show::count(lines), show::count(characters));
+        let size =
+            || format!("lines: {}, characters: {}", show::count(lines), show::count(characters));
         (lines > 30 || characters > 2000).then(size)
     }
 

@@ -24,7 +24,16 @@ const LONGEST_VALUES: usize = 200_000;
 const MOST_REFS: usize = 500;
 
 /// Any other header may change what a call does, as one that names an account would.
-const ROUTINE_HEADERS: [&str; 8] = ["accept", "accept-encoding", "accept-language", "content-encoding", "content-length", "content-type", "git-protocol", "user-agent"];
+const ROUTINE_HEADERS: [&str; 8] = [
+    "accept",
+    "accept-encoding",
+    "accept-language",
+    "content-encoding",
+    "content-length",
+    "content-type",
+    "git-protocol",
+    "user-agent",
+];
 const RECIPIENTS: [&str; 8] =
     ["to", "cc", "bcc", "recipient", "recipients", "channel", "channel_id", "personalizations"];
 const WORDS: [&str; 6] = ["subject", "body", "text", "message", "content", "html"];
@@ -131,7 +140,10 @@ impl Exhibit {
         };
         (self.verb, self.rest) = ("TOOL".into(), format!("/{name}"));
         self.arguments(Fields::of_json(arguments));
-        self.section("Sent with the arguments", Fields::of_others(&call.params, &["name", "arguments"]));
+        self.section(
+            "Sent with the arguments",
+            Fields::of_others(&call.params, &["name", "arguments"]),
+        );
     }
 
     fn arguments(&mut self, mut fields: Fields) {
@@ -220,7 +232,8 @@ mod tests {
             params: RawValue::from_string(params.into()).unwrap(),
             findings: BTreeSet::new(),
         }));
-        let names = exhibit.sections.iter().flat_map(|s| s.fields.iter().map(|f| (s.title, f.name())));
+        let names =
+            exhibit.sections.iter().flat_map(|s| s.fields.iter().map(|f| (s.title, f.name())));
         let wanted = [("Arguments", "path".into()), ("Sent with the arguments", "task.ttl".into())];
         assert_eq!(Vec::from_iter(names), wanted);
         let lines = [(ChangeTag::Delete, "a"), (ChangeTag::Insert, "b"), (ChangeTag::Equal, "c")];

@@ -45,13 +45,14 @@ pub async fn blocked_hosts(
     let (host, call) = (member("leaf", "resource"), member("outcome.leaf", "call"));
     let query = sqlx::query_as(sqlx::AssertSqlSafe(format!(
         r#"SELECT {host}, count(*) FROM (
-               SELECT leaf FROM records WHERE time >= $1 AND leaf LIKE '%"verdict":"deny"%'
+               SELECT leaf FROM records
+               WHERE time >= $1 AND (leaf LIKE '%"verdict":"deny"%' OR leaf LIKE '%"code":"blocked"%')
                UNION ALL
                SELECT decision.leaf FROM records AS outcome JOIN records AS decision
                  ON decision.log = outcome.log
                 AND decision.seq = CAST(substr({call}, length(outcome.log) + 2) AS BIGINT)
                WHERE outcome.time >= $1 AND outcome.leaf LIKE '%"ending":"blocked"%'
-           ) AS blocked WHERE leaf NOT LIKE '%"door":"mcp"%'
+           ) AS blocked WHERE leaf NOT LIKE '%"door":"mcp"%' AND {host} IS NOT NULL
            GROUP BY 1 ORDER BY 2 DESC, 1 LIMIT $2"#
     )));
     Ok(query.bind(since.as_millisecond()).bind(most).fetch_all(&store.pool).await?)

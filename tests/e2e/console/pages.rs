@@ -167,7 +167,12 @@ async fn a_compressed_body_is_decoded_and_no_cut_is_silent() {
     let web = account.session(&gate).await;
 
     let page = web.page(&format!("/holds/{hold}")).await;
-    for fact in ["9007199254740993", "This is not the whole call.", "Scroll to read", "280007 more characters"] {
+    for fact in [
+        "9007199254740993",
+        "This is not the whole call.",
+        "Scroll to read",
+        "280007 more characters",
+    ] {
         assert!(page.contains(fact), "{fact}");
     }
     assert!(web.page(&format!("/holds/{hold}/raw")).await.contains("more characters)"));
@@ -178,14 +183,22 @@ async fn a_compressed_body_is_decoded_and_no_cut_is_silent() {
 #[tokio::test]
 async fn what_the_network_guard_stops_counts_as_blocked_egress() {
     let private = Upstream::plain("private.test").await;
-    let gate = Gate::new().policy(PERMIT_ALL).start().await;
-    let request = gate.agent("coder").await.get(format!("http://{}/", private.address));
+    let pinned = Upstream::tls("pinned.test").await;
+    let setup = Gate::new().policy(PERMIT_ALL).config("egress.tunnel = ['pinned.test']");
+    let gate = setup.upstream(&pinned).start().await;
+    let token = gate.token("coder", "coder-1").await;
+    let request = gate.proxied(&token).build().unwrap().get(format!("http://{}/", private.address));
     assert_eq!(problem(request.send().await.unwrap(), 403).await["code"], "blocked");
-    gate.outcomes(1).await;
+    // A tunnel whose TLS names no host is stopped only after policy has allowed it.
+    let nameless = gate.proxied(&token).tls_sni(false).build().unwrap();
+    nameless.get(pinned.url("/")).send().await.unwrap_err();
+    assert_eq!(gate.outcomes(1).await[0]["ending"], "blocked");
     let web = Account::add(&gate, "admin", &["admin"], &[]).await.session(&gate).await;
     for period in ["day", "week", "month"] {
         let page = web.page(&format!("/overview?period={period}")).await;
-        assert!(page.contains("127.0.0.1</bdi></span> <b>1</b>"), "{page}");
+        for host in ["127.0.0.1", "pinned.test"] {
+            assert!(page.contains(&format!("{host}</bdi></span> <b>1</b>")), "{page}");
+        }
     }
     private.assert_untouched();
 }
