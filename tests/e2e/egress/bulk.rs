@@ -9,10 +9,11 @@ use axum::Router;
 use axum::body::{Body, Bytes};
 use axum::routing::get;
 use futures::{Stream, StreamExt};
+use http::Version;
 use tokio::sync::watch;
 
-use super::{h1_server, h2_server};
-use crate::harness::{Gate, PERMIT_ALL};
+use super::{h1_server, h2_server, open_gate};
+use crate::harness::Gate;
 
 const BLOCK: usize = 1_000_000;
 
@@ -52,28 +53,41 @@ fn memory(gate: &Gate, figure: &str) -> u64 {
     line.split_whitespace().next().unwrap().parse().unwrap()
 }
 
-#[tokio::test]
-async fn gigabytes_pass_both_ways_in_little_memory() {
+/// Downloads this many blocks and uploads half as many, with one version of HTTP on both sides.
+async fn transfer(blocks: u32, version: Version) {
     let (hashed, sent) = watch::channel(String::new());
     let served = hashed.clone();
-    let download = async move || Body::from_stream(noise(2_000, served));
+    let download = async move || Body::from_stream(noise(blocks, served));
     let upload = async |body: Body| hash_of(body.into_data_stream()).await;
     let app = Router::new().route("/", get(download).put(upload)).fallback("warm");
-    let (one, two) = (h1_server("one.test", app.clone()).await, h2_server("two.test", app).await);
-    let gate = Gate::new().policy(PERMIT_ALL).upstream(&one).upstream(&two).start().await;
-    let token = gate.token("coder", "coder-1").await;
-    let agent = gate.proxied(&token).timeout(Duration::from_mins(30)).build().unwrap();
-    agent.get(one.url("/warm")).send().await.unwrap();
+    let is_h2 = version == Version::HTTP_2;
+    let api =
+        if is_h2 { h2_server("api.test", app).await } else { h1_server("api.test", app).await };
+    let gate = open_gate(&api).await;
+    let agent =
+        gate.proxied(&gate.token("coder", "coder-1").await).timeout(Duration::from_mins(30));
+    let agent = if is_h2 { agent } else { agent.http1_only() }.build().unwrap();
+    assert_eq!(agent.get(api.url("/warm")).send().await.unwrap().version(), version);
     let before = memory(&gate, "VmRSS:");
 
-    let received = hash_of(agent.get(one.url("/")).send().await.unwrap().bytes_stream()).await;
+    let received = hash_of(agent.get(api.url("/")).send().await.unwrap().bytes_stream()).await;
     assert_eq!(received, *sent.borrow());
-    let upload = agent.put(two.url("/")).header("content-type", "application/octet-stream");
-    let answer = upload.body(reqwest::Body::wrap_stream(noise(1_000, hashed))).send().await;
+    let upload = agent.put(api.url("/")).header("content-type", "application/octet-stream");
+    let answer = upload.body(reqwest::Body::wrap_stream(noise(blocks / 2, hashed))).send().await;
     assert_eq!(answer.unwrap().text().await.unwrap(), *sent.borrow());
 
     let grown = memory(&gate, "VmHWM:") - before;
-    println!("the gateway grew by {grown} kB");
+    println!("over {version:?} the gateway grew by {grown} kB");
     assert!(grown * 1024 < 50_000_000, "the gateway grew by {grown} kB");
-    assert_eq!(gate.outcomes(3).await[1]["bytes"], 2_000_000_000);
+    assert_eq!(gate.outcomes(3).await[1]["bytes"], u64::from(blocks) * BLOCK as u64);
+}
+
+#[tokio::test]
+async fn gigabytes_pass_both_ways_in_little_memory() {
+    transfer(2_000, Version::HTTP_11).await;
+}
+
+#[tokio::test]
+async fn so_do_large_bodies_over_http2() {
+    transfer(200, Version::HTTP_2).await;
 }
