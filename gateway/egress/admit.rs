@@ -107,6 +107,7 @@ impl Doors {
     }
 
     pub(super) async fn obey(&self, mut visit: Visit<'_>, ruling: Ruling) {
+        self.close_if_stopping(visit.session);
         match ruling {
             Ruling::Forward(permit) => self.relay(visit, permit).await,
             Ruling::Stored(Reply { status, headers, body }) => match status.try_into() {

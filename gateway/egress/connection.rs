@@ -15,7 +15,7 @@ use pingora_core::protocols::http::v1::server::HttpSession;
 use pingora_core::protocols::http::v2::server::{self as h2_server, H2Accept};
 use rustls::pki_types::CertificateDer;
 use tokio::io::AsyncWriteExt;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep_until, timeout};
 
 use super::address::Origin;
 use super::doors::Doors;
@@ -31,6 +31,11 @@ const MOST_FIELDS: usize = 256;
 const H2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\n";
 const H2_STREAM_WINDOW: u32 = 512 << 10;
 const H2_CONNECTION_WINDOW: u32 = 4 << 20;
+
+/// A shutdown spares a connection that was active this lately, as a request may be on its way.
+pub const JUST_USED: Duration = Duration::from_millis(500);
+/// How long it spares a head or a handshake that has begun.
+pub const BEGUN: Duration = Duration::from_secs(5);
 
 /// What every request on a connection has in common.
 #[derive(Clone)]
@@ -74,16 +79,41 @@ pub enum Next {
 }
 
 impl Doors {
+    /// Runs `work`, unless the gateway is stopping and `grace` has passed since this call.
+    pub(super) async fn unless_stopped<T>(
+        &self,
+        grace: Duration,
+        work: impl Future<Output = T>,
+    ) -> Option<T> {
+        let spared = Instant::now() + grace;
+        let stopped = async {
+            self.gateway.stopping.cancelled().await;
+            sleep_until(spared).await;
+        };
+        tokio::select! {
+            biased;
+            done = work => Some(done),
+            () = stopped => None,
+        }
+    }
+
+    /// Tells an HTTP/1 client, in the coming response, not to send another request here.
+    pub(super) fn close_if_stopping(&self, session: &mut ServerSession) {
+        if self.gateway.stopping.is_cancelled() {
+            session.set_keepalive(None);
+        }
+    }
+
     pub(super) async fn converse(self: &Arc<Self>, mut wire: Wire, mut link: Link) {
-        let (limits, stopping) = (&self.gateway.config.limits, &self.gateway.stopping);
+        let limits = &self.gateway.config.limits;
         loop {
             let first = timeout(limits.idle_connection.0.min(link.life()), wire.peek());
-            match stopping.run_until_cancelled(first).await {
+            match self.unless_stopped(JUST_USED, first).await {
                 Some(Ok(first)) if !first.is_empty() => {}
                 _ => return drop(timeout(Duration::ZERO, wire.shutdown()).await),
             }
             let head = timeout(limits.header_time.0, read_head(&wire, limits.header_bytes));
-            let head = match stopping.run_until_cancelled(head).await {
+            let head = match self.unless_stopped(BEGUN, head).await {
                 Some(Ok(Ok(Some(head)))) => Ok(head),
                 Some(Ok(Ok(None))) | None => return,
                 Some(Ok(Err(refusal))) => Err(refusal),
@@ -117,6 +147,7 @@ impl Doors {
                 return Next::Close;
             }
         };
+        self.close_if_stopping(&mut session);
         if link.life().is_zero() {
             session.set_keepalive(None);
         }
@@ -200,14 +231,15 @@ impl Doors {
             .initial_connection_window_size(H2_CONNECTION_WINDOW);
         let handshake = h2_server::handshake(Box::new(wire.clone()), Some(options));
         let handshake = timeout(limits.header_time.0, handshake);
-        let Some(Ok(Ok(mut connection))) = gateway.stopping.run_until_cancelled(handshake).await
-        else {
+        let Some(Ok(Ok(mut connection))) = self.unless_stopped(BEGUN, handshake).await else {
             return;
         };
         let (digest, mut calls) = (Arc::default(), FuturesUnordered::new());
         let (mut draining, mut retiring) =
             (false, pin!(timeout(link.life(), gateway.stopping.cancelled())));
-        while !(draining && calls.is_empty()) {
+        let mut used = Instant::now();
+        loop {
+            let idle = if draining { JUST_USED } else { limits.idle_connection.0 };
             let accept = h2_server::HttpSession::from_h2_conn(&mut connection, Arc::clone(&digest));
             tokio::select! {
                 accepted = accept => match accepted {
@@ -226,12 +258,9 @@ impl Doors {
                     }
                     Ok(None) | Err(_) => return,
                 },
-                Some(_) = calls.next() => {}
-                () = sleep(limits.idle_connection.0), if calls.is_empty() => break,
+                Some(_) = calls.next() => used = Instant::now(),
+                () = sleep_until(used + idle), if calls.is_empty() => break,
                 _ = &mut retiring, if !draining => {
-                    if calls.is_empty() {
-                        break;
-                    }
                     connection.graceful_shutdown();
                     draining = true;
                 }

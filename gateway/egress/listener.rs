@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpStream};
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
-use super::connection::{Link, farewell};
+use super::connection::{BEGUN, Link, farewell};
 use super::doors::Doors;
 use super::wire::{Io, Wire};
 use crate::call::Door;
@@ -20,16 +20,28 @@ impl Doors {
         let files = getrlimit(Resource::Nofile);
         let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
         let gateway = &self.gateway;
+        let take_up = |stream: TcpStream| {
+            let _ = stream.set_nodelay(true);
+            gateway.tasks.spawn(self.clone().attend(Wire::new(stream), tls.clone(), None));
+        };
         while let Some(accepted) = gateway.stopping.run_until_cancelled(listener.accept()).await {
             match accepted {
-                Ok((stream, _)) => {
-                    let _ = stream.set_nodelay(true);
-                    gateway.tasks.spawn(self.clone().attend(Wire::new(stream), tls.clone(), None));
-                }
+                Ok((stream, _)) => take_up(stream),
                 Err(error) => {
                     tracing::warn!("cannot accept a connection: {error}");
                     tokio::time::sleep(Duration::from_millis(100)).await;
                 }
+            }
+        }
+        // Closing the listener would reset the connections that the kernel has queued.
+        let Ok(listener) = listener.into_std() else { return };
+        let queued: Vec<_> = listener.incoming().map_while(Result::ok).take(4096).collect();
+        drop(listener);
+        for stream in queued {
+            if let Ok(stream) =
+                stream.set_nonblocking(true).and_then(|()| TcpStream::from_std(stream))
+            {
+                take_up(stream);
             }
         }
     }
@@ -57,15 +69,14 @@ impl Doors {
                 }
             };
             wire = tokio::select! {
-                secured = handshake => match secured {
-                    Ok(Ok(secured)) => {
+                secured = self.unless_stopped(BEGUN, handshake) => match secured {
+                    Some(Ok(Ok(secured))) => {
                         chain = secured.get_ref().1.peer_certificates().map(Arc::from);
                         Wire::new(secured)
                     }
                     _ => return,
                 },
                 refusal = unwanted => return drop(gateway.refuse(Door::Proxy, None, None, refusal).await),
-                () = gateway.stopping.cancelled() => return,
             };
         }
         let refusal = match seat {

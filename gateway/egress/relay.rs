@@ -164,6 +164,7 @@ impl Relay<'_> {
         let kept = Kept::text(gateway, self.permit, &headers);
         let mut kept = if self.permit.hold().is_some() { kept.whole() } else { kept };
         let length = if answer.has_body() { content_length(&headers) } else { Some(0) };
+        self.doors.close_if_stopping(session);
         let sink = downstream::start_response(session, status, headers.clone(), answer.has_body());
         let mut sink = sink.await.unwrap_or_else(|Gone| {
             self.left.store(true, Relaxed);

@@ -11,7 +11,7 @@ use tokio::time::{Instant, timeout};
 
 use super::address::{Authority, Origin};
 use super::admit::{Ruling, spent};
-use super::connection::{Link, Next, Tunnel};
+use super::connection::{BEGUN, JUST_USED, Link, Next, Tunnel};
 use super::doors::{Doors, Visit};
 use super::downstream::refuse_with;
 use super::guard::{Checked, Target, Way};
@@ -61,9 +61,9 @@ impl Doors {
         if !redirected && listed.iter().any(|entry| entry.matches(&origin.host, origin.port)) {
             return Box::pin(self.pass_through(visit, wire, &actor, origin)).await;
         }
-        let stopping = &self.gateway.stopping;
+
         let inside = Box::pin(self.intercept(wire.clone(), &actor, origin, redirected));
-        Some(match stopping.run_until_cancelled(inside).await.flatten() {
+        Some(match self.unless_stopped(BEGUN, inside).await.flatten() {
             Some((wire, origin)) => {
                 let retires = Instant::now() + actor.tunnel_life().min(LONGEST_LIFE);
                 let tunnel = Some(Tunnel { origin, redirected, retires });
@@ -87,7 +87,8 @@ impl Doors {
         let limits = &self.gateway.config.limits;
         wire.queue(&[ESTABLISHED]);
         wire.send().await.ok()?;
-        let first = timeout(limits.idle_connection.0, wire.peek()).await.ok()?;
+        let first = timeout(limits.idle_connection.0, wire.peek());
+        let first = self.unless_stopped(JUST_USED, first).await?.ok()?;
         if *first.first()? != HANDSHAKE {
             // Some clients tunnel plain HTTP too.
             return Some((wire, Origin { scheme: Scheme::Http, ..origin }));
@@ -164,7 +165,7 @@ impl Doors {
         // If that fails, so does reading the hello.
         let _ = agent.send().await;
         let hello = timeout(self.gateway.config.limits.tls.0, server_name(&agent));
-        let hello = self.gateway.stopping.run_until_cancelled(hello).await;
+        let hello = self.unless_stopped(JUST_USED, hello).await;
         let hello = hello.ok_or_else(|| Refusal::new(Code::Unavailable, "The gateway stopped."))?;
         let named = hello.map_err(|_| self.slow_handshake())??;
         let expected = Some(&origin.host).filter(|host| host.ip().is_none());

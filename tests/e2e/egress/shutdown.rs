@@ -2,8 +2,8 @@
 
 use rustix::process::Signal;
 
-use super::raw::Raw;
-use super::{both_versions, column, event_streams, h2_server};
+use super::raw::{Raw, proxied};
+use super::{both_versions, column, event_streams, h2_server, open_gate};
 use crate::harness::{Gate, PERMIT_ALL, Upstream, authority_pem, eventually};
 
 #[tokio::test]
@@ -67,4 +67,18 @@ async fn a_freeze_cuts_streams_and_tunnels() {
     }
     tunnel.rest().await;
     assert_eq!(column(&gate.outcomes(3).await, "ending"), ["aborted"; 3]);
+}
+
+#[tokio::test]
+async fn a_request_that_has_begun_is_answered_and_told_to_close() {
+    let api = Upstream::plain("api.test").await;
+    let mut gate = open_gate(&api).await;
+    let request = proxied("GET http://api.test/", &gate.token("coder", "coder-1").await, "");
+    let mut agent = Raw::to(&gate).await;
+    agent.send(request).await;
+    gate.signal(Signal::TERM);
+    let closed = async || tokio::net::TcpStream::connect(gate.agents()).await.err();
+    eventually("the listener to close", closed).await;
+    agent.ask("\r\n").await.is(200).says("connection: close");
+    gate.stop().await;
 }
