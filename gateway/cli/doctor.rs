@@ -9,6 +9,7 @@ use miette::{IntoDiagnostic, Result, bail, ensure, miette};
 use serde::Serialize;
 
 use super::output::{self, print};
+use crate::audit::outlets::Outlets;
 use crate::config::Config;
 use crate::egress::Upstreams;
 use crate::egress::secrets::Secrets;
@@ -17,7 +18,7 @@ use crate::policy::{Rules, Snapshot};
 use crate::sandbox::attach::Attachment;
 use crate::state::State;
 use crate::store::{self, Dialect, Store};
-use crate::{identity, sandbox, text};
+use crate::{console, identity, sandbox, text};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -59,7 +60,20 @@ async fn examine(config: &Arc<Config>, report: &mut Report) -> Result<()> {
     )?;
     report.add("listeners", "", listeners(config))?;
     let egress = Secrets::load(config).and_then(|secrets| Upstreams::new(config, secrets, &[]));
+    let egress = egress.and_then(|_| crate::egress::check(config));
     report.keep("credentials and egress", "Correct the entry.", egress, "they load")?;
+    report.keep(
+        "console and notifications",
+        "Correct the entry.",
+        console::check(config),
+        "they load",
+    )?;
+    report.keep(
+        "checkpoint export",
+        "Correct the entry.",
+        Outlets::new(config),
+        "its settings load",
+    )?;
     match identity::issuers(config) {
         Err(error) => report.add("issuers", "Correct the entry.", Err(error))?,
         Ok(issuers) => {

@@ -76,6 +76,14 @@ pub async fn start(
     Ok(Console { url, first_link })
 }
 
+/// Finds the mistakes in the config that would stop [`start`].
+pub fn check(config: &crate::config::Config) -> miette::Result<()> {
+    config.console.tls.as_ref().map(|files| egress::console_listener(config, files)).transpose()?;
+    let url = config.console.url(config.listen.console);
+    sso::Provider::new(config, &url, &egress::own_client(config)?)?;
+    notify::check(config)
+}
+
 fn routes(app: App) -> Router {
     Router::new()
         .merge(account::routes())

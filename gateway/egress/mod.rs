@@ -41,6 +41,11 @@ pub use doors::Doors;
 pub use tls::{console_listener, own_client};
 pub use upstream::{Failure, Fetched, Upstreams, Warrant};
 
+/// Finds the mistakes in the listener's certificate that would stop [`start`].
+pub fn check(config: &crate::config::Config) -> miette::Result<()> {
+    config.egress.tls.as_ref().map(|files| console_listener(config, files)).transpose().map(drop)
+}
+
 /// Writes `<state>/ca.pem` and starts serving agents. Calls run on `gateway.tasks`; once
 /// `gateway.stopping` is cancelled the listener and idle connections close.
 pub async fn start(

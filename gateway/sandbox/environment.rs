@@ -51,6 +51,25 @@ pub fn inherited(also: &[String]) -> Variables {
     names.filter_map(|name| Some((name.into(), std::env::var_os(name)?))).collect()
 }
 
+/// The user's name for commits, since `~/.gitconfig` may hold credentials and stays outside.
+pub fn git_identity() -> Variables {
+    let mut variables = Variables::new();
+    for (key, part) in [("user.name", "NAME"), ("user.email", "EMAIL")] {
+        // Not by PATH, which may lead through a folder that an agent has written to.
+        let asked = std::process::Command::new("/usr/bin/git")
+            .args(["config", "--global", "--includes", "--get", key])
+            .output();
+        if let Some(answer) = asked.ok().filter(|answer| answer.status.success()) {
+            let value = String::from_utf8_lossy(&answer.stdout);
+            let roles = ["AUTHOR", "COMMITTER"];
+            variables.extend(
+                roles.map(|role| (format!("GIT_{role}_{part}").into(), value.trim().into())),
+            );
+        }
+    }
+    variables
+}
+
 /// The gateway's port inside is the one outside, so that a client's settings serve in both.
 pub(super) fn port(config: &Config) -> u16 {
     Some(config.listen.agents.port()).filter(|port| *port >= 1024).unwrap_or(8700)

@@ -23,7 +23,7 @@ use tokio::process::Command;
 
 use crate::config::Config;
 pub use attach::Outlet;
-pub use environment::{Variables, inherited};
+pub use environment::{Variables, git_identity, inherited};
 pub use grants::{AgentConfig, Grants, Setting};
 use handover::Handover;
 pub use mounts::Masks;

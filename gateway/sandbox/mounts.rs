@@ -84,12 +84,7 @@ pub(super) fn arguments(config: &Config, plan: &Plan) -> Result<(Vec<OsString>, 
     }
 
     // Code that the gateway runs outside this sandbox may be read, but not changed.
-    let commands = config.mcp.values().filter_map(|server| server.get_ref().command());
-    let code = commands.flat_map(|command| {
-        let command: Vec<_> = command.iter().map(OsString::from).collect();
-        program::installations(&command, config.folder(), |_| false)
-    });
-    let code = code.chain(std::env::current_exe().ok()).map(|path| (path, Access::Locked));
+    let code = gateways_code(config, replaceable)?.into_iter().map(|path| (path, Access::Locked));
     let mut masks = Vec::new();
     for (path, access) in code.chain(private(config).into_iter().map(|path| (path, Access::Hidden)))
     {
@@ -107,6 +102,26 @@ pub(super) fn arguments(config: &Config, plan: &Plan) -> Result<(Vec<OsString>, 
         }
     }
     Ok((tree.arguments(), Masks(masks)))
+}
+
+/// This binary and the MCP servers' programs. It fails if locking them would not be enough.
+fn gateways_code(config: &Config, replaceable: impl Fn(&Path) -> bool) -> Result<Vec<PathBuf>> {
+    let mut code = Vec::from_iter(std::env::current_exe());
+    for (name, server) in &config.mcp {
+        let server = server.get_ref();
+        let command: Vec<_> =
+            server.command().unwrap_or_default().iter().map(OsString::from).collect();
+        if server.grants().is_none()
+            && program::loads_code_from(&command, config.folder(), &replaceable)
+        {
+            bail!(
+                help = "Give that server a `sandbox`, or keep it and the config outside the sandbox's writable folders.",
+                "the MCP server {name} runs unconfined, and could load code that the sandbox writes"
+            );
+        }
+        code.extend(program::installations(&command, config.folder(), |_| false));
+    }
+    Ok(code)
 }
 
 /// The state, the policies, the config and every file that it names.

@@ -33,6 +33,34 @@ pub(super) fn installations(
     found
 }
 
+/// Whether a command that runs in `folder` may load code from where `writable` holds, beyond the
+/// [`installations`] that can be made read-only.
+pub(super) fn loads_code_from(
+    command: &[OsString],
+    folder: &Path,
+    writable: impl Fn(&Path) -> bool,
+) -> bool {
+    let Some((name, arguments)) = command.split_first() else { return false };
+    let program = which::which_in(name, std::env::var_os("PATH"), folder)
+        .unwrap_or_else(|_| folder.join(name));
+    let scripts = arguments.iter().map(|word| folder.join(word)).filter(|path| is_script(path));
+    let mut scripts: Vec<_> = scripts.collect();
+    // Given no script, these look for modules, packages or projects in their working folder.
+    let stem = Path::new(name).file_name().unwrap_or_default().to_string_lossy();
+    let stem = stem.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.');
+    let is_one_of = |names: &str| names.split(' ').any(|name| name == stem);
+    let searches =
+        is_one_of("npx npm pnpm yarn bun bunx deno uv uvx pipx poetry cargo go make env")
+            || scripts.is_empty() && is_one_of("python node ruby sh bash");
+    scripts.extend(interpreter(&program).map(|_| program));
+    // A script imports its neighbours, unless it lies in a package, which is locked whole.
+    let loose = |script: &PathBuf| {
+        let script = script.canonicalize().unwrap_or(script.clone());
+        installation(&script) == script && writable(&script)
+    };
+    searches && writable(&folder.join("module")) || scripts.iter().any(loose)
+}
+
 /// By its name alone, so that `cat secrets.txt` does not bring the file in.
 fn is_script(path: &Path) -> bool {
     let endings = ["js", "mjs", "cjs", "ts", "py", "sh", "rb", "jar"].map(OsStr::new);

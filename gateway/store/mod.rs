@@ -128,7 +128,9 @@ pub async fn within<T, E: From<Error>>(
     patience: Duration,
     work: impl Future<Output = std::result::Result<T, E>>,
 ) -> std::result::Result<T, E> {
-    tokio::time::timeout(patience, work).await.unwrap_or(Err(Error::Timeout(patience).into()))
+    tokio::time::timeout(patience, work)
+        .await
+        .unwrap_or_else(|_| Err(Error::Timeout(patience).into()))
 }
 
 fn time(millis: i64) -> Result<jiff::Timestamp> {

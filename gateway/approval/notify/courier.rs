@@ -57,6 +57,10 @@ pub fn start(
     Ok(())
 }
 
+pub fn check(config: &Config) -> miette::Result<()> {
+    config.approval.notify.values().try_for_each(|receiver| checked(receiver, config).map(drop))
+}
+
 fn checked(receiver: &ReceiverConfig, config: &Config) -> miette::Result<(Url, Style)> {
     let error = |message, remedy| config.error(receiver.url.span(), message, remedy);
     let url = config.expand(&receiver.url)?.expose_secret().trim().parse().ok();

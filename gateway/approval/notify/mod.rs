@@ -14,7 +14,7 @@ use super::{Config, Hold, HoldState, Holds};
 use crate::audit::Batch;
 use crate::config::Template;
 use crate::store::{self, outbox};
-pub use courier::start;
+pub use courier::{check, start};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
 #[serde(rename_all = "snake_case")]

@@ -86,6 +86,7 @@ fn plan(config: &Config, agent: &AgentConfig, command: Vec<OsString>) -> Result<
     }
     write.push(folder.clone());
     let mut variables = sandbox::inherited(&[]);
+    variables.extend(sandbox::git_identity());
     for (name, value) in &agent.env {
         variables.insert(name.into(), config.expand(value)?.expose_secret().into());
     }

@@ -38,6 +38,8 @@ async fn each_fault_comes_with_its_remedy() {
         "issuer = [{{ url = 'http://{}' }}]\nmcp.absent = {{ command = ['no-such-server'], sandbox = false }}\nmcp.new.command = {server}",
         idp.address
     ));
+    gate.configure("audit.checkpoint_file = 'absent/checkpoints'");
+    gate.configure("approval.notify.wake = { url = 'https://wake.test', secret = '${UNSET}' }");
     for path in [".tollhouse", ".tollhouse/root.key"] {
         std::fs::set_permissions(gate.path(path), PermissionsExt::from_mode(0o755)).unwrap();
     }
@@ -47,6 +49,8 @@ async fn each_fault_comes_with_its_remedy() {
     let expected = [
         ("keys and store", "chmod 700"),
         ("listeners", "listen.console"),
+        ("console and notifications", "environment"),
+        ("checkpoint export", "Make its folder"),
         ("issuer", "Check its URL"),
         ("server absent", "`command`"),
         ("server new", "tollhouse tools pin new"),

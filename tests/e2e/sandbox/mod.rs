@@ -165,6 +165,41 @@ async fn a_link_planted_by_one_run_exposes_nothing_to_the_next() {
 }
 
 #[tokio::test]
+async fn it_refuses_beside_an_unconfined_server_whose_code_it_could_write() {
+    for command in [
+        "['python3', 'tools/server.py']",
+        "['tools/server.py']",
+        "['python3.11', '-m', 'server']",
+        "['npx', '-y', 'server']",
+    ] {
+        let server = format!("mcp.local = {{ command = {command}, sandbox = false }}");
+        let setup = Gate::new()
+            .file("tools/server.py", "#!/usr/bin/python3\nimport helper")
+            .config(&server);
+        assert!(
+            inside(&setup, "touch ran").await.failed().contains("runs unconfined"),
+            "{command}"
+        );
+        assert!(!setup.path("ran").exists());
+    }
+}
+
+#[tokio::test]
+async fn commits_carry_the_users_name_and_nothing_else_of_their_git_settings() {
+    let home = tempfile::tempdir().unwrap();
+    let settings =
+        "[user]\nname = Operator\nemail = operator@example.com\n[http]\nextraHeader = secret\n";
+    std::fs::write(home.path().join(".gitconfig"), settings).unwrap();
+    let gate = Gate::new().env("HOME", home.path().to_str().unwrap()).start().await;
+    let script = "git init -q app; cd app; git commit -q --allow-empty -m first; git log --format='%an %ce'; git config -l";
+    let said = inside(&gate, script).await.ok();
+    assert!(
+        said.starts_with("Operator operator@example.com") && !said.contains("secret"),
+        "{said}"
+    );
+}
+
+#[tokio::test]
 async fn it_refuses_where_no_safe_sandbox_can_be_made() {
     let binary = env!("CARGO_BIN_EXE_tollhouse");
     let forbidding = "echo 0 > /proc/sys/user/max_user_namespaces && exec \"$0\" \"$@\"";
