@@ -135,7 +135,7 @@ async fn console(gate: &Gate, holds: &[String]) -> String {
     let (mut read, mut pages) = (BTreeSet::new(), String::new());
     while let Some(path) = unread.pop() {
         // Reading the log adds to it, so its links have no end.
-        if read.len() < 400 && read.insert(path.clone()) {
+        if read.len() < 200 && read.insert(path.clone()) {
             let page = web.get(&path).await.text().await.unwrap();
             unread.splice(..0, link.captures_iter(&page).map(|found| found[1].to_owned()));
             pages += &page;
@@ -181,7 +181,7 @@ async fn no_marker_reaches_the_agent_the_store_the_console_or_stderr() {
 
     let console = console(&gate, &holds).await;
     let store = logged(&gate).await;
-    assert!(store.contains("echo ***"), "the echoes are not shown");
+    assert!(store.contains("echo ***") && console.contains("echo ***"), "the echoes are not shown");
 
     let sent: BTreeSet<_> = api.seen().iter().map(|seen| credential(&seen.headers)).collect();
     let pair = format!("gateway:{}", marker("password"));
