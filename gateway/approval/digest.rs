@@ -6,7 +6,7 @@ use aws_lc_rs::hmac;
 use serde_json::value::RawValue;
 
 use super::Holds;
-use crate::call::{Call, git};
+use crate::call::{Call, HttpCall, git};
 
 impl Holds {
     /// Keyed, so that the store does not let anyone guess at a call.
@@ -27,10 +27,20 @@ fn digest(key: &hmac::Key, call: &Call, headers_read: &[String]) -> String {
             part(http.url().as_bytes());
             part(http.route.as_deref().unwrap_or_default().as_bytes());
             let push = git::push_identity(http);
-            part(push.as_deref().unwrap_or(http.body.bytes()));
+            let boundary = boundary(http).filter(|_| push.is_none());
+            let mut body = push.as_deref().unwrap_or(http.body.bytes());
+            // A client draws a new boundary for each attempt, so only what lies between counts.
+            while let Some(boundary) = &boundary
+                && let Some(at) = memchr::memmem::find(body, boundary.as_bytes())
+            {
+                part(body.get(..at).unwrap_or_default());
+                part(b"boundary");
+                body = body.get(at + boundary.len()..).unwrap_or_default();
+            }
+            part(body);
             let coding = push.is_none().then_some("content-encoding");
             let read = headers_read.iter().map(String::as_str);
-            for name in read.chain(["content-type"]).chain(coding) {
+            for name in read.chain(boundary.is_none().then_some("content-type")).chain(coding) {
                 for value in http.headers.get_all(name) {
                     part(name.as_bytes());
                     part(value.as_bytes());
@@ -51,6 +61,15 @@ fn digest(key: &hmac::Key, call: &Call, headers_read: &[String]) -> String {
         }
     }
     hex::encode(mac.sign())
+}
+
+/// The line that divides a `multipart/form-data` body whose type says nothing else.
+fn boundary(call: &HttpCall) -> Option<String> {
+    let [kind] = Vec::from_iter(call.headers.get_all("content-type"))[..] else { return None };
+    let kind: mime::Mime = kind.to_str().ok()?.parse().ok()?;
+    let plain = kind.essence_str() == "multipart/form-data" && kind.params().count() == 1;
+    let line = format!("--{}", kind.get_param(mime::BOUNDARY).filter(|_| plain)?);
+    call.body.bytes().starts_with(line.as_bytes()).then_some(line)
 }
 
 fn members(json: &RawValue) -> Option<BTreeMap<String, &RawValue>> {

@@ -77,7 +77,7 @@ pub async fn start(
 }
 
 /// Finds the mistakes in the config that would stop [`start`].
-pub fn check(config: &crate::config::Config) -> miette::Result<()> {
+pub fn check(config: &Arc<crate::config::Config>) -> miette::Result<()> {
     config.console.tls.as_ref().map(|files| egress::console_listener(config, files)).transpose()?;
     let url = config.console.url(config.listen.console);
     sso::Provider::new(config, &url, &egress::own_client(config)?)?;

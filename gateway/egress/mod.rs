@@ -42,7 +42,7 @@ pub use tls::{console_listener, own_client};
 pub use upstream::{Failure, Fetched, Upstreams, Warrant};
 
 /// Finds the mistakes in the listener's certificate that would stop [`start`].
-pub fn check(config: &crate::config::Config) -> miette::Result<()> {
+pub fn check(config: &Arc<crate::config::Config>) -> miette::Result<()> {
     config.egress.tls.as_ref().map(|files| console_listener(config, files)).transpose().map(drop)
 }
 

@@ -77,7 +77,9 @@ impl Plan {
         ] {
             command.arg("--ro-bind").arg(handover.folder().join(name)).arg(inside);
         }
-        command.args(["--remount-ro", "/", "--chdir"]).arg(&self.folder);
+        command
+            .args(["--remount-ro", "/", "--chdir"])
+            .arg(self.folder.canonicalize().into_diagnostic()?);
         command.arg(format!("{OWN}/tollhouse")).arg("enter-sandbox");
         command.arg(environment::port(config).to_string()).arg("--").args(&self.command);
         // By the environment and not by arguments, which every user of the machine can list.

@@ -85,8 +85,11 @@ pub(super) fn arguments(config: &Config, plan: &Plan) -> Result<(Vec<OsString>, 
 
     // Code that the gateway runs outside this sandbox may be read, but not changed.
     let code = gateways_code(config, replaceable)?.into_iter().map(|path| (path, Access::Locked));
+    // Other sandboxes' grants stay writable here, but cannot be swapped for a link.
+    let grants = granted(config).map(|path| (path, Access::Write));
     let mut masks = Vec::new();
-    for (path, access) in code.chain(private(config).into_iter().map(|path| (path, Access::Hidden)))
+    for (path, access) in
+        grants.chain(code).chain(private(config).into_iter().map(|path| (path, Access::Hidden)))
     {
         if let Some(link) = planted(&path) {
             return Err(replaceable_link(&link));
@@ -95,13 +98,21 @@ pub(super) fn arguments(config: &Config, plan: &Plan) -> Result<(Vec<OsString>, 
             Ok(real) if tree.protect(&real, access) => masks.push((real.clone(), inode(&real))),
             Err(_) if path.ancestors().any(replaceable) => bail!(
                 help = "Create it first, or keep it outside the sandbox's writable folders.",
-                "the config names {}, which does not exist, so the sandbox could create it",
+                "the gateway relies on {}, which does not exist, so the sandbox could create it",
                 path.display()
             ),
             _ => {}
         }
     }
     Ok((tree.arguments(), Masks(masks)))
+}
+
+/// Every path that the config gives to any sandbox.
+fn granted(config: &Config) -> impl Iterator<Item = PathBuf> {
+    let servers = config.mcp.values().filter_map(|server| server.get_ref().grants());
+    let servers = servers.flat_map(|grants| grants.read.iter().chain(&grants.write));
+    let agents = config.agent.values().flat_map(|agent| agent.read.iter().chain(&agent.write));
+    servers.chain(agents).map(|mount| mount.resolve(config))
 }
 
 /// This binary and the MCP servers' programs. It fails if locking them would not be enough.
@@ -120,6 +131,11 @@ fn gateways_code(config: &Config, replaceable: impl Fn(&Path) -> bool) -> Result
             );
         }
         code.extend(program::installations(&command, config.folder(), |_| false));
+        if !command.is_empty() {
+            // A program or an interpreter planted on the PATH would run in its place.
+            let path = std::env::var_os("PATH").unwrap_or_default();
+            code.extend(std::env::split_paths(&path).map(|folder| config.folder().join(folder)));
+        }
     }
     Ok(code)
 }
@@ -145,7 +161,7 @@ fn private(config: &Config) -> Vec<PathBuf> {
 fn replaceable_link(link: &Path) -> miette::Report {
     miette!(
         help = "Name the link's target instead, or move the link out of the writable folders.",
-        "the config relies on the link {}, which a sandbox could point elsewhere",
+        "the gateway relies on the link {}, which a sandbox could point elsewhere",
         link.display()
     )
 }
@@ -189,12 +205,13 @@ impl Tree {
         true
     }
 
-    /// Locks or hides `path` if the sandbox would otherwise have it. Returns whether it did.
+    /// Pins, locks or hides `path` if the sandbox would otherwise have it. Returns whether it did.
     fn protect(&mut self, path: &Path, access: Access) -> bool {
         if access == Access::Hidden {
             self.mounts.retain(|inner, _| inner == path || !inner.starts_with(path));
         }
         match self.covering(path) {
+            Some((top, Access::Write)) if top == path && access == Access::Write => return false,
             // A mount point cannot be renamed, but a folder above it could, unless it is one too.
             Some((top, Access::Write)) => {
                 for between in path.ancestors().skip(1).take_while(|step| step.starts_with(top)) {

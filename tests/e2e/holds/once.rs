@@ -92,6 +92,22 @@ async fn every_part_of_the_digest_makes_another_hold() {
 }
 
 #[tokio::test]
+async fn an_upload_is_the_same_call_under_a_new_boundary() {
+    let bank = Upstream::tls("bank.test").await;
+    let gate = guarding(&bank).start().await;
+    let token = gate.token("payer", "payer-1").await;
+    let upload = async |field| {
+        let mut curl = gate.sandboxed("curl", &token);
+        crate::harness::run(curl.args(["-s", "-F", field, "https://bank.test/pay"])).await.ok()
+    };
+    upload("amount=10").await;
+    gate.approve(gate.pending().await[0]["id"].as_str().unwrap()).await;
+    assert!(upload("amount=11").await.contains("awaiting approval"));
+    bank.assert_untouched();
+    assert!(upload("amount=10").await.starts_with("ok POST /pay"));
+}
+
+#[tokio::test]
 async fn a_caller_that_left_gets_the_stored_result_once() {
     let (bank, answers) = slow_bank().await;
     let gate = guarding(&bank).start().await;

@@ -185,6 +185,19 @@ async fn it_refuses_beside_an_unconfined_server_whose_code_it_could_write() {
 }
 
 #[tokio::test]
+async fn an_agent_can_swap_neither_a_servers_grant_nor_its_interpreter() {
+    let script = tools::source("tests/e2e/sandbox/prying.py");
+    let server = format!(
+        "mcp.local = {{ command = ['python3', {script:?}], sandbox.write = ['deep/data'] }}"
+    );
+    let setup = Gate::new().file("deep/data/note", "").file("bin/tool", "").config(&server);
+    let path = format!("{}:/usr/bin:/bin", setup.path("bin").display());
+    let gate = setup.env("PATH", &path).start().await;
+    let script = "rm deep/data/note; if rmdir deep/data || mv deep moved || touch bin/python3; then exit 1; fi";
+    inside(&gate, script).await.ok();
+}
+
+#[tokio::test]
 async fn commits_carry_the_users_name_and_nothing_else_of_their_git_settings() {
     let home = tempfile::tempdir().unwrap();
     let settings =
