@@ -4,8 +4,11 @@ mod commands;
 #[cfg(test)]
 mod tests;
 
+use std::borrow::Cow;
 use std::io::Read;
 
+use gix_packetline::PacketLineRef;
+use gix_packetline::decode::{Stream, streaming};
 use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use http::{HeaderMap, HeaderValue, Method};
 
@@ -83,8 +86,13 @@ pub fn read(call: &HttpCall) -> Result<Option<Git>, Unreadable> {
     let commands = match operation {
         Operation::Push => push(call)?,
         Operation::Fetch if resembles_push(call) => return Err(Malformed("it is also a push")),
-        Operation::Fetch => Commands::default(),
+        Operation::Fetch => fetch(call)?,
     };
+    // With no updates it counts as a read, which a POST has to earn.
+    let service = path.rsplit('/').next().unwrap_or_default();
+    if commands.updates.is_empty() && !is_as_git_sends(call, service) {
+        return Err(Malformed("it has a query, or not git's Content-Type"));
+    }
     Ok(Some(Git { operation, repository: repository_name(repository)?, commands }))
 }
 
@@ -123,22 +131,53 @@ fn repository_name(path: &str) -> Result<String, Unreadable> {
     Ok(bare.to_owned())
 }
 
-fn push(call: &HttpCall) -> Result<Commands, Unreadable> {
-    let (sent, whole) = (call.body.bytes(), matches!(call.body, Body::Whole(_)));
+/// The first `most` bytes of the body, decoded.
+fn start(call: &HttpCall, most: usize) -> Result<Cow<'_, [u8]>, Unreadable> {
+    let sent: &[u8] = call.body.bytes();
     let codings: Vec<_> = call.headers.get_all(CONTENT_ENCODING).iter().collect();
-    let mut inflated = Vec::new();
-    let start = match codings[..] {
-        [] => sent.get(..LONGEST_COMMANDS).unwrap_or(sent),
+    match codings[..] {
+        [] => Ok(Cow::Borrowed(sent.get(..most).unwrap_or(sent))),
         [coding] if coding == "gzip" || coding == "x-gzip" => {
-            let decoder = flate2::bufread::GzDecoder::new(&sent[..]);
-            match decoder.take(LONGEST_COMMANDS as u64).read_to_end(&mut inflated) {
-                Err(_) if whole => return Err(Malformed("its gzip is damaged")),
-                _ => &inflated,
+            let mut inflated = Vec::new();
+            let decoder = flate2::bufread::GzDecoder::new(sent);
+            let read = decoder.take(most as u64).read_to_end(&mut inflated);
+            if read.is_err() && matches!(call.body, Body::Whole(_)) {
+                return Err(Malformed("its gzip is damaged"));
             }
+            Ok(Cow::Owned(inflated))
         }
-        _ => return Err(Malformed("git servers read no Content-Encoding but gzip")),
-    };
-    match commands::parse(start) {
+        _ => Err(Malformed("git servers read no Content-Encoding but gzip")),
+    }
+}
+
+/// Any API can have a path that ends like git's, so a fetch must begin as one.
+fn fetch(call: &HttpCall) -> Result<Commands, Unreadable> {
+    const OPENINGS: [&str; 5] = ["want ", "command=", "argument ", "agent=", "object-format="];
+    let (start, whole) = (start(call, 1 << 16)?, matches!(call.body, Body::Whole(_)));
+    let probe = start.is_empty() || *start == *b"0000";
+    match streaming(&start) {
+        _ if probe && whole => Ok(Commands::default()),
+        Ok(Stream::Complete { line: PacketLineRef::Data(line), .. })
+            if OPENINGS.iter().any(|opening| line.starts_with(opening.as_bytes())) =>
+        {
+            Ok(Commands::default())
+        }
+        Ok(Stream::Incomplete { .. }) if !whole => Err(Unreadable::NeedsBody),
+        _ if probe => Err(Unreadable::NeedsBody),
+        _ => Err(Malformed("its body is not a fetch")),
+    }
+}
+
+/// Whether it is labelled as git labels it, with no query that another server could act on.
+fn is_as_git_sends(call: &HttpCall, service: &str) -> bool {
+    let kind = format!("application/x-{service}-request");
+    let kinds = call.headers.get_all(CONTENT_TYPE).iter().map(HeaderValue::as_bytes);
+    call.query.is_none() && kinds.eq([kind.as_bytes()])
+}
+
+fn push(call: &HttpCall) -> Result<Commands, Unreadable> {
+    let (start, whole) = (start(call, LONGEST_COMMANDS)?, matches!(call.body, Body::Whole(_)));
+    match commands::parse(&start) {
         Ok((commands, _)) if !commands.updates.is_empty() => Ok(commands),
         Ok((_, [_, ..])) => Err(Malformed("it has data but no commands")),
         Ok((probe, [])) if whole => Ok(probe),

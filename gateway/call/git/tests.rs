@@ -66,7 +66,10 @@ fn listings_fetches_and_probes_change_nothing() {
         (Method::POST, "/acme/app.git/git-upload-pack", Operation::Fetch),
         (Method::POST, "/acme/%61pp/git-%72eceive-pack", Operation::Push),
     ] {
-        let call = call(method, target, b"0000".into());
+        let mut call = call(method, target, b"0000".into());
+        let service = if operation == Operation::Fetch { "upload" } else { "receive" };
+        let kind = format!("application/x-git-{service}-pack-request");
+        call.headers.insert(CONTENT_TYPE, kind.parse().unwrap());
         let git = Git { operation, repository: "acme/app".into(), commands: Commands::default() };
         assert_eq!(read(&call), Ok(Some(git)), "{target}");
         assert_eq!(push_identity(&call), None);
@@ -90,6 +93,23 @@ fn every_prefix_of_a_streamed_push_asks_for_more_or_reads_the_same() {
             assert!([&whole, &Err(Unreadable::NeedsBody)].contains(&&read(&call)), "{length}");
         }
     }
+}
+
+#[test]
+fn a_path_alone_does_not_make_a_post_a_read() {
+    const FETCH: &str = "application/x-git-upload-pack-request";
+    let is_git = |target: &str, kind: &str, body: Vec<u8>| {
+        let mut call = call(Method::POST, target, body);
+        call.headers.insert(CONTENT_TYPE, kind.parse().unwrap());
+        read(&call).is_ok()
+    };
+    let listing = || section(["command=ls-refs\n"]);
+    assert!(is_git("/a/git-upload-pack", FETCH, listing()));
+    assert!(!is_git("/a/git-upload-pack", "application/json", listing()));
+    assert!(!is_git("/a/git-upload-pack?delete=1", FETCH, listing()));
+    assert!(!is_git("/a/git-upload-pack", FETCH, br#"{"title":"a"}"#.to_vec()));
+    assert!(!is_git("/a/git-upload-pack", FETCH, b"0000&title=a".to_vec()));
+    assert!(!is_git("/a/git-receive-pack", "application/json", b"0000".to_vec()));
 }
 
 #[test]

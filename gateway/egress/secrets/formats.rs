@@ -64,7 +64,8 @@ pub fn find(text: &[u8]) -> impl Iterator<Item = (&'static str, usize)> {
 
 /// How many bytes at the end of `text` could be a token that goes on, up to [`LONGEST`].
 pub fn open_word(text: &[u8]) -> usize {
-    text.iter().rev().take(LONGEST).take_while(|byte| is_word(**byte)).count()
+    let end = text.iter().rev().take(LONGEST);
+    end.take_while(|byte| is_word(**byte) || **byte == b'\\').count()
 }
 
 fn is_word(byte: u8) -> bool {

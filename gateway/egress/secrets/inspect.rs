@@ -14,6 +14,7 @@ use super::decoder::{Coding, Decoder};
 use super::filter::Side;
 use super::needles::Needles;
 use super::scan::{Leak, Scanner};
+use super::tokens::is_for_gateway;
 use super::{Destination, Filter, Secrets, is_text};
 use crate::call::{Body, Call, HttpCall};
 use crate::identity::Actor;
@@ -31,7 +32,7 @@ impl Leak {
     pub(super) fn refusal(self, place: &str) -> Refusal {
         let what = match self {
             Self::Credential => "a credential that only the gateway may send",
-            Self::AgentToken => "the agent's own Tollhouse token",
+            Self::AgentToken => "a Tollhouse token",
         };
         Refusal::new(Code::Leak, format!("The request's {place} holds {what}."))
     }
@@ -112,9 +113,9 @@ impl Secrets {
         for credential in self.credentials.iter().filter(|credential| credential.covers(&to)) {
             headers.remove(credential.header());
         }
-        let Some(token) = &actor.token else { return };
-        let is_token = |value| is_just(value, token.expose_secret().as_bytes());
-        let carriers = headers.iter().filter(|(_, value)| is_token(value));
+        let own = actor.token.as_ref().map(|token| token.expose_secret().as_bytes());
+        let is_token = |word: &[u8]| own == Some(word) || is_for_gateway(word, &actor.claims);
+        let carriers = headers.iter().filter(|(_, value)| is_just(value, &is_token));
         for name in carriers.map(|(name, _)| name.clone()).collect::<Vec<_>>() {
             headers.remove(name);
         }
@@ -186,11 +187,9 @@ fn basic(value: &HeaderValue) -> Option<Vec<u8>> {
     scheme.eq_ignore_ascii_case(b"basic ").then(|| BASE64_STANDARD.decode(encoded).ok())?
 }
 
-/// Whether the value is the token alone, after a scheme such as `Bearer`, or half of a Basic pair.
-fn is_just(value: &HeaderValue, token: &[u8]) -> bool {
-    match value.as_bytes().strip_suffix(token) {
-        Some([]) => true,
-        Some([scheme @ .., b' ']) => scheme.iter().all(u8::is_ascii_alphabetic),
-        _ => basic(value).is_some_and(|pair| pair.split(|b| *b == b':').any(|half| half == token)),
-    }
+/// Whether the value is a token alone, after a scheme such as `Bearer`, or half of a Basic pair.
+fn is_just(value: &HeaderValue, is_token: &impl Fn(&[u8]) -> bool) -> bool {
+    let last_word = value.as_bytes().splitn(2, |byte| *byte == b' ').last();
+    last_word.is_some_and(is_token)
+        || basic(value).is_some_and(|pair| pair.split(|byte| *byte == b':').any(is_token))
 }

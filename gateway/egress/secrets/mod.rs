@@ -13,6 +13,7 @@ mod scan;
 mod source;
 #[cfg(test)]
 mod tests;
+mod tokens;
 mod vault;
 
 use std::sync::Arc;

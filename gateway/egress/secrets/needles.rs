@@ -87,6 +87,9 @@ fn spellings(secret: &str) -> Vec<String> {
         };
         all.extend([pieces().collect(), pieces().map(lower).collect()]);
     }
+    // ASCII in UTF-16 and UTF-32, of either byte order.
+    let characters: Vec<String> = secret.chars().map(String::from).collect();
+    all.extend([characters.join("\0"), characters.join("\0\0\0")]);
     let html = secret.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
     all.push(html.replace('"', "&quot;").replace('\'', "&#39;"));
     all.extend(in_json(secret));

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::formats;
 use super::needles::{Needles, TELLING};
+use super::tokens::has_live_builtin;
 use super::vault::Vault;
 
 /// A secret that must not pass, whatever policy says.
@@ -58,10 +59,21 @@ impl Scanner {
 
     /// The first `known` bytes were seen before. The last `open` are a word that may go on.
     fn search(&mut self, text: &[u8], known: usize, open: usize) -> Result<(), Leak> {
+        self.search_as_is(text, known, open)?;
+        let closed = text.get(..text.len() - open).unwrap_or_default();
+        if memchr::memmem::find(closed, br"\u00").is_none() {
+            return Ok(());
+        }
+        let known = unescaped(text.get(..known).unwrap_or_default()).len();
+        self.search_as_is(&unescaped(closed), known, 0)
+    }
+
+    fn search_as_is(&mut self, text: &[u8], known: usize, open: usize) -> Result<(), Leak> {
         if self.vault.needles().as_ref().is_some_and(|needles| needles.occur_in(text)) {
             return Err(Leak::Credential);
         }
-        if self.token.as_ref().is_some_and(|needles| needles.occur_in(text)) {
+        let own = self.token.as_ref();
+        if own.is_some_and(|needles| needles.occur_in(text) || has_live_builtin(text)) {
             return Err(Leak::AgentToken);
         }
         if let Some(kinds) = &mut self.kinds {
@@ -71,5 +83,25 @@ impl Scanner {
             kinds.extend(new.map(|(kind, _)| kind));
         }
         Ok(())
+    }
+}
+
+/// Undoes the escapes by which JSON can spell a plain character in a second way.
+fn unescaped(mut text: &[u8]) -> Vec<u8> {
+    let mut plain = Vec::with_capacity(text.len());
+    loop {
+        let mut byte = [0_u8];
+        text = match text {
+            [] => return plain,
+            [b'\\', b'u', b'0', b'0', high, low, rest @ ..] => {
+                let decoded = hex::decode_to_slice([*high, *low], &mut byte).is_ok();
+                plain.push(if decoded { byte[0] } else { b'?' });
+                rest
+            }
+            [b'\\', same @ (b'\\' | b'/' | b'"'), rest @ ..] | [same, rest @ ..] => {
+                plain.push(*same);
+                rest
+            }
+        };
     }
 }

@@ -32,7 +32,8 @@ impl World {
     async fn work(&self, issue: u32) {
         let agent = self.gate.agent("coder").await;
         status(agent.get(self.forge.url("/acme/app.git/info/refs?service=git-upload-pack"))).await;
-        status(agent.post(self.forge.url("/acme/app.git/git-upload-pack")).body("0000")).await;
+        let fetch = agent.post(self.forge.url("/acme/app.git/git-upload-pack")).body("0000");
+        status(fetch.header("content-type", "application/x-git-upload-pack-request")).await;
         for package in 0..12 {
             status(agent.get(self.registry.url(&format!("/simple/it's-{package}/")))).await;
         }

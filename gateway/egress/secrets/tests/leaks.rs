@@ -76,6 +76,36 @@ fn own_secrets_are_refused_in_every_place_and_spelling() {
 }
 
 #[test]
+fn json_escapes_hide_nothing() {
+    let secrets = secrets();
+    let escaped = |text: &str| {
+        let escapes: String = text.bytes().map(|byte| format!("\\u{byte:04x}")).collect();
+        inspected(&secrets, call("a.test", "", &[], format!("[\"{escapes}\"]")))
+    };
+    assert_eq!(escaped(SECRET).err(), Some(Code::Leak));
+    assert_eq!(escaped(TOKEN).err(), Some(Code::Leak));
+    assert_eq!(escaped(&samples()[3].1).unwrap().findings, ["github-token".to_owned()].into());
+}
+
+#[test]
+fn other_tollhouse_tokens_do_not_leave_either() {
+    let secrets = secrets();
+    let token = |issuer: &str| {
+        let claims = format!(r#"{{"iss":"{issuer}","exp":99999999999}}"#);
+        format!(
+            "eyJhbGciOiJIUzI1NiJ9.{}.c2ln",
+            base64::prelude::BASE64_URL_SAFE_NO_PAD.encode(claims)
+        )
+    };
+    for (issuer, passes) in [("tollhouse", false), ("https://idp.test", true)] {
+        let bearer = format!("Bearer {}", token(issuer));
+        let in_header = inspected(&secrets, call("a.test", "", &[("authorization", &bearer)], ""));
+        assert_eq!(in_header.unwrap().headers.contains_key("authorization"), passes);
+        assert_eq!(inspected(&secrets, call("a.test", "", &[], token(issuer))).is_ok(), passes);
+    }
+}
+
+#[test]
 fn a_stand_in_for_a_key_is_removed() {
     let secrets = secrets();
     let basic = format!("Basic {}", BASE64_STANDARD.encode(format!("me:{TOKEN}")));

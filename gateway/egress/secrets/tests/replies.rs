@@ -110,6 +110,15 @@ fn a_bomb_comes_out_in_small_pieces() {
 }
 
 #[test]
+fn an_echo_in_utf_16_is_masked() {
+    let little: Vec<u8> = SECRET.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let big: Vec<u8> = SECRET.encode_utf16().flat_map(u16::to_be_bytes).collect();
+    for echo in [little, big] {
+        assert!(secrets().mask(echo.into()).iter().all(|byte| b"*\0".contains(byte)));
+    }
+}
+
+#[test]
 fn headers_are_masked() {
     let mut got = headers(&[("x-echo", &format!("a {SECRET} b")), (&hex::encode(SECRET), "1")]);
     secrets().mask_headers(&mut got);
