@@ -31,7 +31,10 @@ const TOKEN_PIECE: usize = 21;
 impl Leak {
     pub(super) fn refusal(self, place: &str) -> Refusal {
         let what = match self {
-            Self::Credential => "a credential that only the gateway may send",
+            Self::Credential => {
+                "a credential that only the gateway may send. A client or an MCP server should be \
+                 given a placeholder, with the key in a [[credential]]"
+            }
             Self::AgentToken => "a Tollhouse token",
         };
         Refusal::new(Code::Leak, format!("The request's {place} holds {what}."))

@@ -46,8 +46,11 @@ async fn every_pack_passes_its_own_cases() {
       { name = "push", request = "POST https://github.com/rival/app/git-receive-pack", push = ["refs/heads/a"], expect = "deny" },
       { name = "issue", request = "POST https://api.github.com/repos/rival/app/issues", json = {}, expect = "deny" },
     ]"#;
+    let extra = "policies/packs/extra/tests.toml";
+    setup.write(extra, include_str!("graphql_cases.toml"));
+    setup.cli(&["policy", "test"]).await.ok();
     setup.write(file, rules.clone() + &offered.join("\n"));
-    setup.write("policies/packs/github/tests.toml", cases);
+    setup.write(extra, cases);
     setup.cli(&["policy", "test"]).await.ok();
 }
 
