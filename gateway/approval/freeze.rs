@@ -36,7 +36,7 @@ pub struct Freeze {
 #[derive(Serialize, Deserialize)]
 pub struct Frozen {
     pub voided: usize,
-    /// It names an actor that the log has never seen, so the id may be mistyped.
+    /// The log shows no call under its name, which may be mistyped.
     pub unseen: bool,
 }
 
@@ -197,7 +197,8 @@ impl Holds {
         let voided = voided + self.void(self.log.begin().await?, scope).await?;
         let unseen = match scope {
             Scope::Actor(id) => !store::holds::calls::has_any(&self.state.store, id).await?,
-            Scope::Agent(_) | Scope::Everything => false,
+            Scope::Agent(name) => !store::holds::calls::has_lately(&self.state.store, name).await?,
+            Scope::Everything => false,
         };
         Ok(Frozen { voided, unseen })
     }

@@ -29,9 +29,12 @@ pub struct Hold {
     pub state: HoldState,
     pub needs: Vec<Need>,
     pub votes: Vec<Vote>,
-    /// Why it was rejected or voided.
+    /// Why it was rejected or voided. A person's reason is here only after `explained`.
     pub reason: Option<String>,
     pub rejected_by: Option<String>,
+    /// The record of the vote that rejected it, whose content is the reason.
+    #[serde(skip)]
+    pub rejection: Option<RecordId>,
     pub created: Timestamp,
     pub changed: Timestamp,
     /// The end of the present state: expiry, lapse or lease.

@@ -101,7 +101,11 @@ impl Holds {
     }
 
     pub async fn get(&self, id: &str) -> store::Result<Option<Hold>> {
-        store::holds::get(&mut *self.state.store.connection().await?, id).await
+        let hold = store::holds::get(&mut *self.state.store.connection().await?, id).await?;
+        match hold {
+            Some(hold) => Ok(Some(hold.explained(&self.state).await?)),
+            None => Ok(None),
+        }
     }
 
     pub async fn call(&self, hold: &Hold) -> store::Result<Option<Arc<Call>>> {

@@ -73,7 +73,8 @@ impl Holds {
             }
             Some(hold) if hold.state == HoldState::Rejected => {
                 let record = batch.push(decision(Disposition::Rejected, Some(&hold.id)));
-                (record, Submitted::Rejected(hold))
+                batch.commit().await?;
+                return Ok((record, Submitted::Rejected(hold.explained(&self.state).await?)));
             }
             Some(mut hold)
                 if hold.state == HoldState::Approved && call.stored == Some(&hold.id) =>
@@ -176,6 +177,12 @@ impl Holds {
             }
             let state = if hold.is_met() { HoldState::Approved } else { HoldState::Pending };
             self.change(batch, &mut hold, state).await?;
+        }
+        if hold.state == HoldState::Approved {
+            hold.drop_lapsed_votes(batch.connection()).await?;
+            if !hold.is_met() {
+                self.change(batch, &mut hold, HoldState::Pending).await?;
+            }
         }
         Ok(Some(hold))
     }

@@ -117,7 +117,21 @@ pub fn span(seconds: i64) -> String {
 
 impl Hold {
     pub async fn view(&self, state: &State) -> store::Result<View> {
-        Ok(View::new(self, self.summary(state).await?))
+        let mut hold = self.clone().explained(state).await?;
+        if hold.state == HoldState::Pending && !hold.votes.is_empty() {
+            let mut connection = state.store.connection().await?;
+            hold.drop_lapsed_votes(&mut connection).await?;
+        }
+        Ok(View::new(&hold, self.summary(state).await?))
+    }
+
+    /// Fills in the reason for a rejection, which the store keeps only encrypted.
+    pub async fn explained(mut self, state: &State) -> store::Result<Self> {
+        let Some(record) = self.rejection.clone() else { return Ok(self) };
+        if let Some(Content::Text(reason)) = audit::content(state, &record).await? {
+            self.reason = Some(reason);
+        }
+        Ok(self)
     }
 
     pub async fn detail(&self, state: &State) -> store::Result<Detail> {

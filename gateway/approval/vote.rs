@@ -94,6 +94,23 @@ impl VoteError {
     }
 }
 
+impl Hold {
+    /// Forgets the votes of people who have since been disabled, or have lost the role or group.
+    pub(super) async fn drop_lapsed_votes(
+        &mut self,
+        db: &mut store::Connection,
+    ) -> store::Result<()> {
+        for vote in std::mem::take(&mut self.votes) {
+            // Accounts are never deleted, so only the host has none.
+            let account = store::people::named(&mut *db, &vote.approver).await?;
+            if account.is_none_or(|person| !person.disabled && person.votes_in(&vote.group)) {
+                self.votes.push(vote);
+            }
+        }
+        Ok(())
+    }
+}
+
 impl Holds {
     /// Casts a vote, and returns the hold as it then stands.
     pub async fn vote(&self, ballot: Ballot<'_>) -> Result<Hold, VoteError> {
@@ -130,6 +147,7 @@ impl Holds {
             Choice::Approve => {
                 batch.push(entry);
                 hold.votes.extend(votes);
+                hold.drop_lapsed_votes(batch.connection()).await?;
                 if hold.is_met() {
                     self.change(&mut batch, &mut hold, HoldState::Approved).await?;
                 } else {
@@ -137,13 +155,13 @@ impl Holds {
                 }
             }
             Choice::Reject { reason } => {
-                hold.reason = reason.map(|text| text.trim().to_owned()).filter(|r| !r.is_empty());
-                if hold.reason.as_ref().is_some_and(|reason| reason.len() > LONGEST_REASON) {
+                let reason = reason.map(|text| text.trim().to_owned()).filter(|r| !r.is_empty());
+                if reason.as_ref().is_some_and(|reason| reason.len() > LONGEST_REASON) {
                     return Err(VoteError::ReasonTooLong);
                 }
                 hold.rejected_by = Some(voter.name.clone());
-                entry.content = hold.reason.clone().map(Content::Text);
-                batch.push(entry);
+                entry.content = reason.map(Content::Text);
+                hold.rejection = Some(batch.push(entry));
                 self.change(&mut batch, &mut hold, HoldState::Rejected).await?;
             }
         }

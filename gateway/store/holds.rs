@@ -20,7 +20,7 @@ macro_rules! yielding_holds {
         concat!(
             $before,
             " id, actor, agent, person, digest, state, needs, votes, reason, rejected_by, created,
-              changed, expires, call_record, summary_record, result_record,
+              changed, expires, call_record, summary_record, result_record, rejection_record,
               (SELECT now FROM clock) AS now ",
             $($after)?
         )
@@ -57,6 +57,7 @@ fn hold(row: AnyRow) -> Result<Hold> {
         votes: serde_json::from_str(&row.try_get::<String, _>("votes")?)?,
         reason: row.try_get("reason")?,
         rejected_by: row.try_get("rejected_by")?,
+        rejection: row.try_get::<Option<String>, _>("rejection_record")?.map(record).transpose()?,
         created: time(row.try_get("created")?)?,
         changed: time(row.try_get("changed")?)?,
         expires: time(expires)?,
@@ -162,7 +163,8 @@ pub async fn update(
     let query = sqlx::query(yielding_holds!(
         "UPDATE holds
          SET state = $1, needs = $2, votes = $3, reason = $4, result_record = $5,
-             rejected_by = $10, owner = coalesce($6, owner), changed = (SELECT now FROM clock),
+             rejected_by = $10, rejection_record = $11,
+             owner = coalesce($6, owner), changed = (SELECT now FROM clock),
              expires = coalesce((SELECT now FROM clock) + $7, expires),
              decision = CASE WHEN state = 'pending' AND $1 <> 'pending' THEN $1 ELSE decision END,
              decided = CASE WHEN state = 'pending' AND $1 <> 'pending'
@@ -173,13 +175,14 @@ pub async fn update(
     .bind(to.state.as_str())
     .bind(serde_json::to_string(&to.needs)?)
     .bind(serde_json::to_string(&to.votes)?)
-    .bind(to.reason.as_ref().map(|reason| reason.replace('\0', "\u{fffd}")))
+    .bind(to.reason.clone().filter(|_| to.rejection.is_none()))
     .bind(to.result.as_ref().map(ToString::to_string))
     .bind(owner)
     .bind(lasts.map(millis))
     .bind(&to.id)
     .bind(from.as_str())
-    .bind(&to.rejected_by);
+    .bind(&to.rejected_by)
+    .bind(to.rejection.as_ref().map(ToString::to_string));
     hold(query.fetch_optional(db).await?.ok_or(Error::Overtaken)?)
 }
 

@@ -8,8 +8,10 @@ CREATE TABLE holds (
     state TEXT NOT NULL,
     needs TEXT NOT NULL,
     votes TEXT NOT NULL,
+    -- Only the gateway's own words. A person's reason is the content of their vote's record.
     reason TEXT,
     rejected_by TEXT,
+    rejection_record TEXT,
     owner TEXT,
     created INTEGER NOT NULL,
     changed INTEGER NOT NULL,

@@ -121,7 +121,9 @@ pub async fn run(config: &Path, command: Command) -> Result<ExitCode> {
                 Desk::open(config, address).await?.freeze(&scope).await?;
             print(format_args!("Froze {scope}. Holds voided: {voided}."));
             if unseen {
-                print("No actor with that id has made a call. To freeze an agent, use --agent.");
+                print(
+                    "No call is known under that exact name. Check it; for an agent, use --agent.",
+                );
             }
         }
         Command::Thaw(Switch { target, address }) => {

@@ -74,3 +74,14 @@ pub async fn latest(store: &Store, actor: &str, hold: &str, most: i64) -> Result
     let leaves: Vec<String> = query.fetch_all(&store.pool).await?;
     leaves.iter().map(|leaf| Ok(serde_json::from_str(leaf)?)).collect()
 }
+
+/// Whether an agent is in the newest records. No index covers agents, so the search is bounded.
+pub async fn has_lately(store: &Store, agent: &str) -> Result<bool> {
+    // SQLite's LIKE would ignore letter case.
+    let query = sqlx::query(
+        "SELECT seq FROM (SELECT seq, leaf FROM records ORDER BY time DESC LIMIT 100000) AS newest
+         WHERE replace(leaf, $1, '') <> leaf LIMIT 1",
+    );
+    let member = format!(r#""agent":{}"#, serde_json::to_string(agent)?);
+    Ok(query.bind(member).fetch_optional(&store.pool).await?.is_some())
+}

@@ -111,6 +111,11 @@ async fn the_terminal_acts_as_the_owner_of_its_token() {
         assert_eq!(gate.cli(&["freeze", id]).await.ok().contains("use --agent"), is_unseen);
     }
 
+    for (name, is_unseen) in [("Support", true), ("support", false)] {
+        let said = gate.cli(&["freeze", "--agent", name]).await.ok();
+        assert_eq!(said.contains("No call is known"), is_unseen, "{said}");
+    }
+
     let web = first.session(&gate).await;
     let page = web.page("/account").await;
     let revoke = regex::Regex::new(r"/account/tokens/\w+/revoke").unwrap().find(&page).unwrap();
@@ -122,4 +127,29 @@ async fn the_terminal_acts_as_the_owner_of_its_token() {
     }
     let in_clear = ["approvals", "list", "--console", "http://console.test"];
     assert!(gate.cli(&in_clear).await.failed().contains("in clear"));
+}
+
+#[tokio::test]
+async fn a_vote_lapses_with_its_voters_standing() {
+    let api = Upstream::tls("api.test").await;
+    let gate = Gate::new().policy(QUORUM_OF_TWO).upstream(&api).start().await;
+    let agent = gate.agent("support").await;
+    let refund = || agent.post(api.url("/refunds"));
+    let hold = held(refund()).await;
+    let approve = async |name: &str| {
+        let account = Account::add(&gate, name, &["approver"], &["finance"]).await;
+        let token = account.token(&gate).await;
+        remotely(&gate, &token, &["approvals", "approve", &hold]).await.ok()
+    };
+
+    approve("first-approver").await;
+    gate.cli(&["users", "disable", "first-approver"]).await.ok();
+    assert_eq!(gate.pending().await[0]["needs"][0]["approvers"], json!([]));
+    assert!(approve("second-approver").await.contains("still pending, with 1 of 2"));
+    assert!(approve("third-approver").await.contains("is approved"));
+    gate.cli(&["users", "set", "third-approver", "--group", "support"]).await.ok();
+    assert_eq!(held(refund()).await, hold);
+    api.assert_untouched();
+    assert!(approve("fourth-approver").await.contains("is approved"));
+    assert_eq!(refund().send().await.unwrap().status(), 200);
 }

@@ -136,6 +136,8 @@ async fn reasons_reach_the_agent_from_one_rejection_and_from_many() {
     let pending: Vec<_> = gate.pending().await.iter().map(|hold| hold["id"].clone()).collect();
     assert_eq!(pending, [&*holds[2], &*holds[4]]);
     assert_eq!(gate.records("vote").await.len(), 3);
+    let in_clear = "SELECT count(*) FROM holds WHERE reason IS NOT NULL";
+    assert_eq!(gate.database().count(in_clear).await, 0);
     api.assert_untouched();
 }
 
