@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use graphql_parser::query::{Definition, OperationDefinition, Selection, parse_query};
+use http::header::CONTENT_TYPE;
 
 use super::HttpCall;
 
@@ -20,11 +21,14 @@ pub struct Selected {
 /// Whether its path or its content type says that it is GraphQL.
 pub fn is_request(call: &HttpCall) -> bool {
     let names_it = |text: &str| text.to_ascii_lowercase().contains("graphql");
-    let mut types = call.headers.get_all(http::header::CONTENT_TYPE).into_iter();
+    let mut types = call.headers.get_all(CONTENT_TYPE).into_iter();
     let is_read = matches!(call.method, http::Method::GET | http::Method::HEAD);
     let path = call.path.normal();
     // A page about GraphQL, such as /docs/graphql, is fetched with no parameters.
-    let is_page = is_read && call.query.is_none() && !call.websocket && types.size_hint().0 == 0;
+    let is_page = is_read
+        && call.query.is_none()
+        && !call.websocket
+        && !call.headers.contains_key(CONTENT_TYPE);
     let endpoint = path.split('/').any(|segment| {
         let name = segment.split(['.', ';']).next().unwrap_or(segment);
         name.eq_ignore_ascii_case("graphql") || name.eq_ignore_ascii_case("gql")

@@ -22,7 +22,7 @@ static LINK: LazyLock<Regex> = LazyLock::new(|| {
     let suffixes =
         "com|net|org|io|co|ai|app|dev|me|info|biz|xyz|top|site|online|link|ly|ru|cn|uk|de";
     let pattern = format!(
-        r#"(?i)(?:[a-z][a-z0-9+]*://|https?:[/\\]*)[^\s<>"]+|@?(?:www\.{name}|{name}\.[a-z]{{2,}}/|{name}\.(?:{suffixes})(?:\.{name}|(?-u:\b)))"#
+        r#"(?i)(?:[a-z][a-z0-9+]*://|https?:[/\\]*)[^\s<>"/?\x23]+|@?(?:www\.{name}|{name}\.[a-z]{{2,}}/|{name}\.(?:{suffixes})(?:\.{name}|(?-u:\b)))"#
     );
     Regex::new(&pattern).expect("a valid pattern")
 });
@@ -90,21 +90,28 @@ fn url_host(url: &str) -> Option<String> {
 pub fn add_links(text: &str, found: &mut Vec<Destination>) {
     let mut from = 0;
     while let Some(link) = LINK.find_at(text, from).filter(|_| found.len() <= MOST) {
-        // Markdown puts a second link right after a first, so go on from the end of the host.
-        let after_scheme = link.as_str().find("://").map_or(0, |at| at + 3);
-        let end = link.as_str().match_indices(['/', '?', '#']).find(|(at, _)| *at > after_scheme);
-        let end = end.map_or(link.len(), |(at, _)| at);
-        from = match link.as_str().get(end..).and_then(|path| path.find(['(', '[', '|', '\''])) {
-            Some(bracket) => link.start() + end + bracket,
-            None => link.end(),
-        };
+        let rest = text.get(link.end()..).unwrap_or_default();
+        let has_path = link.as_str().ends_with('/') || rest.starts_with(['/', '?', '#']);
+        from = link.end() + if has_path { path_length(rest) } else { 0 };
         if is_in_address(text, link) {
             continue;
         }
-        let link = link.as_str().get(..end).unwrap_or_default().trim_start_matches('@');
+        let link = link.as_str().trim_start_matches('@');
         let link = link.trim_end_matches(['.', ',', ';', ':', '!', ')', '\'', '*', '`']);
         found.push(url_host(link).map_or(Destination::Unreadable(link.into()), Destination::Host));
     }
+}
+
+/// Names in a path are not links. Markdown, or a redirect, can start another link within one.
+fn path_length(rest: &str) -> usize {
+    let ends = |(at, c): &(usize, char)| {
+        let here = rest.get(*at..).unwrap_or_default();
+        c.is_whitespace()
+            || "<>\"'([|".contains(*c)
+            || here.starts_with("http://")
+            || here.starts_with("https://")
+    };
+    rest.char_indices().find(ends).map_or(rest.len(), |(at, _)| at)
 }
 
 /// Either half of `first.me@mail.com` looks like a bare host, and neither is a link.
@@ -227,6 +234,7 @@ mod tests {
             ("[https://a.test/x](https://evil.test/y)", &["a.test", "evil.test"]),
             ("<https://a.test/|evil.com>", &["a.test", "evil.com"]),
             ("go to evil.com. Or evil.test/x", &["evil.com", "evil.test"]),
+            ("https://a.test/b.com/?to=https://evil.test", &["a.test", "evil.test"]),
             ("good.com.evil.test", &["good.com.evil.test"]),
             ("https://a.test@evil.test/", &["https://a.test@evil.test"]),
             ("notes.txt, 3.14, first.me@mail.com and a.company", &[]),

@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 use toml::Spanned;
 
 use super::Effect;
-use super::facts::{Facts, Known, Unknown};
-use super::pattern::PathPattern;
+use super::facts::{Facts, Known, Unknown, failed};
+use super::pattern::{NEAR_MISS, PathPattern};
 use super::rule::{self, Field, METHODS, Mistake, Rule, Shape, Source, Validator};
 use super::summary::Template;
 use crate::call::{Call, Host, git};
@@ -209,12 +209,22 @@ impl Entry {
         if !self.paths.is_empty() {
             let path = http.path.normal();
             if !Shape::Path.fits(&path) {
-                return Err(super::facts::failed("path", "has an empty segment"));
+                return Err(failed("path", "has an empty segment"));
             }
-            if !self.paths.iter().any(|pattern| pattern.matches(&path)) {
-                return Ok(false);
+            let fits = |path: &str| self.paths.iter().any(|pattern| pattern.matches(path));
+            if !fits(&path) {
+                let near = facts.other_paths().iter().any(|other| fits(other));
+                return if near && self.when_holds(facts) != Ok(false) {
+                    Err(failed("path", NEAR_MISS))
+                } else {
+                    Ok(false)
+                };
             }
         }
+        self.when_holds(facts)
+    }
+
+    fn when_holds<'a>(&'a self, facts: &mut Facts<'a, '_>) -> Known<bool> {
         self.when.as_ref().map_or(Ok(true), |when| facts.holds(&when.condition))
     }
 }

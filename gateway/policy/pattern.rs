@@ -28,6 +28,24 @@ pub(super) fn placeholders(mut text: &str) -> Result<Vec<(&str, Option<&str>)>, 
     Ok(parts)
 }
 
+pub(super) const NEAR_MISS: &str = "matches only as some servers read it: without regard to \
+    capitals, a trailing slash, ;parameters or %2F";
+
+/// Other paths that a lenient server would take this one for.
+pub(super) fn lenient_spellings(path: &str) -> Vec<String> {
+    if !path.ends_with('/') && !path.contains(|c: char| matches!(c, '%' | ';' | 'A'..='Z')) {
+        return Vec::new();
+    }
+    let slashed = path.replace("%2F", "/").replace("%5C", "/");
+    let segments = slashed.split('/').filter_map(|segment| segment.split(';').next());
+    let plain: String =
+        segments.filter(|name| !name.is_empty()).flat_map(|name| ["/", name]).collect();
+    let mut spellings = vec![plain.to_ascii_lowercase(), plain];
+    spellings.dedup();
+    spellings.retain(|spelling| spelling != path && !spelling.is_empty());
+    spellings
+}
+
 impl PathPattern {
     pub fn parse(text: &str) -> Result<Self, Mistake> {
         let never = |remedy| Mistake::new(format!("the path {text:?} can never match"), remedy);

@@ -14,6 +14,7 @@ use percent_encoding::percent_decode_str;
 use super::{Facts, Known, Question, Unknown, failed};
 use crate::call::Call;
 use crate::policy::Effect;
+use crate::policy::pattern::NEAR_MISS;
 use crate::policy::rule::{Condition, Input, Shape, Source, Test, Type, action_groups};
 
 /// The principal, action and resource, with the groups and domains that they are in.
@@ -115,10 +116,24 @@ impl<'a, 'c: 'a> Facts<'a, 'c> {
         truth
     }
 
+    /// A test that the path misses only by its spelling fails, so `/Admin/` cannot dodge `/admin`.
     fn passes(&mut self, test: &'a Test) -> Known<bool> {
+        let passes = self.evaluate(test, None)?;
+        if !passes && test.inputs.iter().any(Input::is_path) {
+            for other in self.other_paths() {
+                if self.evaluate(test, Some(other))? {
+                    return Err(failed("path", NEAR_MISS));
+                }
+            }
+        }
+        Ok(passes)
+    }
+
+    fn evaluate(&mut self, test: &'a Test, other_path: Option<&str>) -> Known<bool> {
         let mut inputs = BTreeMap::new();
         for input in &test.inputs {
-            if let Some(value) = self.input(input)? {
+            let replaced = other_path.filter(|_| input.is_path()).map(Value::from);
+            if let Some(value) = replaced.or(self.input(input)?) {
                 inputs.insert(input.key.as_str().into(), value);
             }
         }
@@ -184,6 +199,12 @@ fn settled_by(decisive: bool, parts: impl Iterator<Item = Known<bool>>) -> Known
         }
     }
     result
+}
+
+impl Input {
+    fn is_path(&self) -> bool {
+        self.field.source == Source::Path && self.ty == Type::String
+    }
 }
 
 impl Shape {

@@ -23,6 +23,7 @@ use cedar_policy_core::ast::{Name, Value};
 use cedar_policy_core::extensions::Extensions;
 use jiff::Timestamp;
 
+use super::pattern::lenient_spellings;
 use super::rule::{Field, Source, Step, Type};
 use super::{Effect, History, Rules};
 use crate::call::Call;
@@ -48,6 +49,7 @@ pub type Known<T> = Result<T, Unknown>;
 pub struct Buffers<'c> {
     body: OnceCell<Result<Cow<'c, [u8]>, String>>,
     claims: OnceCell<String>,
+    other_paths: OnceCell<Vec<String>>,
     git: OnceCell<String>,
     graphql: OnceCell<String>,
 }
@@ -120,6 +122,12 @@ impl<'a, 'c: 'a> Facts<'a, 'c> {
 
     pub fn restart_readings(&mut self) {
         self.readings = Readings::default();
+    }
+
+    /// What lenient servers would take the path for.
+    pub fn other_paths(&self) -> &'a [String] {
+        let Call::Http(http) = self.question.call else { return &[] };
+        self.buffers.other_paths.get_or_init(|| lenient_spellings(&http.path.normal()))
     }
 
     pub fn has(&mut self, field: &'a Field) -> Known<bool> {

@@ -193,6 +193,24 @@ fn paths_must_be_plain_to_meet_a_path_pattern() {
 }
 
 #[test]
+fn a_path_cannot_dodge_a_rule_by_its_spelling() {
+    let when = r#"context.path like "/admin/*" || context.path == "/wipe""#;
+    let (forbid, except) = (forbidding(when), permitting(&format!("!({when})")));
+    for rules in [&forbid, &except] {
+        for path in ["/Admin/a", "/admin%2fa", "/admin;x/a", "/wipe/", "/WIPE;v=1"] {
+            expect(
+                rules,
+                &[(&format!("request = 'GET https://a.test{path}'"), Deny, "some servers")],
+            );
+        }
+        for path in ["/", "/@Scope%2fadmin/", "/wiped"] {
+            expect(rules, &[(&format!("request = 'GET https://a.test{path}'"), Allow, "")]);
+        }
+    }
+    expect(&permitting(when), &[("request = 'GET https://a.test/Admin/a'", Deny, "")]);
+}
+
+#[test]
 fn each_element_of_a_list_is_decided() {
     let inside =
         permitting(r#"context.args has "paths[]" && context.args["paths[]"] like "/srv/*""#);

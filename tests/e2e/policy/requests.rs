@@ -43,6 +43,7 @@ async fn no_spelling_of_a_large_amount_gets_past_a_forbid() {
         (post("/refunds", "text/plain", br#"{"amount":500}"#), "Content-Type"),
         (post("/refunds?amount=500", "application/json", b"{}"), "query string"),
         (post("/r%65funds", "application/json", br#"{"amount":500}"#), "Refund at most 100."),
+        (post("/Refunds/", "application/json", br#"{"amount":500}"#), "some servers"),
         (zipped(br#"{"amount":500}"#), "Refund at most 100."),
         (zipped(&vec![b' '; 2 << 20]), "limits.body"),
     ];
