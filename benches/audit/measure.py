@@ -66,7 +66,7 @@ async def read_message(reader: asyncio.StreamReader) -> bytes:
 
 
 async def upstream(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-    with suppress(asyncio.IncompleteReadError, ConnectionError):
+    with suppress(asyncio.IncompleteReadError, asyncio.CancelledError, ConnectionError):
         while await read_message(reader):
             writer.write(REPLY)
     writer.close()

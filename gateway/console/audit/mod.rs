@@ -14,7 +14,8 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 use super::App;
 use super::page::Problem;
 use super::session::{Auditor, Signed};
-use crate::audit::{self, Content, Filter, Reader, Stored};
+use crate::audit::timeline::headline;
+use crate::audit::{Content, Decided, Event, Filter, Reader, Stored};
 use crate::store;
 
 /// A reader holds one of the few connections that calls are recorded through.
@@ -39,8 +40,15 @@ struct Line {
 }
 
 impl Line {
-    fn of(stored: &Stored, content: Option<&Content>) -> Self {
-        let (record, (label, text)) = (&stored.record, audit::timeline::headline(stored, content));
+    async fn of(reader: &mut Reader, stored: &Stored, content: Option<&Content>) -> Self {
+        let (record, (label, mut text)) = (&stored.record, headline(stored, content));
+        // A page links to the call, and so can name it in words rather than by its id.
+        if let Event::Outcome { call, .. } = &record.event
+            && let Ok(Some(decision)) = reader.record(call).await
+            && let Some(Decided { action, resource, .. }) = decision.record.event.decided()
+        {
+            text = text.replacen(&format!("call {call}"), &format!("{action} at {resource}"), 1);
+        }
         let tone = match label.as_str() {
             "allowed" | "released" => "allow",
             "held" | "hold" | "vote" | "unknown" | "aborted" => "hold",

@@ -53,7 +53,7 @@ pub async fn page(
         let Some(stored) = found else { continue };
         if !matches!(stored.record.event, Event::Heartbeat { .. } | Event::Sealed) {
             let content = tolerate(reader.content(&stored).await, &mut page.damage)?;
-            page.lines.push(Line::of(&stored, content.as_ref()));
+            page.lines.push(Line::of(&mut reader, &stored, content.as_ref()).await);
         }
     }
     page.more = (!search.is_done()).then(|| page.asked.onward(search.reached()));

@@ -68,7 +68,7 @@ impl Step {
             passage.text = text::shorten(&passage.text, longest).into_owned();
         }
         let rules = reader.rule_texts(&stored.record).await?;
-        Ok(Self { line: Line::of(stored, content), passages, left_out, rules })
+        Ok(Self { line: Line::of(reader, stored, content).await, passages, left_out, rules })
     }
 }
 
@@ -106,7 +106,11 @@ pub async fn actor(
             _ => Vec::new(),
         };
         shown.retain(|passage| !passage.earlier && !routine.contains(&record.id));
-        steps.push(Step::of(&mut reader, &stored, content, shown, GLIMPSE).await?);
+        let mut step = Step::of(&mut reader, &stored, content, shown, GLIMPSE).await?;
+        if routine.contains(&record.id) {
+            (step.line.label, step.line.tone) = ("routine".into(), "");
+        }
+        steps.push(step);
     }
     let subject = subject.ok_or_else(|| Problem::not_found("The log has no such records."))?;
     let more = (!search.is_done()).then(|| asked.onward(search.reached()));

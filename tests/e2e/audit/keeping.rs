@@ -192,3 +192,16 @@ async fn an_approval_in_a_backup_does_not_run_again_after_a_restore() {
     let lost = gate.cli(&["audit", "verify", "--checkpoint", "kept"]).await.failed();
     assert_has(&lost, &["are missing, says an exported checkpoint"]);
 }
+
+#[tokio::test]
+async fn an_erasure_of_several_transactions_reaches_every_record() {
+    let setup = Gate::new().with_database().await;
+    let (_, log) = open(&setup).await;
+    let same_instant = note("a", "gone");
+    (0..2_100).for_each(|_| log.enqueue(same_instant.clone()));
+    log.seal().await.unwrap();
+    let erased = setup.cli(&["audit", "erase", "--actor", "a", "--yes"]).await.ok();
+    assert_has(&erased, &["2100 records"]);
+    assert_eq!(setup.database().count("SELECT count(*) FROM data_keys").await, 0);
+    assert_has(&setup.cli(&["audit", "verify"]).await.ok(), &["content was erased: 2100"]);
+}

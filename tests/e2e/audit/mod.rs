@@ -2,6 +2,7 @@
 
 mod exports;
 mod keeping;
+mod models;
 mod proofs;
 mod reading;
 mod replaying;

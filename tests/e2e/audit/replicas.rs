@@ -7,7 +7,7 @@ use proptest::strategy::ValueTree;
 use proptest::test_runner::TestRunner;
 use tokio::task::JoinSet;
 
-use super::{permitting, show};
+use super::{noise, permitting, post, show};
 use crate::harness::{Gate, Upstream, eventually};
 
 async fn pair(api: &Upstream) -> [Gate; 2] {
@@ -76,4 +76,30 @@ async fn sixteen_writers_on_each_of_two_gateways_leave_gapless_logs_through_kill
                   WHERE size <> (SELECT count(*) FROM records WHERE log = id AND seq < size)";
     assert_eq!(gates[0].database().count(gapped).await, 0);
     assert_eq!(gates[0].database().count("SELECT count(*) FROM logs WHERE sealed = 0").await, 6);
+}
+
+#[tokio::test]
+async fn erasing_an_actor_that_is_calling_both_gateways_damages_nothing() {
+    let api = Upstream::plain("api.test").await;
+    let gates = pair(&api).await;
+    let (mut callers, body) = (JoinSet::new(), noise(10_240));
+    for gate in &gates {
+        let (agent, url, body) = (gate.agent("coder").await, api.url("/"), body.clone());
+        callers.spawn(async move {
+            for _ in 0..10_000 {
+                assert_eq!(post(&agent, url.clone(), &body).await, 200);
+                tokio::time::sleep(std::time::Duration::from_millis(20)).await;
+            }
+        });
+    }
+    for _ in 0..3 {
+        let target = api.seen().len() + 6;
+        eventually("more calls", async || (api.seen().len() >= target).then_some(())).await;
+        let erase = gates[0].cli(&["audit", "erase", "--actor", "coder-1", "--yes"]);
+        let (erased, verified) = tokio::join!(erase, gates[1].cli(&["audit", "verify"]));
+        erased.ok();
+        verified.ok();
+    }
+    assert!(callers.try_join_next().is_none(), "a call failed");
+    callers.shutdown().await;
 }
