@@ -23,6 +23,7 @@ enum Line {
         version: u32,
         actor: String,
         made: Timestamp,
+        all_rules: bool,
     },
     Checkpoint {
         note: String,
@@ -34,6 +35,13 @@ enum Line {
         #[serde(flatten)]
         opening: Option<Opening>,
     },
+    /// One rule that decided a call. Only the bundle's signature vouches for it.
+    Rule {
+        snapshot: String,
+        id: String,
+        text: String,
+    },
+    /// Every file of the rules, lists of people and addresses included.
     Rules {
         snapshot: String,
     },
@@ -77,6 +85,7 @@ impl<W: Write> Writer<'_, W> {
 pub async fn write(
     reader: &mut Reader,
     actor: &str,
+    all_rules: bool,
     out: &mut impl Write,
     progress: &ProgressBar,
 ) -> Result<u64> {
@@ -87,8 +96,8 @@ pub async fn write(
     logs.retain(|log| own.contains(&log.id));
     progress.set_length(logs.iter().fold(0, |sum, log| sum.saturating_add_signed(log.size)));
     let mut out = Writer { out, digest: Context::new(&SHA256) };
-    out.line(&Line::Bundle { version: 1, actor: actor.into(), made: now() })?;
-    let (mut snapshots, mut count) = (HashSet::new(), 0);
+    out.line(&Line::Bundle { version: 1, actor: actor.into(), made: now(), all_rules })?;
+    let (mut snapshots, mut quoted, mut count) = (HashSet::new(), HashSet::new(), 0);
     for log in &logs {
         let damaged = || {
             miette!(help = "`tollhouse audit verify` names the place.", "log {} is damaged", log.id)
@@ -103,10 +112,22 @@ pub async fn write(
             let row = row.ok_or_else(damaged)?;
             let (leaf, stored) = (text(row.leaf.clone())?, reader.parse(row)?);
             if let Some(decided) = stored.record.event.decided()
+                && all_rules
                 && snapshots.insert(decided.snapshot.clone())
             {
                 let snapshot = text(reader.snapshot_bytes(&decided.snapshot).await?)?;
                 out.line(&Line::Rules { snapshot })?;
+            }
+            if let Some(decided) = stored.record.event.decided() {
+                let rules = reader.rules(&decided.snapshot).await?;
+                for id in &decided.rules {
+                    let (snapshot, id) = (decided.snapshot.clone(), id.clone());
+                    if let Some(text) = rules.rule_text(&id).map(str::to_owned)
+                        && quoted.insert((snapshot.clone(), id.clone()))
+                    {
+                        out.line(&Line::Rule { snapshot, id, text })?;
+                    }
+                }
             }
             let opening = match reader.opened(&stored).await? {
                 Some(open) => Some(Opening { salt: open.salt, content: text(open.json)? }),
@@ -168,7 +189,8 @@ pub fn verify(bundle: impl BufRead, keys: &[PublicKey]) -> Result<(String, Repor
             continue;
         }
         let checked = match (serde_json::from_slice(line), &check.actor) {
-            (Ok(Line::Bundle { version: 1, actor, .. }), None) => {
+            (Ok(Line::Bundle { version: 1, actor, all_rules, .. }), None) => {
+                check.all_rules = all_rules;
                 check.actor = Some(actor);
                 Ok(())
             }
@@ -197,6 +219,7 @@ pub fn verify(bundle: impl BufRead, keys: &[PublicKey]) -> Result<(String, Repor
 struct Check<'a> {
     keys: &'a [PublicKey],
     actor: Option<String>,
+    all_rules: bool,
     checkpoints: HashMap<String, Checkpoint>,
     snapshots: BTreeSet<String>,
     report: Report,
@@ -211,6 +234,7 @@ impl Check<'_> {
                 self.checkpoints.insert(signed.log.clone(), signed);
                 self.report.logs += 1;
             }
+            Line::Rule { .. } => {}
             Line::Rules { snapshot } => {
                 self.snapshots.insert(hex::encode(sha256(&[snapshot.as_bytes()])));
             }
@@ -243,7 +267,8 @@ impl Check<'_> {
         if record.subject.as_ref().map(|subject| &subject.actor) != self.actor.as_ref() {
             return Err("it is another actor's");
         }
-        if record.event.decided().is_some_and(|d| !self.snapshots.contains(&d.snapshot)) {
+        let snapshot = record.event.decided().map(|decided| &decided.snapshot);
+        if self.all_rules && snapshot.is_some_and(|hash| !self.snapshots.contains(hash)) {
             return Err("its rules are missing or were altered");
         }
         match opening.map(|open| packing::commitment(&open.salt, open.content.as_bytes())) {

@@ -74,13 +74,13 @@ pub async fn actor(log: &Log, actor: &str, by: &str, progress: &ProgressBar) -> 
     }
 }
 
-/// Removes the copies of deleted keys that the database still has in its files.
+/// Removes the copies of deleted keys and holds that the database still has in its files.
 async fn scrub(store: &Store) -> Result<()> {
     let (mut rewritten, mut cause) = (false, "another process is reading the store".to_owned());
     for _ in 0..SCRUB_TRIES {
         let tried = async {
             if !rewritten {
-                rows::rewrite_keys(store).await?;
+                rows::rewrite_tables(store).await?;
                 rewritten = true;
             }
             rows::shrink(store).await

@@ -6,12 +6,15 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use super::past::Past;
-use super::{Content, Disposition, Filter, Reader, RecordId, Search, Stored};
+use super::{Content, Disposition, Filter, Reader, RecordId, Search, Stored, passage};
+use crate::policy::history::Per;
 use crate::policy::{NeedsBody, Rules, Verdict};
 use crate::text;
 
 pub struct Replay {
     search: Search,
+    /// The calls to report on. The search may take in more, for their labels and spending.
+    filter: Filter,
     /// Rules to decide by in place of the recorded ones.
     candidate: Option<Arc<Rules>>,
     past: Past,
@@ -63,8 +66,15 @@ impl std::fmt::Display for Tally {
 
 impl Replay {
     pub fn new(filter: Filter, candidate: Option<Arc<Rules>>) -> Self {
-        let search = Search::new(Filter { kind: Some("decision".into()), ..filter });
-        Self { search, candidate, past: Past::default(), tally: Tally::default() }
+        let filter = Filter { kind: Some("decision".into()), ..filter };
+        let (kind, agent, until) = (filter.kind.clone(), filter.agent.clone(), filter.until);
+        let earlier = Filter { kind, agent, until, ..Filter::default() };
+        let search = Search::new(match candidate.as_ref().and_then(|rules| rules.remembers()) {
+            None => filter.clone(),
+            Some(Per::Actor) => Filter { actor: filter.actor.clone(), ..earlier },
+            Some(Per::Agent) => earlier,
+        });
+        Self { search, filter, candidate, past: Past::default(), tally: Tally::default() }
     }
 
     pub fn is_done(&self) -> bool {
@@ -76,12 +86,23 @@ impl Replay {
         let Some(stored) = self.search.step(reader).await? else { return Ok(None) };
         let Stored { record, .. } = &stored;
         let Some(decided) = record.event.decided() else { return Ok(None) };
-        let Some(Content::Call { actor, call, history }) = reader.content(&stored).await? else {
-            self.tally.erased += 1;
+        let content = reader.content(&stored).await?;
+        let mentions =
+            |text: &String| content.as_ref().is_some_and(|found| passage::mentions(found, text));
+        let is_asked = self.filter.covers(record)
+            && self.filter.describes(&record.event)
+            && self.filter.text.as_ref().is_none_or(mentions);
+        let Some(Content::Call { actor, call, mut history }) = content else {
+            self.tally.erased += u64::from(is_asked);
             return Ok(None);
         };
         let (rules, history) = match &self.candidate {
             Some(rules) => {
+                // A recorded total holds only for the very rule that counted it.
+                if !history.spent.is_empty() {
+                    let then = reader.rules(&decided.snapshot).await?;
+                    history.spent.retain(|id, _| then.rule_text(id) == rules.rule_text(id));
+                }
                 (rules.clone(), self.past.widen(history, rules, &actor, &call, record.time))
             }
             None => (reader.rules(&decided.snapshot).await?, history),
@@ -97,6 +118,9 @@ impl Replay {
             && decision.verdict != Verdict::Deny
         {
             self.past.add(reader, &stored, &actor, &decision.imprint).await?;
+        }
+        if !is_asked {
+            return Ok(None);
         }
         let (now, rules, reason) = match decision {
             Ok(decision) if decision.verdict == decided.verdict => {

@@ -190,6 +190,16 @@ impl Rules {
         self.applying(actor, call).filter_map(Rule::budget).cloned().collect()
     }
 
+    /// Whose earlier calls can bear on a decision, if anyone's.
+    pub fn remembers(&self) -> Option<history::Per> {
+        let budgets: Vec<_> = self.rules.iter().filter_map(Rule::budget).collect();
+        if budgets.iter().any(|budget| matches!(budget.per, history::Per::Agent)) {
+            return Some(history::Per::Agent);
+        }
+        let tests_labels = self.rules.iter().any(|rule| !rule.labels_tested.is_empty());
+        (tests_labels || !budgets.is_empty()).then_some(history::Per::Actor)
+    }
+
     /// The rules whose scope holds the call, in order.
     fn applying<'a>(
         &'a self,

@@ -51,6 +51,9 @@ pub struct Args {
     /// Include content, as a bundle always does
     #[arg(long)]
     content: bool,
+    /// Put every policy file, lists included, in a bundle, not only the rules that decided
+    #[arg(long)]
+    all_rules: bool,
     #[command(flatten)]
     filter: Filter,
 }
@@ -114,7 +117,8 @@ async fn write_bundle(site: &Site, args: &Args) -> Result<()> {
     site.record_reading(&args.filter).await?;
     let mut out = Output::open(args.output.as_deref(), false)?;
     let mut reader = Reader::still(&site.state).await?;
-    let count = bundle::write(&mut reader, actor, &mut out.writer, &progress()).await?;
+    let count =
+        bundle::write(&mut reader, actor, args.all_rules, &mut out.writer, &progress()).await?;
     out.sync()?;
     if let (Some(file), Some(key)) = (&args.output, reader.public_keys().await?.last()) {
         let file = file.display();

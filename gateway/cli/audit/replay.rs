@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use miette::Result;
+use miette::{Result, bail};
 
 use super::{Site, counter, exit, play};
 use crate::audit::timeline::word;
@@ -65,6 +65,15 @@ pub async fn run(site: Site, args: Args) -> Result<ExitCode> {
         progress.suspend(|| show(&finding, args.json))?;
     }
     progress.finish_and_clear();
+    // A mistyped name or date must not pass for a check that found nothing wrong.
+    let is_narrowed = args.filter != Filter::default() || args.policies.is_some();
+    if is_narrowed && replay.tally.total() == replay.tally.erased {
+        bail!(
+            help = "`tollhouse audit show` with the same filters lists what there is.",
+            "nothing was replayed: no decision with content matches. {}",
+            replay.tally
+        );
+    }
     match args.json {
         true => eprintln!("{}", replay.tally),
         false => print(replay.tally),

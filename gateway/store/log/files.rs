@@ -17,21 +17,20 @@ async fn impatient(store: &Store) -> Result<Connection> {
     Ok(db)
 }
 
-/// Writes the table of keys anew, so that no page of it keeps a copy of a deleted one.
-pub async fn rewrite_keys(store: &Store) -> Result<()> {
-    let rewrite = match store.dialect {
-        Dialect::Sqlite => {
-            "BEGIN IMMEDIATE; CREATE TABLE kept_keys AS SELECT * FROM data_keys;
-             DELETE FROM data_keys; INSERT INTO data_keys SELECT * FROM kept_keys;
-             DROP TABLE kept_keys; COMMIT"
-        }
-        Dialect::Postgres => {
-            "BEGIN; LOCK TABLE data_keys; CREATE TABLE kept_keys AS SELECT * FROM data_keys;
-             TRUNCATE data_keys; INSERT INTO data_keys SELECT * FROM kept_keys;
-             DROP TABLE kept_keys; COMMIT"
-        }
-    };
-    sqlx::raw_sql(rewrite).execute(&mut impatient(store).await?).await?;
+/// Writes the tables of keys and holds anew, so that no page keeps a copy of a deleted row.
+pub async fn rewrite_tables(store: &Store) -> Result<()> {
+    let mut db = impatient(store).await?;
+    for table in ["holds", "data_keys"] {
+        let (begin, empty) = match store.dialect {
+            Dialect::Sqlite => ("BEGIN IMMEDIATE".to_owned(), "DELETE FROM"),
+            Dialect::Postgres => (format!("BEGIN; LOCK TABLE {table}"), "TRUNCATE"),
+        };
+        let rewrite = format!(
+            "{begin}; CREATE TABLE kept_rows AS SELECT * FROM {table}; {empty} {table};
+             INSERT INTO {table} SELECT * FROM kept_rows; DROP TABLE kept_rows; COMMIT"
+        );
+        sqlx::raw_sql(AssertSqlSafe(rewrite)).execute(&mut db).await?;
+    }
     Ok(())
 }
 

@@ -63,7 +63,8 @@ async fn erasure_leaves_neither_the_text_nor_a_key_to_it_and_the_log_verifies() 
     assert_has(&gate.cli(&erase).await.ok(), &["5 records"]);
 
     let after = files(&gate).await;
-    assert!(!holds(&after, b"marker-7f3") && !keys.iter().any(|key| holds(&after, key)));
+    assert!(!holds(&after, b"marker-7f3"));
+    assert!(!keys.iter().any(|key| holds(&after, key)));
     assert_eq!(gate.database().count("SELECT count(*) FROM chunks").await, 0);
     // PostgreSQL keeps freed pages for new rows, where SQLite's file shrinks.
     let shrank = after.len() + 300_000 < before.len();
@@ -71,7 +72,7 @@ async fn erasure_leaves_neither_the_text_nor_a_key_to_it_and_the_log_verifies() 
     assert!(show(&gate, &["--text", "marker-7f3"]).await.is_empty());
     assert_eq!(show(&gate, &["--text", "stays", "--kind", "outcome"]).await.len(), 1);
     assert_eq!(gate.records("erased").await[0]["target"], "coder-1");
-    let replayed = gate.cli(&["replay", "--actor", "coder-1"]).await.ok();
+    let replayed = gate.cli(&["replay", "--actor", "coder-1"]).await.failed();
     assert_has(&replayed, &["2 unknown because their content was erased"]);
 
     // The running gateway must not go on with the key or the chunks that it remembers.

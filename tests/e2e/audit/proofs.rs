@@ -85,7 +85,8 @@ fn verify_independently(bundle: &str, key: &str) -> usize {
 #[tokio::test]
 async fn a_bundle_is_checked_with_a_public_key_and_any_change_to_it_shows() {
     let api = Upstream::plain("api.test").await;
-    let mut gate = permitting(&api).start().await;
+    let list = "partner@example.com\n";
+    let mut gate = permitting(&api).file("policies/lists/partners.txt", list).start().await;
     let (coder, other) = (gate.agent("coder").await, gate.agent("other").await);
     post(&coder, api.url("/first"), "mine").await;
     post(&other, api.url("/second"), "theirs").await;
@@ -107,13 +108,17 @@ async fn a_bundle_is_checked_with_a_public_key_and_any_change_to_it_shows() {
     let by_old_key = verify_elsewhere(&bundle, &old_key).await.failed();
     assert_eq!(by_old_key.matches("did not sign this checkpoint").count(), 1, "{by_old_key}");
     let first = show(&gate, &["--actor", "coder-1"]).await.remove(0);
+    let whole = gate.cli(&["audit", "export", "--actor", "coder-1", "--all-rules"]).await.ok();
+    verify_elsewhere(&whole, &key).await.ok();
+    assert!(whole.contains(list.trim()) && !bundle.contains(list.trim()));
     let without = |gone: &str| {
         bundle.split_inclusive('\n').filter(|line| !line.contains(gone)).collect::<String>()
     };
     for (changed, finding) in [
         (bundle.replace("/first", "/fir5t"), format!("{}: its content was altered", id(&first))),
         (bundle.replacen("allow", "deny", 1), format!("{}: it or its proof", id(&first))),
-        (bundle.replace("permit (", "forbid ("), "its rules are missing or were altered".into()),
+        (bundle.replace("permit (", "forbid ("), "changed, added or removed".into()),
+        (whole.replace("permit (", "forbid ("), "its rules are missing or were altered".into()),
         (without("/third"), "changed, added or removed".into()),
         (without(r#""type":"end""#), "cut short".into()),
     ] {

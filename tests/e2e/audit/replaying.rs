@@ -87,6 +87,25 @@ async fn stricter_rules_list_the_calls_that_would_change() {
         }
     }
     assert_has(&gate.cli(&["replay", "--actor", "codr-1"]).await.failed(), &["has no actor"]);
+    let mistyped = gate.cli(&["replay", "--agent", "codr", "--policies", "stricter"]).await;
+    assert_has(&mistyped.failed(), &["nothing was replayed"]);
+}
+
+#[tokio::test]
+async fn a_changed_budget_counts_calls_from_outside_the_filter() {
+    let api = Upstream::plain("api.test").await;
+    let budget = |per: &str| {
+        let counted = format!(r#"@id("two") @budget("2") @window("1h") @per("{per}")"#);
+        format!("{counted} forbid (principal, action, resource);")
+    };
+    let gate = permitting(&api).policy(&budget("actor")).start().await;
+    for actor in ["coder-1", "coder-1", "coder-2"] {
+        let agent = gate.proxied(&gate.token("coder", actor).await).build().unwrap();
+        assert_eq!(post(&agent, api.url("/"), "x").await, 200);
+    }
+    gate.write("shared/rules.cedar", format!("{PERMIT_ALL}\n{}", budget("agent")));
+    let said = gate.cli(&["replay", "--actor", "coder-2", "--policies", "shared"]).await.failed();
+    assert_has(&said, &["coder-2  allow -> deny", "0 the same, 1 changed"]);
 }
 
 #[tokio::test]
