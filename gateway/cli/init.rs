@@ -50,7 +50,8 @@ fn read_client(from: &Path, config: &Path, agent: &str) -> Result<Imported> {
     let read = || {
         let text = fs::read_to_string(from).into_diagnostic()?;
         let program = std::env::current_exe().into_diagnostic()?;
-        import(&text, &program, &std::path::absolute(config).into_diagnostic()?, agent)
+        let from = std::path::absolute(from).into_diagnostic()?;
+        import(&text, &from, &program, &std::path::absolute(config).into_diagnostic()?, agent)
     };
     read().wrap_err_with(|| format!("cannot import {}", from.display()))
 }

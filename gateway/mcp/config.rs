@@ -14,6 +14,9 @@ use crate::sandbox::{Grants, Setting};
 #[serde(deny_unknown_fields)]
 pub struct ServerConfig {
     pub(super) url: Option<Url>,
+    /// Sent with each request to an HTTP server. None of them is a secret.
+    #[serde(default)]
+    pub(super) headers: BTreeMap<String, String>,
     pub(super) command: Option<Vec<String>>,
     #[serde(default)]
     pub(super) env: BTreeMap<String, Spanned<Template>>,
@@ -81,5 +84,14 @@ pub(super) fn names_a_secret(name: &str) -> bool {
     let name = name.to_ascii_uppercase();
     let ends = ["KEY", "TOKEN", "SECRET", "PASSWORD", "PASS", "PAT", "AUTH", "AUTHORIZATION"];
     let last = name.rsplit(['_', '-']).next().unwrap_or_default();
-    ends.iter().any(|end| last.ends_with(end))
+    let words = ["PASSWD", "PWD", "COOKIE", "HEADERS", "DSN"];
+    ends.iter().any(|end| last.ends_with(end)) || (words.contains(&last) && name != "PWD")
+}
+
+/// Whether the gateway writes this header itself.
+pub(super) fn is_own_header(name: &str) -> bool {
+    let name = name.to_ascii_lowercase();
+    let own =
+        ["host", "connection", "transfer-encoding", "last-event-id", "accept", "accept-encoding"];
+    own.contains(&name.as_str()) || name.starts_with("content-") || name.starts_with("mcp-")
 }

@@ -11,14 +11,54 @@ use serde_json::{Value, json};
 use toml::{Table, Value as Toml};
 use url::Url;
 
-use super::config::names_a_secret;
+use super::config::{is_own_header, names_a_secret};
 use crate::text;
 
 /// `${NAME}`, as clients spell it: perhaps after `env:` or `input:`, perhaps with a default.
-#[expect(clippy::expect_used, reason = "the pattern is fixed")]
-static VARIABLE: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(r"\$\{(?:env:|input:)?([^}:]*)[^}]*\}").expect("the pattern is valid")
+static VARIABLE: LazyLock<Regex> =
+    LazyLock::new(|| pattern(r"\$\{(?:env:|input:)?([^}:]*)[^}]*\}"));
+
+/// Text that holds a credential, whatever it is called.
+static CREDENTIAL: LazyLock<Regex> = LazyLock::new(|| {
+    pattern(concat!(
+        r#"(?i:://[^/@\s]*:[^/@\s]+@|\b(?:bearer|basic) \S"#,
+        r#"|(?:key|token|secret|password|passwd|pwd|authorization)["']?\s*[=:]\s*[^\s/])"#,
+        r"|\b(?:gh[pousr]_|github_pat_|glpat-|sk[-_]|xox[a-z]-|AKIA|eyJ)[\w-]{16,}",
+    ))
 });
+
+#[expect(clippy::expect_used, reason = "the patterns are fixed")]
+fn pattern(text: &str) -> Regex {
+    Regex::new(text).expect("the pattern is valid")
+}
+
+/// Editors allow comments and trailing commas in these files.
+fn plain_json(file: &str) -> String {
+    const STRING: &str = r#"("(?:[^"\\]|\\.)*")"#;
+    let comments = pattern(&[STRING, r"|//[^\n]*|/\*(?s:.*?)\*/"].concat());
+    let commas = pattern(&[STRING, r"|,(\s*[}\]])"].concat());
+    let file = comments.replace_all(file.trim_start_matches('\u{feff}'), "${1}");
+    commas.replace_all(&file, "${1}${2}").into_owned()
+}
+
+/// A switch or a file's path is no secret, even under a name such as `USE_AUTH` or `--ssh-key`.
+fn is_secret(name: &str, value: &str) -> bool {
+    let is_switch = ["", "true", "false", "0", "1"].contains(&value);
+    let is_file = value.starts_with('/') && Path::new(value).exists();
+    CREDENTIAL.is_match(value) || (names_a_secret(name) && !is_switch && !is_file)
+}
+
+fn has_secret(command: &[String]) -> bool {
+    let takes = |(flag, value): (&String, &String)| {
+        let is_option = flag.starts_with('-') && !flag.starts_with("--no-") && !flag.contains('=');
+        is_option && !value.starts_with('-') && is_secret(flag, value)
+    };
+    let holds = |word: &String| {
+        CREDENTIAL.is_match(word)
+            || word.split_once('=').is_some_and(|(name, value)| is_secret(name, value))
+    };
+    command.iter().any(holds) || command.iter().zip(command.iter().skip(1)).any(takes)
+}
 
 pub struct Imported {
     /// Sections to append to `tollhouse.toml`. They hold no credential.
@@ -48,9 +88,20 @@ struct Entry {
     env_file: Option<String>,
 }
 
-/// `program` is the path of `tollhouse` itself, and `config` the absolute path of its config.
-pub fn import(file: &str, program: &Path, config: &Path, agent: &str) -> Result<Imported> {
-    let parsed = serde_json::from_str::<Value>(file.trim_start_matches('\u{feff}'));
+/// `file` is the text of the client's file at `from`, `program` is `tollhouse` itself, and `config`
+/// is its config. The paths are absolute.
+pub fn import(
+    file: &str,
+    from: &Path,
+    program: &Path,
+    config: &Path,
+    agent: &str,
+) -> Result<Imported> {
+    let mut project = from.parent().unwrap_or(from);
+    if project.ends_with(".vscode") || project.ends_with(".cursor") {
+        project = project.parent().unwrap_or(project);
+    }
+    let parsed = serde_json::from_str::<Value>(&plain_json(file));
     let mut client = parsed.into_diagnostic().wrap_err("the client's file is not JSON")?;
     let key = if client.get("mcpServers").is_some() { "mcpServers" } else { "servers" };
     let Some(entries) =
@@ -65,7 +116,7 @@ pub fn import(file: &str, program: &Path, config: &Path, agent: &str) -> Result<
         let mut candidates = [base.clone()].into_iter().chain(numbered);
         let name =
             candidates.find(|name| !name.is_empty() && !names.contains(name)).unwrap_or_default();
-        let mut section = Section { name: &name, notes: Vec::new() };
+        let mut section = Section { name: &name, project, notes: Vec::new() };
         match Entry::deserialize(&*entry).map_err(|e| e.to_string()).and_then(|e| section.write(e))
         {
             Ok(written) => {
@@ -97,6 +148,8 @@ fn spelt(text: &str, filler: char) -> String {
 
 struct Section<'a> {
     name: &'a str,
+    /// Where the client would have started the server.
+    project: &'a Path,
     notes: Vec<String>,
 }
 
@@ -119,9 +172,16 @@ impl Section<'_> {
                 if Path::new(program).ends_with("tollhouse") {
                     return Err("it already runs tollhouse".into());
                 }
+                if has_secret(&command) {
+                    return Err("its arguments hold a credential, which would be written to the \
+                                config; move that to `env` and import it again"
+                        .into());
+                }
+                let command = command.into_iter().map(|word| self.anchored(word));
+                let command = command.collect::<Result<Vec<String>, String>>()?;
                 let env = entry.env.iter().map(|(key, value)| {
                     let value = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-                    (key.clone(), Toml::from(self.template(key, &value, names_a_secret(key))))
+                    (key.clone(), Toml::from(self.template(key, &value)))
                 });
                 let env: Table = env.collect();
                 let env = if env.is_empty() {
@@ -140,18 +200,48 @@ impl Section<'_> {
         }
     }
 
+    /// The gateway starts a server in another folder, so a relative path must become absolute.
+    fn anchored(&mut self, word: String) -> Result<String, String> {
+        if word.starts_with(['/', '-']) || !word.contains(['/', '.']) {
+            return Ok(word);
+        }
+        // Links are kept, since a virtual environment's Python is one.
+        match std::path::absolute(self.project.join(&word)) {
+            Ok(path) if path.exists() => {
+                let (name, path) = (self.name, path.display().to_string());
+                self.notes.push(format!("For {name}, {word} was taken to mean {path}."));
+                Ok(path)
+            }
+            _ if word.starts_with("./") || word.starts_with("../") => {
+                Err(format!("{word} is not in {}; give its full path", self.project.display()))
+            }
+            _ => Ok(word),
+        }
+    }
+
     fn remote(&mut self, url: &str, headers: &BTreeMap<String, String>) -> Result<String, String> {
         let plain = |url: &Url| url.scheme().starts_with("http") && !url.authority().contains('@');
         let parsed = Url::parse(url).ok().filter(|parsed| plain(parsed) && !VARIABLE.is_match(url));
         let url = parsed.ok_or("its URL is not plain HTTP or HTTPS")?;
-        if url.query_pairs().any(|(key, _)| names_a_secret(&key)) {
+        if url.query_pairs().any(|(key, value)| is_secret(&key, &value)) {
             return Err("its URL holds a credential, which would be written to the config".into());
         }
         let mut toml = format!("[mcp.{}]\nurl = {}\n", self.name, Toml::from(url.as_str()));
         let port = url.port_or_known_default().unwrap_or_default();
         let host = format!("{}:{port}", url.host_str().unwrap_or_default());
-        for (header, value) in headers {
-            let value = self.template(header, value, true);
+        let (mut plain, mut secret) = (Table::new(), Vec::new());
+        for (header, value) in headers.iter().filter(|(header, _)| !is_own_header(header)) {
+            if names_a_secret(header) || CREDENTIAL.is_match(value) || VARIABLE.is_match(value) {
+                secret.push((header, value));
+            } else {
+                plain.insert(header.clone(), Toml::from(value.as_str()));
+            }
+        }
+        if !plain.is_empty() {
+            toml += &format!("headers = {}\n", Toml::from(plain));
+        }
+        for (header, value) in secret {
+            let value = self.template(header, value);
             let [host, path, header, value] = [&host, url.path(), header, &value].map(Toml::from);
             toml += &format!(
                 "\n[[credential]]\nhost = {host}\npath = {path}\nheader = {header}\nvalue = {value}\n"
@@ -161,7 +251,7 @@ impl Section<'_> {
     }
 
     /// The value as the config spells it. A secret is left to the gateway's environment.
-    fn template(&mut self, key: &str, value: &str, secret: bool) -> String {
+    fn template(&mut self, key: &str, value: &str) -> String {
         let name = self.name;
         if VARIABLE.is_match(value) {
             let respell = |found: &regex::Captures| {
@@ -172,8 +262,7 @@ impl Section<'_> {
             };
             return VARIABLE.replace_all(value, respell).into_owned();
         }
-        let has_password = Url::parse(value).is_ok_and(|url| url.password().is_some());
-        if !(secret || has_password) || value.is_empty() {
+        if !is_secret(key, value) {
             return value.to_owned();
         }
         let variable = spelt(&format!("{name}_{key}"), '_').to_ascii_uppercase();
@@ -193,7 +282,63 @@ mod tests {
 
     fn imported(file: &Value) -> Imported {
         let saved = format!("\u{feff}{file:#}").replace('\n', "\r\n");
-        import(&saved, Path::new("/bin/tollhouse"), Path::new("/etc/t.toml"), "desktop").unwrap()
+        import_from(&saved, Path::new("/absent/mcp.json"))
+    }
+
+    fn import_from(file: &str, from: &Path) -> Imported {
+        import(file, from, Path::new("/bin/tollhouse"), Path::new("/etc/t.toml"), "desktop")
+            .unwrap()
+    }
+
+    #[test]
+    fn a_plain_header_is_no_secret() {
+        let headers = json!({"Content-Type": "application/json", "X-MCP-Readonly": "true"});
+        let file = json!({"servers": {"a": {"url": "https://a.test/mcp", "headers": headers}}});
+        let Imported { toml, .. } = imported(&file);
+        let config = Config::parse("t.toml".into(), toml).unwrap();
+        assert!(config.credential.is_empty());
+        let expected = BTreeMap::from([("X-MCP-Readonly".to_owned(), "true".to_owned())]);
+        assert_eq!(config.mcp["a"].get_ref().headers, expected);
+    }
+
+    #[test]
+    fn a_secret_under_any_name_stays_out_of_the_config() {
+        let env = json!({
+            "DB_PWD": "s3cret",
+            "OPENAPI_MCP_HEADERS": r#"{"X-Id": "s3cret"}"#,
+            "OPTIONS": "user=a password=s3cret",
+            "USE_AUTH": "true",
+        });
+        let Imported { toml, servers, notes, .. } = imported(&json!({"mcpServers": {
+            "env": {"command": "x", "args": ["--no-auth", "serve", "@scope/pkg@1.0"], "env": env},
+            "url": {"command": "x", "args": ["postgresql://u:s3cret@db/a"]},
+            "flag": {"command": "x", "args": ["--api-key", "s3cret"]},
+            "joined": {"command": "x", "args": ["--pat=s3cret"]},
+            "header": {"command": "x", "args": ["--header", "Authorization: Bearer s3cret"]},
+        }}));
+        assert_eq!(servers, ["env"]);
+        assert!(
+            toml.contains("\"true\"") && !format!("{toml}{notes:?}").contains("s3cret"),
+            "{toml}"
+        );
+        assert_eq!(notes.iter().filter(|note| note.contains("hold a credential")).count(), 4);
+    }
+
+    #[test]
+    fn comments_are_skipped_and_relative_paths_keep_their_meaning() {
+        let project = tempfile::tempdir().unwrap();
+        std::fs::write(project.path().join("server.js"), "").unwrap();
+        let file = r#"{"servers": { // The project's own.
+            "here": {"command": "node", /* "x" */ "args": ["./server.js", "a//b,]",],},
+            "lost": {"command": "node", "args": ["./absent.js"]},
+        }}"#;
+        let Imported { toml, servers, .. } =
+            import_from(file, &project.path().join(".vscode/mcp.json"));
+        assert_eq!(servers, ["here"]);
+        let script = project.path().join("server.js");
+        let config = Config::parse("t.toml".into(), toml).unwrap();
+        let command = config.mcp["here"].get_ref().command().unwrap();
+        assert_eq!(command, ["node", script.to_str().unwrap(), "a//b,]"]);
     }
 
     #[test]

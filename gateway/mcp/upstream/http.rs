@@ -74,6 +74,7 @@ impl<'a> Peer<'a> {
             "text/event-stream"
         };
         headers.insert(ACCEPT, HeaderValue::from_static(accept));
+        headers.extend(self.server.headers.clone());
         headers.extend(self.over.version.clone().map(|version| (PROTOCOL, version)));
         headers.extend(self.over.session.clone().map(|session| (SESSION, session)));
         let mut request = http::Request::new(Bytes::from(body));

@@ -18,6 +18,7 @@ use toml::Spanned;
 use url::Url;
 
 use super::ServerConfig;
+use super::config::{is_own_header, names_a_secret};
 use super::launch::Launch;
 use crate::call::Ending;
 use crate::config::Config;
@@ -47,6 +48,7 @@ pub struct Server {
     pub name: String,
     pub origins: Vec<url::Origin>,
     endpoint: Endpoint,
+    headers: ::http::HeaderMap,
     recheck: Duration,
     /// Rises whenever there is word that an HTTP server's tools have changed.
     changes: AtomicU64,
@@ -120,11 +122,30 @@ impl Server {
                 );
             }
         };
+        let mut headers = ::http::HeaderMap::new();
+        for (header, value) in &server.headers {
+            let plain = server.url.is_some() && !is_own_header(header) && !names_a_secret(header);
+            let parsed =
+                (header.parse::<::http::HeaderName>(), value.parse::<::http::HeaderValue>());
+            match parsed {
+                (Ok(header), Ok(parsed)) if plain && !value.contains("${") => {
+                    headers.insert(header, parsed);
+                }
+                _ => {
+                    return wrong(
+                        &format!("cannot have {header:?} among its `headers`"),
+                        "They are for fixed text to a `url`. Give a secret as a [[credential]], \
+                         and leave the protocol's own headers to the gateway.",
+                    );
+                }
+            }
+        }
         let reported = moka::sync::Cache::builder().max_capacity(256);
         Ok(Arc::new(Self {
             name: name.to_owned(),
             origins: server.origins.iter().map(Url::origin).collect(),
             endpoint,
+            headers,
             recheck: server.recheck.0,
             changes: AtomicU64::new(0),
             reported: reported.time_to_live(Duration::from_hours(1)).build(),

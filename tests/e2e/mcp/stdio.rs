@@ -160,6 +160,7 @@ async fn a_mistaken_section_is_shown_with_a_remedy() {
         ("url = 'http://a.test'\ncommand = ['x']", "needs either `url` or `command`"),
         ("url = 'ftp://a.test'", "must start with http"),
         ("url = 'http://a.test'\nenv.A = 'b'", "[[credential]]"),
+        ("url = 'http://a.test'\nheaders.Authorization = 'Bearer x'", "[[credential]]"),
         ("command = []\nsandbox = false", "is empty"),
         ("command = ['x']\nsandbox = false\nenv.A = '${UNSET_VARIABLE}'", "UNSET_VARIABLE"),
     ];

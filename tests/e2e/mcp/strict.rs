@@ -213,6 +213,17 @@ async fn modern_headers_must_agree_with_the_body() {
 }
 
 #[tokio::test]
+async fn a_configured_header_goes_upstream_and_is_not_masked() {
+    let mock = Mock::new(Era::Modern).await;
+    let setup = mock.behind(Gate::new()).config("mcp.bank.headers = { X-Mode = 'read-only-mode' }");
+    let gate = pinned(setup.policy(PERMIT_ALL)).await;
+    let rpc = Rpc::new(&gate, Era::Modern).await;
+    let response = rpc.call("read", json!({"note": "read-only-mode"})).await;
+    assert!(text(&response).contains("read-only-mode"));
+    assert!(mock.upstream.seen().iter().all(|seen| seen.headers["x-mode"] == "read-only-mode"));
+}
+
+#[tokio::test]
 async fn a_foreign_origin_is_refused() {
     let mock = Mock::new(Era::Modern).await;
     let setup = mock.behind(Gate::new()).config("mcp.bank.origins = ['https://app.test']");
