@@ -68,6 +68,11 @@ impl Meter {
             let spent = history::spent(&mut db, name, budget.window.0).await?;
             amount = amount.min(budget.limit - spent);
             if amount < needed {
+                // A cut uses the budget up, or the same call could run again and again.
+                history::spend(&mut db, name, budget.window.0, (budget.limit - spent).max(0))
+                    .await?;
+                db.commit().await.map_err(store::Error::from)?;
+                self.credit = 0;
                 let reason =
                     format!("The call ran, and its reply was cut. {}", budget.describe(spent));
                 return Err(Refusal::new(Code::Denied, reason).by_rule(Some(&budget.rule)));

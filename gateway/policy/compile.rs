@@ -73,10 +73,10 @@ impl Parts {
 }
 
 pub(super) fn from_toml<T: serde::de::DeserializeOwned>(text: &str) -> Result<T, Mistake> {
-    toml::from_str(text).map_err(|error| Mistake {
-        span: error.span(),
-        ..Mistake::new(error.message(), "Correct this line. docs/policy.md lists the keys.")
-    })
+    let remedy = "Correct this line. docs/policy.md lists the keys of an effect, and \
+        docs/policy-tools.md those of a case.";
+    toml::from_str(text)
+        .map_err(|error| Mistake { span: error.span(), ..Mistake::new(error.message(), remedy) })
 }
 
 fn positions(rules: &[Rule]) -> Result<HashMap<String, usize>, (&Rule, Mistake)> {

@@ -203,16 +203,22 @@ impl<'a> Tally<'a> {
         if facts.hypothetical || matched == Err(Unknown::Pending) {
             return Err(Unknown::Pending);
         }
-        let amount = match &budget.measure {
-            Measure::Calls => 1,
-            Measure::Bytes => 0,
-            Measure::Sum(field) => facts.total(field)?,
+        let read = match &budget.measure {
+            Measure::Calls => Ok(1),
+            Measure::Bytes => Ok(0),
+            Measure::Sum(field) => facts.total(field),
         };
+        if read == Err(Unknown::Pending) {
+            return Err(Unknown::Pending);
+        }
+        // What cannot be read may be of any size, so approving it uses the budget up.
+        let amount = read.clone().unwrap_or(budget.limit + 1);
         facts.consulted = true;
         let spent = facts.question.history.spent.get(&rule.id).copied().unwrap_or_default();
         let exceeded = budget.is_exceeded(spent, amount);
         self.charges.push(Charge { budget: budget.clone(), amount, excused: exceeded });
         matched?;
+        read?;
         Ok(exceeded.then(|| Cause::OverBudget(budget.describe(spent))))
     }
 

@@ -50,11 +50,13 @@ impl Destination {
     /// `None` for blank text, which names no place.
     pub fn parse(text: &str) -> Option<Self> {
         let text = Some(text.trim()).filter(|text| !text.is_empty())?;
+        // To a mailer, `corp.test/,a@evil.test` is two recipients and no URL.
+        let host = || url_host(text).filter(|_| !text.contains(['@', ',', ';'])).map(Self::Host);
         let parsed = match text.split_once('@') {
             _ if text.contains(text::is_hidden) => None,
-            _ if text.contains(['/', '\\', ':']) => url_host(text).map(Self::Host),
+            _ if text.contains(['/', '\\', ':']) => host(),
             Some((local, domain)) if !local.is_empty() => address(local, domain).map(Self::Address),
-            None if text.contains('.') && !text.contains(' ') => url_host(text).map(Self::Host),
+            None if text.contains('.') && !text.contains(' ') => host(),
             _ => Some(Self::Name(text.into())),
         };
         Some(parsed.unwrap_or_else(|| Self::Unreadable(text.into())))
@@ -107,7 +109,7 @@ fn path_length(rest: &str) -> usize {
     let ends = |(at, c): &(usize, char)| {
         let here = rest.get(*at..).unwrap_or_default();
         c.is_whitespace()
-            || "<>\"'([|".contains(*c)
+            || "<>\"'([|,;".contains(*c)
             || here.starts_with("http://")
             || here.starts_with("https://")
     };
@@ -170,6 +172,8 @@ impl Known {
         match Destination::parse(entry) {
             Some(Destination::Unreadable(_)) => return None,
             Some(_) if has_path || entry.contains('*') => return None,
+            // It looks like a whole mail domain, and would be taken for a user's name.
+            Some(_) if entry.starts_with('@') && entry.contains('.') => return None,
             destination => self.exact.extend(destination),
         }
         Some(())
@@ -218,11 +222,14 @@ mod tests {
             "https://evil.test/docs.test",
             "evil.test/://docs.test",
             "https://docs.test/ https://evil.test/",
+            "corp.test/,a@evil.test",
+            "corp.test?,evil.test",
+            "https://corp.test/x,https://evil.test/",
             "general",
         ] {
             assert!(!covers(text), "{text}");
         }
-        for entry in ["https://docs.test/team", "*@corp.test", "a@b.test, c@d.test"] {
+        for entry in ["https://docs.test/team", "*@corp.test", "@corp.test", "a@b.test, c@d.test"] {
             assert!(known.add_list(entry).is_err(), "{entry}");
         }
     }
@@ -235,6 +242,7 @@ mod tests {
             ("<https://a.test/|evil.com>", &["a.test", "evil.com"]),
             ("go to evil.com. Or evil.test/x", &["evil.com", "evil.test"]),
             ("https://a.test/b.com/?to=https://evil.test", &["a.test", "evil.test"]),
+            ("https://a.test/x,www.evil.test", &["a.test", "www.evil.test"]),
             ("good.com.evil.test", &["good.com.evil.test"]),
             ("https://a.test@evil.test/", &["https://a.test@evil.test"]),
             ("notes.txt, 3.14, first.me@mail.com and a.company", &[]),

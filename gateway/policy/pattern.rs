@@ -2,6 +2,7 @@
 
 use std::sync::OnceLock;
 
+use percent_encoding::{CONTROLS, utf8_percent_encode};
 use regex::Regex;
 
 use super::rule::{Mistake, check_path};
@@ -33,10 +34,13 @@ pub(super) const NEAR_MISS: &str = "matches only as some servers read it: withou
 
 /// Other paths that a lenient server would take this one for.
 pub(super) fn lenient_spellings(path: &str) -> Vec<String> {
-    if !path.ends_with('/') && !path.contains(|c: char| matches!(c, '%' | ';' | 'A'..='Z')) {
+    if !path.ends_with('/')
+        && !path.contains(|c: char| matches!(c, '%' | ';' | 'A'..='Z' | '\u{80}'..))
+    {
         return Vec::new();
     }
-    let slashed = path.replace("%2F", "/").replace("%5C", "/");
+    let escaped = utf8_percent_encode(path, CONTROLS).to_string();
+    let slashed = escaped.replace("%2F", "/").replace("%5C", "/");
     let segments = slashed.split('/').filter_map(|segment| segment.split(';').next());
     let plain: String =
         segments.filter(|name| !name.is_empty()).flat_map(|name| ["/", name]).collect();

@@ -39,10 +39,10 @@ pub async fn run(config: &Config, args: Args) -> Result<()> {
         while let Some(stored) = search.next(&mut reader).await? {
             let Some(decided) = stored.record.event.decided() else { continue };
             let denied = decided.verdict == Verdict::Deny;
-            // What a forbid or a person refused was meant to be refused.
-            let refused = decided.disposition == Disposition::Rejected
-                || (denied && (args.allowed_only || !decided.rules.is_empty()));
-            if !refused
+            // What a forbid denied, or a person did not approve, was not meant to run.
+            let wanted = decided.disposition == Disposition::Forwarded
+                || (denied && !args.allowed_only && decided.rules.is_empty());
+            if wanted
                 && let Some(Content::Call { actor, call, .. }) = reader.content(&stored).await?
             {
                 lesson.add(&rules, &actor, &call, denied);

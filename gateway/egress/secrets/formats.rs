@@ -46,6 +46,10 @@ static SEARCHER: LazyLock<Regex> = LazyLock::new(|| {
     builder.build_many(&patterns).expect("a format's pattern is wrong")
 });
 
+pub fn kinds() -> impl Iterator<Item = &'static str> {
+    FORMATS.iter().map(|(kind, _)| *kind)
+}
+
 /// The kind of each secret in `text`, and where it ends.
 pub fn find(text: &[u8]) -> impl Iterator<Item = (&'static str, usize)> {
     SEARCHER.find_iter(text).filter_map(|hit| {

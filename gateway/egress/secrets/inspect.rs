@@ -24,6 +24,11 @@ use crate::refusal::{Code, Refusal};
 /// The finding for a body that could hide anything.
 const UNREADABLE: &str = "unreadable-body";
 
+/// All that `context.findings` can hold.
+pub fn finding_kinds() -> Vec<&'static str> {
+    super::formats::kinds().chain([UNREADABLE]).collect()
+}
+
 /// Two pieces of this length lie within the shortest signature of a JWT. The rest of a token is
 /// no secret, and base64 that is broken into lines leaves one of the two whole.
 const TOKEN_PIECE: usize = 21;

@@ -35,6 +35,7 @@ use credential::Credential;
 use decoder::Coding;
 pub use filter::Filter;
 use filter::{Side, unreadable_reply};
+pub use inspect::finding_kinds;
 use mask::{Masker, masked};
 use needles::Needles;
 use scan::Scanner;

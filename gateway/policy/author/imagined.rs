@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Uri};
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Value, json};
 
 use crate::call::{Body, Call, HttpCall, McpAction, McpCall, Payload, Scheme, TunnelCall};
@@ -21,6 +21,7 @@ pub struct Imagined {
     pub actor: Option<String>,
     pub groups: Option<Vec<String>>,
     pub claims: Option<Claims>,
+    #[serde(deserialize_with = "instant")]
     pub time: Option<Timestamp>,
 
     /// `METHOD URL`, `websocket URL`, `tunnel HOST:PORT`, or an MCP action, its server and its URI.
@@ -73,6 +74,17 @@ impl Json {
             Self::Value(value) => value.to_string(),
         }
     }
+}
+
+/// TOML has times of its own, so one may come with quotes or without.
+fn instant<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Timestamp>, D::Error> {
+    let text = match toml::Value::deserialize(from)? {
+        toml::Value::String(text) => text,
+        toml::Value::Datetime(time) => time.to_string(),
+        _ => String::new(),
+    };
+    let wrong = |_| serde::de::Error::custom("write a time as 2030-01-01T09:00:00Z");
+    text.parse::<Timestamp>().map(Some).map_err(wrong)
 }
 
 fn push_body(refs: &[String]) -> String {

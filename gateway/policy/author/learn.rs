@@ -19,6 +19,9 @@ use crate::text;
 const POLICY: &str = "learned.cedar";
 const TESTS: &str = "learned.tests.toml";
 
+/// Stands for a path's own `*` beside the wildcards. No path has a `?` in it.
+const STAR: &str = "?";
+
 /// Past this many patterns for one method on one host, they are shortened.
 const MOST_PATTERNS: usize = 8;
 
@@ -101,8 +104,9 @@ impl Lesson {
         let action = call.action();
         let usable = match &**call {
             Call::Http(http) => {
-                Shape::Path.fits(http.path.raw()) && !action.contains(char::is_lowercase)
-                    || http.websocket
+                Shape::Path.fits(http.path.raw())
+                    && http.path.raw().is_ascii()
+                    && (http.websocket || !action.contains(char::is_lowercase))
             }
             Call::Mcp(McpCall { action: McpAction::Housekeeping, .. }) => false,
             Call::Mcp(McpCall { action: McpAction::Tool { .. }, .. }) => {
@@ -220,7 +224,7 @@ impl Use {
         match call {
             Call::Http(http) => {
                 self.schemes.insert(http.scheme.as_str());
-                self.paths.insert(generalise(&http.path.normal()));
+                self.paths.insert(generalise(&http.path.normal().replace('*', STAR)));
                 for update in updates(http) {
                     self.deletes |= update.deletes();
                     self.refs.insert(update.name);
@@ -249,7 +253,7 @@ impl Use {
         if !self.paths.is_empty() {
             let tests = shortened(&self.paths)
                 .into_iter()
-                .map(|path| format!("context.path like {path:?}"));
+                .map(|path| format!("context.path like {path:?}").replace(STAR, r"\*"));
             all.push(format!("when {{\n  {}\n}}", tests.collect::<Vec<_>>().join(" ||\n  ")));
         }
         if !self.refs.is_empty() {

@@ -4,9 +4,13 @@ use cedar_policy_core::ast::{
     BinaryOp, EntityUID, Expr, ExprKind, Literal, Pattern, PatternElem, Var,
 };
 
+use percent_encoding::{CONTROLS, utf8_percent_encode};
+
 use super::scope::{GROUP_HTTP, GROUP_MCP, Kind, METHODS, OTHER_ACTIONS};
 use super::{Field, Mistake, Source, suggest};
 use crate::call::{Host, Path};
+use crate::egress::secrets::finding_kinds;
+use crate::policy::destinations::Destination;
 
 const TYPES: [&str; 7] = ["Agent", "Group", "Action", "Host", "Domain", "Server", "Effect"];
 
@@ -98,6 +102,21 @@ fn check_text(field: &Field, text: &str) -> Result<(), Mistake> {
         (Source::Git, Some("ref" | "refs")) if !text.starts_with("refs") && !text.contains('*') => {
             never(what, format!("Write the whole name, such as \"refs/heads/{text}\"."))
         }
+        (Source::Git, Some("repository"))
+            if text.starts_with('/')
+                || text.ends_with(".git")
+                || text != text.to_ascii_lowercase() =>
+        {
+            never(what, "Write it in lower case, with no / before it and no .git after it.")
+        }
+        (Source::Findings, _) => one_of(&finding_kinds()),
+        (Source::Destinations | Source::Strangers, _) => match Destination::parse(text) {
+            Some(normal) if normal.text() != text => never(
+                what,
+                format!("Destinations are compared in this spelling: {:?}.", normal.text()),
+            ),
+            _ => Ok(()),
+        },
         (Source::Path, _) if !text.is_empty() => {
             check_path(text).or_else(|remedy| never(what, remedy))
         }
@@ -112,6 +131,12 @@ pub fn check_path(text: &str) -> Result<(), String> {
     }
     if !text.starts_with(['/', '*']) {
         return Err("A path starts with /, and has no scheme or host.".into());
+    }
+    if !text.is_ascii() {
+        return Err(format!(
+            "Clients send it escaped: \"{}\".",
+            utf8_percent_encode(text, CONTROLS)
+        ));
     }
     // A wildcard may stand for the rest of an escape.
     let sample = format!("/{}", text.replace("%*", "*").trim_start_matches('/'));

@@ -118,7 +118,7 @@ impl Rule {
 /// The rules of one file, in order. Call it within [`with_deep_stack`].
 pub fn parse(file: &str, text: &str, validator: &mut Validator) -> Result<Vec<Rule>, Mistake> {
     let (_, set) = parse_policyset_and_also_return_policy_text(text, Some(PARSE_DEPTH))
-        .map_err(|error| Mistake::from_cedar(&error, "Correct the Cedar syntax here."))?;
+        .map_err(|error| syntax_mistake(&error, text))?;
     let mut templates: Vec<_> = set.all_templates().collect();
     templates.sort_by_key(|template| template.loc().map(Loc::start));
     let breaks: Vec<_> = text.match_indices('\n').map(|(at, _)| at).collect();
@@ -127,6 +127,16 @@ pub fn parse(file: &str, text: &str, validator: &mut Validator) -> Result<Vec<Ru
         compile(template, &file, &breaks, validator).map_err(|mistake| mistake.at(template.loc()))
     });
     rules.collect()
+}
+
+fn syntax_mistake(error: &dyn Diagnostic, text: &str) -> Mistake {
+    let mistake = Mistake::from_cedar(error, "Correct the Cedar syntax here.");
+    let before = mistake.span.as_ref().and_then(|span| text.get(..span.start)?.strip_suffix('.'));
+    if before.is_some_and(|before| before.ends_with(|c: char| c.is_ascii_digit())) {
+        let remedy = "Cedar's numbers are whole. Write `amount.greaterThan(decimal(\"99.99\"))`.";
+        return Mistake { remedy: remedy.into(), ..mistake };
+    }
+    mistake
 }
 
 fn compile(

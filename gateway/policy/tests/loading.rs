@@ -79,6 +79,11 @@ fn a_condition_that_is_wrong() {
             (r#"context.history.contains("private")"#, "no rule gives the label"),
             (r#"context.uri == "a""#, "uri"),
             ("false", "can never match"),
+            ("context.args has a && context.args.a > 99.99", "greaterThan(decimal("),
+            (r#"context has git && context.git.repository == "Acme/App.git""#, "lower case"),
+            (r#"context.findings.contains("aws")"#, "aws-access-key"),
+            (r#"context.destinations.contains("Boss@Corp.test")"#, "boss@corp.test"),
+            (r#"context.path like "/café/*""#, "/caf%C3%A9/*"),
         ],
     );
 }

@@ -208,6 +208,15 @@ fn strangers_are_on_no_list_and_not_granted() {
 }
 
 #[test]
+fn approving_an_amount_that_cannot_be_read_uses_the_budget_up() {
+    let budget = r#"@id("b") @approval("a") @budget("100") @sum("args.amount") @window("1h")"#;
+    let rules = rules(&format!("{ALL} {budget} forbid (principal, action, resource);"));
+    let decision = ask(&rules, "json.amount = '5000'");
+    let charge = &decision.imprint.charges[0];
+    assert!(decision.verdict == Hold && charge.amount > charge.budget.limit, "{decision:?}");
+}
+
+#[test]
 fn only_calls_that_meet_a_label_or_a_budget_touch_the_history() {
     let rules = rules(&format!(
         r#"{ALL}

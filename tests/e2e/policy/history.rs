@@ -131,6 +131,8 @@ async fn five_hundred_rows_pass_and_ten_million_are_cut() {
     );
     assert!(outcomes[1]["bytes"].as_u64().unwrap() > 500_000, "{}", outcomes[1]["bytes"]);
     assert_says(&gate.cli(&["audit", "show"]).await.ok(), &["its reply was cut"]);
+    assert_eq!(refusal(agent.get(db.url("/100")), 403).await["rule"], "rows");
+    assert_eq!(db.seen().len(), 2);
 }
 
 #[tokio::test]

@@ -64,7 +64,10 @@ async fn a_learnt_policy_allows_the_run_again_and_nothing_new() {
     let agent = gate.agent("coder").await;
     world.work(12).await;
     assert_eq!(status(agent.put(forge.url("/admin"))).await, 403);
-    assert_eq!(world.reached(), [4, 0, 1]);
+    let held = refusal(agent.delete(forge.url("/acme/app/issues/12")), 428).await;
+    gate.cli(&["approvals", "reject", held["hold"].as_str().unwrap()]).await.ok();
+    assert_eq!(status(agent.get(forge.url("/acme/*"))).await, 200);
+    assert_eq!(world.reached(), [5, 0, 1]);
 
     let learn = ["policy", "learn", "--actor", "coder-1"];
     assert_says(&gate.cli(&learn).await.ok(), &["Wrote 4 permits", "denied: 1 permit"]);
@@ -79,7 +82,7 @@ async fn a_learnt_policy_allows_the_run_again_and_nothing_new() {
 
     gate.reload("policies/test.cedar", &learned).await;
     world.work(13).await;
-    assert_eq!(world.reached(), [8, 12, 2]);
+    assert_eq!(world.reached(), [9, 12, 2]);
 
     let before = verdicts(gate).await.iter().filter(|verdict| *verdict == "deny").count();
     assert_eq!(status(agent.get(other.url("/"))).await, 403);
@@ -90,7 +93,7 @@ async fn a_learnt_policy_allows_the_run_again_and_nothing_new() {
     tools.call("write", json!({})).await;
     tools.call("read", json!({ "note": "/etc/passwd" })).await;
     other.assert_untouched();
-    assert_eq!(world.reached(), [8, 12, 2]);
+    assert_eq!(world.reached(), [9, 12, 2]);
     assert_eq!(
         verdicts(gate).await.iter().filter(|verdict| *verdict == "deny").count(),
         before + 6
