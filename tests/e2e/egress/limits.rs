@@ -71,7 +71,13 @@ async fn connections_are_counted_and_strangers_make_room() {
         "limits = { connections = 4, connections_per_actor = 2, connections_unauthenticated = 2 }";
     let gate = Gate::new().config(limits).start().await;
     let (first, second) = (gate.token("coder", "first").await, gate.token("coder", "second").await);
-    let (mut oldest, _next) = (Raw::to(&gate).await, Raw::to(&gate).await);
+    // An answer shows that a connection has been counted, which fixes their order.
+    let stranger = async || {
+        let mut raw = Raw::to(&gate).await;
+        raw.ask(&connect_request("api.test:443", "wrong")).await.is(407);
+        raw
+    };
+    let (mut oldest, _next) = (stranger().await, stranger().await);
     let mut open = vec![Raw::tunnel(&gate, "api.test:443", &first).await];
     oldest.read().await.is(429).says("limits.connections_unauthenticated");
     open.push(Raw::tunnel(&gate, "api.test:443", &first).await);
