@@ -9,7 +9,7 @@
 
 // GET, HEAD and OPTIONS are reads. Any other request is irreversible unless a pack or an
 // [[effect]] entry says otherwise. A tool's effect stands in its pin, under tools/.
-@id("hold-irreversible")
+@id("starter-hold-irreversible")
 @approval("approvers")
 @reason("This cannot be undone.")
 forbid (principal, action, resource)
