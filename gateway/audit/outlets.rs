@@ -30,7 +30,7 @@ pub struct Exported {
 }
 
 /// Each outlet, with the latest checkpoint of each log that has yet to reach it.
-pub(super) struct Outlets(Vec<(Outlet, Mutex<BTreeMap<String, Exported>>)>);
+pub struct Outlets(Vec<(Outlet, Mutex<BTreeMap<String, Exported>>)>);
 
 enum Outlet {
     File(PathBuf),

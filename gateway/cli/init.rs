@@ -33,7 +33,7 @@ pub fn run(file: &Path, args: Args) -> Result<()> {
     write_new(file, TEMPLATE)?;
     let policies = Config::load(file)?.policies();
     for (name, content) in starter {
-        write_new(&policies.join(name), content.as_ref())?;
+        write_new(&policies.join(name), content)?;
     }
     if let Some(imported) = imported {
         add_servers(file, &imported)?;

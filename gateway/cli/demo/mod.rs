@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use clap::Parser;
 use miette::{IntoDiagnostic, Result, ensure};
+use tokio::signal::unix::{SignalKind, signal};
 
 use super::output::print;
 use super::serve::interrupted;
@@ -29,14 +30,17 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Result<()> {
     let interrupted = interrupted()?;
+    // A gateway takes SIGHUP to mean a reload, but the demo should end with its terminal.
+    let mut hung_up = signal(SignalKind::hangup()).into_diagnostic()?;
     let folder = tempfile::TempDir::with_prefix("tollhouse-demo-").into_diagnostic()?;
     let config = write_files(folder.path()).await?;
     command(&config, &["tools", "pin"]).await?;
     let server = Server::start(Config::load(&config)?).await?;
     let played = tokio::select! {
-        played = play(&server, args.auto) => played,
-        () = interrupted => Ok(()),
-    };
+           played = play(&server, args.auto) => played,
+           () = interrupted => Ok(()),
+    _ = hung_up.recv() => Ok(()),
+       };
     server.stop().await.and(played)
 }
 
