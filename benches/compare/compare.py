@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
 
+import confinement
 import peers
 from cases import BULK_BYTES, Cases, request
 from rig import LOAD_CORE, Process, Result, Rig, row, table
@@ -144,6 +145,9 @@ class Bench:
                     time.sleep(0.5)
                 row("10,000 waiting calls, KB each", (process.megabytes() - idle) * 1000 / MANY)
 
+    def sandbox(self) -> None:
+        confinement.measure(self.rig, self.options.tollhouse, self.tokens)
+
     def soak(self) -> None:
         table("Soak, 1,000 MCP calls a second", "Minute", "Memory MB")
         gateway = self.gateway()
@@ -155,7 +159,8 @@ class Bench:
 
 
 PARTS: dict[str, Callable[[Bench], None]] = {
-    part.__name__: part for part in (Bench.peers, Bench.scale, Bench.memory, Bench.soak)
+    part.__name__: part
+    for part in (Bench.peers, Bench.scale, Bench.memory, Bench.sandbox, Bench.soak)
 }
 
 

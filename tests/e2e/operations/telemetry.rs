@@ -34,6 +34,7 @@ async fn every_dashboard_query_returns_data_from_a_real_prometheus() {
     gate.write("prometheus.yml", config.to_string());
     let mut server = tools::clean("prometheus");
     server.current_dir(gate.folder()).arg(format!("--web.listen-address={address}"));
+    server.args(["--config.file=prometheus.yml", "--storage.tsdb.path=series"]);
     let _server = server.stderr(Stdio::null()).spawn().unwrap();
     let http = client(&[]).build().unwrap();
     let value = async |query: &str| {
