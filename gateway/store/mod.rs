@@ -41,6 +41,8 @@ pub enum Dialect {
 #[derive(Clone)]
 pub struct Store {
     pool: AnyPool,
+    /// For SQLite one connection, whose cache of pages outlasts its own commits but no other's.
+    writers: AnyPool,
     dialect: Dialect,
 }
 
@@ -77,7 +79,7 @@ impl Store {
             Some(url) => (Dialect::Postgres, url, postgres_setup(patience)),
             None => (Dialect::Sqlite, sqlite_url(&config.state()).into(), sqlite_setup(patience)),
         };
-        let pool = AnyPoolOptions::new()
+        let options = AnyPoolOptions::new()
             .max_connections(8)
             .acquire_timeout(patience)
             // A dead PostgreSQL connection would otherwise fail one call after a restart.
@@ -85,7 +87,9 @@ impl Store {
             .after_connect(move |connection, _| {
                 let setup = sqlx::raw_sql(sqlx::AssertSqlSafe(setup.clone()));
                 Box::pin(async move { setup.execute(connection).await.map(drop) })
-            })
+            });
+        let pool = options
+            .clone()
             .connect(url.expose_secret())
             .await
             .map_err(Error::from)
@@ -99,7 +103,13 @@ impl Store {
             );
         }
         migrations::run(&pool, dialect).await?;
-        Ok(Self { pool, dialect })
+        let writers = match dialect {
+            Dialect::Sqlite => {
+                options.max_connections(1).connect_lazy_with((*pool.connect_options()).clone())
+            }
+            Dialect::Postgres => pool.clone(),
+        };
+        Ok(Self { pool, writers, dialect })
     }
 
     pub fn dialect(&self) -> Dialect {
@@ -109,8 +119,8 @@ impl Store {
     /// Begins a transaction that will write. SQLite cannot wait for its lock any later.
     pub async fn begin(&self) -> Result<Transaction> {
         Ok(match self.dialect {
-            Dialect::Sqlite => self.pool.begin_with("BEGIN IMMEDIATE").await?,
-            Dialect::Postgres => self.pool.begin().await?,
+            Dialect::Sqlite => self.writers.begin_with("BEGIN IMMEDIATE").await?,
+            Dialect::Postgres => self.writers.begin().await?,
         })
     }
 
@@ -119,6 +129,7 @@ impl Store {
     }
 
     pub async fn close(&self) {
+        self.writers.close().await;
         self.pool.close().await;
     }
 }
@@ -147,11 +158,13 @@ fn sqlite_url(state: &Path) -> String {
     format!("sqlite:{file}?mode=rwc")
 }
 
-/// `FULL` syncs each commit, and `secure_delete` overwrites what is erased.
+/// `FULL` syncs each commit, and `secure_delete` overwrites what is erased. Each active actor
+/// keeps one index page hot, and a longer write-ahead log copies such a page back less often.
 fn sqlite_setup(patience: Duration) -> String {
     format!(
         "PRAGMA busy_timeout = {}; PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL;
-         PRAGMA synchronous = FULL; PRAGMA secure_delete = ON;",
+         PRAGMA synchronous = FULL; PRAGMA secure_delete = ON;
+         PRAGMA cache_size = -8192; PRAGMA wal_autocheckpoint = 8000;",
         patience.as_millis()
     )
 }
