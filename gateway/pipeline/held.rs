@@ -80,6 +80,9 @@ impl Gateway {
     /// One of this actor's holds. Another actor's is as good as none. A refusal is recorded.
     pub async fn own_hold(&self, door: Door, actor: &Actor, id: &str) -> Result<Hold, Refusal> {
         let owner = self.playback.get().map_or(&actor.id, |playback| &playback.actor.id);
+        if let Err(refusal) = self.pace(actor) {
+            return Err(self.refuse(door, Some(actor), None, refusal).await);
+        }
         match self.in_time(self.holds.get(id)).await? {
             Some(hold) if hold.subject.actor == *owner => Ok(hold),
             _ => {

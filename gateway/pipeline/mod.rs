@@ -192,6 +192,10 @@ impl Gateway {
         self.freezes.check(actor)?;
         crate::sandbox::server::check_reach(&self.config, actor, call)?;
         self.log.has_room(&actor.id)?;
+        self.pace(actor)
+    }
+
+    fn pace(&self, actor: &Actor) -> Result<(), Refusal> {
         if !self.rates.take(&actor.id) {
             let rate = self.config.limits.rate;
             let reason = format!("This actor makes more than {rate} calls a second (limits.rate).");
