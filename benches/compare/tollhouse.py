@@ -105,6 +105,7 @@ class Gateway:
         show = [self.binary, "audit", "show", "--no-content", "--json"]
         with subprocess.Popen(show, cwd=self.folder, stdout=subprocess.PIPE) as records:
             assert records.stdout
-            decisions = sum(json.loads(line)["kind"] == "decision" for line in records.stdout)
+            # An actor's first MCP call also brings a handshake, which no rule decides.
+            decisions = sum(bool(json.loads(line).get("rules")) for line in records.stdout)
         if decisions != self.calls:
             raise SystemExit(f"{self.calls} calls were answered, but the log has {decisions}.")

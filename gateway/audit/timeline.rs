@@ -1,14 +1,7 @@
 //! Records in words, for the terminal and the console.
 
-use serde::Serialize;
-
 use super::{Content, Disposition, Event, Stored};
-use crate::text;
-
-/// The name that a unit variant has in the log.
-pub fn word(value: impl Serialize) -> String {
-    serde_json::json!(value).as_str().unwrap_or_default().to_owned()
-}
+use crate::text::{self, word};
 
 /// One word for what happened, and one line about it. The line may hold an agent's text.
 pub fn headline(stored: &Stored, content: Option<&Content>) -> (String, String) {

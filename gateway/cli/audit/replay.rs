@@ -8,11 +8,11 @@ use std::sync::Arc;
 use miette::{Result, bail};
 
 use super::{Site, counter, exit, play};
-use crate::audit::timeline::word;
 use crate::audit::{Filter, Finding, Reader, Replay};
 use crate::cli::output::{self, print};
 use crate::policy::{Rules, Snapshot};
 use crate::text;
+use crate::text::word;
 
 #[derive(clap::Args)]
 #[command(group(

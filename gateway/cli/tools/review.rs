@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use miette::{IntoDiagnostic, Result, WrapErr, bail, miette};
 use serde::Serialize;
-use serde_json::{Value, json};
+use serde_json::Value;
 use similar::TextDiff;
 
 use crate::cli::output::{self, print};
@@ -15,7 +15,7 @@ use crate::config::Config;
 use crate::mcp::survey::Survey;
 use crate::policy::Effect;
 use crate::policy::pins::{self, ServerPins, ToolPin};
-use crate::text;
+use crate::text::{self, word};
 
 pub struct Review {
     server: String,
@@ -57,11 +57,6 @@ fn suggested(definition: &Value) -> Effect {
         (_, Some(false), None | Some(false)) => Effect::Write,
         _ => Effect::Irreversible,
     }
-}
-
-/// An enum's name as the pin file spells it.
-fn word(value: impl Serialize) -> String {
-    json!(value).as_str().unwrap_or_default().to_owned()
 }
 
 impl Review {

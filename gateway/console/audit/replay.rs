@@ -10,12 +10,12 @@ use serde::Deserialize;
 
 use super::form::Asked;
 use super::{reader, record_reading};
-use crate::audit::timeline::word;
 use crate::audit::{Finding, Replay, Tally};
 use crate::console::page::{Frame, Page, Problem, render};
 use crate::console::session::{Auditor, Signed};
 use crate::console::{App, show};
 use crate::policy::Rules;
+use crate::text::word;
 
 const MOST_FINDINGS: usize = 200;
 const PATIENCE: Duration = Duration::from_secs(20);
