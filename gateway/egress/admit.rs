@@ -64,7 +64,7 @@ impl Doors {
             let mut body = call.body.bytes().to_vec();
             while read_more(session, room, &mut body).await? {}
             call.body = Body::Whole(Payload(body.into()));
-            request::check_body(call)
+            request::check_body(call, self.gateway.config.limits.content)
         };
         let read = read.await;
         let call = Call::Http(call.clone());

@@ -18,6 +18,7 @@ mod headers;
 mod holds;
 mod kept;
 mod listener;
+mod overrides;
 mod relay;
 mod request;
 mod seats;

@@ -16,7 +16,8 @@ use super::address::{Authority, Origin};
 use super::connection::Tunnel;
 use super::downstream::{invite_body, read_more};
 use super::guard::{Target, Way};
-use super::headers::{content_length, is_grpc, lists, remove_hop_by_hop, type_starts_with};
+use super::headers::{content_length, is_grpc, lists, remove_hop_by_hop};
+use super::overrides;
 use crate::call::{Body, HttpCall, Path, Payload, Scheme};
 use crate::config::Size;
 use crate::limits::Reservation;
@@ -126,7 +127,7 @@ pub fn call(
         |name: &str| name.starts_with('x') && OVERRIDES.contains(&&*name.replace('_', "-"));
     if let Some(name) = headers.keys().find(|name| is_override(name.as_str())) {
         return Err(overridden(&format!("the header {name}")));
-    } else if query.is_some_and(|query| names_method(query.as_bytes())) {
+    } else if query.is_some_and(|query| overrides::in_form(query.as_bytes())) {
         return Err(overridden("_method in the query"));
     }
     remove_hop_by_hop(&mut headers);
@@ -220,21 +221,9 @@ pub async fn first_bytes(
     Ok(Body::Streamed(Payload(body.into())))
 }
 
-/// Refuses a form that claims another method.
-pub fn check_body(call: &HttpCall) -> Result<(), Refusal> {
-    let (headers, body) = (&call.headers, call.body.bytes());
-    let claims = (type_starts_with(headers, "application/x-www-form-urlencoded")
-        && names_method(body))
-        || (type_starts_with(headers, "multipart/form-data")
-            && memmem::find(body, b"; name=\"_method\"").is_some());
-    if claims { Err(overridden("_method in a form")) } else { Ok(()) }
-}
-
-fn names_method(form: &[u8]) -> bool {
-    // PHP reads `.` in a field's name as `_`.
-    form_urlencoded::parse(form).any(|(name, _)| {
-        name.strip_prefix(['_', '.']).is_some_and(|rest| rest.eq_ignore_ascii_case("method"))
-    })
+/// Refuses a body that claims another method.
+pub fn check_body(call: &HttpCall, most: Size) -> Result<(), Refusal> {
+    if overrides::in_body(call, most) { Err(overridden("_method in the body")) } else { Ok(()) }
 }
 
 fn overridden(by: &str) -> Refusal {

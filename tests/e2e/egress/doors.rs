@@ -144,6 +144,32 @@ async fn an_ambiguous_request_is_refused() {
 }
 
 #[tokio::test]
+async fn an_override_is_found_in_every_kind_of_body() {
+    let api = Upstream::plain("api.test").await;
+    let gate = Gate::new().policy(PERMIT_ALL).upstream(&api).start().await;
+    let agent = gate.agent("coder").await;
+    let post = async |kind: &str, coding: &str, body: Vec<u8>| {
+        let request = agent.post(api.url("/")).header("content-type", kind);
+        request.header("content-encoding", coding).body(body).send().await.unwrap().status()
+    };
+    let part = "--b\r\nContent-Disposition: form-data; name=_method\r\n\r\nDELETE\r\n--b--\r\n";
+    for (kind, body) in [
+        ("application/x-www-form-urlencoded", "_method=DELETE"),
+        ("multipart/form-data; boundary=b", part),
+        ("application/json", r#"{"_method":"DELETE"}"#),
+        ("application/vnd.api+JSON", r#"{"\u005fmethod":"DELETE"}"#),
+    ] {
+        assert_eq!(post(kind, "identity", body.into()).await, 400, "{body}");
+        let packed = zstd::encode_all(body.as_bytes(), 1).unwrap();
+        assert_eq!(post(kind, "zstd", packed).await, 400, "{body}");
+    }
+    api.assert_untouched();
+    assert_eq!(refusal_codes(&gate).await, vec!["bad_request"; 8]);
+    let mention = r#"{"payment_method":"card","form":{"_method":"DELETE"}}"#;
+    assert_eq!(post("application/json", "identity", mention.into()).await, 200);
+}
+
+#[tokio::test]
 async fn what_follows_a_declined_upgrade_is_checked_on_its_own() {
     let api = RawServer::new().await;
     let forbid = r#"@id("no") forbid (principal, action == Action::"DELETE", resource);"#;
