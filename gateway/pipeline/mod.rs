@@ -149,16 +149,23 @@ impl Gateway {
 
     /// Decides a call and records the decision. Run it to its end, even if the caller leaves:
     /// dropped midway, it may spend an approval on a call that is never sent.
-    pub async fn admit(&self, actor: &Arc<Actor>, mut call: Call) -> Admission {
+    pub async fn admit(&self, actor: &Arc<Actor>, call: Call) -> Admission {
+        match self.receive(actor, call).await {
+            Ok(call) => self.pass(actor, call).await,
+            Err(answer) => answer,
+        }
+    }
+
+    /// What comes before policy for every new call. An error is the call's answer.
+    async fn receive(&self, actor: &Actor, mut call: Call) -> Result<Arc<Call>, Admission> {
         if let Some(played) = self.played(&call).await {
-            return played;
+            return Err(played);
         }
-        let screened =
-            self.screen(actor, &call).await.and_then(|()| self.secrets.inspect(actor, &mut call));
-        if let Err(refusal) = screened {
-            return self.refuse_call(actor, &call, refusal).await;
+        match self.screen(actor, &call).await.and_then(|()| self.secrets.inspect(actor, &mut call))
+        {
+            Ok(()) => Ok(Arc::new(call)),
+            Err(refusal) => Err(self.refuse_call(actor, &call, refusal).await),
         }
-        self.pass(actor, Arc::new(call)).await
     }
 
     async fn played(&self, call: &Call) -> Option<Admission> {

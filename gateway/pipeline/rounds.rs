@@ -21,20 +21,15 @@ impl Gateway {
     pub async fn admit_round(
         &self,
         actor: &Arc<Actor>,
-        mut call: Call,
+        call: Call,
         hold: &Hold,
         after: &RecordId,
         expires: Timestamp,
     ) -> Admission {
-        if let Some(played) = self.played(&call).await {
-            return played;
-        }
-        let screened =
-            self.screen(actor, &call).await.and_then(|()| self.secrets.inspect(actor, &mut call));
-        if let Err(refusal) = screened {
-            return self.refuse_call(actor, &call, refusal).await;
-        }
-        let call = Arc::new(call);
+        let call = match self.receive(actor, call).await {
+            Ok(call) => call,
+            Err(answer) => return answer,
+        };
         let judged = match self.judge(actor, call.clone()).await {
             Ok(judged) => judged,
             Err(answer) => return answer,
