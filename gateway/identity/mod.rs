@@ -56,6 +56,10 @@ impl Identity {
         Ok(Self { builtin: Builtin::new(keys)?, issuers, tokens: cache(), certificates: cache() })
     }
 
+    pub fn issuers(&self) -> &[Issuer] {
+        &self.issuers
+    }
+
     pub async fn verify(&self, token: &str) -> Result<Arc<Actor>, Refusal> {
         self.cached(&self.tokens, token.as_bytes(), || self.verify_token(token)).await
     }

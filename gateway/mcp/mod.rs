@@ -50,8 +50,7 @@ impl Servers {
         let servers = config.mcp.iter().map(|(name, entry)| {
             Ok((name.to_string(), Tenants::new(Server::new(&shared, name.as_str(), entry)?)))
         });
-        let issuers = crate::identity::issuers(&config)?;
-        let issuers = issuers.iter().map(|issuer| issuer.url().to_owned());
+        let issuers = gateway.identity.issuers().iter().map(|issuer| issuer.url().to_owned());
         let servers = Arc::new(Self {
             issuers: issuers.filter(|url| url.starts_with("http")).collect(),
             servers: servers.collect::<miette::Result<_>>()?,
