@@ -10,18 +10,17 @@ import termios
 
 INSIDE = """
 import contextlib, fcntl, os, signal, termios
-signal.signal(signal.SIGWINCH, lambda *_: print("resized", os.get_terminal_size().columns))
+awaited = {signal.SIGWINCH, signal.SIGINT}  # A handler could run in the middle of a print.
+signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
 print("size", os.get_terminal_size().columns)
 print("got", open("/dev/tty").readline().strip().upper())
-try:
-    print("waiting")
-    while True:
-        signal.pause()
-except KeyboardInterrupt:
-    with contextlib.suppress(OSError):
-        for key in b"injected\\n":
-            fcntl.ioctl(0, termios.TIOCSTI, bytes([key]))
-    raise SystemExit(5)
+print("waiting")
+while signal.sigwait(awaited) == signal.SIGWINCH:
+    print("resized", os.get_terminal_size().columns)
+with contextlib.suppress(OSError):
+    for key in b"injected\\n":
+        fcntl.ioctl(0, termios.TIOCSTI, bytes([key]))
+raise SystemExit(5)
 """
 OUTSIDE = 'read go; "$@"; echo "exit $?"; read line; echo "next: $line."'
 
