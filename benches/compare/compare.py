@@ -43,6 +43,7 @@ class Bench:
         runs: list[tuple[str, AbstractContextManager[tuple[Process, Cases]], Gateway | None]] = [
             ("nginx", peers.nginx(rig, tokens), None),
             ("Squid", peers.squid(rig, tokens), None),
+            ("Squid, tuned", peers.squid(rig, tokens, tuned=True), None),
             ("Tollhouse, SQLite", lite.running(tokens), lite),
             ("Tollhouse, PostgreSQL", full.running(tokens), full),
             ("mitmproxy", peers.mitmproxy(rig, tokens), None),

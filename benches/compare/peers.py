@@ -36,15 +36,18 @@ def nginx(rig: Rig, tokens: list[str]) -> Running:
 
 
 @contextmanager
-def squid(rig: Rig, tokens: list[str]) -> Running:
+def squid(rig: Rig, tokens: list[str], tuned: bool = False) -> Running:
+    """Unless it is `tuned`, Squid opens a new upstream connection for each POST."""
     port, file = free_port(), rig.folder / "squid.conf"
     settings = (
         f"http_port 127.0.0.1:{port}; acl upstream dst 127.0.0.1; http_access allow upstream;"
         "http_access deny all; cache deny all; access_log none; cache_log /dev/null;"
         "pid_filename none; pinger_enable off; shutdown_lifetime 0 seconds; cache_mem 8 MB;"
         "visible_hostname localhost; dns_nameservers 127.0.0.1; udp_incoming_address 127.0.0.1;"
-        "max_filedescriptors 4096; server_pconn_for_nonretriable allow all"
+        "max_filedescriptors 4096"
     )
+    if tuned:
+        settings += "; server_pconn_for_nonretriable allow all"
     file.write_text("".join(f"{line.strip()}\n" for line in settings.split(";")))
     with proxy(["squid", "-N", "-f", str(file)], port, rig.folder / "squid.log") as process:
         yield process, Cases(rig, tokens, f"http://localhost:{rig.http_port}")
