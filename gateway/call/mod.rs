@@ -204,7 +204,7 @@ impl Call {
             Self::Http(http) => http.method.as_str(),
             Self::Tunnel(_) => "tunnel",
             Self::Mcp(mcp) => match &mcp.action {
-                McpAction::Tool { name } => return format!("{}/{name}", mcp.server),
+                McpAction::Tool { name } => return [&mcp.server, "/", name].concat(),
                 McpAction::Housekeeping => &mcp.method,
                 McpAction::ReadResource { .. } => "read_resource",
                 McpAction::SubscribeResource { .. } => "subscribe_resource",

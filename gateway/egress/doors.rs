@@ -113,7 +113,7 @@ impl Doors {
         }
         let reason = match first {
             "mcp" if matches!(rest.split('?').next(), Some("" | "/")) => {
-                Box::pin(self.mcp.serve(visit.session, &actor, name)).await;
+                self.mcp.serve(visit.session, &actor, name).await;
                 return finish(visit.session).await;
             }
             "holds" => return Box::pin(self.hold(visit, &actor, name, rest)).await,

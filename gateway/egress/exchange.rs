@@ -19,20 +19,20 @@ use pingora_core::upstreams::peer::Peer;
 use super::address::Origin;
 use super::dial::{Dialler, Versions};
 use super::guard::Checked;
+use super::idle::Idle;
 use super::sink::Sink;
 use super::wire::Wire;
 use crate::refusal::{Code, Refusal};
 
-/// A request that meets a closing HTTP/1 connection fails, and common servers close at 5 s.
-const IDLE_H1: Duration = Duration::from_secs(4);
 const IDLE_H2: Duration = Duration::from_secs(30);
 const IDLE_CONNECTIONS: usize = 1024;
 const STREAMS: u32 = 100;
 const STREAM_WINDOW: u32 = 1 << 20;
 
 pub struct Pool {
-    /// Only its pools are used. The [`Dialler`] makes every connection.
+    /// Only its pools of HTTP/2 are used. The [`Dialler`] makes every connection.
     pingora: v2::Connector,
+    idle: Arc<Idle>,
     pub dialler: Dialler,
     keys: RandomState,
 }
@@ -58,7 +58,7 @@ impl Pool {
         // It would otherwise load the system's roots, which it never needs.
         options.ca_file = Some("/dev/null".into());
         let pingora = v2::Connector::new(Some(options));
-        Arc::new(Self { pingora, dialler, keys: RandomState::new() })
+        Arc::new(Self { pingora, idle: Arc::default(), dialler, keys: RandomState::new() })
     }
 
     /// An idle connection or a new one. Nothing has been sent on it.
@@ -69,8 +69,7 @@ impl Pool {
         versions: Versions,
     ) -> Result<Exchange, Refusal> {
         let key = Key(self.keys.hash_one((checked, origin, versions)));
-        let idle = self.pingora.transport().reused_stream(&key).await;
-        let session = if let Some(wire) = idle.as_ref().and_then(Wire::of) {
+        let session = if let Some(wire) = self.idle.take(key.0) {
             Session::h1(wire)
         } else if let Ok(Some(session)) = self.pingora.reused_http_session(&key).await {
             Session::H2(session.into())
@@ -214,10 +213,10 @@ impl Exchange {
     /// Keeps an HTTP/1 connection for another request. Both messages must have ended.
     pub fn reuse(&mut self) {
         let is_h1 = |session: &mut Session| matches!(session, Session::H1(..));
-        if let Some(Session::H1(mut session, _)) = self.session.take_if(is_h1) {
+        if let Some(Session::H1(mut session, wire)) = self.session.take_if(is_h1) {
             session.respect_keepalive();
-            if let Some(Some(stream)) = session.reuse().now_or_never() {
-                self.pool.pingora.transport().release_stream(stream, self.key.0, Some(IDLE_H1));
+            if let Some(Some(_)) = session.reuse().now_or_never() {
+                self.pool.idle.keep(self.key.0, wire);
             }
         }
     }

@@ -11,7 +11,7 @@ use super::wire::Wire;
 use crate::config::Size;
 use crate::refusal::{Code, Refusal};
 
-const HOP_BY_HOP: [HeaderName; 9] = [
+static HOP_BY_HOP: [HeaderName; 9] = [
     CONNECTION,
     PROXY_AUTHENTICATE,
     PROXY_AUTHORIZATION,
@@ -62,9 +62,12 @@ fn blank_line_end(bytes: &[u8]) -> Option<usize> {
 }
 
 pub fn remove_hop_by_hop(headers: &mut HeaderMap) {
+    if !headers.keys().any(|name| HOP_BY_HOP.contains(name)) {
+        return;
+    }
     let listed: Vec<_> =
         items(headers, CONNECTION).filter_map(|name| HeaderName::from_bytes(name).ok()).collect();
-    for name in listed.into_iter().chain(HOP_BY_HOP) {
+    for name in listed.iter().chain(&HOP_BY_HOP) {
         headers.remove(name);
     }
 }

@@ -16,6 +16,7 @@ mod frames;
 mod guard;
 mod headers;
 mod holds;
+mod idle;
 mod kept;
 mod listener;
 mod overrides;
@@ -40,7 +41,7 @@ use crate::pipeline::Gateway;
 pub use config::{Config, KeyFiles, RouteConfig};
 pub use doors::Doors;
 pub use tls::{console_listener, own_client};
-pub use upstream::{Failure, Fetched, Upstreams, Warrant};
+pub use upstream::{Failure, Fetched, McpUrl, Upstreams, Warrant};
 
 /// Finds the mistakes in the listener's certificate that would stop [`start`].
 pub fn check(config: &Arc<crate::config::Config>) -> miette::Result<()> {

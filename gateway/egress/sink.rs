@@ -59,7 +59,7 @@ impl Sink {
             Stream::H1 { wire, chunked: true } => {
                 wire.queue(&[format!("{:x}\r\n", chunk.len()).as_bytes(), &chunk, b"\r\n"]);
             }
-            Stream::H1 { wire, chunked: false } => wire.queue(&[&chunk]),
+            Stream::H1 { wire, chunked: false } => wire.queue_owned(chunk),
             Stream::H2 { queue, .. } => queue.push_back(chunk),
             Stream::Closed => {}
         }

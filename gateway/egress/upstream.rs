@@ -51,6 +51,13 @@ pub struct Outgoing<'a> {
     pub versions: Versions,
 }
 
+/// The address of a configured MCP server.
+pub struct McpUrl {
+    origin: Origin,
+    path: Path,
+    query: Option<String>,
+}
+
 /// A response as the agent may see it.
 pub struct Answer {
     pub exchange: Exchange,
@@ -155,11 +162,9 @@ impl Upstreams {
     pub async fn fetch(
         &self,
         warrant: Warrant<'_>,
-        endpoint: &url::Url,
+        McpUrl { origin, path, query }: &McpUrl,
         request: http::Request<Bytes>,
     ) -> Result<Fetched, Failure> {
-        let unusable = |why: String| Failure::unsent(Refusal::new(Code::Unreachable, why));
-        let path: Path = endpoint.path().parse().map_err(|error| unusable(format!("{error}")))?;
         let (mut head, body) = request.into_parts();
         remove_hop_by_hop(&mut head.headers);
         head.headers.remove(http::header::HOST);
@@ -167,10 +172,10 @@ impl Upstreams {
         let request = Outgoing {
             warrant,
             way: Way::Mcp,
-            origin: Origin::of(endpoint).map_err(unusable)?,
+            origin: origin.clone(),
             method: head.method,
-            path: &path,
-            query: endpoint.query(),
+            path,
+            query: query.as_deref(),
             length: Some(body.len() as u64),
             versions: Versions::Either,
         };
@@ -201,6 +206,13 @@ impl Upstreams {
             .map_err(Failure::cut)?;
         let (status, headers) = (head.status, head.headers);
         Ok(Fetched { status, headers, answer, sent_all, patience: limits.idle_stream })
+    }
+}
+
+impl McpUrl {
+    pub fn new(url: &url::Url) -> Result<Self, String> {
+        let path = url.path().parse().map_err(|error| format!("{error}"))?;
+        Ok(Self { origin: Origin::of(url)?, path, query: url.query().map(Into::into) })
     }
 }
 

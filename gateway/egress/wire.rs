@@ -11,6 +11,7 @@ use std::sync::atomic::{AtomicI32, Ordering};
 use std::task::{Context, Poll, ready};
 
 use bytes::{Buf, Bytes, BytesMut};
+use futures::FutureExt;
 use parking_lot::Mutex;
 use pingora_core::protocols::raw_connect::ProxyDigest;
 use pingora_core::protocols::{self as pingora, SocketDigest, TimingDigest};
@@ -68,6 +69,12 @@ impl Wire {
         parts.iter().for_each(|part| unsent.extend_from_slice(part));
     }
 
+    /// Like [`Self::queue`], and with no copy if nothing else waits.
+    pub fn queue_owned(&self, bytes: Bytes) {
+        let unsent = &mut self.shared.lock().unsent;
+        if unsent.is_empty() { *unsent = bytes.into() } else { unsent.extend_from_slice(&bytes) }
+    }
+
     /// Sends what is queued. Safe to cancel.
     pub async fn send(&mut self) -> io::Result<()> {
         self.shared.lock().corked = false;
@@ -89,6 +96,11 @@ impl Wire {
             Poll::Ready(shared.unread.clone())
         })
         .await
+    }
+
+    /// Whether nothing waits to be read, not even the end of the stream.
+    pub fn is_quiet(&self) -> bool {
+        tokio::task::unconstrained(self.peek()).now_or_never().is_none()
     }
 
     /// Resolves when the peer has closed its side. What it sends meanwhile stays unread.

@@ -252,8 +252,12 @@ impl Gateway {
     }
 
     /// Boxed, so that the many calls that are never held do not carry the state of one that is.
-    async fn in_time<T>(&self, work: impl Future<Output = store::Result<T>>) -> store::Result<T> {
-        store::within(self.config.limits.commit.0, Box::pin(work)).await
+    /// An `async fn` would keep room for its argument all the same.
+    fn in_time<T>(
+        &self,
+        work: impl Future<Output = store::Result<T>>,
+    ) -> impl Future<Output = store::Result<T>> {
+        store::within(self.config.limits.commit.0, Box::pin(work))
     }
 
     /// Whether a call could be recorded just now.

@@ -3,20 +3,27 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use moka::sync::Cache;
+use parking_lot::RwLock;
 
 use super::rule::{Principal, Resource, Rule, action_groups};
 use crate::call::Call;
 use crate::identity::Actor;
 
 /// Agents choose the hosts that they ask for, so the cache is bounded.
-const CACHE_BYTES: u64 = 8 << 20;
+const CACHE_BYTES: usize = 8 << 20;
 
 type ByAction = HashMap<Option<String>, HashMap<Principal, Vec<usize>>>;
 
 pub(super) struct Slices {
     index: HashMap<Resource, ByAction>,
-    cache: Cache<String, Arc<[usize]>>,
+    cache: RwLock<Cache>,
+}
+
+/// It is emptied when full, since a slice is quick to find again.
+#[derive(Default)]
+struct Cache {
+    slices: HashMap<String, Arc<[usize]>>,
+    bytes: usize,
 }
 
 impl Slices {
@@ -30,10 +37,7 @@ impl Slices {
                 by_principal.entry(scope.principal.clone()).or_default().push(position);
             }
         }
-        let weight = |key: &String, slice: &Arc<[usize]>| {
-            u32::try_from(256 + key.len() + size_of_val(&**slice)).unwrap_or(u32::MAX)
-        };
-        Self { index, cache: Cache::builder().max_capacity(CACHE_BYTES).weigher(weight).build() }
+        Self { index, cache: RwLock::default() }
     }
 
     /// The positions of the rules that apply, in order.
@@ -48,11 +52,16 @@ impl Slices {
             key.extend([0, 7, 14, 21].map(|shift| char::from((name.len() >> shift) as u8 & 0x7f)));
             key.push_str(name);
         }
-        self.cache.get(&key).unwrap_or_else(|| {
-            let slice = self.find(actor, action, call);
-            self.cache.insert(key, slice.clone());
-            slice
-        })
+        if let Some(slice) = self.cache.read().slices.get(&key) {
+            return slice.clone();
+        }
+        let (slice, mut cache) = (self.find(actor, action, call), self.cache.write());
+        if cache.bytes > CACHE_BYTES {
+            *cache = Cache::default();
+        }
+        cache.bytes += 256 + key.len() + size_of_val(&*slice);
+        cache.slices.insert(key, slice.clone());
+        slice
     }
 
     fn find(&self, actor: &Actor, action: String, call: &Call) -> Arc<[usize]> {

@@ -52,7 +52,12 @@ impl Secrets {
     ///
     /// A header that is just the agent's token, or that a credential will replace, is removed.
     pub fn inspect(&self, actor: &Actor, call: &mut Call) -> Result<(), Refusal> {
-        let mut scanner = self.scanner(actor, true);
+        let mut scanner = match call {
+            Call::Mcp(mcp) if !has_long_word(&mcp.method) && !has_long_word(mcp.params.get()) => {
+                Scanner::new(self.vault.clone(), None, true)
+            }
+            _ => self.scanner(actor, true),
+        };
         let findings = match call {
             Call::Http(http) => {
                 self.remove_stand_ins(actor, http);
@@ -161,6 +166,12 @@ impl Secrets {
         };
         scanner.finish(&[]).map(|()| readable)
     }
+}
+
+/// Whether there is room for a piece of a token. No spelling of one holds any of these marks.
+fn has_long_word(json: &str) -> bool {
+    let mut words = json.as_bytes().split(|byte| matches!(byte, b' ' | b'"' | b',' | b':'));
+    words.any(|word| word.len() >= TOKEN_PIECE)
 }
 
 /// The request line and the headers as one text, with Basic credentials decoded.

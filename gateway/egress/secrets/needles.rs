@@ -67,7 +67,7 @@ impl Needles {
     }
 }
 
-fn spellings(secret: &str) -> Vec<String> {
+pub(super) fn spellings(secret: &str) -> Vec<String> {
     let hex = hex::encode(secret);
     let mut all = vec![
         secret.to_owned(),

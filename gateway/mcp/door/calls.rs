@@ -1,5 +1,6 @@
 //! Calls that need a permit: admitted, perhaps held, then carried to the server and back.
 
+use std::pin::pin;
 use std::time::Duration;
 
 use http::StatusCode;
@@ -134,10 +135,15 @@ impl Turn<'_, '_> {
         let request = (id, &*call.method, fitted.as_deref().unwrap_or(&call.params));
         let schema = tool.and_then(|tool| input_schema(&rules, &call.server, tool));
         let exchanged = async {
-            let sent = link.send(Warrant::Permit(permit), &over, request, schema, Role::Call);
-            let mut exchange = self.attend(Some(permit), sent).await?;
+            // Pinned here, or `attend` would hold each future twice.
+            let mut exchange = {
+                let sent =
+                    pin!(link.send(Warrant::Permit(permit), &over, request, schema, Role::Call));
+                self.attend(Some(permit), sent).await?
+            };
             loop {
-                match self.attend(Some(permit), exchange.next()).await? {
+                let message = self.attend(Some(permit), pin!(exchange.next())).await?;
+                match message {
                     Message::Response(response) => return Ok((response, exchange.status())),
                     Message::Request(request) => {
                         Box::pin(self.relay(permit, Some(&over), request, None)).await?;

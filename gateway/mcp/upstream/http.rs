@@ -12,11 +12,10 @@ use http::header::{ACCEPT, CONTENT_TYPE};
 use http::{HeaderMap, HeaderValue, Method, StatusCode};
 use parking_lot::Mutex;
 use sse_stream::{Sse, SseByteStream};
-use url::Url;
 
 use super::{Connection, Server, unanswered, unreachable, unusable};
 use crate::call::Ending;
-use crate::egress::{Failure, Fetched, Warrant};
+use crate::egress::{Failure, Fetched, McpUrl, Warrant};
 use crate::limits::Reservation;
 use crate::mcp::envelope::Message;
 use crate::mcp::headers::{LAST_EVENT, PROTOCOL, SESSION, has_type};
@@ -27,7 +26,7 @@ use crate::refusal::{Code, Refusal};
 #[derive(Clone, Copy)]
 pub struct Peer<'a> {
     pub server: &'a Server,
-    pub url: &'a Url,
+    pub url: &'a McpUrl,
     pub over: &'a Connection,
     pub warrant: Warrant<'a>,
 }

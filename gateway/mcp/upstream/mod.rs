@@ -23,7 +23,7 @@ use super::launch::Launch;
 use crate::call::Ending;
 use crate::config::Config;
 use crate::egress::secrets::Secrets;
-use crate::egress::{Failure, Upstreams};
+use crate::egress::{Failure, McpUrl, Upstreams};
 use crate::limits::Budget;
 use crate::refusal::{Code, Refusal};
 pub use catalog::agrees;
@@ -58,7 +58,7 @@ pub struct Server {
 }
 
 enum Endpoint {
-    Http(Url),
+    Http(McpUrl),
     Stdio(Launch),
 }
 
@@ -114,7 +114,15 @@ impl Server {
             (Some(url), None) if url.authority().contains('@') => {
                 return wrong("has a user name in its `url`", "Move it to a [[credential]].");
             }
-            (Some(url), None) => Endpoint::Http(url.clone()),
+            (Some(url), None) => match McpUrl::new(url) {
+                Ok(url) => Endpoint::Http(url),
+                Err(why) => {
+                    return wrong(
+                        &format!("has a `url` that cannot be used: {why}"),
+                        "Correct it.",
+                    );
+                }
+            },
             _ => {
                 return wrong(
                     "needs either `url` or `command`",

@@ -3,7 +3,7 @@ use std::collections::BTreeSet;
 use base64::prelude::{BASE64_STANDARD, Engine};
 
 use super::*;
-use crate::call::{Body, Call, HttpCall, Payload};
+use crate::call::{Body, Call, HttpCall, McpAction, McpCall, Payload};
 use crate::refusal::Code;
 
 fn call(host: &str, query: &str, pairs: &[(&str, &str)], body: impl Into<Vec<u8>>) -> Call {
@@ -73,6 +73,25 @@ fn own_secrets_are_refused_in_every_place_and_spelling() {
     for call in [call("a.test", &half_escaped, &[], ""), call("a.test", "", &[], lines)] {
         assert_eq!(inspected(&secrets, call).err(), Some(Code::Leak));
     }
+}
+
+#[test]
+fn a_piece_of_the_token_is_refused_in_an_otherwise_short_mcp_message() {
+    let (secrets, piece) = (secrets(), TOKEN.split_at(TOKEN.len() - 21).1);
+    let inspect = |text: &str| {
+        let mut call = Call::Mcp(McpCall {
+            server: "s".into(),
+            method: "ping".into(),
+            action: McpAction::Housekeeping,
+            params: serde_json::value::to_raw_value(&serde_json::json!({"a": text})).unwrap(),
+            findings: BTreeSet::new(),
+        });
+        secrets.inspect(&actor("coder"), &mut call).err().map(|refusal| refusal.code)
+    };
+    for spelling in needles::spellings(piece) {
+        assert_eq!(inspect(&spelling), Some(Code::Leak), "{spelling}");
+    }
+    assert_eq!(inspect(piece.split_at(1).1), None);
 }
 
 #[test]
