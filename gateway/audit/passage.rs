@@ -91,8 +91,8 @@ impl<'a> Kept<'a> {
         let mut passages = spoken.unwrap_or_default();
         passages.extend(text.map(|text| Passage::new(self.label, text)));
         if let Some(body) = self.whole.filter(|body| !body.is_whole()) {
-            let (kept, Captured { length, sha256, .. }) = (self.bytes.len(), body);
-            let text = format!("{kept} of {length} bytes were kept. SHA-256 of all: {sha256}");
+            let (kept, length, hash) = (self.bytes.len(), body.length, body.hash());
+            let text = format!("{kept} of {length} bytes were kept. BLAKE3 of all: {hash}");
             passages.push(Passage::new(format!("{} cut", self.label), text));
         }
         passages

@@ -9,9 +9,8 @@ use parking_lot::Mutex;
 use serde_json::Value;
 use tokio::sync::watch;
 
-use super::tree::sha256;
 use super::{Content, Decided, Disposition, Event, Filter, Reader, RecordId, Search, Stored};
-use crate::call::{Body, Call, Ending, McpAction, Outcome, Reply};
+use crate::call::{Body, Call, Captured, Ending, McpAction, Outcome, Reply};
 use crate::identity::Actor;
 use crate::refusal::{Code, Refusal};
 use crate::state::State;
@@ -70,7 +69,7 @@ struct HoldSoFar {
 
 impl Asked {
     fn of(call: &Call) -> Self {
-        let hash = |bytes: &[u8]| Some(hex::encode(sha256(&[bytes])));
+        let hash = |bytes: &[u8]| Some(Captured::of(bytes, 0).hash());
         let (head, body, routine) = match call {
             Call::Http(http) => match &http.body {
                 Body::Whole(body) => (call.headline(), hash(&body.0), false),
@@ -181,7 +180,7 @@ impl Loader<'_> {
                     && let Some(Content::Outcome(outcome)) = self.reader.content(stored).await?
                     && outcome.ending == Ending::Completed
                 {
-                    step.asked.body = outcome.sent.as_ref().map(|sent| sent.sha256.clone());
+                    step.asked.body = outcome.sent.as_ref().map(Captured::hash);
                 }
             }
             Event::Vote { hold, approve: false, .. } => {

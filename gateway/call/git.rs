@@ -12,7 +12,7 @@ use gix_packetline::decode::{Stream, streaming};
 use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use http::{HeaderMap, HeaderValue, Method};
 
-use crate::call::{Body, Capture, HttpCall, Reply};
+use crate::call::{Body, Captured, HttpCall, Reply};
 use crate::refusal::Refusal;
 use crate::text;
 use commands::Fault;
@@ -211,10 +211,8 @@ pub fn refusal_reply(call: &HttpCall, refusal: &Refusal) -> Option<Reply> {
     } else {
         return None;
     };
-    let mut capture = Capture::new(body.len());
-    capture.push(&body);
     let headers = HeaderMap::from_iter([(CONTENT_TYPE, HeaderValue::from_static(kind))]);
-    Some(Reply { status, headers, body: capture.finish() })
+    Some(Reply { status, headers, body: Captured::of(&body, body.len()) })
 }
 
 fn rejection(commands: &Commands, message: &str) -> Vec<u8> {

@@ -1,6 +1,5 @@
 //! What became of a call that was let through.
 
-use aws_lc_rs::digest;
 use http::HeaderMap;
 use serde::{Deserialize, Serialize};
 
@@ -27,8 +26,10 @@ pub enum Ending {
 pub struct Outcome {
     pub ending: Ending,
     /// Why it did not complete.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub detail: Option<String>,
     /// The request body, if it was streamed and so is not in the decision's record.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub sent: Option<Captured>,
     pub reply: Option<Reply>,
     /// Whether the whole reply was written to the caller.
@@ -39,26 +40,25 @@ pub struct Outcome {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Reply {
     pub status: u16,
-    #[serde(with = "wire::headers")]
+    #[serde(with = "wire::headers", default, skip_serializing_if = "HeaderMap::is_empty")]
     pub headers: HeaderMap,
     pub body: Captured,
 }
 
-/// The start of a body, with the length and hash of all of it.
+/// The start of a body, with the length of all of it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Captured {
     pub kept: Payload,
     pub length: u64,
-    pub sha256: String,
+    /// The hash of all of it, if not all is kept.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    blake3: Option<String>,
 }
 
-/// Builds a [`Captured`] while a body streams past.
-pub struct Capture {
-    kept: Vec<u8>,
-    keep: usize,
-    length: u64,
-    hash: digest::Context,
-}
+/// Measures a body while it streams past. SHA-256 would take longer than all else that a
+/// download needs.
+#[derive(Default)]
+pub struct Capture(Box<blake3::Hasher>);
 
 impl Outcome {
     /// A call that got no reply.
@@ -68,26 +68,32 @@ impl Outcome {
 }
 
 impl Captured {
+    /// A body that is all at hand, of which `keep` bytes are kept.
+    pub fn of(body: &[u8], keep: usize) -> Self {
+        let kept = Payload(body.get(..keep).unwrap_or(body).to_vec().into());
+        let blake3 = (keep < body.len()).then(|| blake3::hash(body).to_string());
+        Self { kept, length: body.len() as u64, blake3 }
+    }
+
     pub fn is_whole(&self) -> bool {
         self.kept.0.len() as u64 == self.length
+    }
+
+    /// The BLAKE3 hash of the whole body, in hex.
+    pub fn hash(&self) -> String {
+        self.blake3.clone().unwrap_or_else(|| blake3::hash(&self.kept.0).to_string())
     }
 }
 
 impl Capture {
-    /// Keeps the first `keep` bytes.
-    pub fn new(keep: usize) -> Self {
-        Self { kept: Vec::new(), keep, length: 0, hash: digest::Context::new(&digest::SHA256) }
-    }
-
     pub fn push(&mut self, chunk: &[u8]) {
-        self.hash.update(chunk);
-        self.length += chunk.len() as u64;
-        let room = self.keep.saturating_sub(self.kept.len());
-        self.kept.extend_from_slice(chunk.get(..room).unwrap_or(chunk));
+        self.0.update(chunk);
     }
 
-    pub fn finish(self) -> Captured {
-        let sha256 = hex::encode(self.hash.finish());
-        Captured { kept: Payload(self.kept.into()), length: self.length, sha256 }
+    /// `kept` is the start of what was pushed.
+    pub fn finish(self, kept: Vec<u8>) -> Captured {
+        let length = self.0.count();
+        let blake3 = (length > kept.len() as u64).then(|| self.0.finalize().to_string());
+        Captured { kept: Payload(kept.into()), length, blake3 }
     }
 }

@@ -4,7 +4,7 @@ use http::HeaderMap;
 use http::header::CONTENT_TYPE;
 
 use super::secrets::is_text;
-use crate::call::{Capture, Captured, Payload};
+use crate::call::{Capture, Captured};
 use crate::limits::Reservation;
 use crate::pipeline::{Gateway, Permit};
 
@@ -27,7 +27,7 @@ impl<'a> Kept<'a> {
     pub fn text(gateway: &'a Gateway, permit: &'a Permit, headers: &HeaderMap) -> Self {
         let is_text = headers.contains_key(CONTENT_TYPE) && is_text(headers);
         Self {
-            all: Capture::new(0),
+            all: Capture::default(),
             start: Vec::new(),
             most: gateway.config.limits.content.0,
             unsure: !is_text,
@@ -59,7 +59,7 @@ impl<'a> Kept<'a> {
     }
 
     pub fn finish(self) -> Captured {
-        Captured { kept: Payload(self.start.into()), ..self.all.finish() }
+        self.all.finish(self.start)
     }
 }
 

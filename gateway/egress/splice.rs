@@ -54,7 +54,7 @@ impl Doors {
         status: StatusCode,
         headers: HeaderMap,
     ) -> Outcome {
-        let (mut sent, mut received) = (Capture::new(0), Capture::new(0));
+        let (mut sent, mut received) = (Capture::default(), Capture::default());
         let (activity, limit) = (Activity::new(), self.gateway.config.limits.idle_stream);
         let carried = async {
             tokio::try_join!(
@@ -76,8 +76,12 @@ impl Doors {
         Outcome {
             ending: if cut.is_some() { Ending::Aborted } else { Ending::Completed },
             detail: cut.map(|refusal| refusal.reason.clone()),
-            sent: Some(sent.finish()),
-            reply: Some(Reply { status: status.as_u16(), headers, body: received.finish() }),
+            sent: Some(sent.finish(Vec::new())),
+            reply: Some(Reply {
+                status: status.as_u16(),
+                headers,
+                body: received.finish(Vec::new()),
+            }),
             // There is nothing here that a caller could come back for.
             delivered: true,
         }
@@ -105,6 +109,6 @@ async fn carry(
             permit.release(bytes.len()).await?;
         }
         seen.push(&bytes);
-        to.queue(&[&bytes]);
+        to.queue_owned(bytes);
     }
 }

@@ -15,7 +15,7 @@ use super::catalog::Catalog;
 use super::http::Peer;
 use super::stdio::{Process, Role, Supervisor, Waiter};
 use super::{Endpoint, Server, unreachable, unusable};
-use crate::call::{Capture, Ending, McpAction, Outcome, Reply};
+use crate::call::{Captured, Ending, McpAction, Outcome, Reply};
 use crate::egress::{Failure, Warrant};
 use crate::identity::Actor;
 use crate::mcp::envelope::{Json, Message, Object, Request, Response, raw, request_line};
@@ -92,9 +92,8 @@ impl Drop for Receipt {
 
 /// The outcome of a call whose response was `line`, of which the log keeps `keep` bytes.
 pub fn outcome(status: StatusCode, line: &[u8], failed: bool, keep: usize) -> Outcome {
-    let mut body = Capture::new(keep);
-    body.push(line);
-    let reply = Reply { status: status.as_u16(), headers: HeaderMap::new(), body: body.finish() };
+    let body = Captured::of(line, keep);
+    let reply = Reply { status: status.as_u16(), headers: HeaderMap::new(), body };
     let ending = if failed { Ending::Failed } else { Ending::Completed };
     Outcome { ending, detail: None, sent: None, reply: Some(reply), delivered: true }
 }
@@ -178,7 +177,7 @@ impl Link {
         let server = &self.server;
         match &server.endpoint {
             Endpoint::Http(url) => {
-                let mut headers = HeaderMap::new();
+                let mut headers = HeaderMap::with_capacity(8);
                 if over.modern {
                     let params = Object::of(params).unwrap_or_default();
                     Mirrors::of(method, &params, schema).write(&mut headers);

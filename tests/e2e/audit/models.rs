@@ -3,15 +3,11 @@
 use serde_json::{Value, json};
 use tollhouse::audit::Content;
 use tollhouse::audit::passage::passages;
-use tollhouse::call::{Capture, Ending, Outcome, Reply};
+use tollhouse::call::{Captured, Ending, Outcome, Reply};
 
 /// The new passages of an exchange, of whose reply `keep` bytes were kept.
 fn read(request: &str, reply: &str, keep: usize) -> Vec<String> {
-    let captured = |text: &str, keep| {
-        let mut capture = Capture::new(keep);
-        capture.push(text.as_bytes());
-        capture.finish()
-    };
+    let captured = |text: &str, keep| Captured::of(text.as_bytes(), keep);
     let outcome = Outcome {
         sent: Some(captured(request, usize::MAX)),
         reply: Some(Reply {

@@ -179,3 +179,34 @@ async fn text_is_scanned_before_the_decision_whatever_its_label() {
     }
     api.assert_untouched();
 }
+
+#[tokio::test]
+async fn a_kept_connection_is_dropped_once_its_server_hangs_up_or_speaks() {
+    let api = RawServer::new().await;
+    let gate = Gate::new().policy(PERMIT_ALL).host("api.test", api.address()).start().await;
+    let request = proxied("GET http://api.test/", &gate.token("coder", "coder-1").await, "\r\n");
+    let (mut agent, mut kept) = (Raw::to(&gate).await, Vec::new());
+    for round in 0..3 {
+        agent.send(&request).await;
+        let mut upstream = api.accept().await;
+        upstream.read().await;
+        upstream.send("HTTP/1.1 204 No Content\r\n\r\n").await;
+        agent.read().await.is(204);
+        if round == 1 {
+            upstream.send("HTTP/1.1 408 Request Timeout\r\ncontent-length: 0\r\n\r\n").await;
+            kept.push(upstream);
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_binary_body_is_recorded_by_length_and_hash() {
+    let api = h1_server("api.test", Router::new().fallback(blob())).await;
+    let gate = Gate::new().policy(PERMIT_ALL).upstream(&api).start().await;
+    gate.agent("coder").await.get(api.url("/")).send().await.unwrap().bytes().await.unwrap();
+    let (length, hash) = (blob().len(), blake3::hash(&blob()).to_string());
+    assert_eq!(
+        gate.outcomes(1).await[0]["content"]["outcome"]["reply"]["body"],
+        serde_json::json!({"kept": "", "length": length, "blake3": hash})
+    );
+}
