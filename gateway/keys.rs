@@ -43,7 +43,7 @@ impl Cipher {
 
     /// Encrypts `data`, bound to `context`. The result is ciphertext, tag and nonce.
     pub fn seal(&self, context: &[u8], mut data: Vec<u8>) -> Result<Vec<u8>, CryptoError> {
-        let nonce = random::<NONCE_LEN>();
+        let nonce = rand::random::<[u8; NONCE_LEN]>();
         self.0
             .seal_in_place_append_tag(Nonce::from(&nonce), Aad::from(context), &mut data)
             .map_err(|_| CryptoError)?;

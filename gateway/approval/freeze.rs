@@ -196,8 +196,8 @@ impl Holds {
         // A gateway that had not yet heard may have opened more.
         let voided = voided + self.void(self.log.begin().await?, scope).await?;
         let unseen = match scope {
-            Scope::Actor(id) => !store::holds::calls::has_any(&self.state.store, id).await?,
-            Scope::Agent(name) => !store::holds::calls::has_lately(&self.state.store, name).await?,
+            Scope::Actor(id) => !store::log::calls::has_any(&self.state.store, id).await?,
+            Scope::Agent(name) => !store::log::calls::has_lately(&self.state.store, name).await?,
             Scope::Everything => false,
         };
         Ok(Frozen { voided, unseen })

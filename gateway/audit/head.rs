@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use super::checkpoint::{Checkpoint, Signer};
 use super::keyring::{Keyring, Sealing};
+use super::now;
 use super::packing::Draft;
-use super::record::{Record, Tags};
+use super::record::Tags;
 use super::room::Room;
 use super::tree::{Subtree, Tree};
-use super::{Event, RecordId, now};
 use crate::keys::random_id;
 use crate::state::State;
 use crate::store::log::{self, LogRow, Row};
@@ -53,9 +53,8 @@ impl Head {
         drafts: &[&Draft],
     ) -> store::Result<Self> {
         let (State { store, keys }, from) = (&context.state, self.size().cast_signed());
-        let rows = drafts.iter().map(|draft| self.place(draft, &context.tags));
-        let mut rows = rows.collect::<store::Result<Vec<_>>>()?;
-        let sealed = drafts.last().is_some_and(|last| matches!(last.entry.event, Event::Sealed));
+        let mut rows = Vec::from_iter(drafts.iter().map(|draft| self.place(draft, &context.tags)));
+        let sealed = drafts.last().is_some_and(|last| last.seals);
 
         let mut signer = match self.signer.take() {
             Some(signer) => signer,
@@ -81,7 +80,7 @@ impl Head {
         let mut charges = Vec::with_capacity(rows.len());
         for (row, draft) in rows.iter_mut().zip(drafts) {
             let Some(packed) = &draft.packed else { continue };
-            let actor = draft.entry.subject.as_ref().map_or("", |subject| &subject.actor);
+            let actor = draft.actor.as_deref().unwrap_or_default();
             let (content, bytes) = self.keyring.seal(&mut sealing, actor, row.time, packed)?;
             row.content = Some(content);
             charges.push((actor, bytes));
@@ -95,28 +94,20 @@ impl Head {
     }
 
     /// Adds a leaf to the tree, and gives its row without the content.
-    fn place(&mut self, Draft { entry, packed }: &Draft, tags: &Tags) -> store::Result<Row> {
+    fn place(&mut self, draft: &Draft, tags: &Tags) -> Row {
         let seq = self.size();
-        let record = Record {
-            id: RecordId { log: self.id.clone(), seq },
-            time: entry.time,
-            subject: entry.subject.clone(),
-            event: entry.event.clone(),
-            commitment: packed.as_ref().map(|packed| packed.commitment.clone()),
-        };
-        let mut leaf = Vec::with_capacity(512);
-        serde_json::to_writer(&mut leaf, &record)?;
+        let leaf = draft.leaf.at(&self.id, seq);
         let hashed = Subtree::leaf(seq, &leaf);
         self.tree.push(hashed);
-        Ok(Row {
-            log: record.id.log,
+        Row {
+            log: self.id.clone(),
             seq: seq.cast_signed(),
-            time: record.time.as_millisecond(),
-            actor: record.subject.map(|subject| subject.actor.into()),
+            time: draft.time,
+            actor: draft.actor.clone().map(Into::into),
             leaf,
             tag: tags.record(&hashed.hash),
             content: None,
-        })
+        }
     }
 
     fn signed(&self, signer: &Signer, sealed: bool) -> LogRow {

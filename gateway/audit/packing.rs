@@ -6,10 +6,11 @@ use std::io;
 
 use fastcdc::v2020::FastCDC;
 
+use super::record::Unplaced;
 use super::tree::{Hash, sha256};
 use super::{Content, Entry, Event};
 use crate::call::{Call, Captured};
-use crate::{keys, store, text};
+use crate::{store, text};
 
 pub const SALT: usize = 16;
 /// Below this, compressing costs more time than the space is worth.
@@ -23,14 +24,17 @@ const HEAVY: usize = 64 << 10;
 /// A tool's name is the agent's text, and unlike content it cannot be erased.
 const LONGEST_ACTION: usize = 256;
 
-/// An entry that lacks only its place. Its content has moved to `packed`.
+/// An entry that lacks only its place.
 pub struct Draft {
-    pub entry: Entry,
+    /// In milliseconds.
+    pub time: i64,
+    pub actor: Option<String>,
+    pub seals: bool,
+    pub leaf: Unplaced,
     pub packed: Option<Packed>,
 }
 
 pub struct Packed {
-    pub commitment: String,
     pub salt: [u8; SALT],
     pub body: Body,
 }
@@ -43,7 +47,7 @@ pub enum Body {
 }
 
 pub fn commitment(salt: &[u8], content: &[u8]) -> String {
-    hex::encode(sha256(&[salt, content]))
+    faster_hex::hex_string(&sha256(&[salt, content]))
 }
 
 pub fn decompress(compressed: &[u8]) -> io::Result<Vec<u8>> {
@@ -90,12 +94,21 @@ impl Draft {
         {
             decided.action = text::shorten(&decided.action, LONGEST_ACTION).into_owned();
         }
-        let mut json = Vec::with_capacity(entry.weight() + 1024);
-        let Some(content) = entry.content.take() else { return Ok(Self { entry, packed: None }) };
-        serde_json::to_writer(&mut json, &content)?;
-        let salt = keys::random();
-        let commitment = commitment(&salt, &json);
-        Ok(Self { entry, packed: Some(Packed { commitment, salt, body: Body::of(json)? }) })
+        let (mut hash, mut packed) = (None, None);
+        if let Some(content) = &entry.content {
+            let mut json = Vec::with_capacity(entry.weight() + 640);
+            serde_json::to_writer(&mut json, content)?;
+            let salt = rand::random::<[u8; SALT]>();
+            hash = Some(commitment(&salt, &json));
+            packed = Some(Packed { salt, body: Body::of(json)? });
+        }
+        Ok(Self {
+            time: entry.time.as_millisecond(),
+            seals: matches!(entry.event, Event::Sealed),
+            leaf: Unplaced::new(&entry, hash.as_deref())?,
+            actor: entry.subject.map(|subject| subject.actor),
+            packed,
+        })
     }
 
     /// About how much memory it takes.

@@ -16,6 +16,8 @@ const GROUP_ENTRIES: usize = 1024;
 const GROUP_BYTES: usize = 8 << 20;
 /// How long an entry that nobody waits for may wait for a commit to ride on.
 const RIDE: Duration = Duration::from_millis(25);
+/// How long a busy gateway may go on adding calls to a group.
+const GATHER: Duration = Duration::from_millis(5);
 
 #[derive(Default)]
 pub struct Queue {
@@ -95,6 +97,20 @@ impl Queue {
             }
         };
         let _ = tokio::time::timeout(RIDE, urgent).await;
+        self.gather().await;
+    }
+
+    /// Lets the calls that are ready to run join the group. An idle gateway waits for nothing.
+    async fn gather(&self) {
+        let (began, mut seen) = (Instant::now(), 0);
+        loop {
+            let count = self.waiting.lock().entries.len();
+            if count == seen || count >= GROUP_ENTRIES || began.elapsed() >= GATHER {
+                return;
+            }
+            seen = count;
+            tokio::task::yield_now().await;
+        }
     }
 
     fn can_wait(&self) -> bool {
@@ -120,7 +136,7 @@ impl Queue {
         if waiting.lost > 0 {
             let count = std::mem::take(&mut waiting.lost).to_string();
             let entry = Entry::admin("records_lost", None, Some(&count));
-            group.push(Queued { draft: Draft { entry, packed: None }, waiter: None });
+            group.extend(Draft::now(entry).map(|draft| Queued { draft, waiter: None }));
         }
         group
     }

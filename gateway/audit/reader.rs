@@ -15,7 +15,7 @@ use crate::keys::Keys;
 use crate::policy::{Rules, Snapshot};
 use crate::state::State;
 use crate::store::log::{Place, Row, Source};
-use crate::store::{Error, Result};
+use crate::store::{Error, Result, Store};
 
 /// How many compiled snapshots a reader keeps.
 const MOST_RULES: usize = 16;
@@ -23,6 +23,7 @@ const MOST_RULES: usize = 16;
 /// It holds one of the store's connections until it is dropped.
 pub struct Reader {
     pub(super) source: Source,
+    pub(super) store: Store,
     pub(super) tags: Tags,
     keys: Arc<Keys>,
     opener: Opener,
@@ -85,7 +86,8 @@ impl Reader {
 
     fn on(source: Source, state: &State) -> Self {
         let (tags, keys) = (Tags::new(&state.keys), state.keys.clone());
-        Self { source, tags, keys, opener: Opener::default(), rules: HashMap::new() }
+        let store = state.store.clone();
+        Self { source, store, tags, keys, opener: Opener::default(), rules: HashMap::new() }
     }
 
     pub(super) async fn signers(&mut self) -> Result<Vec<Signer>> {

@@ -5,7 +5,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::tree::{Hash, Subtree};
-use super::{Event, RecordId, Subject};
+use super::{Entry, Event, RecordId, Subject};
 use crate::keys::{CryptoError, Keys};
 use crate::store;
 
@@ -21,6 +21,34 @@ pub struct Record {
     /// The salted hash of the record's content, if it has or had any.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub commitment: Option<String>,
+}
+
+/// The JSON of a [`Record`] without its id.
+pub(super) struct Unplaced(Vec<u8>);
+
+impl Unplaced {
+    pub fn new(entry: &Entry, commitment: Option<&str>) -> serde_json::Result<Self> {
+        #[derive(Serialize)]
+        struct Members<'a> {
+            time: Timestamp,
+            #[serde(flatten)]
+            subject: &'a Option<Subject>,
+            #[serde(flatten)]
+            event: &'a Event,
+            #[serde(skip_serializing_if = "Option::is_none")]
+            commitment: Option<&'a str>,
+        }
+        let Entry { time, subject, event, .. } = entry;
+        let mut json = Vec::with_capacity(448);
+        serde_json::to_writer(&mut json, &Members { time: *time, subject, event, commitment })?;
+        Ok(Self(json))
+    }
+
+    /// The leaf. A log's id is letters and digits, which need no escaping.
+    pub fn at(&self, log: &str, seq: u64) -> Vec<u8> {
+        let (seq, members) = (seq.to_string(), self.0.get(1..).unwrap_or_default());
+        [br#"{"id":""#, log.as_bytes(), b"-", seq.as_bytes(), br#"","#, members].concat()
+    }
 }
 
 /// Marks that only the root secret can make.

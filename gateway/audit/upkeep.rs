@@ -21,6 +21,7 @@ impl Log {
                 if let Err(error) = log.beat().await {
                     tracing::warn!("cannot record a heartbeat: {error}");
                 }
+                log.file().await;
                 tokio::time::sleep(every).await;
             }
         });

@@ -85,6 +85,20 @@ pub async fn verify(
     exported: Vec<Checkpoint>,
     progress: &ProgressBar,
 ) -> Result<Report> {
+    let store = reader.store.clone();
+    let misfiled = crate::store::log::misfiled(&store, MOST_FINDINGS as i64);
+    let (mut report, misfiled) = tokio::try_join!(logs(reader, exported, progress), misfiled)?;
+    for (log, seq) in misfiled {
+        report.found(format!("record {log}-{seq}: its entry in the index by actor was altered"));
+    }
+    Ok(report)
+}
+
+async fn logs(
+    reader: &mut Reader,
+    exported: Vec<Checkpoint>,
+    progress: &ProgressBar,
+) -> Result<Report> {
     let (keys, logs) = (reader.public_keys().await?, reader.source.logs().await?);
     progress.set_length(logs.iter().fold(0, |sum, log| sum.saturating_add_signed(log.size)));
     let mut outside = BTreeMap::<_, Vec<_>>::new();

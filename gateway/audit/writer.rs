@@ -189,15 +189,30 @@ impl Log {
     }
 
     async fn write(self) {
+        let mut unfiled = 0;
         loop {
             self.0.queue.due().await;
-            if self.commit_group().await.is_err() {
-                tokio::time::sleep(RETRY_AFTER).await;
+            match self.commit_group().await {
+                Ok(count) => unfiled += count,
+                Err(_) => tokio::time::sleep(RETRY_AFTER).await,
+            }
+            if unfiled >= store::log::FILE_AT {
+                unfiled = 0;
+                self.file().await;
             }
         }
     }
 
-    async fn commit_group(&self) -> store::Result<()> {
+    /// A failure loses nothing, since entries are found wherever they are.
+    pub(super) async fn file(&self) {
+        let filed = store::within(self.0.patience, store::log::file_by_actor(&self.state().store));
+        if let Err(error) = filed.await {
+            tracing::warn!("cannot file new records by actor: {error}");
+        }
+    }
+
+    /// Gives the number of records.
+    async fn commit_group(&self) -> store::Result<usize> {
         let mut group = Vec::new();
         let commit = async {
             let batch = self.begin().await?;
@@ -209,12 +224,13 @@ impl Log {
         let committed: store::Result<RecordId> = commit.await;
         match committed {
             Ok(first) => {
+                let count = group.len();
                 for (seq, queued) in (first.seq..).zip(group) {
                     if let Some(waiter) = queued.waiter {
                         let _ = waiter.answer.send(Ok(RecordId { log: first.log.clone(), seq }));
                     }
                 }
-                Ok(())
+                Ok(count)
             }
             Err(error) => {
                 self.0.queue.fail(group, &error.to_string());
@@ -262,7 +278,7 @@ impl Batch {
         let at = head.take().unwrap_or_else(Head::new);
         let moved = store::within(*patience, at.commit(context, db, drafts)).await;
         let moved = moved.inspect_err(|error| log.failed(error))?;
-        *head = (!matches!(last.entry.event, Event::Sealed)).then_some(moved);
+        *head = (!last.seals).then_some(moved);
         if failing.swap(false, Ordering::Relaxed) {
             tracing::info!("the log is being written again");
         }

@@ -17,7 +17,7 @@ use crate::approval::people::{Person, Role};
 use crate::approval::{Ballot, Choice, Detail, Hold, HoldState, View, VoteError, raw};
 use crate::audit::{Decided, Disposition, Entry, Event};
 use crate::policy::Need;
-use crate::store::holds::calls;
+use crate::store::log::calls;
 use crate::text;
 
 /// The characters of a raw request that its page shows.

@@ -15,7 +15,8 @@ use super::chart::{Bars, Columns};
 use super::page::{Frame, Page, render};
 use super::session::Signed;
 use super::{App, show};
-use crate::store::holds::{calls, queue};
+use crate::store::holds::queue;
+use crate::store::log::calls;
 
 /// How many hosts and rules are ranked.
 const TOP: usize = 8;

@@ -1,6 +1,5 @@
 //! Holds. Each change is one conditional update, on the database's clock.
 
-pub mod calls;
 pub mod queue;
 
 use std::time::Duration;

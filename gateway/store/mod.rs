@@ -26,6 +26,8 @@ use sqlx::{Any, AnyPool};
 use crate::config::Config;
 
 pub const SQLITE_FILE: &str = "tollhouse.db";
+/// How many connections to PostgreSQL may be in a transaction that writes.
+const WRITERS: u32 = 4;
 
 /// A connection, usually inside a transaction.
 pub type Connection = sqlx::AnyConnection;
@@ -103,12 +105,10 @@ impl Store {
             );
         }
         migrations::run(&pool, dialect).await?;
-        let writers = match dialect {
-            Dialect::Sqlite => {
-                options.max_connections(1).connect_lazy_with((*pool.connect_options()).clone())
-            }
-            Dialect::Postgres => pool.clone(),
-        };
+        let writers = options
+            .max_connections(if dialect == Dialect::Sqlite { 1 } else { WRITERS })
+            .test_before_acquire(false)
+            .connect_lazy_with((*pool.connect_options()).clone());
         Ok(Self { pool, writers, dialect })
     }
 
@@ -118,10 +118,16 @@ impl Store {
 
     /// Begins a transaction that will write. SQLite cannot wait for its lock any later.
     pub async fn begin(&self) -> Result<Transaction> {
-        Ok(match self.dialect {
-            Dialect::Sqlite => self.writers.begin_with("BEGIN IMMEDIATE").await?,
-            Dialect::Postgres => self.writers.begin().await?,
-        })
+        if self.dialect == Dialect::Sqlite {
+            return Ok(self.writers.begin_with("BEGIN IMMEDIATE").await?);
+        }
+        // BEGIN itself finds a connection that has died, which saves a round trip at each commit.
+        for _ in 0..WRITERS {
+            if let begun @ (Ok(_) | Err(sqlx::Error::PoolTimedOut)) = self.writers.begin().await {
+                return Ok(begun?);
+            }
+        }
+        Ok(self.writers.begin().await?)
     }
 
     pub async fn connection(&self) -> Result<sqlx::pool::PoolConnection<Any>> {
@@ -158,13 +164,13 @@ fn sqlite_url(state: &Path) -> String {
     format!("sqlite:{file}?mode=rwc")
 }
 
-/// `FULL` syncs each commit, and `secure_delete` overwrites what is erased. Each active actor
-/// keeps one index page hot, and a longer write-ahead log copies such a page back less often.
+/// `FULL` syncs each commit, and `secure_delete` overwrites what is erased. Calls wait while the
+/// write-ahead log is copied back, so it is kept short.
 fn sqlite_setup(patience: Duration) -> String {
     format!(
         "PRAGMA busy_timeout = {}; PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL;
          PRAGMA synchronous = FULL; PRAGMA secure_delete = ON;
-         PRAGMA cache_size = -8192; PRAGMA wal_autocheckpoint = 8000;",
+         PRAGMA cache_size = -8192; PRAGMA wal_autocheckpoint = 2000;",
         patience.as_millis()
     )
 }

@@ -20,7 +20,46 @@ CREATE TABLE records (
 ) STRICT;
 
 CREATE INDEX records_by_time ON records (time, log, seq);
-CREATE INDEX records_by_actor ON records (actor, time, log, seq) WHERE actor IS NOT NULL;
+
+-- An index by actor, in two parts. The gateway moves entries from the second to the first in bulk.
+CREATE TABLE by_actor (
+    actor TEXT NOT NULL,
+    time INTEGER NOT NULL,
+    log TEXT NOT NULL,
+    seq INTEGER NOT NULL,
+    PRIMARY KEY (actor, time, log, seq)
+) STRICT, WITHOUT ROWID;
+
+CREATE TABLE by_actor_new (
+    time INTEGER NOT NULL,
+    log TEXT NOT NULL,
+    seq INTEGER NOT NULL,
+    actor TEXT NOT NULL,
+    PRIMARY KEY (time, log, seq)
+) STRICT, WITHOUT ROWID;
+
+CREATE TRIGGER record_added AFTER INSERT ON records WHEN new.actor IS NOT NULL BEGIN
+    INSERT INTO by_actor_new VALUES (new.time, new.log, new.seq, new.actor);
+END;
+
+CREATE TRIGGER record_removed AFTER DELETE ON records BEGIN
+    DELETE FROM by_actor WHERE (actor, time, log, seq) = (old.actor, old.time, old.log, old.seq);
+    DELETE FROM by_actor_new WHERE (time, log, seq) = (old.time, old.log, old.seq);
+END;
+
+CREATE TRIGGER record_changed AFTER UPDATE OF log, seq, time, actor ON records BEGIN
+    DELETE FROM by_actor WHERE (actor, time, log, seq) = (old.actor, old.time, old.log, old.seq);
+    DELETE FROM by_actor_new WHERE (time, log, seq) = (old.time, old.log, old.seq);
+    INSERT INTO by_actor_new SELECT new.time, new.log, new.seq, new.actor WHERE new.actor IS NOT NULL;
+END;
+
+-- An entry that disagrees with its record finds nothing.
+CREATE VIEW timelines AS
+    SELECT i.log, i.seq, i.time, i.actor, leaf, tag, content FROM by_actor AS i CROSS JOIN records AS r
+    ON (r.log, r.seq) = (i.log, i.seq) AND +r.time = +i.time AND +r.actor = +i.actor
+    UNION ALL
+    SELECT i.log, i.seq, i.time, i.actor, leaf, tag, content FROM by_actor_new AS i CROSS JOIN records AS r
+    ON (r.log, r.seq) = (i.log, i.seq) AND +r.time = +i.time AND +r.actor = +i.actor;
 
 CREATE TABLE gaps (
     log TEXT NOT NULL,

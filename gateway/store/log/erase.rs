@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use sqlx::AssertSqlSafe;
 
-use super::read::{data_key, gaps, records_where, rows};
+use super::read::{data_key, gaps, records_where, rows, timeline_where};
 use super::write::insert_all;
 use super::{DataKey, Gap, Place, Row};
 use crate::store::{Connection, Dialect, Result, holds, time};
@@ -58,11 +58,12 @@ pub async fn with_content(
     period: std::ops::Range<i64>,
     most: usize,
 ) -> Result<Vec<Row>> {
-    let whose = if actor.is_empty() { "actor IS NULL AND $1 = ''" } else { "actor = $1" };
-    let rest = format!(
-        "{whose} AND time >= $2 AND time < $3 AND length(content) > 16 ORDER BY time LIMIT $4"
-    );
-    let query = sqlx::query_as(records_where(dialect, &rest)).bind(actor);
+    let rest = "time >= $2 AND time < $3 AND length(content) > 16 ORDER BY time LIMIT $4";
+    let select = match actor {
+        "" => records_where(dialect, &format!("actor IS NULL AND $1 = '' AND {rest}")),
+        _ => timeline_where(dialect, &format!("actor = $1 AND {rest}")),
+    };
+    let query = sqlx::query_as(select).bind(actor);
     Ok(rows(query.bind(period.start).bind(period.end).bind(most as i64).fetch_all(db).await?))
 }
 

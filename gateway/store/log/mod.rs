@@ -1,10 +1,13 @@
 //! Logs, records, content and rule snapshots.
 
+mod by_actor;
+pub mod calls;
 mod erase;
 mod files;
 mod read;
 mod write;
 
+pub use by_actor::*;
 pub use erase::*;
 pub use files::*;
 pub use read::*;

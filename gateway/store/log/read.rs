@@ -30,11 +30,20 @@ pub(super) type Columns = (String, i64, i64, Option<Vec<u8>>, Vec<u8>, Vec<u8>, 
 
 /// A statement that reads the [`Columns`] of the records that `rest` chooses.
 pub(super) fn records_where(dialect: Dialect, rest: &str) -> AssertSqlSafe<String> {
+    select(dialect, "records", rest)
+}
+
+/// The same, where `rest` names an actor.
+pub(super) fn timeline_where(dialect: Dialect, rest: &str) -> AssertSqlSafe<String> {
+    select(dialect, "timelines", rest)
+}
+
+fn select(dialect: Dialect, from: &str, rest: &str) -> AssertSqlSafe<String> {
     let text = match dialect {
         Dialect::Sqlite => "CAST(actor AS BLOB), CAST(leaf AS BLOB)",
         Dialect::Postgres => "convert_to(actor, 'UTF8'), convert_to(leaf, 'UTF8')",
     };
-    AssertSqlSafe(format!("SELECT log, seq, time, {text}, tag, content FROM records WHERE {rest}"))
+    AssertSqlSafe(format!("SELECT log, seq, time, {text}, tag, content FROM {from} WHERE {rest}"))
 }
 
 pub(super) fn rows(all: Vec<Columns>) -> Vec<Row> {
@@ -167,7 +176,8 @@ impl Source {
             return Ok(Vec::new());
         }
         rest += " AND time < $4 ORDER BY time, log, seq LIMIT $5";
-        let query = sqlx::query_as(records_where(self.dialect, &rest));
+        let select = if by.actor.is_some() { timeline_where } else { records_where };
+        let query = sqlx::query_as(select(self.dialect, &rest));
         let query = query.bind(after.0).bind(&after.1).bind(after.2);
         let query = query.bind(by.until.unwrap_or(i64::MAX)).bind(most);
         let query = texts.into_iter().fold(query, |query, text| query.bind(text));
@@ -176,7 +186,7 @@ impl Source {
 
     /// The logs that hold an actor's records.
     pub async fn logs_of(&mut self, actor: &str) -> Result<Vec<String>> {
-        let query = sqlx::query_scalar("SELECT DISTINCT log FROM records WHERE actor = $1");
+        let query = sqlx::query_scalar("SELECT DISTINCT log FROM timelines WHERE actor = $1");
         Ok(query.bind(actor).fetch_all(self.db()).await?)
     }
 

@@ -13,8 +13,9 @@ use crate::store::{Connection, Dialect, Error, Result};
 
 pub(super) type Statement = Query<'static, Any, AnyArguments>;
 
-/// Each count of rows is a statement to prepare, and a connection caches 100 of those.
-const ROWS_AT_ONCE: usize = 32;
+/// Each count of rows is a statement to prepare and keep, so larger counts go in steps.
+const ROWS_AT_ONCE: usize = 128;
+const STEP: usize = 16;
 
 /// Inserts many rows with few statements. `into` is a table with its list of columns.
 pub(super) async fn insert_all<T>(
@@ -26,7 +27,10 @@ pub(super) async fn insert_all<T>(
 ) -> Result<()> {
     let mut rows = rows.into_iter();
     while rows.len() > 0 {
-        let count = rows.len().min(ROWS_AT_ONCE);
+        let count = match rows.len().min(ROWS_AT_ONCE) {
+            few @ ..STEP => few,
+            many => many - many % STEP,
+        };
         let statement = sqlx::query(AssertSqlSafe(insertion(dialect, into, count)));
         rows.by_ref().take(count).fold(statement, &bind).execute(&mut *db).await?;
     }
@@ -38,12 +42,14 @@ fn insertion(dialect: Dialect, into: &'static str, rows: usize) -> Arc<str> {
     static MADE: LazyLock<Mutex<HashMap<Shape, Arc<str>>>> = LazyLock::new(Mutex::default);
     // SQLite finds a numbered placeholder by a linear search, at every execution.
     let numbered = dialect == Dialect::Postgres;
+    // A failure ends the whole transaction, so SQLite need not copy pages to undo one statement.
+    let insert = if numbered { "INSERT" } else { "INSERT OR FAIL" };
     let make = || {
         let columns = into.split(',').count();
         let mark = |n: usize| if numbered { format!("${}", n + 1) } else { "?".into() };
         let row = |row| Vec::from_iter((row * columns..(row + 1) * columns).map(mark)).join(", ");
         let values = Vec::from_iter((0..rows).map(row)).join("), (");
-        format!("INSERT INTO {into} VALUES ({values})").into()
+        format!("{insert} INTO {into} VALUES ({values})").into()
     };
     MADE.lock().entry((numbered, into, rows)).or_insert_with(make).clone()
 }
@@ -68,7 +74,10 @@ pub async fn advance(db: &mut Connection, from: i64, to: &LogRow) -> Result<i64>
 
 pub async fn insert_records(db: &mut Connection, dialect: Dialect, rows: Vec<Row>) -> Result<()> {
     let into = "records (log, seq, time, actor, leaf, tag, content)";
-    let text = |bytes: Vec<u8>| String::from_utf8_lossy(&bytes).into_owned();
+    let text = |bytes: Vec<u8>| {
+        String::from_utf8(bytes)
+            .unwrap_or_else(|damaged| String::from_utf8_lossy(damaged.as_bytes()).into())
+    };
     insert_all(db, dialect, into, rows, |query, row| {
         let query = query.bind(row.log).bind(row.seq).bind(row.time).bind(row.actor.map(text));
         query.bind(text(row.leaf)).bind(row.tag).bind(row.content)

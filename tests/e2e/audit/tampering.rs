@@ -211,3 +211,24 @@ async fn any_alteration_is_named_every_time() {
     }
     assert_eq!(damage().await, [""; 0]);
 }
+
+#[tokio::test]
+async fn a_record_that_is_hidden_from_its_actors_timeline_is_named() {
+    let setup = Gate::new().with_database().await;
+    let (database, (state, log)) = (setup.database(), open(&setup).await);
+    let filed = log.append(note("a", "filed")).await.unwrap().0.to_string();
+    tollhouse::store::log::file_by_actor(&state.store).await.unwrap();
+    let new = log.append(note("a", "new")).await.unwrap().0.to_string();
+    setup.cli(&["audit", "verify"]).await.ok();
+    // PostgreSQL's index is its own, and no statement changes it.
+    if database.is_postgres() {
+        return;
+    }
+    database.execute("UPDATE by_actor SET actor = 'b'; DELETE FROM by_actor_new").await;
+    let said = setup.cli(&["audit", "verify"]).await.failed();
+    assert_has(
+        &said,
+        &[&format!("record {filed}: its entry"), &format!("record {new}: its entry")],
+    );
+    assert!(show(&setup, &["--actor", "b"]).await.is_empty());
+}

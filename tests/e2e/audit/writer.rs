@@ -2,7 +2,7 @@
 
 use tollhouse::audit::{self, Content};
 
-use super::{assert_has, noise, note, open, permitting, post};
+use super::{assert_has, noise, note, open, permitting, post, show};
 use crate::harness::{Gate, Upstream, eventually, problem};
 
 #[tokio::test]
@@ -105,4 +105,31 @@ async fn a_nearly_full_disk_refuses_calls_if_the_store_is_on_it() {
     assert_has(&problem(response, 503).await.to_string(), &["limits.free_disk"]);
     api.assert_untouched();
     eventually("its record", async || gate.records("refused").await.pop()).await;
+}
+
+#[tokio::test]
+async fn a_timeline_is_whole_and_in_order_whichever_records_are_filed() {
+    let setup = Gate::new().with_database().await;
+    let (state, log) = open(&setup).await;
+    let (start, mut written) = (audit::now(), Vec::new());
+    // Later rounds fall between the records of earlier ones, and each fills more than a page.
+    for round in 0..3 {
+        tollhouse::store::log::file_by_actor(&state.store).await.unwrap();
+        for step in 0..700 {
+            let millis = step * 3 + round;
+            let time = start + jiff::SignedDuration::from_millis(millis);
+            log.enqueue(audit::Entry { time, ..note("a", &millis.to_string()) });
+            written.push(millis);
+        }
+        log.append(note("b", "other")).await.unwrap();
+    }
+    written.sort_unstable();
+    let shown = show(&setup, &["--actor", "a"]).await;
+    let text = |record: &serde_json::Value| record["content"]["text"].as_str()?.parse().ok();
+    assert_eq!(shown.iter().filter_map(text).collect::<Vec<i64>>(), written);
+
+    setup.cli(&["audit", "erase", "--actor", "a", "--yes"]).await.ok();
+    let erased = show(&setup, &["--actor", "a"]).await;
+    assert_eq!((erased.len(), erased.iter().find_map(text)), (written.len(), None));
+    setup.cli(&["audit", "verify"]).await.ok();
 }

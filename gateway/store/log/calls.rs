@@ -59,14 +59,14 @@ pub async fn blocked_hosts(
 }
 
 pub async fn has_any(store: &Store, actor: &str) -> Result<bool> {
-    let query = sqlx::query("SELECT seq FROM records WHERE actor = $1 LIMIT 1").bind(actor);
+    let query = sqlx::query("SELECT seq FROM timelines WHERE actor = $1 LIMIT 1").bind(actor);
     Ok(query.fetch_optional(&store.pool).await?.is_some())
 }
 
 /// An actor's newest decisions, apart from those on one hold.
 pub async fn latest(store: &Store, actor: &str, hold: &str, most: i64) -> Result<Vec<Record>> {
     let query = sqlx::query_scalar(
-        r#"SELECT leaf FROM records
+        r#"SELECT leaf, time, log, seq FROM timelines
            WHERE actor = $1 AND leaf LIKE '%"kind":"decision"%' AND leaf NOT LIKE $2
            ORDER BY time DESC, log DESC, seq DESC LIMIT $3"#,
     );
