@@ -2,6 +2,7 @@
 
 pub mod bundle;
 mod checkpoint;
+mod chores;
 mod entry;
 pub mod erase;
 mod filter;
@@ -41,6 +42,7 @@ pub use playback::{Playback, Played};
 pub use reader::{Reader, Stored, content};
 pub use record::Record;
 pub use replay::{Finding, Replay, Tally};
+pub use room::has_less_free;
 pub use search::{Cursor, Search, Unread};
 pub use upkeep::rotate_key;
 pub use verify::{Report, verify};

@@ -1,7 +1,7 @@
 //! `limits.free_disk` and `limits.content_per_hour`.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -27,6 +27,12 @@ struct Seen {
     disk: Option<(Instant, bool)>,
     /// When each actor's hour began, and the bytes stored since.
     stored: HashMap<String, (Instant, usize)>,
+}
+
+/// Whether the disk under `folder` has less than `least` free.
+pub fn has_less_free(folder: &Path, least: Size) -> std::io::Result<bool> {
+    let disk = rustix::fs::statvfs(folder)?;
+    Ok(disk.f_bavail.saturating_mul(disk.f_frsize) < least.0 as u64)
 }
 
 impl Room {
@@ -59,8 +65,9 @@ impl Room {
     }
 
     fn disk_is_full(&self) -> bool {
-        let disk = self.folder.as_ref().and_then(|folder| rustix::fs::statvfs(folder).ok());
-        disk.is_some_and(|d| d.f_bavail.saturating_mul(d.f_frsize) < self.free_disk.0 as u64)
+        self.folder
+            .as_ref()
+            .is_some_and(|folder| has_less_free(folder, self.free_disk).unwrap_or(false))
     }
 
     /// Counts the bytes that a commit stored for each actor.

@@ -9,6 +9,7 @@ use tokio::sync::{Mutex, OwnedMutexGuard, oneshot};
 use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 
+use super::chores::Chores;
 use super::head::{Context, Head};
 use super::outlets::Outlets;
 use super::packing::Draft;
@@ -189,25 +190,13 @@ impl Log {
     }
 
     async fn write(self) {
-        let mut unfiled = 0;
+        let mut chores = Chores::default();
         loop {
             self.0.queue.due().await;
             match self.commit_group().await {
-                Ok(count) => unfiled += count,
+                Ok(records) => chores.after(records, &self).await,
                 Err(_) => tokio::time::sleep(RETRY_AFTER).await,
             }
-            if unfiled >= store::log::FILE_AT {
-                unfiled = 0;
-                self.file().await;
-            }
-        }
-    }
-
-    /// A failure loses nothing, since entries are found wherever they are.
-    pub(super) async fn file(&self) {
-        let filed = store::within(self.0.patience, store::log::file_by_actor(&self.state().store));
-        if let Err(error) = filed.await {
-            tracing::warn!("cannot file new records by actor: {error}");
         }
     }
 

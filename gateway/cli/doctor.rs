@@ -131,10 +131,9 @@ async fn state(config: &Config) -> Result<String> {
     if store.dialect() == Dialect::Postgres {
         return Ok("the root secret fits, and PostgreSQL takes writes".into());
     }
-    let disk = rustix::fs::statvfs(&folder).into_diagnostic()?;
     let least = config.limits.free_disk;
     ensure!(
-        disk.f_bavail.saturating_mul(disk.f_frsize) >= least.0 as u64,
+        !crate::audit::has_less_free(&folder, least).into_diagnostic()?,
         help = "Free some space, or set a retention period under [audit].",
         "the store's disk has less than {least} free (limits.free_disk), so calls are refused"
     );

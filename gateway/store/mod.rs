@@ -164,8 +164,8 @@ fn sqlite_url(state: &Path) -> String {
     format!("sqlite:{file}?mode=rwc")
 }
 
-/// `FULL` syncs each commit, and `secure_delete` overwrites what is erased. Calls wait while the
-/// write-ahead log is copied back, so it is kept short.
+/// `FULL` syncs each commit, and `secure_delete` overwrites what is erased. The log's writer
+/// copies the write-ahead log back before it reaches this length.
 fn sqlite_setup(patience: Duration) -> String {
     format!(
         "PRAGMA busy_timeout = {}; PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL;

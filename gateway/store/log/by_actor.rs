@@ -5,9 +5,6 @@
 
 use crate::store::{Dialect, Result, Store};
 
-/// How many entries are worth filing. Each query reads them all, and calls wait for the filing.
-pub const FILE_AT: usize = 16_384;
-
 pub async fn file_by_actor(store: &Store) -> Result<()> {
     if store.dialect == Dialect::Sqlite {
         let mut db = store.begin().await?;

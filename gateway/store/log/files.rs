@@ -53,6 +53,14 @@ pub async fn shrink(store: &Store) -> Result<bool> {
     Ok(busy == 0)
 }
 
+/// Copies SQLite's write-ahead log back now, so that no commit has to before it answers.
+pub async fn copy_back(store: &Store) -> Result<()> {
+    if store.dialect == Dialect::Sqlite {
+        sqlx::raw_sql("PRAGMA wal_checkpoint(PASSIVE)").execute(&store.writers).await?;
+    }
+    Ok(())
+}
+
 /// Copies the embedded store, as of one moment, into the empty `folder`.
 pub async fn copy_into(store: &Store, folder: &Path) -> Result<()> {
     let file = folder.join(crate::store::SQLITE_FILE).to_string_lossy().replace('\'', "''");

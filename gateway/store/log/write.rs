@@ -74,6 +74,7 @@ pub async fn advance(db: &mut Connection, from: i64, to: &LogRow) -> Result<i64>
 
 pub async fn insert_records(db: &mut Connection, dialect: Dialect, rows: Vec<Row>) -> Result<()> {
     let into = "records (log, seq, time, actor, leaf, tag, content)";
+    // The lossy conversion is slow even where nothing is lost.
     let text = |bytes: Vec<u8>| {
         String::from_utf8(bytes)
             .unwrap_or_else(|damaged| String::from_utf8_lossy(damaged.as_bytes()).into())
