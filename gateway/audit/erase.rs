@@ -25,13 +25,17 @@ pub(super) async fn begin(log: &Log) -> store::Result<Batch> {
 
 /// Puts the mark of erasure in place of these records' content.
 pub(super) async fn blank(log: &Log, batch: &mut Batch, mut all: Vec<Row>) -> store::Result<()> {
-    let tags = Tags::new(&log.state().keys);
+    if all.is_empty() {
+        return Ok(());
+    }
+    let (tags, dialect) = (Tags::new(&log.state().keys), log.state().store.dialect());
     for row in &mut all {
         row.content = Some(tags.erased(&Subtree::leaf(0, &row.leaf).hash));
     }
     // SQLite frees no page for rows that shrink where they are.
     rows::delete_records(batch.connection(), &all).await?;
-    rows::insert_records(batch.connection(), log.state().store.dialect(), all).await
+    rows::insert_records(batch.connection(), dialect, all).await?;
+    rows::file_by_actor(batch.connection(), dialect).await
 }
 
 /// Erases an actor's content, keys, holds and history. Gives the number of records it touched.

@@ -14,6 +14,9 @@ use crate::state::State;
 use crate::store::log::{self, LogRow, Row};
 use crate::store::{self, Transaction};
 
+/// How many records are filed by actor at once. Calls wait for that.
+const FILE_AT: usize = 16_384;
+
 /// What every log of one process shares.
 pub struct Context {
     pub state: State,
@@ -29,13 +32,21 @@ pub struct Head {
     epoch: i64,
     signer: Option<Signer>,
     keyring: Keyring,
+    unfiled: usize,
 }
 
 impl Head {
     pub fn new() -> Self {
         // Ids sort by age, which puts records of the same millisecond in a sensible order.
         let id = format!("{:011x}{}", now().as_millisecond(), random_id::<6>());
-        Self { id, tree: Tree::default(), epoch: 0, signer: None, keyring: Keyring::default() }
+        Self {
+            id,
+            tree: Tree::default(),
+            epoch: 0,
+            signer: None,
+            keyring: Keyring::default(),
+            unfiled: 0,
+        }
     }
 
     pub fn size(&self) -> u64 {
@@ -88,6 +99,13 @@ impl Head {
         log::insert_keys(&mut db, store.dialect(), sealing.keys).await?;
         log::insert_chunks(&mut db, store.dialect(), sealing.chunks).await?;
         log::insert_records(&mut db, store.dialect(), rows).await?;
+        let beats = drafts.iter().any(|draft| draft.beats);
+        self.unfiled += drafts.len();
+        // A heartbeat takes in what commands and crashed gateways have left.
+        if self.unfiled >= FILE_AT || beats {
+            log::file_by_actor(&mut db, store.dialect()).await?;
+            self.unfiled = 0;
+        }
         db.commit().await?;
         context.room.charge(&charges);
         Ok(self)

@@ -2,7 +2,6 @@
 
 pub mod bundle;
 mod checkpoint;
-mod chores;
 mod entry;
 pub mod erase;
 mod filter;

@@ -30,6 +30,7 @@ pub struct Draft {
     pub time: i64,
     pub actor: Option<String>,
     pub seals: bool,
+    pub beats: bool,
     pub leaf: Unplaced,
     pub packed: Option<Packed>,
 }
@@ -105,6 +106,7 @@ impl Draft {
         Ok(Self {
             time: entry.time.as_millisecond(),
             seals: matches!(entry.event, Event::Sealed),
+            beats: matches!(entry.event, Event::Heartbeat { .. }),
             leaf: Unplaced::new(&entry, hash.as_deref())?,
             actor: entry.subject.map(|subject| subject.actor),
             packed,

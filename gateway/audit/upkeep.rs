@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::checkpoint::Signer;
 use super::outlets::Outlets;
-use super::{Checkpoint, Entry, Event, Log, PublicKey, Reader, chores, retention};
+use super::{Checkpoint, Entry, Event, Log, PublicKey, Reader, retention};
 use crate::config::Config;
 use crate::store::log::LogRow;
 use crate::store::{self, within};
@@ -21,7 +21,6 @@ impl Log {
                 if let Err(error) = log.beat().await {
                     tracing::warn!("cannot record a heartbeat: {error}");
                 }
-                chores::file(&log).await;
                 tokio::time::sleep(every).await;
             }
         });

@@ -9,7 +9,6 @@ use tokio::sync::{Mutex, OwnedMutexGuard, oneshot};
 use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 
-use super::chores::Chores;
 use super::head::{Context, Head};
 use super::outlets::Outlets;
 use super::packing::Draft;
@@ -24,6 +23,7 @@ use crate::state::State;
 use crate::store::{self, Dialect, Transaction};
 
 const RETRY_AFTER: Duration = Duration::from_millis(100);
+const COPY_BACK_AT: usize = 512;
 
 /// This process's own log. Clones share one writer.
 #[derive(Clone)]
@@ -190,12 +190,18 @@ impl Log {
     }
 
     async fn write(self) {
-        let mut chores = Chores::default();
+        let mut uncopied = 0;
         loop {
             self.0.queue.due().await;
             match self.commit_group().await {
-                Ok(records) => chores.after(records, &self).await,
+                Ok(records) => uncopied += records,
                 Err(_) => tokio::time::sleep(RETRY_AFTER).await,
+            }
+            // While the calls just answered go on their way. If it fails, a later commit does it.
+            if uncopied >= COPY_BACK_AT {
+                uncopied = 0;
+                let _ = store::within(self.0.patience, store::log::copy_back(&self.state().store))
+                    .await;
             }
         }
     }

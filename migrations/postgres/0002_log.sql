@@ -21,7 +21,6 @@ CREATE TABLE records (
 
 CREATE INDEX records_by_time ON records (time, log, seq);
 CREATE INDEX records_by_actor ON records (actor, time, log, seq) WHERE actor IS NOT NULL;
-CREATE VIEW timelines AS SELECT * FROM records WHERE actor IS NOT NULL;
 
 CREATE TABLE gaps (
     log TEXT COLLATE "C" NOT NULL,

@@ -53,14 +53,6 @@ CREATE TRIGGER record_changed AFTER UPDATE OF log, seq, time, actor ON records B
     INSERT INTO by_actor_new SELECT new.time, new.log, new.seq, new.actor WHERE new.actor IS NOT NULL;
 END;
 
--- An entry that disagrees with its record finds nothing.
-CREATE VIEW timelines AS
-    SELECT i.log, i.seq, i.time, i.actor, leaf, tag, content FROM by_actor AS i CROSS JOIN records AS r
-    ON (r.log, r.seq) = (i.log, i.seq) AND +r.time = +i.time AND +r.actor = +i.actor
-    UNION ALL
-    SELECT i.log, i.seq, i.time, i.actor, leaf, tag, content FROM by_actor_new AS i CROSS JOIN records AS r
-    ON (r.log, r.seq) = (i.log, i.seq) AND +r.time = +i.time AND +r.actor = +i.actor;
-
 CREATE TABLE gaps (
     log TEXT NOT NULL,
     seq INTEGER NOT NULL,

@@ -1,18 +1,36 @@
-//! The upkeep of the view `timelines`, which finds an actor's records.
+//! The index that finds an actor's records.
 //!
 //! PostgreSQL has a plain index. On SQLite that would write a page for each record, so entries
 //! wait in `by_actor_new` and are filed in bulk.
 
-use crate::store::{Dialect, Result, Store};
+use crate::store::{Connection, Dialect, Result, Store};
 
-pub async fn file_by_actor(store: &Store) -> Result<()> {
-    if store.dialect == Dialect::Sqlite {
-        let mut db = store.begin().await?;
+/// What to select from where an actor is named. It is no view, which could be changed unnoticed.
+/// An entry that disagrees with its record finds nothing.
+pub(super) fn timelines(dialect: Dialect) -> String {
+    let through = |index| {
+        format!(
+            "SELECT i.log, i.seq, i.time, i.actor, leaf, tag, content
+             FROM {index} AS i CROSS JOIN records AS r
+             ON (r.log, r.seq) = (i.log, i.seq) AND +r.time = +i.time AND +r.actor = +i.actor"
+        )
+    };
+    match dialect {
+        Dialect::Sqlite => {
+            format!("({} UNION ALL {})", through("by_actor"), through("by_actor_new"))
+        }
+        Dialect::Postgres => "records".into(),
+    }
+}
+
+/// Whoever inserts many records must call this, since each search by actor reads all that is
+/// unfiled, and it is all filed at once.
+pub async fn file_by_actor(db: &mut Connection, dialect: Dialect) -> Result<()> {
+    if dialect == Dialect::Sqlite {
         let file = "INSERT OR IGNORE INTO by_actor
                       SELECT actor, time, log, seq FROM by_actor_new ORDER BY actor, time;
                     DELETE FROM by_actor_new";
-        sqlx::raw_sql(file).execute(&mut *db).await?;
-        db.commit().await?;
+        sqlx::raw_sql(file).execute(db).await?;
     }
     Ok(())
 }

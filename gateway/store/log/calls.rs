@@ -5,7 +5,9 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
+use sqlx::AssertSqlSafe;
 
+use super::by_actor::timelines;
 use crate::audit::Record;
 use crate::policy::Verdict;
 use crate::store::{Dialect, Result, Store, millis};
@@ -43,7 +45,7 @@ pub async fn blocked_hosts(
         Dialect::Postgres => format!(r#"substring({leaf} FROM '"{name}":"([^"]*)"')"#),
     };
     let (host, call) = (member("leaf", "resource"), member("outcome.leaf", "call"));
-    let query = sqlx::query_as(sqlx::AssertSqlSafe(format!(
+    let query = sqlx::query_as(AssertSqlSafe(format!(
         r#"SELECT {host}, count(*) FROM (
                SELECT leaf FROM records
                WHERE time >= $1 AND (leaf LIKE '%"verdict":"deny"%' OR leaf LIKE '%"code":"blocked"%')
@@ -59,17 +61,19 @@ pub async fn blocked_hosts(
 }
 
 pub async fn has_any(store: &Store, actor: &str) -> Result<bool> {
-    let query = sqlx::query("SELECT seq FROM timelines WHERE actor = $1 LIMIT 1").bind(actor);
+    let query = format!("SELECT seq FROM {} WHERE actor = $1 LIMIT 1", timelines(store.dialect));
+    let query = sqlx::query(AssertSqlSafe(query)).bind(actor);
     Ok(query.fetch_optional(&store.pool).await?.is_some())
 }
 
 /// An actor's newest decisions, apart from those on one hold.
 pub async fn latest(store: &Store, actor: &str, hold: &str, most: i64) -> Result<Vec<Record>> {
-    let query = sqlx::query_scalar(
-        r#"SELECT leaf, time, log, seq FROM timelines
+    let query = sqlx::query_scalar(AssertSqlSafe(format!(
+        r#"SELECT leaf, time, log, seq FROM {}
            WHERE actor = $1 AND leaf LIKE '%"kind":"decision"%' AND leaf NOT LIKE $2
            ORDER BY time DESC, log DESC, seq DESC LIMIT $3"#,
-    );
+        timelines(store.dialect)
+    )));
     let query = query.bind(actor).bind(format!(r#"%"hold":"{hold}"%"#)).bind(most);
     let leaves: Vec<String> = query.fetch_all(&store.pool).await?;
     leaves.iter().map(|leaf| Ok(serde_json::from_str(leaf)?)).collect()

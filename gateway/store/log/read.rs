@@ -3,6 +3,7 @@
 use sqlx::pool::PoolConnection;
 use sqlx::{Any, AssertSqlSafe};
 
+use super::by_actor::timelines;
 use super::{DataKey, Gap, LogRow, Place, Row};
 use crate::store::{Connection, Dialect, Result, Store, Transaction};
 
@@ -35,7 +36,7 @@ pub(super) fn records_where(dialect: Dialect, rest: &str) -> AssertSqlSafe<Strin
 
 /// The same, where `rest` names an actor.
 pub(super) fn timeline_where(dialect: Dialect, rest: &str) -> AssertSqlSafe<String> {
-    select(dialect, "timelines", rest)
+    select(dialect, &timelines(dialect), rest)
 }
 
 fn select(dialect: Dialect, from: &str, rest: &str) -> AssertSqlSafe<String> {
@@ -186,7 +187,10 @@ impl Source {
 
     /// The logs that hold an actor's records.
     pub async fn logs_of(&mut self, actor: &str) -> Result<Vec<String>> {
-        let query = sqlx::query_scalar("SELECT DISTINCT log FROM timelines WHERE actor = $1");
+        let from = timelines(self.dialect);
+        let query = sqlx::query_scalar(AssertSqlSafe(format!(
+            "SELECT DISTINCT log FROM {from} WHERE actor = $1"
+        )));
         Ok(query.bind(actor).fetch_all(self.db()).await?)
     }
 

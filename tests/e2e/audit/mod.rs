@@ -32,6 +32,11 @@ fn note(actor: &str, text: &str) -> Entry {
     Entry::new(Some(subject), event).with(Content::Text(text.into()))
 }
 
+/// A heartbeat has the records so far filed by actor.
+async fn file(log: &Log) {
+    log.append(Entry::new(None, Event::Heartbeat { witnessed: Vec::new() })).await.unwrap();
+}
+
 /// Text that hardly compresses.
 fn noise(bytes: usize) -> String {
     (0..bytes / 1024).map(|_| tollhouse::keys::random_id::<1024>()).collect()

@@ -7,7 +7,7 @@ use proptest::test_runner::TestRunner;
 use sqlx::{AnyConnection, AssertSqlSafe};
 use tollhouse::audit::{self, Reader, outlets};
 
-use super::{assert_has, id, noise, note, open, permitting, post, row, show};
+use super::{assert_has, file, id, noise, note, open, permitting, post, row, show};
 use crate::harness::{Gate, Upstream, eventually};
 
 const TABLES: [&str; 5] = ["logs", "records", "chunks", "data_keys", "snapshots"];
@@ -215,9 +215,9 @@ async fn any_alteration_is_named_every_time() {
 #[tokio::test]
 async fn a_record_that_is_hidden_from_its_actors_timeline_is_named() {
     let setup = Gate::new().with_database().await;
-    let (database, (state, log)) = (setup.database(), open(&setup).await);
+    let (database, (_, log)) = (setup.database(), open(&setup).await);
     let filed = log.append(note("a", "filed")).await.unwrap().0.to_string();
-    tollhouse::store::log::file_by_actor(&state.store).await.unwrap();
+    file(&log).await;
     let new = log.append(note("a", "new")).await.unwrap().0.to_string();
     setup.cli(&["audit", "verify"]).await.ok();
     // PostgreSQL's index is its own, and no statement changes it.
@@ -231,4 +231,7 @@ async fn a_record_that_is_hidden_from_its_actors_timeline_is_named() {
         &[&format!("record {filed}: its entry"), &format!("record {new}: its entry")],
     );
     assert!(show(&setup, &["--actor", "b"]).await.is_empty());
+    let manual = include_str!("../../../docs/audit-format.md");
+    database.execute(manual.split_once("```sql").unwrap().1.split_once("```").unwrap().0).await;
+    setup.cli(&["audit", "verify"]).await.ok();
 }

@@ -2,8 +2,8 @@
 
 use tollhouse::audit::{self, Content};
 
-use super::{assert_has, noise, note, open, permitting, post, show};
-use crate::harness::{Gate, Upstream, eventually, problem};
+use super::{assert_has, file, noise, note, open, permitting, post, show};
+use crate::harness::{Gate, Setup, Upstream, eventually, problem};
 
 #[tokio::test]
 async fn content_of_every_size_comes_back_whole() {
@@ -110,11 +110,11 @@ async fn a_nearly_full_disk_refuses_calls_if_the_store_is_on_it() {
 #[tokio::test]
 async fn a_timeline_is_whole_and_in_order_whichever_records_are_filed() {
     let setup = Gate::new().with_database().await;
-    let (state, log) = open(&setup).await;
+    let (_, log) = open(&setup).await;
     let (start, mut written) = (audit::now(), Vec::new());
     // Later rounds fall between the records of earlier ones, and each fills more than a page.
     for round in 0..3 {
-        tollhouse::store::log::file_by_actor(&state.store).await.unwrap();
+        file(&log).await;
         for step in 0..700 {
             let millis = step * 3 + round;
             let time = start + jiff::SignedDuration::from_millis(millis);
@@ -131,5 +131,28 @@ async fn a_timeline_is_whole_and_in_order_whichever_records_are_filed() {
     setup.cli(&["audit", "erase", "--actor", "a", "--yes"]).await.ok();
     let erased = show(&setup, &["--actor", "a"]).await;
     assert_eq!((erased.len(), erased.iter().find_map(text)), (written.len(), None));
+    assert!(unfiled(&setup).await < 10);
     setup.cli(&["audit", "verify"]).await.ok();
+}
+
+#[tokio::test]
+async fn records_do_not_pile_up_unfiled() {
+    let setup = Gate::new().with_database().await;
+    let (_, log) = open(&setup).await;
+    for _ in 0..17 {
+        let mut batch = log.begin().await.unwrap();
+        for _ in 0..1000 {
+            batch.push(audit::Entry { content: None, ..note("a", "") });
+        }
+        batch.commit().await.unwrap();
+    }
+    assert_eq!(setup.database().count("SELECT count(*) FROM records").await, 17_000);
+    assert_eq!(unfiled(&setup).await, 0);
+}
+
+async fn unfiled(setup: &Setup) -> i64 {
+    match setup.database().is_postgres() {
+        true => 0,
+        false => setup.database().count("SELECT count(*) FROM by_actor_new").await,
+    }
 }
