@@ -176,12 +176,14 @@ fn sqlite_setup(patience: Duration) -> String {
 }
 
 /// A commit must be durable whatever the server's default, and a stalled gateway must not keep
-/// its row locks.
+/// its row locks. The planner takes a new log or actor to have few records, and with a bitmap scan
+/// would sort them all for each page.
 fn postgres_setup(patience: Duration) -> String {
     format!(
         "SELECT set_config('synchronous_commit', 'on', false)
            WHERE current_setting('synchronous_commit') IN ('off', 'local', 'remote_write');
          SET default_transaction_isolation = 'read committed';
+         SET enable_bitmapscan = off;
          SET idle_in_transaction_session_timeout = {};",
         (patience * 12).as_millis()
     )

@@ -136,9 +136,9 @@ async fn a_timeline_is_whole_and_in_order_whichever_records_are_filed() {
 }
 
 #[tokio::test]
-async fn records_do_not_pile_up_unfiled() {
+async fn many_new_records_are_neither_left_unfiled_nor_sorted_for_each_page() {
     let setup = Gate::new().with_database().await;
-    let (_, log) = open(&setup).await;
+    let (state, log) = open(&setup).await;
     for _ in 0..17 {
         let mut batch = log.begin().await.unwrap();
         for _ in 0..1000 {
@@ -148,6 +148,13 @@ async fn records_do_not_pile_up_unfiled() {
     }
     assert_eq!(setup.database().count("SELECT count(*) FROM records").await, 17_000);
     assert_eq!(unfiled(&setup).await, 0);
+    if setup.database().is_postgres() {
+        let page =
+            "EXPLAIN SELECT * FROM records WHERE log = 'new' AND seq >= 0 ORDER BY seq LIMIT 2048";
+        let mut db = state.store.connection().await.unwrap();
+        let plan: Vec<String> = sqlx::query_scalar(page).fetch_all(&mut *db).await.unwrap();
+        assert!(!plan.concat().contains("Sort"), "{plan:?}");
+    }
 }
 
 async fn unfiled(setup: &Setup) -> i64 {
