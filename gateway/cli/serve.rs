@@ -29,8 +29,8 @@ pub async fn run(config: &Path, args: Args) -> Result<()> {
     }
     print(READY);
     tokio::select! {
-    () = interrupted => {}
-    () = server.runs.deserted(), if args.for_runs => {}
+        () = interrupted => {}
+        () = server.runs.deserted(), if args.for_runs => {}
     }
     tracing::info!("stopping");
     server.stop().await

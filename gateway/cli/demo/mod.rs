@@ -37,10 +37,10 @@ pub async fn run(args: Args) -> Result<()> {
     command(&config, &["tools", "pin"]).await?;
     let server = Server::start(Config::load(&config)?).await?;
     let played = tokio::select! {
-           played = play(&server, args.auto) => played,
-           () = interrupted => Ok(()),
-    _ = hung_up.recv() => Ok(()),
-       };
+        played = play(&server, args.auto) => played,
+        () = interrupted => Ok(()),
+        _ = hung_up.recv() => Ok(()),
+    };
     server.stop().await.and(played)
 }
 
