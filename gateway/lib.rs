@@ -1,24 +1,25 @@
-//! Tollhouse, a governance gateway for AI agents. `docs/architecture.md` is the map.
+//! Tollhouse, a governance gateway for AI agents. `docs/architecture.md` shows the layers.
 
+pub mod accounts;
+pub mod app;
 pub mod approval;
 pub mod audit;
-pub mod call;
+pub mod base;
 pub mod cli;
-pub mod config;
 pub mod console;
-pub mod egress;
+pub mod doors;
+pub mod freeze;
 pub mod identity;
 pub mod keys;
-pub mod limits;
-pub mod mcp;
+pub mod model;
+pub mod net;
 pub mod pipeline;
 pub mod policy;
-mod probes;
-pub mod refusal;
+pub mod present;
+pub mod replay;
 pub mod sandbox;
-pub mod server;
+pub mod secrets;
 pub mod sidecar;
-pub mod state;
 pub mod store;
 pub mod telemetry;
-pub mod text;
+pub mod upstream;

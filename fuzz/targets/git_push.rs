@@ -4,7 +4,7 @@
 #![no_main]
 
 #[expect(dead_code, reason = "the gateway uses the rest")]
-#[path = "../../gateway/call/git/commands.rs"]
+#[path = "../../gateway/model/call/git/commands.rs"]
 mod commands;
 
 use commands::{Fault, parse};

@@ -6,11 +6,13 @@ use aws_lc_rs::hmac;
 use serde_json::value::RawValue;
 
 use super::Holds;
-use crate::call::{Call, HttpCall, git};
+use crate::model::Subject;
+use crate::model::call::git;
+use crate::model::{Call, HttpCall};
 
 impl Holds {
     /// Keyed, so that the store does not let anyone guess at a call.
-    pub fn digest(&self, call: &Call, headers_read: &[String]) -> String {
+    pub fn digest(&self, _subject: &Subject, call: &Call, headers_read: &[String]) -> String {
         digest(&self.digest_key, call, headers_read)
     }
 }
@@ -106,7 +108,8 @@ fn canonical(json: &RawValue, part: &mut impl FnMut(&[u8])) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::call::{McpAction, McpCall};
+    use crate::model::McpAction;
+    use crate::model::McpCall;
 
     fn of(params: &str) -> String {
         let call = Call::Mcp(McpCall {

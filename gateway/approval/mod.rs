@@ -1,15 +1,10 @@
-//! Human approval: holds, votes and freezes.
+//! Human approval: holds and votes.
 
 mod digest;
-mod freeze;
-mod hold;
-pub mod legible;
 pub mod notify;
-pub mod people;
-pub mod raw;
+mod stored;
 mod submit;
 mod upkeep;
-mod view;
 mod vote;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
@@ -21,15 +16,14 @@ use parking_lot::Mutex;
 use serde::Deserialize;
 use tokio::sync::watch;
 
-use crate::audit::Log;
-use crate::call::Call;
-use crate::config::{Name, Period, Wait};
-use crate::state::State;
-use crate::{limits, store};
-pub use freeze::{Freeze, FreezeError, Freezes, Frozen, Scope};
-pub use hold::{Hold, HoldState, Vote};
+use crate::audit::{Batch, Log};
+use crate::base::config::{Name, Period, Wait};
+use crate::base::limits::Limits;
+use crate::keys::State;
+use crate::model::{Call, Hold, Scope};
+use crate::store;
+pub use stored::{drop_lapsed_votes, stored_call, stored_summary, with_reason};
 pub use submit::{Claim, Submission, Submitted};
-pub use view::{Detail, Tally, View, span};
 pub use vote::{Ballot, Choice, VoteError, Voter};
 
 /// `[approval]`.
@@ -44,8 +38,8 @@ pub struct Config {
     /// How long after a gateway falls silent its running calls count as unknown.
     pub lease: Period,
     /// How often receivers are reminded of a pending hold.
-    remind: Period,
-    notify: BTreeMap<Name, notify::ReceiverConfig>,
+    pub remind: Period,
+    pub notify: BTreeMap<Name, notify::ReceiverConfig>,
 }
 
 impl Default for Config {
@@ -79,7 +73,7 @@ pub struct Holds {
     state: State,
     log: Log,
     config: Config,
-    limits: limits::Config,
+    limits: Limits,
     digest_key: hmac::Key,
     /// The holds that calls in this process wait on.
     waiting: Mutex<HashMap<String, watch::Sender<()>>>,
@@ -88,12 +82,12 @@ pub struct Holds {
 }
 
 impl Holds {
-    pub fn new(state: &State, log: &Log, config: &crate::config::Config) -> Arc<Self> {
+    pub fn new(state: &State, log: &Log, config: &Config, limits: &Limits) -> Arc<Self> {
         Arc::new(Self {
             state: state.clone(),
             log: log.clone(),
-            config: config.approval.clone(),
-            limits: config.limits.clone(),
+            config: config.clone(),
+            limits: limits.clone(),
             digest_key: state.keys.mac("hold digest"),
             waiting: Mutex::default(),
             running: Mutex::default(),
@@ -103,12 +97,21 @@ impl Holds {
     pub async fn get(&self, id: &str) -> store::Result<Option<Hold>> {
         let hold = store::holds::get(&mut *self.state.store.connection().await?, id).await?;
         match hold {
-            Some(hold) => Ok(Some(hold.explained(&self.state).await?)),
+            Some(hold) => Ok(Some(with_reason(&self.state, hold).await?)),
             None => Ok(None),
         }
     }
 
+    /// Expires the pending and approved holds in a scope, and counts them.
+    pub async fn void(&self, batch: &mut Batch, scope: &Scope) -> store::Result<usize> {
+        let voided = store::holds::void(batch.connection(), scope, "Voided by a freeze.").await?;
+        for hold in &voided {
+            self.announce(batch, hold).await?;
+        }
+        Ok(voided.len())
+    }
+
     pub async fn call(&self, hold: &Hold) -> store::Result<Option<Arc<Call>>> {
-        hold.call(&self.state).await
+        stored_call(&self.state, hold).await
     }
 }

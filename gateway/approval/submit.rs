@@ -4,19 +4,19 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 
-use super::notify::Happening;
-use super::{Hold, HoldState, Holds};
-use crate::audit::{self, Batch, Committed, Content, Disposition, Entry, Event, RecordId, Subject};
-use crate::call::{Ending, Outcome, Reply};
-use crate::keys::random_id;
-use crate::policy::Need;
-use crate::refusal::{Code, Refusal};
+use super::Holds;
+use crate::audit::{self, Batch, Committed};
+use crate::base::random::random_id;
+use crate::model::{
+    ApprovalRequirement, Code, Content, Disposition, Ending, Entry, Event, Hold, HoldEvent,
+    HoldState, Outcome, RecordId, Refusal, Reply, Subject,
+};
 use crate::store::{self, holds};
 
 pub struct Submission<'a> {
     pub subject: Subject,
     pub digest: &'a str,
-    pub needs: &'a [Need],
+    pub needs: &'a [ApprovalRequirement],
     pub summary: String,
     /// The hold whose stored call was decided. No other approval may be claimed.
     pub stored: Option<&'a str>,
@@ -74,14 +74,17 @@ impl Holds {
             Some(hold) if hold.state == HoldState::Rejected => {
                 let record = batch.push(decision(Disposition::Rejected, Some(&hold.id)));
                 batch.commit().await?;
-                return Ok((record, Submitted::Rejected(hold.explained(&self.state).await?)));
+                return Ok((
+                    record,
+                    Submitted::Rejected(super::with_reason(&self.state, hold).await?),
+                ));
             }
             Some(mut hold)
                 if hold.state == HoldState::Approved && call.stored == Some(&hold.id) =>
             {
                 let record = batch.push(decision(Disposition::Forwarded, Some(&hold.id)));
                 self.change(&mut batch, &mut hold, HoldState::Running).await?;
-                let committed = batch.commit().await?;
+                let committed = batch.commit_with_proof(record.clone()).await?;
                 self.running.lock().insert(hold.id.clone());
                 let claim = Claim { holds: self.clone(), hold };
                 return Ok((record, Submitted::Claimed(claim, committed)));
@@ -134,7 +137,7 @@ impl Holds {
         self.announce(batch, hold).await
     }
 
-    fn lifetime(&self, needs: &[Need]) -> std::time::Duration {
+    fn lifetime(&self, needs: &[ApprovalRequirement]) -> std::time::Duration {
         let expire = self.config.expire.0;
         needs.iter().map(|need| need.expire.unwrap_or(expire)).min().unwrap_or(expire)
     }
@@ -179,7 +182,7 @@ impl Holds {
             self.change(batch, &mut hold, state).await?;
         }
         if hold.state == HoldState::Approved {
-            hold.drop_lapsed_votes(batch.connection()).await?;
+            super::drop_lapsed_votes(batch.connection(), &mut hold).await?;
             if !hold.is_met() {
                 self.change(batch, &mut hold, HoldState::Pending).await?;
             }
@@ -224,8 +227,8 @@ impl Holds {
             summary: &summary,
         };
         let hold = holds::insert(batch.connection(), new).await?;
-        self.post(batch, Happening::Pending, &hold).await?;
-        self.post(batch, Happening::Reminder, &hold).await?;
+        self.post(batch, HoldEvent::Pending, &hold).await?;
+        self.post(batch, HoldEvent::Reminder, &hold).await?;
         Ok(hold)
     }
 }
@@ -254,7 +257,7 @@ impl Claim {
             let state = if unknown { HoldState::Unknown } else { HoldState::Done };
             self.holds.change(&mut batch, &mut hold, state).await?;
         }
-        batch.commit().await.map(drop)
+        batch.commit().await
     }
 }
 

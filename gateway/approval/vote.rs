@@ -2,9 +2,8 @@
 
 use miette::Diagnostic;
 
-use super::{Hold, HoldState, Holds, Vote};
-use crate::audit::{Content, Entry, Event};
-use crate::policy::Need;
+use super::Holds;
+use crate::model::{ApprovalRequirement, Content, Entry, Event, Hold, HoldState, Person, Vote};
 use crate::store::{self, holds};
 
 const LONGEST_REASON: usize = 4096;
@@ -65,7 +64,7 @@ impl Voter {
     }
 
     /// The rules under which this person may decide the hold. One of them may reject it.
-    pub fn standing<'a>(&self, hold: &'a Hold) -> Result<Vec<&'a Need>, VoteError> {
+    pub fn standing<'a>(&self, hold: &'a Hold) -> Result<Vec<&'a ApprovalRequirement>, VoteError> {
         if hold.state != HoldState::Pending {
             return Err(VoteError::NotPending(hold.state));
         }
@@ -77,7 +76,10 @@ impl Voter {
     }
 
     /// The rules toward which this person's approval would count.
-    pub fn may_approve<'a>(&self, hold: &'a Hold) -> Result<Vec<&'a Need>, VoteError> {
+    pub fn may_approve<'a>(
+        &self,
+        hold: &'a Hold,
+    ) -> Result<Vec<&'a ApprovalRequirement>, VoteError> {
         let mut needs = self.standing(hold)?;
         if hold.subject.person.as_deref().is_some_and(|person| self.is(person)) {
             return Err(VoteError::OwnAgent);
@@ -87,27 +89,20 @@ impl Voter {
     }
 }
 
+impl From<&Person> for Voter {
+    fn from(person: &Person) -> Self {
+        Self {
+            name: person.name.clone(),
+            aliases: person.aliases.iter().cloned().collect(),
+            groups: person.groups.iter().filter(|group| person.votes_in(group)).cloned().collect(),
+        }
+    }
+}
+
 impl VoteError {
     pub fn outsider(hold: &Hold) -> Self {
         let groups: std::collections::BTreeSet<_> = hold.needs.iter().map(|n| &*n.group).collect();
         Self::Outsider(Vec::from_iter(groups).join(" or "))
-    }
-}
-
-impl Hold {
-    /// Forgets the votes of people who have since been disabled, or have lost the role or group.
-    pub(super) async fn drop_lapsed_votes(
-        &mut self,
-        db: &mut store::Connection,
-    ) -> store::Result<()> {
-        for vote in std::mem::take(&mut self.votes) {
-            // Accounts are never deleted, so only the host has none.
-            let account = store::people::named(&mut *db, &vote.approver).await?;
-            if account.is_none_or(|person| !person.disabled && person.votes_in(&vote.group)) {
-                self.votes.push(vote);
-            }
-        }
-        Ok(())
     }
 }
 
@@ -147,7 +142,7 @@ impl Holds {
             Choice::Approve => {
                 batch.push(entry);
                 hold.votes.extend(votes);
-                hold.drop_lapsed_votes(batch.connection()).await?;
+                super::drop_lapsed_votes(batch.connection(), &mut hold).await?;
                 if hold.is_met() {
                     self.change(&mut batch, &mut hold, HoldState::Approved).await?;
                 } else {

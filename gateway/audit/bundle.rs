@@ -13,7 +13,8 @@ use serde::{Deserialize, Serialize};
 use super::checkpoint::{Signer, signed_text};
 use super::tree::{Hash, Prover, Subtree, root_from, sha256};
 use super::walk::{Piece, Walk};
-use super::{Checkpoint, PublicKey, Reader, Record, Report, now, packing};
+use super::{PublicKey, Reader, Report, packing};
+use crate::model::{Checkpoint, Record, now};
 use crate::store::log::LogRow;
 
 #[derive(Serialize, Deserialize)]

@@ -6,24 +6,15 @@ use std::str::FromStr;
 use aws_lc_rs::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use secrecy::ExposeSecret;
-use serde::{Deserialize, Serialize};
 
-use super::tree::{Hash, sha256};
-use crate::keys::{self, Keys};
+use super::tree::sha256;
+use crate::keys::Keys;
+use crate::model::Checkpoint;
 use crate::store::{self, Connection};
 
 const NAME: &str = "tollhouse";
 const ORIGIN: &str = "tollhouse/";
 const ED25519_TYPE: u8 = 1;
-
-/// A log's size and root hash.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Checkpoint {
-    pub log: String,
-    pub size: u64,
-    #[serde(with = "hex")]
-    pub root: Hash,
-}
 
 /// Written `tollhouse+<key id>+<key>`.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -114,7 +105,7 @@ impl Signer {
     }
 
     pub async fn create(db: &mut Connection, keys: &Keys, generation: i64) -> store::Result<Self> {
-        let wrapped = keys.wrap(&wrapped_as(generation), &keys::random::<32>())?;
+        let wrapped = keys.wrap(&wrapped_as(generation), &crate::base::random::random::<32>())?;
         store::log::insert_signing_key(db, generation, wrapped).await?;
         Self::all(db, keys).await?.pop().ok_or(sqlx::Error::RowNotFound.into())
     }

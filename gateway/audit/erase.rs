@@ -7,7 +7,8 @@ use miette::{Result, bail};
 
 use super::record::Tags;
 use super::tree::Subtree;
-use super::{Batch, Entry, Erasable, Event, Log};
+use super::{Batch, Log};
+use crate::model::{Entry, Erasable, Event};
 use crate::store::log::{self as rows, BREATHER, Row};
 use crate::store::{self, Store};
 
@@ -48,7 +49,7 @@ pub async fn actor(log: &Log, actor: &str, by: &str, progress: &ProgressBar) -> 
             bail!(
                 help = "`tollhouse audit legal-hold lift` ends it.",
                 "this actor is under a legal hold: {}",
-                crate::text::line(&hold.reason)
+                crate::base::text::line(&hold.reason)
             );
         }
         rows::delete_holds_of(db, store.dialect(), actor).await?;
@@ -107,8 +108,8 @@ pub async fn place_legal_hold(log: &Log, actor: &str, why: &str, by: &str) -> st
     let mut batch = begin(log).await?;
     rows::place_legal_hold(batch.connection(), actor, why, by).await?;
     let entry = Entry::admin("place_legal_hold", Some(by), Some(actor));
-    batch.push(entry.with(super::Content::Text(why.into())));
-    batch.commit().await.map(drop)
+    batch.push(entry.with(crate::model::Content::Text(why.into())));
+    batch.commit().await
 }
 
 /// Says whether there was one.

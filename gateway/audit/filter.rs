@@ -4,9 +4,8 @@ use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{Entry, Event, Record};
-use crate::config::Period;
-use crate::policy::Verdict;
+use crate::base::config::Period;
+use crate::model::{Entry, Event, Record, Verdict};
 use crate::store::log::Narrowing;
 
 const KINDS: [&str; 11] = [
@@ -112,7 +111,7 @@ impl Filter {
     }
 
     /// Whether the record is in the period and on the timeline asked for.
-    pub(super) fn covers(&self, record: &Record) -> bool {
+    pub fn covers(&self, record: &Record) -> bool {
         let subject = record.subject.as_ref();
         self.since.is_none_or(|since| record.time >= since)
             && self.until.is_none_or(|until| record.time < until)
@@ -127,7 +126,7 @@ impl Filter {
     }
 
     /// Whether the event is about the host, tool, rule, verdict, approver and hold asked for.
-    pub(super) fn describes(&self, event: &Event) -> bool {
+    pub fn describes(&self, event: &Event) -> bool {
         let decided = event.decided();
         let (rules, approver) = match event {
             Event::Decision(decided) => (&*decided.rules, None),

@@ -2,15 +2,15 @@
 
 use std::time::Duration;
 
-use super::checkpoint::{Checkpoint, Signer};
+use super::checkpoint::Signer;
 use super::keyring::{Keyring, Sealing};
-use super::now;
 use super::packing::Draft;
+use super::quota::StorageQuota;
 use super::record::Tags;
-use super::room::Room;
 use super::tree::{Subtree, Tree};
-use crate::keys::random_id;
-use crate::state::State;
+use crate::base::random::random_id;
+use crate::keys::State;
+use crate::model::{Checkpoint, now};
 use crate::store::log::{self, LogRow, Row};
 use crate::store::{self, Transaction};
 
@@ -21,7 +21,7 @@ const FILE_AT: usize = 16_384;
 pub struct Context {
     pub state: State,
     pub tags: Tags,
-    pub room: Room,
+    pub room: StorageQuota,
     pub key_lifetime: Duration,
 }
 
@@ -63,7 +63,7 @@ impl Head {
         mut db: Transaction,
         drafts: &[&Draft],
     ) -> store::Result<Self> {
-        let (State { store, keys }, from) = (&context.state, self.size().cast_signed());
+        let (State { store, keys, .. }, from) = (&context.state, self.size().cast_signed());
         let mut rows = Vec::from_iter(drafts.iter().map(|draft| self.place(draft, &context.tags)));
         let sealed = drafts.last().is_some_and(|last| last.seals);
 

@@ -10,7 +10,7 @@ use secrecy::ExposeSecret;
 
 use super::packing::{self, Body, Packed, SALT};
 use super::tree::Hash;
-use crate::keys::{self, Cipher, Keys};
+use crate::keys::{Cipher, Keys};
 use crate::store::log::{Chunk, DataKey, Source};
 use crate::store::{Error, Result};
 
@@ -67,7 +67,10 @@ fn wrapped_as(key: &DataKey) -> String {
 
 impl Sealing<'_> {
     fn new_key(&mut self, actor: &str, time: i64) -> Result<Key> {
-        let (id, secret) = (i64::from_be_bytes(keys::random()) & i64::MAX, keys::random::<32>());
+        let (id, secret) = (
+            i64::from_be_bytes(crate::base::random::random()) & i64::MAX,
+            crate::base::random::random::<32>(),
+        );
         let since = time.min(self.now) - EARLIER_MILLIS;
         let expires = time.max(self.now) + self.lifetime;
         let mut row = DataKey { id, actor: actor.into(), since, expires, wrapped: Vec::new() };

@@ -2,26 +2,18 @@
 
 pub mod bundle;
 mod checkpoint;
-mod entry;
 pub mod erase;
 mod filter;
 mod head;
 mod keyring;
-mod model;
-pub mod ocsf;
-pub mod outlets;
 mod packing;
-pub mod passage;
-mod past;
-mod playback;
 mod queue;
+mod quota;
 mod reader;
 mod record;
-mod replay;
 pub mod retention;
-mod room;
 mod search;
-pub mod timeline;
+pub mod sinks;
 pub mod tree;
 mod upkeep;
 mod verify;
@@ -33,22 +25,17 @@ use std::time::Duration;
 use serde::Deserialize;
 use toml::Spanned;
 
-use crate::config::{FilePath, Period, Template};
-pub use checkpoint::{Checkpoint, PublicKey};
-pub use entry::{Content, Decided, Disposition, Entry, Erasable, Event, RecordId, Subject, now};
+use crate::base::config::{FilePath, Period, Template};
+pub use checkpoint::PublicKey;
 pub use filter::Filter;
-pub use playback::{Playback, Played};
 pub use reader::{Reader, Stored, content};
-pub use record::Record;
-pub use replay::{Finding, Replay, Tally};
-pub use room::has_less_free;
 pub use search::{Cursor, Search, Unread};
 pub use upkeep::rotate_key;
 pub use verify::{Report, verify};
 pub use writer::{Batch, Committed, Log};
 
 /// `[audit]`.
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     /// How often a gateway records that it runs, and exports checkpoints.

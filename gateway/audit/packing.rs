@@ -8,9 +8,9 @@ use fastcdc::v2020::FastCDC;
 
 use super::record::Unplaced;
 use super::tree::{Hash, sha256};
-use super::{Content, Entry, Event};
-use crate::call::{Call, Captured};
-use crate::{store, text};
+use crate::base::text;
+use crate::model::{Call, Captured, Content, Entry, Event};
+use crate::store;
 
 pub const SALT: usize = 16;
 /// Below this, compressing costs more time than the space is worth.

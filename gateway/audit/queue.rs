@@ -8,14 +8,14 @@ use tokio::sync::{Notify, oneshot};
 use tokio::time::Instant;
 
 use super::packing::Draft;
-use super::{Entry, RecordId};
+use crate::model::{Entry, RecordId};
 
 /// Calls are refused from half of this on, which leaves room for the outcomes of those in flight.
 const MOST_BYTES: usize = 256 << 20;
 const GROUP_ENTRIES: usize = 1024;
 const GROUP_BYTES: usize = 8 << 20;
 /// How long an entry that nobody waits for may wait for a commit to ride on.
-const RIDE: Duration = Duration::from_millis(25);
+const MAX_BATCH_DELAY: Duration = Duration::from_millis(25);
 /// How long a busy gateway may go on adding calls to a group.
 const GATHER: Duration = Duration::from_millis(5);
 
@@ -96,7 +96,7 @@ impl Queue {
                 self.urgent.notified().await;
             }
         };
-        let _ = tokio::time::timeout(RIDE, urgent).await;
+        let _ = tokio::time::timeout(MAX_BATCH_DELAY, urgent).await;
         self.gather().await;
     }
 

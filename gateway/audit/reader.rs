@@ -7,13 +7,12 @@ use serde::Serialize;
 
 use super::checkpoint::{PublicKey, Signer};
 use super::keyring::{Opened, Opener};
-use super::passage::Passage;
-use super::record::{Record, Tags};
+use super::packing;
+use super::record::Tags;
 use super::tree::{Hash, Subtree, sha256};
-use super::{Content, RecordId, packing};
-use crate::keys::Keys;
+use crate::keys::{Keys, State};
+use crate::model::{Content, Record, RecordId};
 use crate::policy::{Rules, Snapshot};
-use crate::state::State;
 use crate::store::log::{Place, Row, Source};
 use crate::store::{Error, Result, Store};
 
@@ -185,16 +184,6 @@ impl Reader {
         }
         self.rules.insert(hash.into(), rules.clone());
         Ok(rules)
-    }
-
-    /// The text that a decision's rules had at that moment.
-    pub async fn rule_texts(&mut self, record: &Record) -> miette::Result<Vec<Passage>> {
-        let Some(decided) = record.event.decided().filter(|d| !d.rules.is_empty()) else {
-            return Ok(Vec::new());
-        };
-        let rules = self.rules(&decided.snapshot).await?;
-        let text = |id: &String| Some(Passage::new(format!("rule {id}"), rules.rule_text(id)?));
-        Ok(decided.rules.iter().filter_map(text).collect())
     }
 }
 

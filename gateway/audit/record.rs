@@ -2,26 +2,12 @@
 
 use aws_lc_rs::hmac;
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use super::tree::{Hash, Subtree};
-use super::{Entry, Event, RecordId, Subject};
 use crate::keys::{CryptoError, Keys};
+use crate::model::{Entry, Event, Subject};
 use crate::store;
-
-/// Its JSON is a leaf of the tree.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Record {
-    pub id: RecordId,
-    pub time: Timestamp,
-    #[serde(flatten)]
-    pub subject: Option<Subject>,
-    #[serde(flatten)]
-    pub event: Event,
-    /// The salted hash of the record's content, if it has or had any.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub commitment: Option<String>,
-}
 
 /// The JSON of a [`Record`] without its id.
 pub(super) struct Unplaced(Vec<u8>);

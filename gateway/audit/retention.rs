@@ -8,7 +8,8 @@ use jiff::Timestamp;
 use super::erase::{AT_ONCE, begin, blank};
 use super::record::Tags;
 use super::tree::Subtree;
-use super::{Batch, Config, Entry, Erasable, Event, Log, now};
+use super::{Batch, Config, Log};
+use crate::model::{Entry, Erasable, Event, now};
 use crate::store::log::{self as rows, BREATHER, Gap, Row};
 use crate::store::{Error, Result};
 
@@ -130,7 +131,7 @@ impl Sweep<'_> {
         let mut by_log = BTreeMap::<_, BTreeMap<_, _>>::new();
         for row in found {
             let leaf = Subtree::leaf(row.seq.cast_unsigned(), &row.leaf);
-            let record = serde_json::from_slice::<super::Record>(&row.leaf).ok();
+            let record = serde_json::from_slice::<crate::model::Record>(&row.leaf).ok();
             let is_due = record.is_some_and(|record| {
                 record.time < self.before
                     && record.subject.map(|subject| subject.actor.into_bytes()) == row.actor

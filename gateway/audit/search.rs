@@ -4,16 +4,20 @@ use std::collections::{BTreeMap, VecDeque};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Content, Disposition, Event, Filter, Reader, Record, Stored, passage};
-use crate::call::{Body, Call, Ending, HttpCall};
+use super::{Filter, Reader, Stored};
+use crate::model::{Body, Call, Content, Disposition, Ending, Event, HttpCall, Record};
 use crate::store::Result;
 use crate::store::log::{Narrowing, Place, Row};
 
 const PAGE: i64 = 256;
 
+/// Whether content holds a text. That depends on how content is shown, so the caller says.
+pub type Mentions = fn(&Content, &str) -> bool;
+
 /// Records oldest first. After an error about one record, it can go on with the next.
 pub struct Search {
     filter: Filter,
+    mentions: Mentions,
     narrowing: Narrowing,
     after: Place,
     rows: VecDeque<Row>,
@@ -28,6 +32,7 @@ pub struct Cursor(BTreeMap<String, i64>);
 /// The records that were committed after a cursor, log by log.
 pub struct Unread {
     filter: Filter,
+    mentions: Mentions,
     cursor: Cursor,
     /// Logs with unread records, and their sizes.
     logs: VecDeque<(String, i64)>,
@@ -35,7 +40,12 @@ pub struct Unread {
 }
 
 impl Reader {
-    async fn matching(&mut self, filter: &Filter, row: Row) -> Result<Option<Stored>> {
+    async fn matching(
+        &mut self,
+        filter: &Filter,
+        mentions: Mentions,
+        row: Row,
+    ) -> Result<Option<Stored>> {
         let stored = self.parse(row)?;
         if !filter.covers(&stored.record) {
             return Ok(None);
@@ -51,7 +61,7 @@ impl Reader {
                 _ => false,
             };
         let content = if described { self.content(&stored).await? } else { None };
-        Ok(content.filter(|content| passage::mentions(content, text)).map(|_| stored))
+        Ok(content.filter(|content| mentions(content, text)).map(|_| stored))
     }
 
     /// What became of the call that a decision let through, if that was recorded.
@@ -87,7 +97,7 @@ impl Reader {
 
     /// Whether any record is on this actor's timeline.
     pub async fn knows(&mut self, actor: &str) -> Result<bool> {
-        Ok(Search::new(Filter::actor(actor)).next(self).await?.is_some())
+        Ok(Search::of_actor(actor).next(self).await?.is_some())
     }
 
     /// A cursor past every record that this reader can see.
@@ -97,10 +107,15 @@ impl Reader {
 }
 
 impl Search {
-    pub fn new(filter: Filter) -> Self {
+    /// All of one actor's records.
+    pub fn of_actor(actor: &str) -> Self {
+        Self::new(Filter::actor(actor), |_, _| false)
+    }
+
+    pub fn new(filter: Filter, mentions: Mentions) -> Self {
         let after = (filter.since.map_or(i64::MIN, |t| t.as_millisecond()), String::new(), 0);
         let narrowing = filter.narrowing();
-        Self { filter, narrowing, after, rows: VecDeque::new(), exhausted: false }
+        Self { filter, mentions, narrowing, after, rows: VecDeque::new(), exhausted: false }
     }
 
     /// Starts after a place that an earlier search had reached.
@@ -125,7 +140,7 @@ impl Search {
         }
         let Some(row) = self.rows.pop_front() else { return Ok(None) };
         self.after = row.place();
-        reader.matching(&self.filter, row).await
+        reader.matching(&self.filter, self.mentions, row).await
     }
 
     pub async fn next(&mut self, reader: &mut Reader) -> Result<Option<Stored>> {
@@ -150,10 +165,15 @@ impl Cursor {
 }
 
 impl Unread {
-    pub async fn new(reader: &mut Reader, filter: Filter, cursor: Cursor) -> Result<Self> {
+    pub async fn new(
+        reader: &mut Reader,
+        filter: Filter,
+        mentions: Mentions,
+        cursor: Cursor,
+    ) -> Result<Self> {
         let logs = reader.end().await?.0.into_iter();
         let logs = logs.filter(|(log, size)| cursor.at(log) < *size).collect();
-        Ok(Self { filter, cursor, logs, rows: VecDeque::new() })
+        Ok(Self { filter, mentions, cursor, logs, rows: VecDeque::new() })
     }
 
     /// How many records are still to be looked at.
@@ -176,7 +196,7 @@ impl Unread {
                 continue;
             };
             self.cursor.0.insert(log.clone(), row.seq + 1);
-            if let Some(found) = reader.matching(&self.filter, row).await? {
+            if let Some(found) = reader.matching(&self.filter, self.mentions, row).await? {
                 return Ok(Some(found));
             }
         }

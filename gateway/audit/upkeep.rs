@@ -1,42 +1,51 @@
 //! A running gateway's timers, and the change of its signing key.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use super::checkpoint::Signer;
-use super::outlets::Outlets;
-use super::{Checkpoint, Entry, Event, Log, PublicKey, Reader, retention};
-use crate::config::Config;
+use super::sinks::CheckpointSinks;
+use super::{Config, Log, PublicKey, Reader, retention};
+use crate::base::shutdown::Shutdown;
+use crate::model::{Checkpoint, Entry, Event};
 use crate::store::log::LogRow;
 use crate::store::{self, within};
 
 impl Log {
     /// Starts a running gateway's timers: heartbeats, checkpoints and retention.
-    pub fn maintain(&self, config: &Arc<Config>) -> miette::Result<()> {
-        let outlets = Outlets::new(config)?;
-        self.outlets().get_or_init(|| outlets);
-        let (log, every) = (self.clone(), config.audit.heartbeat.0);
-        tokio::spawn(async move {
-            loop {
-                if let Err(error) = log.beat().await {
-                    tracing::warn!("cannot record a heartbeat: {error}");
-                }
-                tokio::time::sleep(every).await;
+    pub fn maintain(&self, config: &Config, sinks: CheckpointSinks, shutdown: &Shutdown) {
+        self.sinks().get_or_init(|| sinks);
+        shutdown.spawn_loop(self.clone().send_heartbeats(config.heartbeat.0, shutdown.clone()));
+        if let Some(period) = config.content_period() {
+            let every = period.clamp(Duration::from_secs(1), Duration::from_hours(1));
+            shutdown.spawn_loop(self.clone().apply_retention(
+                config.clone(),
+                every,
+                shutdown.clone(),
+            ));
+        }
+    }
+
+    async fn send_heartbeats(self, every: Duration, shutdown: Shutdown) {
+        loop {
+            if let Err(error) = self.beat().await {
+                tracing::warn!("cannot record a heartbeat: {error}");
             }
-        });
-        let Some(period) = config.audit.content_period() else { return Ok(()) };
-        let (log, config) = (self.clone(), config.clone());
-        tokio::spawn(async move {
-            loop {
-                let unseen = indicatif::ProgressBar::hidden();
-                if let Err(error) = retention::apply(&log, &config.audit, None, &unseen).await {
-                    tracing::warn!("cannot apply retention: {error}");
-                }
-                let every = period.clamp(Duration::from_secs(1), Duration::from_hours(1));
-                tokio::time::sleep(every).await;
+            if !shutdown.pause(every).await {
+                return;
             }
-        });
-        Ok(())
+        }
+    }
+
+    async fn apply_retention(self, config: Config, every: Duration, shutdown: Shutdown) {
+        loop {
+            let unseen = indicatif::ProgressBar::hidden();
+            if let Err(error) = retention::apply(&self, &config, None, &unseen).await {
+                tracing::warn!("cannot apply retention: {error}");
+            }
+            if !shutdown.pause(every).await {
+                return;
+            }
+        }
     }
 
     /// Genuine checkpoints that no other log has recorded yet, which it also exports.
@@ -48,14 +57,14 @@ impl Log {
         let (logs, keys) = within(self.patience(), read).await?;
         let open = |log: LogRow| Some((Checkpoint::open(&log.checkpoint, &keys)?, log));
         let (seen, logs): (Vec<_>, Vec<_>) = logs.into_iter().filter_map(open).unzip();
-        if let Some(outlets) = self.outlets().get() {
-            outlets.send(&logs).await;
+        if let Some(sinks) = self.sinks().get() {
+            sinks.send(&logs).await;
         }
         Ok(seen)
     }
 
     pub(super) async fn export_last(&self) {
-        if self.outlets().get().is_some_and(Outlets::any)
+        if self.sinks().get().is_some_and(CheckpointSinks::any)
             && let Err(error) = self.news().await
         {
             tracing::warn!("cannot export the last checkpoint: {error}");

@@ -8,9 +8,10 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::Reader;
-use super::checkpoint::{Checkpoint, PublicKey};
+use super::checkpoint::PublicKey;
 use super::tree::{Hash, Subtree, Tree};
 use super::walk::{Piece, Walk};
+use crate::model::Checkpoint;
 use crate::store::log::{LogRow, Row};
 use crate::store::{Error, Result};
 

@@ -9,17 +9,17 @@ use tokio::sync::{Mutex, OwnedMutexGuard, oneshot};
 use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 
+use super::Config;
 use super::head::{Context, Head};
-use super::outlets::Outlets;
 use super::packing::Draft;
 use super::queue::{Queue, Queued, Waiter};
+use super::quota::StorageQuota;
 use super::record::Tags;
-use super::room::Room;
-use super::{Entry, Event, RecordId};
-use crate::config::Config;
+use super::sinks::CheckpointSinks;
+use crate::base::limits::Limits;
+use crate::keys::State;
+use crate::model::{Code, Entry, Event, RecordId, Refusal};
 use crate::policy::Snapshot;
-use crate::refusal::{Code, Refusal};
-use crate::state::State;
 use crate::store::{self, Dialect, Transaction};
 
 const RETRY_AFTER: Duration = Duration::from_millis(100);
@@ -40,11 +40,17 @@ struct Shared {
     /// Large entries on their way to the queue.
     packing: TaskTracker,
     /// Where a running gateway sends checkpoints.
-    outlets: OnceLock<Outlets>,
+    sinks: OnceLock<CheckpointSinks>,
 }
 
-/// Proof of a durable commit. Only the writer makes one.
-pub struct Committed(());
+/// Proof that one record is durably committed. Only the writer makes one.
+pub struct Committed(RecordId);
+
+impl Committed {
+    pub fn into_record(self) -> RecordId {
+        self.0
+    }
+}
 
 /// A transaction in which changes to the store and their records commit together.
 ///
@@ -59,26 +65,26 @@ pub struct Batch {
 
 impl Log {
     /// Starts a new log. Commands that change anything open one too, and seal it.
-    pub async fn open(state: &State, config: &Config) -> miette::Result<Self> {
-        let embedded = (state.store.dialect() == Dialect::Sqlite).then(|| config.state());
+    pub fn open(state: &State, config: &Config, limits: &Limits) -> Self {
+        let embedded = (state.store.dialect() == Dialect::Sqlite).then(|| state.folder.clone());
         let head = Head::new();
         let log = Self(Arc::new(Shared {
             context: Context {
                 state: state.clone(),
                 tags: Tags::new(&state.keys),
-                room: Room::new(&config.limits, embedded),
-                key_lifetime: config.audit.key_lifetime(),
+                room: StorageQuota::new(limits, embedded),
+                key_lifetime: config.key_lifetime(),
             },
-            patience: config.limits.commit.0,
+            patience: limits.commit.0,
             queue: Queue::default(),
             id: head.id.clone().into(),
             head: Arc::new(Mutex::new(Some(head))),
             failing: AtomicBool::new(false),
             packing: TaskTracker::new(),
-            outlets: OnceLock::new(),
+            sinks: OnceLock::new(),
         }));
         tokio::spawn(log.clone().write());
-        Ok(log)
+        log
     }
 
     pub fn id(&self) -> String {
@@ -89,8 +95,8 @@ impl Log {
         &self.0.context.state
     }
 
-    pub(super) fn outlets(&self) -> &OnceLock<Outlets> {
-        &self.0.outlets
+    pub(super) fn sinks(&self) -> &OnceLock<CheckpointSinks> {
+        &self.0.sinks
     }
 
     pub(super) fn patience(&self) -> Duration {
@@ -111,14 +117,14 @@ impl Log {
     }
 
     /// Waits, for at most `limits.commit`, for the group commit that holds `entry`.
-    pub async fn append(&self, entry: Entry) -> store::Result<(RecordId, Committed)> {
+    pub async fn append(&self, entry: Entry) -> store::Result<Committed> {
         let draft = Draft::of(entry).await?;
         let (answer, answered) = oneshot::channel();
         let deadline = Instant::now() + self.0.patience;
         self.0.queue.push(Queued { draft, waiter: Some(Waiter { answer, deadline }) });
         let answer = tokio::time::timeout_at(deadline, answered).await;
         match answer.ok().and_then(Result::ok) {
-            Some(Ok(record)) => Ok((record, Committed(()))),
+            Some(Ok(record)) => Ok(Committed(record)),
             Some(Err(why)) => Err(sqlx::Error::Io(io::Error::other(why)).into()),
             None => Err(store::Error::Timeout(self.0.patience)),
         }
@@ -169,7 +175,7 @@ impl Log {
         let insert = store::log::insert_snapshot(batch.connection(), &hash, snapshot.to_bytes());
         store::within(self.0.patience, insert).await?;
         batch.push(Entry::new(None, Event::Rules { snapshot: hash }));
-        batch.commit().await.map(drop)
+        batch.commit().await
     }
 
     /// Commits what is queued and closes the log. A log that holds nothing is never stored.
@@ -256,12 +262,21 @@ impl Batch {
         RecordId { log: self.first.log.clone(), seq }
     }
 
-    pub async fn commit(mut self) -> store::Result<Committed> {
+    /// Commits, and gives proof of `record`, which [`Self::push`] must have given.
+    pub async fn commit_with_proof(self, record: RecordId) -> store::Result<Committed> {
+        let pushed = self.first.seq..self.first.seq + self.entries.len() as u64;
+        if record.log != self.first.log || !pushed.contains(&record.seq) {
+            return Err(store::Error::Unreadable(format!("record {record} is not in this commit")));
+        }
+        self.commit().await.map(|()| Committed(record))
+    }
+
+    pub async fn commit(mut self) -> store::Result<()> {
         let mut drafts = Vec::new();
         for entry in std::mem::take(&mut self.entries) {
             drafts.push(Draft::of(entry).await?);
         }
-        self.finish(&Vec::from_iter(&drafts)).await.map(|()| Committed(()))
+        self.finish(&Vec::from_iter(&drafts)).await
     }
 
     async fn finish(self, drafts: &[&Draft]) -> store::Result<()> {

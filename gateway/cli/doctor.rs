@@ -9,16 +9,16 @@ use miette::{IntoDiagnostic, Result, bail, ensure, miette};
 use serde::Serialize;
 
 use super::output::{self, print};
-use crate::audit::outlets::Outlets;
-use crate::config::Config;
-use crate::egress::Upstreams;
-use crate::egress::secrets::Secrets;
-use crate::mcp::survey::Survey;
-use crate::policy::{Rules, Snapshot};
+use crate::app::Config;
+use crate::audit::sinks::CheckpointSinks;
+use crate::base::text;
+use crate::keys::State;
+use crate::policy::Rules;
+use crate::sandbox;
 use crate::sandbox::attach::Attachment;
-use crate::state::State;
 use crate::store::{self, Dialect, Store};
-use crate::{console, identity, sandbox, text};
+use crate::upstream::Upstreams;
+use crate::upstream::mcp::survey::Survey;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -50,8 +50,8 @@ pub async fn run(file: &Path, args: Args) -> Result<ExitCode> {
 }
 
 async fn examine(config: &Arc<Config>, report: &mut Report) -> Result<()> {
-    report.add("config", "", Ok(config.file().display().to_string()))?;
-    let rules = Snapshot::read(config, &config.policies()).and_then(Rules::compile);
+    report.add("config", "", Ok(config.file.path().display().to_string()))?;
+    let rules = config.snapshot(&config.policies()).and_then(Rules::compile);
     let rules = report.keep("policies", "Correct the file.", rules, "they load")?;
     report.add(
         "keys and store",
@@ -59,22 +59,22 @@ async fn examine(config: &Arc<Config>, report: &mut Report) -> Result<()> {
         state(config).await,
     )?;
     report.add("listeners", "", listeners(config))?;
-    let egress = Secrets::load(config).and_then(|secrets| Upstreams::new(config, secrets, &[]));
-    let egress = egress.and_then(|_| crate::egress::check(config));
+    let egress = config.secrets().and_then(|secrets| Upstreams::new(config, secrets, &[]));
+    let egress = egress.and_then(|_| Ok(()));
     report.keep("credentials and egress", "Correct the entry.", egress, "they load")?;
     report.keep(
         "console and notifications",
         "Correct the entry.",
-        console::check(config),
+        config.console().check(config.listen.console),
         "they load",
     )?;
     report.keep(
         "checkpoint export",
         "Correct the entry.",
-        Outlets::new(config),
+        CheckpointSinks::new(&config.audit, &config.network()),
         "its settings load",
     )?;
-    match identity::issuers(config) {
+    match config.issuers() {
         Err(error) => report.add("issuers", "Correct the entry.", Err(error))?,
         Ok(issuers) => {
             for issuer in issuers {
@@ -108,8 +108,8 @@ async fn state(config: &Config) -> Result<String> {
     let folder = config.state();
     let Ok(metadata) = folder.metadata() else {
         // Opening the embedded store would create it.
-        if config.database()?.is_some() {
-            let unused = store::keys::is_empty(&Store::open(config).await?).await?;
+        if config.store().database()?.is_some() {
+            let unused = store::keys::is_empty(&Store::open(&config.store()).await?).await?;
             ensure!(
                 unused,
                 help = "Copy root.key from another replica's state folder.",
@@ -119,8 +119,8 @@ async fn state(config: &Config) -> Result<String> {
         }
         return Ok("the first `tollhouse serve` will make them".into());
     };
-    let State { store, .. } = State::existing(config).await?;
-    let root = folder.join(crate::state::ROOT_FILE).metadata().into_diagnostic()?;
+    let State { store, .. } = State::existing(&config.store()).await?;
+    let root = folder.join(crate::keys::ROOT_FILE).metadata().into_diagnostic()?;
     let open_to_all = |metadata: &std::fs::Metadata| metadata.permissions().mode() & 0o005 != 0;
     ensure!(
         !(open_to_all(&metadata) && open_to_all(&root)),
@@ -133,7 +133,7 @@ async fn state(config: &Config) -> Result<String> {
     }
     let least = config.limits.free_disk;
     ensure!(
-        !crate::audit::has_less_free(&folder, least).into_diagnostic()?,
+        !crate::base::files::has_less_free(&folder, least).into_diagnostic()?,
         help = "Free some space, or set a retention period under [audit].",
         "the store's disk has less than {least} free (limits.free_disk), so calls are refused"
     );
@@ -141,7 +141,7 @@ async fn state(config: &Config) -> Result<String> {
 }
 
 fn listeners(config: &Config) -> Result<String> {
-    if Attachment::connect(config).is_ok() {
+    if Attachment::connect(&config.sandbox()).is_ok() {
         return Ok(format!("a gateway is running at {}", config.listen.agents));
     }
     for (key, address) in [("agents", config.listen.agents), ("console", config.listen.console)] {

@@ -7,9 +7,10 @@ use std::path::{Path, PathBuf};
 use miette::{IntoDiagnostic, Result, WrapErr};
 
 use super::output::print;
-use crate::config::Config;
-use crate::mcp::import::{Imported, import};
-use crate::{policy, text};
+use super::tools::import::{Imported, import};
+use crate::app::Config;
+use crate::base::text;
+use crate::policy;
 
 const TEMPLATE: &str = include_str!("tollhouse.toml");
 

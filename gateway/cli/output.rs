@@ -7,7 +7,7 @@ use miette::{IntoDiagnostic, MietteHandlerOpts, Result};
 use serde::Serialize;
 use tracing_subscriber::EnvFilter;
 
-use crate::text;
+use crate::base::text;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum LogFormat {

@@ -6,8 +6,7 @@ use miette::{IntoDiagnostic, Result};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::output::print;
-use crate::config::Config;
-use crate::server::Server;
+use crate::app::{Config, Server};
 
 pub const READY: &str = "Tollhouse is ready.";
 

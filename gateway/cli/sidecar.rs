@@ -10,7 +10,7 @@ use url::Url;
 
 use super::output::print;
 use super::serve::interrupted;
-use crate::config::Period;
+use crate::base::config::Period;
 use crate::sidecar::{Link, Sidecar};
 
 #[derive(clap::Args)]

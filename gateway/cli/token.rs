@@ -5,9 +5,10 @@ use std::path::Path;
 use miette::Result;
 use serde_json::Value;
 
-use crate::config::{Config, Period};
+use crate::app::Config;
+use crate::base::config::Period;
 use crate::identity::{Builtin, Grant};
-use crate::state::State;
+use crate::keys::State;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -51,7 +52,7 @@ fn claim(text: &str) -> Result<(String, Value), &'static str> {
 }
 
 pub async fn run(config: &Path, args: Args) -> Result<()> {
-    let keys = State::keys(&Config::load(config)?).await?;
+    let keys = State::keys(&Config::load(config)?.store()).await?;
     let mut grant = args.who.grant();
     grant.actor = args.actor.unwrap_or(grant.actor);
     grant.lifetime = args.ttl.0;

@@ -12,7 +12,8 @@ use serde::Deserialize;
 use super::page::{Frame, Page, Secret, render};
 use super::session::Signed;
 use super::{App, show};
-use crate::approval::people::{Person, SHORTEST_PASSWORD, Token};
+use crate::accounts::SHORTEST_PASSWORD;
+use crate::model::{Person, Token};
 
 pub fn routes() -> Router<App> {
     Router::new()

@@ -11,8 +11,11 @@ use super::hold::{self, Cast};
 use super::page::Problem;
 use super::queue::{Filter, Listing};
 use super::session::{Admin, Operator, Signed};
-use crate::approval::people::Person;
-use crate::approval::{Choice, Detail, Freeze, Frozen, Scope, View};
+use crate::approval::Choice;
+use crate::freeze;
+use crate::freeze::Frozen;
+use crate::model::{Freeze, Person, Scope};
+use crate::present::hold::{Detail, View};
 use crate::store;
 
 const OPENAPI: &str = include_str!("../../docs/openapi.json");
@@ -73,7 +76,7 @@ async fn reject(
 
 async fn vote(app: &App, person: &Person, id: &str, digest: &str, choice: Choice) -> Answer<View> {
     let hold = hold::vote(app, person, id, digest, choice).await?;
-    Ok(Json(hold.view(&app.gateway.state).await?))
+    Ok(Json(View::load(&app.services.state, &hold).await?))
 }
 
 async fn freezes(State(app): State<App>, _: Signed) -> Answer<Vec<Freeze>> {
@@ -85,7 +88,15 @@ async fn freeze(
     who: Signed<Operator>,
     Json(scope): Json<Scope>,
 ) -> Answer<Frozen> {
-    Ok(Json(app.gateway.holds.freeze(&scope.checked()?, &who.person.name).await?))
+    Ok(Json(
+        freeze::freeze(
+            &app.services.log,
+            &app.services.holds,
+            &freeze::checked(scope)?,
+            &who.person.name,
+        )
+        .await?,
+    ))
 }
 
 async fn thaw(
@@ -93,7 +104,7 @@ async fn thaw(
     who: Signed<Admin>,
     Json(scope): Json<Scope>,
 ) -> Answer<Scope> {
-    let scope = scope.checked()?;
-    app.gateway.holds.thaw(&scope, &who.person.name).await?;
+    let scope = freeze::checked(scope)?;
+    freeze::thaw(&app.services.log, &scope, &who.person.name).await?;
     Ok(Json(scope))
 }

@@ -3,7 +3,7 @@
 use askama::Template;
 
 use super::show;
-use crate::policy::Verdict;
+use crate::model::Verdict;
 
 /// The class and the name of each part of a column, from the bottom up.
 const SERIES: [(&str, &str); 3] = [("allow", "allowed"), ("hold", "held"), ("deny", "denied")];

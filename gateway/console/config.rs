@@ -7,11 +7,11 @@ use serde::Deserialize;
 use toml::Spanned;
 use url::Url;
 
-use crate::approval::people::Role;
-use crate::config::{Period, Template};
-use crate::egress::KeyFiles;
+use crate::base::config::{Period, Template};
+use crate::model::Role;
+use crate::net::KeyFiles;
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     url: Option<Origin>,
@@ -53,7 +53,7 @@ fn usual_groups_claim() -> String {
 }
 
 /// A scheme, a host and a port, as a browser's `Origin` header spells them.
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Clone, Deserialize)]
 #[serde(try_from = "Url")]
 struct Origin(String);
 

@@ -10,7 +10,9 @@ use serde::Deserialize;
 use super::page::{Frame, Page, Problem, render};
 use super::session::{Admin, Operator, Signed};
 use super::{App, show};
-use crate::approval::{Freeze, Frozen, Scope};
+use crate::freeze;
+use crate::freeze::Frozen;
+use crate::model::{Freeze, Scope};
 use crate::store;
 
 pub fn routes() -> Router<App> {
@@ -39,7 +41,8 @@ struct Asked {
 impl Asked {
     fn scope(self) -> Result<Scope, Problem> {
         let scope = Scope::from_parts(&self.scope, self.name);
-        Ok(scope.ok_or_else(|| Problem::bad_request("Choose what to freeze."))?.checked()?)
+        let scope = scope.ok_or_else(|| Problem::bad_request("Choose what to freeze."))?;
+        Ok(freeze::checked(scope)?)
     }
 }
 
@@ -55,11 +58,12 @@ async fn page(State(app): State<App>, who: Signed, Query(asked): Query<Asked>) -
 
 async fn freeze(State(app): State<App>, who: Signed<Operator>, Form(asked): Form<Asked>) -> Page {
     let Frozen { voided, unseen } =
-        app.gateway.holds.freeze(&asked.scope()?, &who.person.name).await?;
+        freeze::freeze(&app.services.log, &app.services.holds, &asked.scope()?, &who.person.name)
+            .await?;
     Ok(Redirect::to(&format!("/freezes?voided={voided}&unseen={unseen}")).into_response())
 }
 
 async fn thaw(State(app): State<App>, who: Signed<Admin>, Form(asked): Form<Asked>) -> Page {
-    app.gateway.holds.thaw(&asked.scope()?, &who.person.name).await?;
+    freeze::thaw(&app.services.log, &asked.scope()?, &who.person.name).await?;
     Ok(Redirect::to("/freezes").into_response())
 }

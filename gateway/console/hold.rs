@@ -9,16 +9,19 @@ use axum::{Form, Router};
 use jiff::Timestamp;
 use serde::Deserialize;
 
-use super::exhibit::Exhibit;
+use super::call_view::CallView;
 use super::page::{Frame, Page, Problem, render};
 use super::session::{Operator, Signed};
 use super::{App, show};
-use crate::approval::people::{Person, Role};
-use crate::approval::{Ballot, Choice, Detail, Hold, HoldState, View, VoteError, raw};
-use crate::audit::{Decided, Disposition, Entry, Event};
-use crate::policy::Need;
+use crate::approval::Voter;
+use crate::approval::{Ballot, Choice, VoteError};
+use crate::base::text;
+use crate::model::{
+    ApprovalRequirement, Decided, Disposition, Entry, Event, Hold, HoldState, Person, Role,
+};
+use crate::present::hold::{Detail, View};
+use crate::present::raw;
 use crate::store::log::calls;
-use crate::text;
 
 /// The characters of a raw request that its page shows.
 const LONGEST_RAW: usize = 200_000;
@@ -43,7 +46,7 @@ struct HoldPage {
     view: View,
     version: String,
     ran_before: Option<Timestamp>,
-    exhibit: Option<Exhibit>,
+    exhibit: Option<CallView>,
     /// The actor's other calls, newest first.
     latest: Vec<(Timestamp, Decided)>,
     /// Why this person cannot approve.
@@ -69,12 +72,12 @@ pub struct Cast {
 }
 
 /// Whether one of these rules asks for this person's vote.
-pub fn is_asked(person: &Person, needs: &[Need]) -> bool {
+pub fn is_asked(person: &Person, needs: &[ApprovalRequirement]) -> bool {
     needs.iter().any(|need| person.votes_in(&need.group))
 }
 
 async fn visible(app: &App, person: &Person, id: &str) -> Result<Hold, Problem> {
-    let hold = app.gateway.holds.get(id).await?.ok_or(VoteError::NoSuchHold)?;
+    let hold = app.services.holds.get(id).await?.ok_or(VoteError::NoSuchHold)?;
     if is_asked(person, &hold.needs) || person.has(Role::Auditor) {
         return Ok(hold);
     }
@@ -87,9 +90,9 @@ pub async fn read(app: &App, person: &Person, id: &str) -> Result<(Hold, Detail)
     if !is_asked(person, &hold.needs) {
         let (by, target) = (Some(person.name.clone()), Some(hold.id.clone()));
         let event = Event::Admin { action: "read_hold".into(), by, target };
-        app.gateway.log.append(Entry::new(Some(hold.subject.clone()), event)).await?;
+        app.services.log.append(Entry::new(Some(hold.subject.clone()), event)).await?;
     }
-    let detail = hold.detail(&app.gateway.state).await?;
+    let detail = Detail::load(&app.services.state, &hold).await?;
     Ok((hold, detail))
 }
 
@@ -100,8 +103,8 @@ pub async fn vote(
     digest: &str,
     choice: Choice,
 ) -> Result<Hold, Problem> {
-    let ballot = Ballot { hold: id, digest: Some(digest), voter: &person.voter(), choice };
-    Ok(app.gateway.holds.vote(ballot).await?)
+    let ballot = Ballot { hold: id, digest: Some(digest), voter: &Voter::from(person), choice };
+    Ok(app.services.holds.vote(ballot).await?)
 }
 
 fn version_of(hold: &Hold) -> String {
@@ -110,13 +113,13 @@ fn version_of(hold: &Hold) -> String {
 
 async fn page(State(app): State<App>, who: Signed, Path(id): Path<String>) -> Page {
     let (hold, Detail { view, ran_before, call }) = read(&app, &who.person, &id).await?;
-    let voter = who.person.voter();
+    let voter = Voter::from(&who.person);
     let bar = match voter.may_approve(&hold) {
         Err(VoteError::AlreadyVoted) => Some("You have approved. It needs another vote.".into()),
         Err(error) => Some(show::sentence(&error)),
         Ok(_) => call.is_none().then(|| "The call was erased, so it cannot run.".into()),
     };
-    let exhibit = tokio::task::spawn_blocking(move || call.as_deref().map(Exhibit::of)).await;
+    let exhibit = tokio::task::spawn_blocking(move || call.as_deref().map(CallView::of)).await;
     let latest = calls::latest(app.store(), &hold.subject.actor, &hold.id, LATEST).await?;
     let latest = latest.iter().filter_map(|r| Some((r.time, r.event.decided()?.clone())));
     render(&HoldPage {

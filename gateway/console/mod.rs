@@ -4,13 +4,14 @@ mod account;
 pub mod api;
 mod assets;
 mod audit;
+mod call_view;
 mod chart;
 mod config;
-mod exhibit;
 mod freezes;
 mod guard;
 mod hold;
 mod listener;
+mod notify;
 mod overview;
 mod page;
 mod people;
@@ -20,15 +21,23 @@ mod show;
 mod sign_in;
 mod sso;
 
+use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::{Router, middleware};
-use miette::IntoDiagnostic;
+use miette::{IntoDiagnostic, Result};
+use rustls::server::NoClientAuth;
+use tokio_rustls::TlsAcceptor;
 
-use crate::approval::notify;
-use crate::approval::people::People;
-use crate::egress;
-use crate::pipeline::Gateway;
+use crate::accounts::People;
+use crate::approval::{self, Holds};
+use crate::audit::Log;
+use crate::base::shutdown::Shutdown;
+use crate::freeze::Freezes;
+use crate::keys::State;
+use crate::net::{self, tls};
+use crate::pipeline::LiveRules;
 pub use config::Config;
 use page::Problem;
 pub use sign_in::welcome_url;
@@ -40,48 +49,82 @@ pub struct Console {
     pub first_link: Option<String>,
 }
 
+pub struct Settings<'a> {
+    pub console: &'a Config,
+    pub approval: &'a approval::Config,
+    pub network: Arc<net::Settings>,
+}
+
+/// The parts of a running gateway that people look at and act on.
+pub struct Services {
+    pub state: State,
+    pub log: Log,
+    pub holds: Arc<Holds>,
+    pub freezes: Freezes,
+    pub rules: LiveRules,
+}
+
 /// What every page can reach.
 type App = Arc<Shared>;
 
 struct Shared {
-    gateway: Arc<Gateway>,
+    services: Services,
+    config: Config,
+    store_timeout: Duration,
     people: People,
     url: String,
     sso: Option<sso::Provider>,
     throttle: sign_in::Throttle,
 }
 
-/// Starts serving people, and sending notifications until `gateway.stopping` is cancelled.
+/// Starts serving people and sending notifications.
 /// `open` holds the routes that need no sign-in: `/healthz`, `/readyz` and `/metrics`.
 pub async fn start(
     listener: tokio::net::TcpListener,
-    gateway: Arc<Gateway>,
+    settings: &Settings<'_>,
+    services: Services,
     open: Router,
-) -> miette::Result<Console> {
+    shutdown: &Shutdown,
+) -> Result<Console> {
     let address = listener.local_addr().into_diagnostic()?;
-    let url = gateway.config.console.url(address);
+    let url = settings.console.url(address);
     if !address.ip().is_loopback() && !url.starts_with("https:") {
         tracing::warn!("the console takes passwords without TLS; set console.tls or console.url");
     }
-    let tls = gateway.config.console.tls.as_ref();
-    let tls = tls.map(|files| egress::console_listener(&gateway.config, files)).transpose()?;
-    let client = egress::own_client(&gateway.config)?;
-    let sso = sso::Provider::new(&gateway.config, &url, &client)?;
-    notify::start(&gateway.holds, &gateway.config, &client, &url, &gateway.stopping)?;
-    let people = People::new(&gateway.state, &gateway.log);
+    let tls = settings.acceptor()?;
+    let client = settings.network.own_client()?;
+    let sso = sso::Provider::new(settings.console, &settings.network.file, &url, &client)?;
+    notify::start(settings, &services, &client, &url, shutdown)?;
+    let people = People::new(&services.state, &services.log);
     let first_link = people.first_link().await?.map(|link| welcome_url(&url, &link));
-    let throttle = sign_in::Throttle::default();
-    let app = Arc::new(Shared { gateway, people, url: url.clone(), sso, throttle });
-    tokio::spawn(listener::serve(listener, tls, routes(app).merge(open)));
+    let app = Arc::new(Shared {
+        services,
+        config: settings.console.clone(),
+        store_timeout: settings.network.limits.commit.0,
+        people,
+        url: url.clone(),
+        sso,
+        throttle: sign_in::Throttle::default(),
+    });
+    shutdown.spawn_until_finished(listener::serve(listener, tls, routes(app).merge(open)));
     Ok(Console { url, first_link })
 }
 
-/// Finds the mistakes in the config that would stop [`start`].
-pub fn check(config: &Arc<crate::config::Config>) -> miette::Result<()> {
-    config.console.tls.as_ref().map(|files| egress::console_listener(config, files)).transpose()?;
-    let url = config.console.url(config.listen.console);
-    sso::Provider::new(config, &url, &egress::own_client(config)?)?;
-    notify::check(config)
+impl Settings<'_> {
+    /// Finds the mistakes that would stop [`start`] on `address`.
+    pub fn check(&self, address: SocketAddr) -> Result<()> {
+        self.acceptor()?;
+        let url = self.console.url(address);
+        sso::Provider::new(self.console, &self.network.file, &url, &self.network.own_client()?)?;
+        notify::check(self)
+    }
+
+    fn acceptor(&self) -> Result<Option<TlsAcceptor>> {
+        let protocols = [tls::H1, b"http/1.0"];
+        let load =
+            |files| tls::listener(&self.network.file, files, Arc::new(NoClientAuth), protocols);
+        self.console.tls.as_ref().map(load).transpose()
+    }
 }
 
 fn routes(app: App) -> Router {
@@ -108,6 +151,6 @@ impl Shared {
     }
 
     fn store(&self) -> &crate::store::Store {
-        &self.gateway.state.store
+        &self.services.state.store
     }
 }

@@ -6,8 +6,9 @@ use axum::http::header::{CONTENT_TYPE, WWW_AUTHENTICATE};
 use axum::response::{AppendHeaders, Html, IntoResponse, Response};
 
 use super::show;
-use crate::approval::people::AccountError;
-use crate::approval::{FreezeError, VoteError};
+use crate::accounts::AccountError;
+use crate::approval::VoteError;
+use crate::freeze::FreezeError;
 use crate::store;
 
 pub type Page = Result<Response, Problem>;

@@ -12,8 +12,9 @@ use serde::Deserialize;
 use super::page::{Frame, Page, Secret, render};
 use super::session::{Admin, Signed};
 use super::{App, show, welcome_url};
+use crate::accounts::Change;
 use crate::approval::Voter;
-use crate::approval::people::{Change, Person, Role};
+use crate::model::{Person, Role};
 
 pub fn routes() -> Router<App> {
     Router::new()

@@ -15,8 +15,10 @@ use serde::Deserialize;
 use super::page::{Frame, Page, Problem, render};
 use super::session::Signed;
 use super::{App, hold, show};
-use crate::approval::people::{Person, Role};
-use crate::approval::{Ballot, Choice, Hold, View, VoteError};
+use crate::approval::Voter;
+use crate::approval::{Ballot, Choice, VoteError};
+use crate::model::{Hold, Person, Role};
+use crate::present::hold::View;
 use crate::store::holds::queue::{self, Kind};
 
 const PAGE: usize = 50;
@@ -136,7 +138,8 @@ impl Listing {
     }
 
     pub async fn views(&self, app: &App) -> Result<Vec<View>, Problem> {
-        let views: Vec<_> = self.holds.iter().map(|hold| hold.view(&app.gateway.state)).collect();
+        let views: Vec<_> =
+            self.holds.iter().map(|hold| View::load(&app.services.state, &hold)).collect();
         // A few at a time, to leave connections for agents' calls.
         Ok(stream::iter(views).buffered(3).try_collect().await?)
     }
@@ -155,7 +158,7 @@ impl Listing {
         person: &Person,
         filter: &'a Filter,
     ) -> Result<Rows<'a>, Problem> {
-        let voter = person.voter();
+        let voter = Voter::from(person);
         let rows = self.holds.iter().zip(self.views(app).await?).map(|(hold, view)| {
             let bar = voter.may_approve(hold).err().map(|error| match error {
                 VoteError::AlreadyVoted => "You approved",
@@ -219,11 +222,11 @@ async fn reject(
     if chosen.is_empty() {
         return Err(Problem::bad_request("Tick the holds to reject first."));
     }
-    let (voter, mut done) = (who.person.voter(), Done::default());
+    let (voter, mut done) = (Voter::from(&who.person), Done::default());
     for (hold, digest) in chosen {
         let choice = Choice::Reject { reason: values("reason").next().cloned() };
         let ballot = Ballot { hold, digest: Some(digest), voter: &voter, choice };
-        match app.gateway.holds.vote(ballot).await {
+        match app.services.holds.vote(ballot).await {
             Ok(_) => done.rejected += 1,
             Err(error @ (VoteError::Store(_) | VoteError::ReasonTooLong)) => {
                 return Err(error.into());

@@ -12,8 +12,7 @@ use axum_extra::extract::cookie::{Cookie, SameSite};
 
 use super::page::{Frame, Problem, Tab};
 use super::{App, Shared, guard, show};
-use crate::approval::Scope;
-use crate::approval::people::{PassKind, Person, Role};
+use crate::model::{PassKind, Person, Role, Scope};
 
 pub const SESSION: &str = "tollhouse";
 
@@ -88,7 +87,7 @@ impl<R> Signed<R> {
             path,
             is_current: here == path || path != "/" && here.starts_with(path),
         });
-        let frozen = match &self.app.gateway.freezes.scopes()[..] {
+        let frozen = match &self.app.services.freezes.scopes()[..] {
             [] => None,
             scopes if scopes.contains(&Scope::Everything) => Some("Everything is frozen.".into()),
             [scope] => Some(show::sentence(&format_args!("{scope} is frozen"))),
@@ -99,7 +98,7 @@ impl<R> Signed<R> {
             name: self.person.name.clone(),
             tabs: tabs.collect(),
             frozen,
-            load_error: self.app.gateway.rules.load_error(),
+            load_error: self.app.services.rules.load_error(),
         }
     }
 }
@@ -164,7 +163,7 @@ impl Shared {
     }
 
     pub(super) fn session_length(&self) -> std::time::Duration {
-        self.gateway.config.console.session.0
+        self.config.session.0
     }
 
     /// Sets the session's cookie and goes on to `next`, if that is a page of the console.

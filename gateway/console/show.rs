@@ -6,8 +6,8 @@ use askama::filters::{Escaper, Html, HtmlSafe};
 use jiff::Timestamp;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
-use crate::approval::legible::{self, Glyph};
-pub use crate::approval::span;
+pub use crate::present::hold::span;
+use crate::present::lookalikes::{self, Glyph};
 
 /// Markup that this module made, which a template does not escape again.
 pub struct Markup(String);
@@ -33,7 +33,7 @@ pub fn block(text: impl Display) -> Markup {
 fn marked(text: &str, kept: &[char]) -> Markup {
     // Right-to-left letters must not reorder the console's own words around them.
     let mut html = String::from(r#"<bdi dir="ltr">"#);
-    for glyph in legible::glyphs(text) {
+    for glyph in lookalikes::glyphs(text) {
         let _ = match glyph {
             Glyph::Hidden(c) if kept.contains(&c) => html.write_char(c),
             Glyph::Plain(c) => Html.write_escaped_char(&mut html, c),

@@ -15,8 +15,8 @@ use serde::Deserialize;
 use super::App;
 use super::page::{Page, Problem, render};
 use super::session::{SESSION, Signed};
-use crate::approval::people::{Invited, SHORTEST_PASSWORD};
-use crate::limits::Rates;
+use crate::accounts::{Invited, SHORTEST_PASSWORD};
+use crate::base::rates::Rates;
 
 pub fn routes() -> Router<App> {
     Router::new()
@@ -88,7 +88,7 @@ struct Welcome<'a> {
 
 impl<'a> SignIn<'a> {
     fn new(app: &App, typed: &'a Typed, error: Option<&'a str>) -> Self {
-        Self { typed, has_sso: app.gateway.config.console.sso.is_some(), error }
+        Self { typed, has_sso: app.config.sso.is_some(), error }
     }
 }
 

@@ -29,10 +29,10 @@ use serde_json::Value;
 use super::App;
 use super::config::Sso;
 use super::page::{Page, Problem};
-use crate::approval::people::Vouched;
-use crate::audit::Entry;
-use crate::config::Config;
-use crate::identity::{Claims, is_secure};
+use crate::accounts::Vouched;
+use crate::base::config::ConfigFile;
+use crate::model::{Claims, Entry};
+use crate::net::is_secure;
 
 const COOKIE: &str = "tollhouse-sso";
 const ATTEMPT_LASTS: Duration = Duration::from_secs(600);
@@ -86,8 +86,13 @@ pub enum Unsent {
 }
 
 impl Provider {
-    pub fn new(config: &Config, console: &str, http: &reqwest::Client) -> Result<Option<Self>> {
-        let Some(spanned) = &config.console.sso else { return Ok(None) };
+    pub fn new(
+        section: &super::Config,
+        config: &ConfigFile,
+        console: &str,
+        http: &reqwest::Client,
+    ) -> Result<Option<Self>> {
+        let Some(spanned) = &section.sso else { return Ok(None) };
         let sso = spanned.get_ref();
         let issuer = IssuerUrl::new(sso.issuer.clone()).ok().filter(|url| is_secure(url.url()));
         let issuer = issuer.ok_or_else(|| {
@@ -218,7 +223,7 @@ fn provider(app: &App, peer: SocketAddr) -> Result<&Provider, Problem> {
 
 /// Strangers see this page, so the cause goes only to the operator.
 fn failed(error: Report) -> Problem {
-    tracing::warn!("single sign-on failed: {}", crate::text::line(&format!("{error:#}")));
+    tracing::warn!("single sign-on failed: {}", crate::base::text::line(&format!("{error:#}")));
     let advice = "Single sign-on failed. Try again; the gateway's own output says why.";
     Problem::new(StatusCode::BAD_GATEWAY, advice)
 }
@@ -239,14 +244,14 @@ async fn start(
         .url();
     let attempt = Attempt { state, nonce, verifier, next, began: Timestamp::now() };
     let attempt = serde_json::to_vec(&attempt).into_diagnostic()?;
-    let sealed = app.gateway.state.keys.wrap(COOKIE, &attempt).into_diagnostic()?;
+    let sealed = app.services.state.keys.wrap(COOKIE, &attempt).into_diagnostic()?;
     let cookie = app.cookie(COOKIE, BASE64_URL_SAFE_NO_PAD.encode(sealed), ATTEMPT_LASTS);
     Ok((cookie, Redirect::to(url.as_str())).into_response())
 }
 
 fn attempt(app: &App, jar: &CookieJar, state: &str) -> Option<Attempt> {
     let sealed = BASE64_URL_SAFE_NO_PAD.decode(jar.get(&app.cookie_name(COOKIE))?.value()).ok()?;
-    let opened = app.gateway.state.keys.unwrap(COOKIE, sealed).ok()?;
+    let opened = app.services.state.keys.unwrap(COOKIE, sealed).ok()?;
     let attempt: Attempt = serde_json::from_slice(opened.expose_secret()).ok()?;
     let is_fresh = Timestamp::now().duration_since(attempt.began).unsigned_abs() < ATTEMPT_LASTS;
     let ours = attempt.state.secret().as_bytes();
@@ -280,7 +285,7 @@ async fn callback(
             Ok((spent, app.enter(session, &next)).into_response())
         }
         Err(problem) => {
-            app.gateway
+            app.services
                 .log
                 .append(Entry::admin("sign_in_failed", None, Some("single sign-on")))
                 .await?;

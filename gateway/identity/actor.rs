@@ -1,35 +1,101 @@
 //! One running instance of an agent.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
+use secrecy::ExposeSecret;
 use secrecy::SecretString;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use serde_json::Value;
 
 use super::unidentified;
-use crate::refusal::Refusal;
-use crate::text;
+use crate::base::text;
+use crate::model::{Call, Claims, Code, Principal, Refusal, Subject};
+use crate::net::HostGrant;
 
-pub type Claims = serde_json::Map<String, Value>;
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
+/// A verified caller. Only this module makes one, and only from a credential that it has checked.
+#[derive(Debug, Clone)]
 pub struct Actor {
-    /// Bare from the built-in issuer, and `<issuer>:<id>` from any other.
-    pub id: String,
-    /// Like the groups, it has the same prefix unless its issuer is `bare`.
-    pub agent: String,
-    pub groups: Vec<String>,
-    /// The person on whose behalf it acts.
-    pub person: Option<String>,
-    pub claims: Claims,
-    pub expires: Timestamp,
-    /// Kept only so that it can be stopped from going upstream.
-    #[serde(skip)]
-    pub token: Option<SecretString>,
+    principal: Arc<Principal>,
+    subject: Subject,
+    token: Option<SecretString>,
+    reach: Option<Reach>,
+}
+
+/// The only hosts that a confined stdio server may call, as the actor that it serves.
+#[derive(Debug, Clone)]
+struct Reach {
+    server: String,
+    hosts: Vec<HostGrant>,
+}
+
+/// The claim by which policy can tell a confined server's own requests.
+const VIA_SERVER: &str = "via_server";
+
+impl std::ops::Deref for Actor {
+    type Target = Principal;
+
+    fn deref(&self) -> &Principal {
+        &self.principal
+    }
 }
 
 impl Actor {
+    pub(super) fn new(principal: Principal, token: Option<&str>) -> Self {
+        Self {
+            subject: Subject::from(&principal),
+            principal: Arc::new(principal),
+            token: token.map(Into::into),
+            reach: None,
+        }
+    }
+
+    #[cfg(test)]
+    pub fn for_test(principal: Principal, token: Option<&str>) -> Self {
+        Self::new(Principal { expires: Timestamp::MAX, ..principal }, token)
+    }
+
+    /// The same actor inside a sandbox, where its identity lasts as long as the sandbox does.
+    pub fn in_sandbox(&self) -> Self {
+        let principal = Principal { expires: Timestamp::MAX, ..Principal::clone(self) };
+        Self { principal: Arc::new(principal), ..self.clone() }
+    }
+
+    /// The same actor as a confined server that works for it, and may call only `hosts`.
+    pub fn as_server(&self, server: &str, hosts: &[HostGrant]) -> Self {
+        let mut actor = self.in_sandbox();
+        Arc::make_mut(&mut actor.principal).claims.insert(VIA_SERVER.into(), server.into());
+        actor.reach = Some(Reach { server: server.into(), hosts: hosts.to_vec() });
+        actor
+    }
+
+    pub fn principal(&self) -> &Arc<Principal> {
+        &self.principal
+    }
+
+    /// Its actor, agent and person. Two callers share a hold or a server only if all three agree.
+    pub fn subject(&self) -> &Subject {
+        &self.subject
+    }
+
+    /// Kept only so that it can be stopped from going upstream.
+    pub fn token(&self) -> Option<&str> {
+        self.token.as_ref().map(ExposeSecret::expose_secret)
+    }
+
+    /// Keeps a confined server to the hosts that it was granted. Policy then decides as usual.
+    pub fn check_reach(&self, call: &Call) -> Result<(), Refusal> {
+        let Some(Reach { server, hosts }) = &self.reach else { return Ok(()) };
+        if call.address().is_some_and(|(host, port)| hosts.iter().any(|g| g.covers(host, port))) {
+            return Ok(());
+        }
+        let resource = call.resource();
+        let reason =
+            format!("The server {server} was not granted {resource} (mcp.{server}.sandbox.hosts).");
+        Err(Refusal::new(Code::Blocked, reason))
+    }
+
     pub fn check_unexpired(&self) -> Result<(), Refusal> {
         if Timestamp::now() < self.expires {
             Ok(())

@@ -8,8 +8,8 @@ use miette::{IntoDiagnostic, Report, Result, WrapErr, ensure, miette};
 use url::Url;
 
 use super::settings::{IssuerConfig, Mistake};
-use crate::config::Period;
-use crate::refusal::{Code, Refusal};
+use crate::base::config::Period;
+use crate::model::{Code, Refusal};
 
 /// Substrate's tunnel gives up on a CONNECT after 10 s.
 const ANSWER_TIME: Duration = Duration::from_secs(8);

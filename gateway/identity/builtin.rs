@@ -8,10 +8,11 @@ use miette::{IntoDiagnostic, Result, bail, miette};
 use secrecy::ExposeSecret;
 use serde_json::json;
 
-use super::actor::{self, Actor, Claims};
+use super::actor::{self, Actor};
 use super::bad_token;
-use crate::keys::{Keys, random_id};
-use crate::refusal::Refusal;
+use crate::base::random::random_id;
+use crate::keys::Keys;
+use crate::model::{Claims, Principal, Refusal};
 
 pub(super) const ISSUER: &str = "tollhouse";
 
@@ -103,14 +104,14 @@ impl Builtin {
     pub(super) fn verify(&self, token: &str) -> Result<Actor, Refusal> {
         let decoded = jsonwebtoken::decode::<Claims>(token, &self.verifying, &self.validation);
         let claims = decoded.map_err(bad_token)?.claims;
-        Ok(Actor {
+        let principal = Principal {
             id: actor::name(&claims, "actor")?,
             agent: actor::name(&claims, "sub")?,
             groups: actor::names(&claims, "groups")?,
             person: actor::optional_name(&claims, "person")?,
             expires: actor::expiry(&claims)?,
-            token: Some(token.into()),
             claims,
-        })
+        };
+        Ok(Actor::new(principal, Some(token)))
     }
 }

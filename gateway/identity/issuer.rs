@@ -3,16 +3,18 @@
 use jiff::Timestamp;
 use jsonwebtoken::{AlgorithmFamily, Validation};
 use rustls::pki_types::CertificateDer;
+use toml::Spanned;
 
-use super::actor::{self, Actor, Claims};
+use super::actor::{self, Actor};
 use super::jwks::{Format, KeySet, Source};
 use super::kubernetes::Kubernetes;
 use super::settings::{IssuerConfig, Kind, Mistake, needed};
 use super::substrate::Substrate;
 use super::x509::Svid;
 use super::{bad_token, builtin, oidc, spiffe, unidentified};
-use crate::config::{Config, Name, Period};
-use crate::refusal::Refusal;
+use crate::base::config::{ConfigFile, Name, Period};
+use crate::model::{Claims, Principal, Refusal};
+use crate::net;
 
 pub struct Issuer {
     settings: IssuerConfig,
@@ -43,10 +45,14 @@ pub(super) struct Named {
 }
 
 /// Checks the `[[issuer]]` entries. Keys are fetched later, so an issuer may be down at start.
-pub fn issuers(config: &Config) -> miette::Result<Vec<Issuer>> {
+pub fn issuers(
+    entries: &[Spanned<IssuerConfig>],
+    network: &net::Settings,
+) -> miette::Result<Vec<Issuer>> {
     let mut issuers = Vec::<Issuer>::new();
-    for entry in &config.issuer {
-        let client = crate::egress::own_client(config)?;
+    let config = &*network.file;
+    for entry in entries {
+        let client = network.own_client()?;
         let issuer = Issuer::new(entry.get_ref(), config, client).and_then(|issuer| {
             issuers.iter().try_for_each(|other| issuer.check_apart(other)).map(|()| issuer)
         });
@@ -60,7 +66,7 @@ pub fn issuers(config: &Config) -> miette::Result<Vec<Issuer>> {
 impl Issuer {
     fn new(
         settings: &IssuerConfig,
-        config: &Config,
+        config: &ConfigFile,
         client: reqwest::Client,
     ) -> Result<Self, Mistake> {
         settings.check()?;
@@ -168,8 +174,8 @@ impl Issuer {
                 return Err(unidentified("A Substrate actor is identified only by its tunnel."));
             }
         };
-        let actor = self.actor(named, actor::expiry(&claims)?, claims)?;
-        Ok(Actor { token: Some(token.into()), ..actor })
+        let principal = self.principal(named, actor::expiry(&claims)?, claims)?;
+        Ok(Actor::new(principal, Some(token)))
     }
 
     async fn decode(&self, token: &str) -> Result<Claims, Refusal> {
@@ -200,7 +206,7 @@ impl Issuer {
             None => spiffe::named(&self.settings, &svid.id),
         };
         self.check_required(&claims)?;
-        self.actor(named, svid.expires, claims)
+        Ok(Actor::new(self.principal(named, svid.expires, claims)?, None))
     }
 
     /// Asks the platform, if there is one, whether the actor still runs.
@@ -226,15 +232,20 @@ impl Issuer {
         Ok(())
     }
 
-    fn actor(&self, named: Named, expires: Timestamp, claims: Claims) -> Result<Actor, Refusal> {
+    fn principal(
+        &self,
+        named: Named,
+        expires: Timestamp,
+        claims: Claims,
+    ) -> Result<Principal, Refusal> {
         let groups = named.groups.into_iter().map(|group| self.qualify(group));
         let everyone = format!("{}:*", self.prefix);
-        Ok(Actor {
+        Ok(Principal {
             id: format!("{}:{}", self.prefix, named.actor),
             agent: self.qualify(named.agent)?,
             groups: groups.chain([Ok(everyone)]).collect::<Result<_, _>>()?,
             person: named.person,
-            token: None,
+
             claims,
             expires,
         })

@@ -15,8 +15,9 @@ use super::api::{self, Api};
 pub(super) use super::keyring::Format;
 use super::keyring::Keyring;
 use super::settings::Mistake;
-use super::{Claims, unidentified};
-use crate::refusal::{Code, Refusal};
+use super::unidentified;
+use crate::model::{Claims, Code, Refusal};
+use crate::net::is_secure;
 
 /// Keys are fetched again at this age, so that a withdrawn one stops working.
 const FRESH_FOR: Duration = Duration::from_mins(5);
@@ -47,16 +48,6 @@ struct Shared {
 struct Fetched {
     at: Instant,
     ring: Keyring,
-}
-
-pub fn is_secure(url: &Url) -> bool {
-    let loopback = match url.host() {
-        Some(url::Host::Domain(name)) => name == "localhost",
-        Some(url::Host::Ipv4(address)) => address.is_loopback(),
-        Some(url::Host::Ipv6(address)) => address.is_loopback(),
-        None => false,
-    };
-    url.scheme() == "https" || url.scheme() == "http" && loopback
 }
 
 fn secure(text: &str) -> Result<Url, Mistake> {

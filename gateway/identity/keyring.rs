@@ -15,8 +15,8 @@ use rustls::{CertificateError, RootCertStore};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Claims, bad_token, unidentified};
-use crate::refusal::Refusal;
+use super::{bad_token, unidentified};
+use crate::model::{Claims, Refusal};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Format {

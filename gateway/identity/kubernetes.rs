@@ -10,13 +10,12 @@ use std::sync::Arc;
 use miette::IntoDiagnostic;
 use serde::Deserialize;
 
-use super::actor::{self, Claims};
 use super::api::{self, Api, Files, Recent};
 use super::issuer::Named;
 use super::settings::{IssuerConfig, Mistake};
-use super::unidentified;
-use crate::config::{Config, FilePath};
-use crate::refusal::Refusal;
+use super::{actor, unidentified};
+use crate::base::config::{ConfigFile, FilePath};
+use crate::model::{Claims, Refusal};
 
 const OWN_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 const SANDBOXES: &str = "agents.x-k8s.io";
@@ -79,7 +78,7 @@ impl Metadata {
 impl Kubernetes {
     pub(super) const URL: &str = "https://kubernetes.default.svc.cluster.local";
 
-    pub(super) fn new(settings: &IssuerConfig, config: &Config) -> Result<Self, Mistake> {
+    pub(super) fn new(settings: &IssuerConfig, config: &ConfigFile) -> Result<Self, Mistake> {
         let file = |given: &Option<FilePath>, usual: &str| match given {
             Some(path) => config.resolve(path),
             None => Path::new(OWN_ACCOUNT).join(usual),

@@ -22,11 +22,10 @@ use rustls::server::danger::ClientCertVerifier;
 use serde::Deserialize;
 
 use crate::keys::Keys;
-use crate::refusal::{Code, Refusal};
-pub use actor::{Actor, Claims};
+use crate::model::{Code, Refusal};
+pub use actor::Actor;
 pub use builtin::{Builtin, Grant};
 pub use issuer::{Issuer, issuers};
-pub use jwks::is_secure;
 pub use settings::IssuerConfig;
 use spiffe::SpiffeId;
 

@@ -1,9 +1,9 @@
 //! Issuers whose tokens name the agent and the actor in claims: OpenID Connect and GitHub Actions.
 
-use super::actor::{self, Claims};
+use super::actor;
 use super::issuer::Named;
 use super::settings::{IssuerConfig, Mistake, needed};
-use crate::refusal::Refusal;
+use crate::model::{Claims, Refusal};
 
 const GITHUB: &str = "https://token.actions.githubusercontent.com";
 
@@ -30,12 +30,11 @@ pub(super) fn github_url(settings: &IssuerConfig) -> Result<&str, Mistake> {
 }
 
 pub(super) fn named(settings: &IssuerConfig, claims: &Claims) -> Result<Named, Refusal> {
-    let person = settings.person.as_ref().map(|claim| actor::optional_name(claims, claim));
     Ok(Named {
         actor: actor::name(claims, settings.actor.as_deref().unwrap_or("sub"))?,
         agent: actor::name(claims, settings.agent.as_deref().unwrap_or("sub"))?,
         groups: actor::names(claims, settings.groups.as_deref().unwrap_or("groups"))?,
-        person: person.transpose()?.flatten(),
+        person: configured_person(settings, claims)?,
     })
 }
 
@@ -46,6 +45,14 @@ pub(super) fn github_named(settings: &IssuerConfig, claims: &Claims) -> Result<N
         actor: format!("{repository}/{run}"),
         agent: actor::name(claims, settings.agent.as_deref().unwrap_or("repository"))?,
         groups: actor::names(claims, settings.groups.as_deref().unwrap_or("repository_owner"))?,
-        person: actor::optional_name(claims, settings.person.as_deref().unwrap_or("actor"))?,
+        person: match configured_person(settings, claims)? {
+            None => actor::optional_name(claims, "actor")?,
+            named => named,
+        },
     })
+}
+
+/// A token without the claim is refused, or its person could approve their own agent's calls.
+fn configured_person(settings: &IssuerConfig, claims: &Claims) -> Result<Option<String>, Refusal> {
+    settings.person.as_ref().map(|claim| actor::name(claims, claim)).transpose()
 }

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use serde::Deserialize;
 use url::Url;
 
-use crate::config::{Config, FilePath, Name, Period};
+use crate::base::config::{ConfigFile, FilePath, Name, Period};
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -91,7 +91,7 @@ pub(super) fn needed<'a, T>(value: &'a Option<T>, key: &str) -> Result<&'a T, Mi
 
 impl IssuerConfig {
     /// The files that it names as plain text, since a URL may stand in their place.
-    pub fn files(&self, config: &Config) -> Vec<PathBuf> {
+    pub fn files(&self, config: &ConfigFile) -> Vec<PathBuf> {
         let places = [&self.jwks, &self.bundle].into_iter().flatten();
         places
             .filter(|place| !place.contains("://"))

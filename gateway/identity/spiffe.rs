@@ -8,8 +8,8 @@ use serde_json::Value;
 
 use super::issuer::Named;
 use super::settings::{IssuerConfig, Mistake};
-use super::{Claims, unidentified};
-use crate::refusal::Refusal;
+use super::unidentified;
+use crate::model::{Claims, Refusal};
 
 const LONGEST_ID: usize = 2048;
 

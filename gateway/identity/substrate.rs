@@ -5,14 +5,13 @@ use prost::Message;
 use serde::Deserialize;
 use x509_parser::oid_registry::Oid;
 
-use super::actor::{self, Claims};
 use super::api::{self, Api, Files, Recent};
 use super::issuer::Named;
 use super::settings::{IssuerConfig, Mistake, needed};
-use super::unidentified;
 use super::x509::Svid;
-use crate::config::Config;
-use crate::refusal::Refusal;
+use super::{actor, unidentified};
+use crate::base::config::ConfigFile;
+use crate::model::{Claims, Refusal};
 
 /// Substrate has announced that this number will change.
 const EXTENSION: &str = "1.3.6.1.4.1.11129.2.12.2";
@@ -78,7 +77,7 @@ struct ActorStatus {
 impl Substrate {
     pub(super) const DOMAIN: &str = "substrate-actor.local";
 
-    pub(super) fn new(settings: &IssuerConfig, config: &Config) -> Result<Self, Mistake> {
+    pub(super) fn new(settings: &IssuerConfig, config: &ConfigFile) -> Result<Self, Mistake> {
         let certificate = needed(&settings.api_certificate, "api_certificate")?;
         let identity = [certificate].into_iter().chain(&settings.api_key);
         let files = Files {

@@ -10,7 +10,7 @@ use x509_parser::prelude::{FromDer, GeneralName, X509Certificate, X509Error};
 
 use super::spiffe::SpiffeId;
 use super::unidentified;
-use crate::refusal::Refusal;
+use crate::model::Refusal;
 
 /// A leaf of the right shape. Its chain is still to be checked.
 pub(super) struct Svid<'a> {

@@ -6,13 +6,11 @@ use std::time::{Duration, Instant};
 use tokio_util::sync::CancellationToken;
 
 use super::{Admission, Gateway, Judged, Permit};
-use crate::approval::{Hold, HoldState, Holds, Submission, Submitted};
-use crate::audit::Disposition;
-use crate::call::{Call, Door};
+use crate::approval::{Holds, Submission, Submitted};
+use crate::base::text;
 use crate::identity::Actor;
-use crate::policy::Verdict;
-use crate::refusal::{Code, Refusal};
-use crate::{store, text};
+use crate::model::{Call, Code, Disposition, Door, Hold, HoldState, Refusal, Verdict};
+use crate::store;
 
 /// A call whose hold is pending.
 pub struct Held {
@@ -126,7 +124,7 @@ impl Gateway {
 
     pub(super) async fn hold(&self, judged: Judged) -> store::Result<Admission> {
         let Judged { actor, call, rules, .. } = &judged;
-        let digest = self.holds.digest(call, &rules.headers_read(actor, call));
+        let digest = self.holds.digest(actor.subject(), call, &rules.headers_read(actor, call));
         // A retry only claims an approval. What is decided and sent is what the approver saw.
         if let Some(hold) = self.holds.approved(&actor.id, &digest).await?
             && let Some(stored) = self.holds.call(&hold).await?
@@ -168,7 +166,7 @@ impl Gateway {
         resumed: bool,
     ) -> store::Result<Admission> {
         let submission = Submission {
-            subject: (&*judged.actor).into(),
+            subject: judged.actor.subject().clone(),
             digest,
             needs: &judged.decision.needs,
             summary: text::shorten(&judged.rules.summary(&judged.call), 300).into_owned(),
@@ -181,7 +179,7 @@ impl Gateway {
             |did, hold: Option<&str>| drop(self.observe(&judged, &record, did, hold, None));
         let refusal = match submitted {
             Submitted::Claimed(claim, committed) => {
-                let permit = Permit::new(self, committed, record, &judged, Some(claim));
+                let permit = Permit::new(self, committed, &judged, Some(claim));
                 return self.mark_claimed(permit, judged).await;
             }
             Submitted::Collected(reply) => {

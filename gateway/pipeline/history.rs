@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use super::{Admission, Gateway, Judged, Permit};
-use crate::audit::{Batch, Disposition};
-use crate::call::{Ending, Outcome};
-use crate::policy::{History, NeedsBody, Verdict};
+use crate::audit::Batch;
+use crate::model::{Disposition, Ending, History, Outcome, Verdict};
+use crate::policy::NeedsBody;
 use crate::store::{self, Connection, Store, history};
 
 const PRUNE_EVERY: Duration = Duration::from_mins(10);
@@ -39,18 +39,18 @@ impl Judged {
     }
 
     /// Whether letting the call through changes the history.
-    pub(super) fn leaves_mark(&self) -> bool {
-        let imprint = &self.decision.imprint;
-        !imprint.labels.is_subset(&self.history.labels)
-            || imprint.charges.iter().any(|charge| charge.amount > 0)
+    pub(super) fn updates_history(&self) -> bool {
+        let history_update = &self.decision.history_update;
+        !history_update.labels.is_subset(&self.history.labels)
+            || history_update.charges.iter().any(|charge| charge.amount > 0)
     }
 
     async fn mark(&self, db: &mut Connection) -> store::Result<()> {
-        let imprint = &self.decision.imprint;
-        for label in imprint.labels.difference(&self.history.labels) {
+        let history_update = &self.decision.history_update;
+        for label in history_update.labels.difference(&self.history.labels) {
             history::add_label(db, &self.actor.id, label).await?;
         }
-        for charge in imprint.charges.iter().filter(|charge| charge.amount > 0) {
+        for charge in history_update.charges.iter().filter(|charge| charge.amount > 0) {
             // An approved call may be of any size, and no more is needed to use the budget up.
             let (budget, amount) = (&charge.budget, charge.amount.min(charge.budget.limit + 1));
             history::spend(db, &budget.account(&self.actor), budget.window.0, amount).await?;
@@ -85,8 +85,8 @@ impl Gateway {
         if judged.decision.verdict == Verdict::Allow {
             judged.mark(batch.connection()).await?;
             let record = batch.push(judged.entry(Disposition::Forwarded, None));
-            let committed = batch.commit().await?;
-            return Ok(Admission::Forward(Permit::new(self, committed, record, &judged, None)));
+            let committed = batch.commit_with_proof(record.clone()).await?;
+            return Ok(Admission::Forward(Permit::new(self, committed, &judged, None)));
         }
         // Another call took what was left.
         drop(batch);
@@ -103,7 +103,7 @@ impl Gateway {
         mut permit: Permit,
         mut judged: Judged,
     ) -> store::Result<Admission> {
-        if !judged.leaves_mark() {
+        if !judged.updates_history() {
             return Ok(Admission::Forward(permit));
         }
         let why = "Its labels and budgets could not be settled, so it was not sent.";

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::Judged;
+use crate::model::{Code, Refusal};
 use crate::policy::history::{Budget, Measure};
-use crate::refusal::{Code, Refusal};
 use crate::store::{self, Store, history};
 
 pub(super) struct Meter {
@@ -28,7 +28,7 @@ struct Account {
 impl Meter {
     /// `None` if no byte budget applies to the call.
     pub fn of(judged: &Judged, store: &Store) -> Option<Self> {
-        let charges = judged.decision.imprint.charges.iter();
+        let charges = judged.decision.history_update.charges.iter();
         let mut accounts: Vec<_> = charges
             .filter(|charge| matches!(charge.budget.measure, Measure::Bytes))
             .map(|charge| Account {

@@ -6,7 +6,9 @@ mod held;
 mod history;
 mod meter;
 mod permit;
+pub mod recorder;
 mod refused;
+mod reload;
 mod rounds;
 
 use std::sync::Arc;
@@ -17,21 +19,26 @@ use rustls::pki_types::CertificateDer;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::approval::{Freezes, Hold, Holds};
-use crate::audit::{self, Content, Decided, Disposition, Entry, Event, Log, RecordId};
-use crate::call::{Call, Door, Reply};
-use crate::config::Config;
-use crate::egress::secrets::Secrets;
+use crate::app::Config;
+use crate::approval::Holds;
+use crate::audit::{self, Log};
+use crate::base::rates::Rates;
+use crate::freeze::Freezes;
 use crate::identity::{Actor, Identity};
-use crate::limits::{Budget, Rates};
-use crate::policy::{Decision, History, LiveRules, NeedsBody, Rules, Shadow, Verdict};
-use crate::refusal::{Code, Refusal};
-use crate::state::State;
+use crate::keys::State;
+use crate::model::memory::MemoryBudget;
+use crate::model::{
+    Call, Code, Content, Decided, Disposition, Door, Entry, Event, History, Hold, RecordId,
+    Refusal, Reply, Shadow, Verdict,
+};
+use crate::policy::{Decision, NeedsBody, Rules};
+use crate::secrets::Secrets;
 use crate::store;
-use crate::telemetry::{Flight, Step, Telemetry};
+use crate::telemetry::{CallSpan, Step, Telemetry};
 pub use held::{Held, Resumable};
 pub use permit::Permit;
 use refused::Floods;
+pub use reload::{LiveRules, RuleSource};
 
 /// The five gates, shared by every door.
 pub struct Gateway {
@@ -43,14 +50,14 @@ pub struct Gateway {
     pub holds: Arc<Holds>,
     pub freezes: Freezes,
     pub secrets: Arc<Secrets>,
-    pub budget: Arc<Budget>,
+    pub budget: Arc<MemoryBudget>,
     pub telemetry: Arc<Telemetry>,
     /// Work that a shutdown waits for.
     pub tasks: TaskTracker,
     /// Cancelled when a shutdown begins.
     pub stopping: CancellationToken,
     /// Set by `replay --serve`. Every call is then answered from it, and none is forwarded.
-    pub playback: std::sync::OnceLock<audit::Playback>,
+    pub playback: std::sync::OnceLock<crate::replay::Playback>,
     rates: Rates,
     floods: Arc<Floods>,
 }
@@ -82,27 +89,42 @@ struct Judged {
 impl Gateway {
     pub async fn start(config: Arc<Config>) -> miette::Result<Arc<Self>> {
         // Mistakes in files are reported before anything is created.
-        let secrets = Secrets::load(&config)?;
-        let issuers = crate::identity::issuers(&config)?;
+        let secrets = config.secrets()?;
+        let issuers = config.issuers()?;
         let telemetry = Telemetry::start()?;
-        let state = State::create(&config).await?;
-        let log = Log::open(&state, &config).await?;
-        let rules = match LiveRules::start(&config, &log).await {
+        let state = State::create(&config.store()).await?;
+        let log = Log::open(&state, &config.audit, &config.limits);
+        let shutdown = crate::base::shutdown::Shutdown::default();
+        let rules = match async {
+            LiveRules::start(
+                config.snapshot(&config.policies())?,
+                config.rule_source(),
+                &log,
+                &shutdown,
+            )
+            .await
+        }
+        .await
+        {
             Ok(rules) => rules,
             Err(error) => {
                 log.seal().await?;
                 return Err(error);
             }
         };
-        log.maintain(&config)?;
-        let holds = Holds::new(&state, &log, &config);
+        log.maintain(
+            &config.audit,
+            audit::sinks::CheckpointSinks::new(&config.audit, &config.network())?,
+            &shutdown,
+        );
+        let holds = Holds::new(&state, &log, &config.approval, &config.limits);
         holds.maintain();
         history::maintain(&state.store);
         let limits = &config.limits;
         Ok(Arc::new(Self {
             identity: Identity::new(&state.keys, issuers)?,
-            freezes: Freezes::watch(&state.store, limits.commit.0).await?,
-            budget: Budget::new(limits),
+            freezes: Freezes::watch(&state.store, limits.commit.0, &shutdown).await?,
+            budget: MemoryBudget::new(limits),
             rates: Rates::new(Duration::from_secs(1) / limits.rate.get(), limits.burst.get()),
             floods: Floods::start(&log),
             playback: Default::default(),
@@ -170,9 +192,9 @@ impl Gateway {
 
     async fn played(&self, call: &Call) -> Option<Admission> {
         Some(match Box::pin(self.playback.get()?.answer(call)).await {
-            audit::Played::Reply(reply) => Admission::Stored(reply),
-            audit::Played::NeedsBody => Admission::NeedsBody,
-            audit::Played::Refused(refusal) => Admission::Refused(refusal),
+            crate::replay::Played::Reply(reply) => Admission::Stored(reply),
+            crate::replay::Played::NeedsBody => Admission::NeedsBody,
+            crate::replay::Played::Refused(refusal) => Admission::Refused(refusal),
         })
     }
 
@@ -182,7 +204,7 @@ impl Gateway {
             Err(answer) => return answer,
         };
         let recorded = match judged.decision.verdict {
-            Verdict::Allow if judged.leaves_mark() => {
+            Verdict::Allow if judged.updates_history() => {
                 self.in_time(self.allow_and_mark(judged)).await
             }
             Verdict::Allow => self.allow(judged).await,
@@ -197,7 +219,7 @@ impl Gateway {
         actor.check_unexpired()?;
         self.identity.confirm(actor).await?;
         self.freezes.check(actor)?;
-        crate::sandbox::server::check_reach(&self.config, actor, call)?;
+        actor.check_reach(call)?;
         self.log.has_room(&actor.id)?;
         self.pace(actor)
     }
@@ -213,12 +235,12 @@ impl Gateway {
 
     /// Asks the store only if a label or a budget turns out to matter.
     async fn judge(&self, actor: &Arc<Actor>, call: Arc<Call>) -> Result<Judged, Admission> {
-        let (began, rules, time) = (Instant::now(), self.rules.current(), audit::now());
+        let (began, rules, time) = (Instant::now(), self.rules.current(), crate::model::now());
         let decision =
             rules.decide(actor, &call, time).map_err(|NeedsBody| Admission::NeedsBody)?;
         let (actor, history) = (actor.clone(), History::default());
         let mut judged = Judged { actor, call, rules, time, history, decision, began };
-        if !judged.decision.imprint.is_empty() {
+        if !judged.decision.history_update.is_empty() {
             let recalled = self.in_time(self.recall(&mut judged)).await;
             let recalled = recalled.map_err(|error| Admission::Refused(error.into()))?;
             recalled.map_err(|NeedsBody| Admission::NeedsBody)?;
@@ -227,13 +249,12 @@ impl Gateway {
     }
 
     async fn allow(&self, judged: Judged) -> store::Result<Admission> {
-        let (record, committed) =
-            self.log.append(judged.entry(Disposition::Forwarded, None)).await?;
-        Ok(Admission::Forward(Permit::new(self, committed, record, &judged, None)))
+        let committed = self.log.append(judged.entry(Disposition::Forwarded, None)).await?;
+        Ok(Admission::Forward(Permit::new(self, committed, &judged, None)))
     }
 
     async fn deny(&self, judged: Judged) -> store::Result<Admission> {
-        let (record, _) = self.log.append(judged.entry(Disposition::Refused, None)).await?;
+        let record = self.log.append(judged.entry(Disposition::Refused, None)).await?.into_record();
         self.observe(&judged, &record, Disposition::Refused, None, None);
         Ok(Admission::Refused(judged.refusal(Code::Denied).recorded(record)))
     }
@@ -245,7 +266,7 @@ impl Gateway {
         did: Disposition,
         hold: Option<&str>,
         approved: Option<&Hold>,
-    ) -> Flight {
+    ) -> CallSpan {
         let Judged { actor, call, began, .. } = judged;
         let decided = &judged.decided(did, hold);
         self.telemetry.decided(&Step { actor, call, decided, record, approved, began: *began })
@@ -301,13 +322,13 @@ impl Judged {
     fn entry(&self, disposition: Disposition, hold: Option<&str>) -> Entry {
         Entry {
             time: self.time,
-            subject: Some((&*self.actor).into()),
+            subject: Some(self.actor.subject().clone()),
             event: Event::Decision(Decided {
                 shadow: self.shadow(),
                 ..self.decided(disposition, hold)
             }),
             content: Some(Content::Call {
-                actor: self.actor.clone(),
+                actor: self.actor.principal().clone(),
                 call: self.call.clone(),
                 history: self.history.clone(),
             }),

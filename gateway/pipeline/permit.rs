@@ -8,13 +8,15 @@ use tokio_util::task::TaskTracker;
 
 use super::meter::Meter;
 use super::{Gateway, Judged};
-use crate::approval::{Claim, Freezes};
-use crate::audit::{Committed, Content, Disposition, Entry, Event, Log, RecordId};
-use crate::call::{Call, Ending, Outcome};
+use crate::approval::Claim;
+use crate::audit::{Committed, Log};
+use crate::freeze::Freezes;
 use crate::identity::Actor;
-use crate::refusal::{Code, Refusal};
+use crate::model::{
+    Call, Code, Content, Disposition, Ending, Entry, Event, Outcome, RecordId, Refusal,
+};
 use crate::store;
-use crate::telemetry::Flight;
+use crate::telemetry::CallSpan;
 
 /// Only a committed record makes one, and nothing is forwarded without one.
 ///
@@ -26,7 +28,7 @@ pub struct Permit {
     claim: Option<Box<Claim>>,
     meter: Option<Box<Mutex<Meter>>>,
     outcome: Option<Arc<Outcome>>,
-    flight: Flight,
+    flight: CallSpan,
     log: Log,
     freezes: Freezes,
     tasks: TaskTracker,
@@ -36,11 +38,11 @@ pub struct Permit {
 impl Permit {
     pub(super) fn new(
         gateway: &Gateway,
-        _: Committed,
-        record: RecordId,
+        committed: Committed,
         judged: &Judged,
         claim: Option<Claim>,
     ) -> Self {
+        let record = committed.into_record();
         let approved = claim.as_ref().map(Claim::claimed);
         let hold = approved.map(|hold| hold.id.as_str());
         Self {
@@ -118,15 +120,15 @@ impl Drop for Permit {
         let outcome = self.outcome.take().unwrap_or_else(|| {
             Arc::new(Outcome::unanswered(Ending::Unknown, "The call was abandoned."))
         });
-        self.flight.land(&self.call, &outcome);
+        self.flight.finish(&self.call, &outcome);
         let event = Event::Outcome {
             call: self.record.clone(),
             ending: outcome.ending,
             status: outcome.reply.as_ref().map(|reply| reply.status),
             bytes: outcome.reply.as_ref().map_or(0, |reply| reply.body.length),
         };
-        let entry =
-            Entry::new(Some((&*self.actor).into()), event).with(Content::Outcome(outcome.clone()));
+        let entry = Entry::new(Some(self.actor.subject().clone()), event)
+            .with(Content::Outcome(outcome.clone()));
         let Some(claim) = self.claim.take() else { return self.log.enqueue(entry) };
         // The runtime may be gone if the process is exiting. The lease then lapses to unknown.
         let Ok(runtime) = tokio::runtime::Handle::try_current() else { return };

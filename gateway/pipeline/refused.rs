@@ -7,12 +7,11 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::{Admission, Gateway};
-use crate::audit::{Content, Entry, Event, Log, Subject};
-use crate::call::{Call, Door};
+use crate::audit::Log;
+use crate::base::rates::Rates;
+use crate::base::text;
 use crate::identity::Actor;
-use crate::limits::Rates;
-use crate::refusal::{Code, Refusal};
-use crate::text;
+use crate::model::{Call, Code, Content, Door, Entry, Event, Refusal, Subject};
 
 /// Counts refusals that come too fast for a record each, so that a flood cannot fill the disk.
 pub(super) struct Floods {
@@ -57,7 +56,7 @@ impl Gateway {
         resource: Option<&str>,
         refusal: Refusal,
     ) -> Refusal {
-        let (subject, code) = (actor.map(Subject::from), refusal.code);
+        let (subject, code) = (actor.map(|actor| actor.subject().clone()), refusal.code);
         self.telemetry.refused(door, code);
         let countable = matches!(code, Code::Throttled | Code::Unavailable);
         if countable || !self.floods.rates.take(actor.map_or("", |actor| &actor.id)) {
@@ -69,7 +68,7 @@ impl Gateway {
         let reason = Content::Text(text::shorten(&refusal.reason, 1000).into_owned());
         let event = Event::Refused { door, code, resource, count: 1 };
         match self.log.append(Entry::new(subject, event).with(reason)).await {
-            Ok((record, _)) => refusal.recorded(record),
+            Ok(committed) => refusal.recorded(committed.into_record()),
             Err(error) => error.into(),
         }
     }

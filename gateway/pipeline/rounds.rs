@@ -5,12 +5,8 @@ use std::sync::Arc;
 use jiff::Timestamp;
 
 use super::{Admission, Gateway, Judged, Permit};
-use crate::approval::{Hold, HoldState};
-use crate::audit::{Disposition, RecordId};
-use crate::call::Call;
 use crate::identity::Actor;
-use crate::policy::Verdict;
-use crate::refusal::Code;
+use crate::model::{Call, Code, Disposition, Hold, HoldState, RecordId, Verdict};
 use crate::store;
 
 impl Gateway {
@@ -55,9 +51,9 @@ impl Gateway {
         let first = store::rounds::spend(batch.connection(), &after.to_string(), expires).await?;
         let disposition = if first { Disposition::Forwarded } else { Disposition::Refused };
         let record = batch.push(judged.entry(disposition, Some(hold)));
-        let committed = batch.commit().await?;
+        let committed = batch.commit_with_proof(record.clone()).await?;
         Ok(if first {
-            self.mark_claimed(Permit::new(self, committed, record, &judged, None), judged).await?
+            self.mark_claimed(Permit::new(self, committed, &judged, None), judged).await?
         } else {
             self.observe(&judged, &record, disposition, Some(hold), None);
             let refusal = judged.refusal_because(Code::Spent, "This round was already sent.");

@@ -6,12 +6,11 @@ use jiff::Timestamp;
 use serde_json::value::RawValue;
 
 use super::facts::{Buffers, Facts, Known, Question, Unknown};
-use super::history::{Charge, Imprint, Measure};
+use super::history::{Charge, HistoryUpdate, Measure};
 use super::reasons::{self, Cause};
 use super::rule::{Role, Rule};
-use super::{Decision, Effect, History, NeedsBody, Rules, Verdict};
-use crate::call::{Body, Call, McpAction, McpCall};
-use crate::identity::Actor;
+use super::{Decision, NeedsBody, Rules};
+use crate::model::{Body, Call, Effect, History, McpAction, McpCall, Principal, Verdict};
 
 /// What the rules have said so far.
 #[derive(Default)]
@@ -28,11 +27,11 @@ struct Tally<'a> {
 struct Denial(Vec<String>, String);
 
 impl Rules {
-    /// Decides for an actor with no history. If [`Decision::imprint`] is empty, that is the
+    /// Decides for an actor with no history. If [`Decision::history_update`] is empty, that is the
     /// decision for every history.
     pub fn decide(
         &self,
-        actor: &Actor,
+        actor: &Principal,
         call: &Call,
         time: Timestamp,
     ) -> Result<Decision, NeedsBody> {
@@ -44,7 +43,7 @@ impl Rules {
     pub fn decide_after(
         &self,
         history: &History,
-        actor: &Actor,
+        actor: &Principal,
         call: &Call,
         time: Timestamp,
     ) -> Result<Decision, NeedsBody> {
@@ -55,14 +54,15 @@ impl Rules {
         let mut facts = self.facts(Question { actor, call, time, history }, &buffers);
         let tally = self.check_form(actor, call).and_then(|()| self.tally(&mut facts));
         let effect = facts.effect.clone().unwrap_or(Effect::Irreversible);
-        let imprint = Imprint { consulted: facts.consulted, ..Imprint::default() };
+        let history_update =
+            HistoryUpdate { consulted: facts.consulted, ..HistoryUpdate::default() };
         let tally = match tally {
             Ok(tally) => tally,
             Err(Denial(rules, reason)) => {
                 return Ok(Decision {
                     rules,
                     reason,
-                    imprint,
+                    history_update,
                     ..Decision::new(Verdict::Deny, effect)
                 });
             }
@@ -75,13 +75,13 @@ impl Rules {
         }
         if tally.pending {
             let reason = "The request ends before all that the rules read.".into();
-            return Ok(Decision { reason, imprint, ..Decision::new(Verdict::Deny, effect) });
+            return Ok(Decision { reason, history_update, ..Decision::new(Verdict::Deny, effect) });
         }
-        Ok(tally.decision(effect, imprint))
+        Ok(tally.decision(effect, history_update))
     }
 
     /// Whether some arguments could get this action allowed or held, for filtering lists.
-    pub fn could_permit(&self, actor: &Actor, server: &str, action: &McpAction) -> bool {
+    pub fn could_permit(&self, actor: &Principal, server: &str, action: &McpAction) -> bool {
         match action {
             McpAction::Housekeeping => return true,
             McpAction::Tool { name } if self.tools.get(server, name).is_none() => return false,
@@ -124,7 +124,7 @@ impl Rules {
     }
 
     /// Refuses what no rule could be trusted to judge.
-    fn check_form(&self, actor: &Actor, call: &Call) -> Result<(), Denial> {
+    fn check_form(&self, actor: &Principal, call: &Call) -> Result<(), Denial> {
         let refuse = |reason| Err(Denial(Vec::new(), reason));
         match call {
             // `delete` is DELETE to some servers, and `tunnel` would pass for another action.
@@ -259,11 +259,12 @@ impl<'a> Tally<'a> {
         }
     }
 
-    fn decision(self, effect: Effect, imprint: Imprint) -> Decision {
-        let imprint = Imprint { labels: self.labels, charges: self.charges, ..imprint };
+    fn decision(self, effect: Effect, history_update: HistoryUpdate) -> Decision {
+        let history_update =
+            HistoryUpdate { labels: self.labels, charges: self.charges, ..history_update };
         if self.holds.is_empty() {
             let rules = self.permits.iter().map(|rule| rule.id.clone()).collect();
-            return Decision { rules, imprint, ..Decision::new(Verdict::Allow, effect) };
+            return Decision { rules, history_update, ..Decision::new(Verdict::Allow, effect) };
         }
         let needs = self.holds.iter().filter_map(|(rule, _)| match &rule.role {
             Role::Forbid { approval, .. } => approval.clone(),
@@ -273,7 +274,7 @@ impl<'a> Tally<'a> {
             rules: self.holds.iter().map(|(rule, _)| rule.id.clone()).collect(),
             reason: reasons::because(&self.holds),
             needs: needs.collect(),
-            imprint,
+            history_update,
             ..Decision::new(Verdict::Hold, effect)
         }
     }

@@ -7,9 +7,8 @@ use regex::Regex;
 use serde_json::Value;
 
 use super::rule::Mistake;
-use crate::call::Host;
-use crate::identity::Actor;
-use crate::text;
+use crate::base::text;
+use crate::model::{Host, Principal};
 
 /// In one call.
 pub const MOST: usize = 10_000;
@@ -128,7 +127,7 @@ fn is_in_address(text: &str, found: regex::Match) -> bool {
 
 impl Known {
     /// What the actor's token lists in its `destinations` claim.
-    pub fn granted(actor: &Actor) -> Self {
+    pub fn granted(actor: &Principal) -> Self {
         let mut known = Self::default();
         let entries = match actor.claims.get("destinations") {
             Some(Value::Array(entries)) => entries.as_slice(),

@@ -5,12 +5,12 @@ use std::collections::HashMap;
 use serde::{Deserialize, Serialize};
 use toml::Spanned;
 
-use super::Effect;
 use super::facts::{Facts, Known, Unknown, failed};
 use super::pattern::{NEAR_MISS, PathPattern};
 use super::rule::{self, Field, METHODS, Mistake, Rule, Shape, Source, Validator};
 use super::summary::Template;
-use crate::call::{Call, Host, git};
+use crate::model::call::git;
+use crate::model::{Call, Effect, Host};
 
 /// `[[effect]]`, in the config or in an `effects.toml` file.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,29 +1,18 @@
 //! What rules remember: labels on an actor, and budgets.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use bytesize::ByteSize;
-use serde::{Deserialize, Serialize};
 
 use super::facts::number::{DECIMAL_PLACES, with_point};
 use super::rule::Field;
-use crate::config::Period;
-use crate::identity::Actor;
-
-/// The past as one decision saw it. It is recorded with the call, for replay.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct History {
-    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
-    pub labels: BTreeSet<String>,
-    /// What each budget has used within its window, by the id of its rule.
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub spent: BTreeMap<String, i64>,
-}
+use crate::base::config::Period;
+use crate::model::{Per, Principal};
 
 /// What a decision has to do with history.
 #[derive(Debug, Clone, Default)]
-pub struct Imprint {
+pub struct HistoryUpdate {
     /// Whether another history could have given another decision.
     pub consulted: bool,
     /// What the call earns and costs if it goes ahead.
@@ -58,33 +47,7 @@ pub enum Measure {
     Bytes,
 }
 
-#[derive(Debug, Clone, Copy)]
-pub enum Per {
-    Actor,
-    Agent,
-}
-
-impl History {
-    pub fn is_empty(&self) -> bool {
-        self.labels.is_empty() && self.spent.is_empty()
-    }
-}
-
-impl Per {
-    fn as_str(self) -> &'static str {
-        match self {
-            Self::Actor => "actor",
-            Self::Agent => "agent",
-        }
-    }
-
-    /// What the name of each account of one actor or agent starts with. Names hold no line break.
-    pub fn account_prefix(self, name: &str) -> String {
-        format!("{}\n{name}\n", self.as_str())
-    }
-}
-
-impl Imprint {
+impl HistoryUpdate {
     pub fn is_empty(&self) -> bool {
         !self.consulted && self.labels.is_empty() && self.charges.is_empty()
     }
@@ -99,7 +62,7 @@ impl Budget {
     }
 
     /// Names the total that this actor's calls add to. A rule that changes its unit starts afresh.
-    pub fn account(&self, actor: &Actor) -> String {
+    pub fn account(&self, actor: &Principal) -> String {
         let unit = match self.measure {
             Measure::Calls => "calls",
             Measure::Sum(_) => "sum",

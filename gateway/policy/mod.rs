@@ -10,7 +10,6 @@ mod destinations;
 mod effects;
 mod facts;
 pub mod history;
-mod live;
 mod pattern;
 pub mod pins;
 mod reasons;
@@ -25,48 +24,14 @@ mod tools;
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
-use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
-use crate::call::Call;
-use crate::identity::{Actor, Claims};
+use crate::model::{ApprovalRequirement, Call, Effect, Per, Principal, Verdict};
 pub use effects::EffectEntry;
 pub use facts::{decode as decoded_body, decoded};
-pub use history::History;
-use history::{Budget, Imprint};
-pub use live::LiveRules;
+use history::{Budget, HistoryUpdate};
 use rule::{Rule, Source};
-pub use snapshot::{Settings, Snapshot};
+pub use snapshot::{Settings, Snapshot, check_effects};
 pub use starter::starter_files;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Effect {
-    Read,
-    Write,
-    Irreversible,
-}
-
-/// In order of strictness.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Verdict {
-    Allow,
-    Hold,
-    Deny,
-}
-
-/// One approval rule that a held call must meet.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Need {
-    pub rule: String,
-    pub group: String,
-    pub quorum: u32,
-    /// The rule's `@reason`. It holds nothing that the agent wrote.
-    pub reason: Option<String>,
-    pub expire: Option<Duration>,
-}
 
 #[derive(Debug, Clone)]
 pub struct Decision {
@@ -77,20 +42,13 @@ pub struct Decision {
     /// Why it is denied or held, for the agent. Empty for allow.
     pub reason: String,
     /// Not empty exactly when the verdict is hold.
-    pub needs: Vec<Need>,
-    pub imprint: Imprint,
+    pub needs: Vec<ApprovalRequirement>,
+    pub history_update: HistoryUpdate,
 }
 
 /// The call's body is still streaming, but a rule reads it or the call would be held.
 #[derive(Debug, PartialEq, Eq)]
 pub struct NeedsBody;
-
-/// What a candidate policy said, where it differs from the live one.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Shadow {
-    pub verdict: Verdict,
-    pub rules: Vec<String>,
-}
 
 /// A compiled [`Snapshot`].
 pub struct Rules {
@@ -105,45 +63,10 @@ pub struct Rules {
     shadow: Option<Box<Rules>>,
 }
 
-impl Effect {
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Read => "read",
-            Self::Write => "write",
-            Self::Irreversible => "irreversible",
-        }
-    }
-}
-
-impl Verdict {
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Allow => "allow",
-            Self::Hold => "hold",
-            Self::Deny => "deny",
-        }
-    }
-}
-
 impl Decision {
     fn new(verdict: Verdict, effect: Effect) -> Self {
-        let (rules, reason, needs, imprint) = Default::default();
-        Self { verdict, effect, rules, reason, needs, imprint }
-    }
-}
-
-impl Actor {
-    /// An actor to ask questions about. It has no token, and is already expired.
-    pub fn imagined(agent: &str, groups: Vec<String>, claims: Claims) -> Self {
-        Self {
-            id: agent.into(),
-            agent: agent.into(),
-            groups,
-            person: None,
-            claims,
-            expires: jiff::Timestamp::UNIX_EPOCH,
-            token: None,
-        }
+        let (rules, reason, needs, history_update) = Default::default();
+        Self { verdict, effect, rules, reason, needs, history_update }
     }
 }
 
@@ -176,7 +99,7 @@ impl Rules {
     }
 
     /// The lower-case names of the headers read by the rules that apply to this call.
-    pub fn headers_read(&self, actor: &Actor, call: &Call) -> Vec<String> {
+    pub fn headers_read(&self, actor: &Principal, call: &Call) -> Vec<String> {
         let conditions = self.effects.candidates(call).into_iter().flat_map(|entry| &entry.when);
         let fields =
             self.applying(actor, call).chain(conditions).flat_map(|rule| rule.fields.keys());
@@ -186,24 +109,24 @@ impl Rules {
     }
 
     /// The budgets that deciding this call may consult.
-    pub fn budgets(&self, actor: &Actor, call: &Call) -> Vec<Arc<Budget>> {
+    pub fn budgets(&self, actor: &Principal, call: &Call) -> Vec<Arc<Budget>> {
         self.applying(actor, call).filter_map(Rule::budget).cloned().collect()
     }
 
     /// Whose earlier calls can bear on a decision, if anyone's.
-    pub fn remembers(&self) -> Option<history::Per> {
+    pub fn remembers(&self) -> Option<Per> {
         let budgets: Vec<_> = self.rules.iter().filter_map(Rule::budget).collect();
-        if budgets.iter().any(|budget| matches!(budget.per, history::Per::Agent)) {
-            return Some(history::Per::Agent);
+        if budgets.iter().any(|budget| matches!(budget.per, Per::Agent)) {
+            return Some(Per::Agent);
         }
         let tests_labels = self.rules.iter().any(|rule| !rule.labels_tested.is_empty());
-        (tests_labels || !budgets.is_empty()).then_some(history::Per::Actor)
+        (tests_labels || !budgets.is_empty()).then_some(Per::Actor)
     }
 
     /// The rules whose scope holds the call, in order.
     fn applying<'a>(
         &'a self,
-        actor: &Actor,
+        actor: &Principal,
         call: &Call,
     ) -> impl Iterator<Item = &'a Rule> + use<'a> {
         let slice = self.slices.get(actor, call);

@@ -3,9 +3,8 @@
 use std::rc::Rc;
 
 use super::rule::{Role, Rule, Type};
-use crate::call::Call;
-use crate::identity::Actor;
-use crate::text;
+use crate::base::text;
+use crate::model::{Call, Principal};
 
 /// The most rules that one reason goes into.
 const MOST: usize = 3;
@@ -49,7 +48,11 @@ pub(super) fn because(forbids: &[(&Rule, Cause)]) -> String {
 }
 
 /// `missed` are the permits in scope that did not match, each with the cause if it failed.
-pub(super) fn no_permit(actor: &Actor, call: &Call, missed: &[(&Rule, Option<Rc<str>>)]) -> String {
+pub(super) fn no_permit(
+    actor: &Principal,
+    call: &Call,
+    missed: &[(&Rule, Option<Rc<str>>)],
+) -> String {
     let (action, resource) = (call.action(), call.resource());
     let action = text::shorten(&action, 100);
     let this = if missed.is_empty() { "" } else { "this " };

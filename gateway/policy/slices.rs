@@ -5,14 +5,13 @@ use std::sync::Arc;
 
 use parking_lot::RwLock;
 
-use super::rule::{Principal, Resource, Rule, action_groups};
-use crate::call::Call;
-use crate::identity::Actor;
+use super::rule::{PrincipalScope, Resource, Rule, action_groups};
+use crate::model::{Call, Principal};
 
 /// Agents choose the hosts that they ask for, so the cache is bounded.
 const CACHE_BYTES: usize = 8 << 20;
 
-type ByAction = HashMap<Option<String>, HashMap<Principal, Vec<usize>>>;
+type ByAction = HashMap<Option<String>, HashMap<PrincipalScope, Vec<usize>>>;
 
 pub(super) struct Slices {
     index: HashMap<Resource, ByAction>,
@@ -41,7 +40,7 @@ impl Slices {
     }
 
     /// The positions of the rules that apply, in order.
-    pub fn get(&self, actor: &Actor, call: &Call) -> Arc<[usize]> {
+    pub fn get(&self, actor: &Principal, call: &Call) -> Arc<[usize]> {
         let action = call.action();
         let mut key = String::with_capacity(128);
         for name in [&action, call.resource(), &actor.agent]
@@ -64,7 +63,7 @@ impl Slices {
         slice
     }
 
-    fn find(&self, actor: &Actor, action: String, call: &Call) -> Arc<[usize]> {
+    fn find(&self, actor: &Principal, action: String, call: &Call) -> Arc<[usize]> {
         let name = call.resource().to_owned();
         let host = match call {
             Call::Http(http) => Some(&http.host),
@@ -80,8 +79,8 @@ impl Slices {
         );
         let groups = action_groups(&action).into_iter().map(Some);
         let actions: Vec<_> = groups.chain([Some(action), None]).collect();
-        let mut principals = vec![Principal::Any, Principal::Agent(actor.agent.clone())];
-        principals.extend(actor.groups.iter().cloned().map(Principal::Group));
+        let mut principals = vec![PrincipalScope::Any, PrincipalScope::Agent(actor.agent.clone())];
+        principals.extend(actor.groups.iter().cloned().map(PrincipalScope::Group));
 
         let mut slice: Vec<usize> = (resources.iter().filter_map(|key| self.index.get(key)))
             .flat_map(|by_action| actions.iter().filter_map(|key| by_action.get(key)))

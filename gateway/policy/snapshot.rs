@@ -5,10 +5,12 @@ use std::path::Path;
 
 use miette::{Result, miette};
 use serde::{Deserialize, Serialize};
+use toml::Spanned;
 
 use super::effects::{EffectEntry, Effects};
 use super::rule::{Validator, with_deep_stack};
-use crate::config::Config;
+use crate::base::config::ConfigFile;
+use crate::base::limits::Limits;
 
 /// Folders within folders. It also ends a loop of symbolic links.
 const DEEPEST: usize = 8;
@@ -61,25 +63,19 @@ impl<'a> FileKind<'a> {
 
 impl Default for Settings {
     fn default() -> Self {
-        Self::of(&Config::default())
+        Self::new(Vec::new(), &Limits::default())
     }
 }
 
 impl Settings {
-    pub(super) fn of(config: &Config) -> Self {
-        Self {
-            effects: config.effect.iter().map(|entry| entry.get_ref().clone()).collect(),
-            body: config.limits.body.0,
-            json_depth: config.limits.json_depth.get(),
-        }
+    pub fn new(effects: Vec<EffectEntry>, limits: &Limits) -> Self {
+        Self { effects, body: limits.body.0, json_depth: limits.json_depth.get() }
     }
 }
 
 impl Snapshot {
-    /// Reads `folder`, and the config's `[[effect]]` entries and limits.
-    pub fn read(config: &Config, folder: &Path) -> Result<Self> {
-        check_effects(config)?;
-        Ok(Self { files: rule_files(folder)?, settings: Settings::of(config) })
+    pub fn read(folder: &Path, settings: Settings) -> Result<Self> {
+        Ok(Self { files: rule_files(folder)?, settings })
     }
 
     /// The stored form.
@@ -106,10 +102,10 @@ impl Snapshot {
 }
 
 /// The config may hold secrets and is not in the snapshot, so its lines are pointed at here.
-pub(super) fn check_effects(config: &Config) -> Result<()> {
+pub fn check_effects(entries: &[Spanned<EffectEntry>], config: &ConfigFile) -> Result<()> {
     with_deep_stack(|| {
         let (mut effects, mut validator) = (Effects::default(), Validator::default());
-        config.effect.iter().try_for_each(|entry| {
+        entries.iter().try_for_each(|entry| {
             let added = effects.add(entry.get_ref(), &mut validator);
             added.map_err(|mistake| config.error(entry.span(), mistake.message, mistake.remedy))
         })

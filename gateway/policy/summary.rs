@@ -2,13 +2,12 @@
 
 use jiff::Timestamp;
 
+use super::Rules;
 use super::facts::{Buffers, Facts, Question, number};
 use super::pattern::{PathPattern, placeholders};
 use super::rule::{Field, Mistake};
-use super::{History, Rules};
-use crate::call::Call;
-use crate::identity::Actor;
-use crate::text;
+use crate::base::text;
+use crate::model::{Call, History, Principal};
 
 const NO_MINOR_UNIT: [&str; 14] = [
     "BIF", "CLP", "DJF", "GNF", "JPY", "KMF", "KRW", "PYG", "RWF", "VND", "VUV", "XAF", "XOF",
@@ -144,6 +143,6 @@ impl Rules {
     }
 }
 
-fn nobody() -> Actor {
-    Actor::imagined("", Vec::new(), Default::default())
+fn nobody() -> Principal {
+    Principal::imagined("", Vec::new(), Default::default())
 }

@@ -5,13 +5,12 @@ use std::sync::OnceLock;
 
 use serde_json::Value;
 
-use super::Effect;
 use super::effects::destination_fields;
 use super::pins::{ServerPins, ToolPin};
 use super::rule::{Field, Mistake};
 use super::summary::Template;
-use crate::call::{Call, McpAction, McpCall};
-use crate::text;
+use crate::base::text;
+use crate::model::{Call, Effect, McpAction, McpCall};
 
 #[derive(Default)]
 pub(super) struct Tools(pub BTreeMap<String, Server>);

@@ -5,8 +5,7 @@ use std::ffi::OsString;
 use std::path::Path;
 use std::{fs, io};
 
-use super::OWN;
-use crate::config::Config;
+use super::{OWN, Settings};
 
 pub type Variables = BTreeMap<OsString, OsString>;
 
@@ -71,11 +70,11 @@ pub fn git_identity() -> Variables {
 }
 
 /// The gateway's port inside is the one outside, so that a client's settings serve in both.
-pub(super) fn port(config: &Config) -> u16 {
-    Some(config.listen.agents.port()).filter(|port| *port >= 1024).unwrap_or(8700)
+pub(super) fn port(config: &Settings) -> u16 {
+    Some(config.gateway.port()).filter(|port| *port >= 1024).unwrap_or(8700)
 }
 
-pub(super) fn routing(config: &Config) -> Vec<(&'static str, String)> {
+pub(super) fn routing(config: &Settings) -> Vec<(&'static str, String)> {
     // Loopback names mean the sandbox's own servers, unless the operator has let them out.
     let mut local = vec!["localhost", "127.0.0.1", "::1"];
     local.retain(|name| !config.egress.reaches_host(name));
@@ -89,9 +88,9 @@ pub(super) fn routing(config: &Config) -> Vec<(&'static str, String)> {
     variables
 }
 
-pub(super) fn write_files(config: &Config, folder: &Path) -> io::Result<()> {
+pub(super) fn write_files(config: &Settings, folder: &Path) -> io::Result<()> {
     // `tools pin` runs servers before any gateway has made a CA.
-    let mut roots = fs::read(config.state().join("ca.pem")).unwrap_or_default();
+    let mut roots = fs::read(config.state.join("ca.pem")).unwrap_or_default();
     // Hosts that are tunnelled show their own certificates.
     if config.egress.has_tunnels() {
         let system = ["/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt"];

@@ -71,7 +71,7 @@ pub fn enter(port: u16, program: &OsString, arguments: &[OsString]) -> io::Resul
     Err(std::process::Command::new(program).args(arguments).exec())
 }
 
-pub(super) fn send_socket(to: BorrowedFd<'_>, socket: BorrowedFd<'_>) -> io::Result<()> {
+pub fn send_socket(to: BorrowedFd<'_>, socket: BorrowedFd<'_>) -> io::Result<()> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = SendAncillaryBuffer::new(&mut space);
     let sockets = [socket];
@@ -80,7 +80,7 @@ pub(super) fn send_socket(to: BorrowedFd<'_>, socket: BorrowedFd<'_>) -> io::Res
     Ok(())
 }
 
-pub(super) async fn receive_socket(from: &UnixStream) -> io::Result<OwnedFd> {
+pub async fn receive_socket(from: &UnixStream) -> io::Result<OwnedFd> {
     let receive = || {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = RecvAncillaryBuffer::new(&mut space);

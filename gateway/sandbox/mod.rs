@@ -15,16 +15,18 @@ pub mod server;
 pub mod terminal;
 
 use std::ffi::OsString;
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::Stdio;
+use std::sync::Arc;
 
 use miette::{IntoDiagnostic, Result, WrapErr, bail, miette};
 use tokio::process::Command;
 
-use crate::config::Config;
-pub use attach::Outlet;
+use crate::base::config::ConfigFile;
+use crate::net;
 pub use environment::{Variables, git_identity, inherited};
-pub use grants::{AgentConfig, Grants, Setting};
+pub use grants::{AgentConfig, Grants, Mount, Setting};
 use handover::Handover;
 pub use mounts::Masks;
 
@@ -44,6 +46,29 @@ const ISOLATION: [&str; 8] = [
     "sandbox",
 ];
 
+/// What a sandbox must know of the gateway: what to hide, what to lock, and how to reach it.
+pub struct Settings {
+    pub file: Arc<ConfigFile>,
+    pub state: PathBuf,
+    pub policies: PathBuf,
+    /// Every file and folder that the config names for the gateway's own use.
+    pub named_files: Vec<PathBuf>,
+    pub servers: Vec<ServerProgram>,
+    /// What any `[agent]` section grants.
+    pub agent_mounts: Vec<Mount>,
+    /// The agents' listener.
+    pub gateway: SocketAddr,
+    pub egress: net::Config,
+}
+
+/// An MCP server. One that is reached over HTTP has no command.
+pub struct ServerProgram {
+    pub name: String,
+    pub command: Vec<String>,
+    /// `None` if it runs unconfined.
+    pub grants: Option<Grants>,
+}
+
 /// What to run, and all that it may see besides the system's programs.
 pub struct Plan {
     pub command: Vec<OsString>,
@@ -61,7 +86,7 @@ pub struct Sandbox {
 }
 
 impl Plan {
-    pub fn prepare(self, config: &Config) -> Result<Sandbox> {
+    pub fn prepare(self, config: &Settings) -> Result<Sandbox> {
         let handover = Handover::new().into_diagnostic().wrap_err("cannot prepare the sandbox")?;
         let (mounts, masks) = mounts::arguments(config, &self)?;
         let binary = std::env::current_exe().into_diagnostic()?;

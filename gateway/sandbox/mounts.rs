@@ -8,8 +8,7 @@ use std::time::Duration;
 
 use miette::{Result, bail, miette};
 
-use super::{Plan, program};
-use crate::config::Config;
+use super::{Plan, ServerProgram, Settings, program};
 
 const SYSTEM: [&str; 9] =
     ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/opt", "/nix/store"];
@@ -45,7 +44,7 @@ struct Tree {
 /// The gateway's files that lie in a folder that the sandbox sees, each with its inode.
 pub struct Masks(Vec<(PathBuf, Option<u64>)>);
 
-pub(super) fn arguments(config: &Config, plan: &Plan) -> Result<(Vec<OsString>, Masks)> {
+pub(super) fn arguments(config: &Settings, plan: &Plan) -> Result<(Vec<OsString>, Masks)> {
     let mut tree = Tree::default();
     let home = std::env::home_dir().filter(|home| home.is_absolute() && home.parent().is_some());
     for scratch in ["/tmp", "/var/tmp"].map(PathBuf::from).into_iter().chain(home.clone()) {
@@ -108,44 +107,44 @@ pub(super) fn arguments(config: &Config, plan: &Plan) -> Result<(Vec<OsString>, 
 }
 
 /// Every path that the config gives to any sandbox.
-fn granted(config: &Config) -> impl Iterator<Item = PathBuf> {
-    let servers = config.mcp.values().filter_map(|server| server.get_ref().grants());
+fn granted(config: &Settings) -> impl Iterator<Item = PathBuf> {
+    let servers = config.servers.iter().filter_map(|server| server.grants.as_ref());
     let servers = servers.flat_map(|grants| grants.read.iter().chain(&grants.write));
-    let agents = config.agent.values().flat_map(|agent| agent.read.iter().chain(&agent.write));
-    servers.chain(agents).map(|mount| mount.resolve(config))
+    servers.chain(&config.agent_mounts).map(|mount| mount.resolve(&config.file))
 }
 
 /// This binary and the MCP servers' programs. It fails if locking them would not be enough.
-fn gateways_code(config: &Config, replaceable: impl Fn(&Path) -> bool) -> Result<Vec<PathBuf>> {
+fn gateways_code(config: &Settings, replaceable: impl Fn(&Path) -> bool) -> Result<Vec<PathBuf>> {
     let mut code = Vec::from_iter(std::env::current_exe());
-    for (name, server) in &config.mcp {
-        let server = server.get_ref();
-        let command: Vec<_> =
-            server.command().unwrap_or_default().iter().map(OsString::from).collect();
-        if server.grants().is_none()
-            && program::loads_code_from(&command, config.folder(), &replaceable)
+    for ServerProgram { name, command, grants } in &config.servers {
+        let command: Vec<_> = command.iter().map(OsString::from).collect();
+        if grants.is_none()
+            && program::loads_code_from(&command, config.file.folder(), &replaceable)
         {
             bail!(
                 help = "Give that server a `sandbox`, or keep it and the config outside the sandbox's writable folders.",
                 "the MCP server {name} runs unconfined, and could load code that the sandbox writes"
             );
         }
-        code.extend(program::installations(&command, config.folder(), |_| false));
+        code.extend(program::installations(&command, config.file.folder(), |_| false));
         if !command.is_empty() {
             // A program or an interpreter planted on the PATH would run in its place.
             let path = std::env::var_os("PATH").unwrap_or_default();
-            code.extend(std::env::split_paths(&path).map(|folder| config.folder().join(folder)));
+            code.extend(
+                std::env::split_paths(&path).map(|folder| config.file.folder().join(folder)),
+            );
         }
     }
     Ok(code)
 }
 
 /// The state, the policies, the config and every file that it names.
-fn private(config: &Config) -> Vec<PathBuf> {
-    let mut paths = vec![config.state(), config.policies(), config.file().to_owned()];
-    paths.extend(config.named_files());
+fn private(config: &Settings) -> Vec<PathBuf> {
+    let mut paths =
+        vec![config.state.clone(), config.policies.clone(), config.file.path().to_owned()];
+    paths.extend(config.named_files.iter().cloned());
     // A policy may be a link to somewhere else.
-    let mut folders = vec![config.policies()];
+    let mut folders = vec![config.policies.clone()];
     while let Some(folder) = folders.pop() {
         for entry in folder.read_dir().into_iter().flatten().flatten() {
             match entry.file_type() {

@@ -21,7 +21,7 @@ use miette::{IntoDiagnostic, Result, ensure, miette};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Mutex;
 
-use crate::refusal::{Code, Refusal};
+use crate::model::{Code, Refusal};
 use link::Connection;
 pub use link::Link;
 

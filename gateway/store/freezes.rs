@@ -1,7 +1,7 @@
 //! Freezes in force.
 
 use super::{Connection, Result, Store, time};
-use crate::approval::{Freeze, Scope};
+use crate::model::{Freeze, Scope};
 
 pub async fn all(store: &Store) -> Result<Vec<Freeze>> {
     let rows: Vec<(String, String, String, i64)> =

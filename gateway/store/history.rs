@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::{Connection, Dialect, Result, millis};
-use crate::policy::history::Per;
+use crate::model::Per;
 
 /// A window is kept as this many slices, so an account has few rows however busy it is. Spending
 /// counts from the end of its slice, and so for a little longer than the window, never shorter.

@@ -9,9 +9,7 @@ use sqlx::Row;
 use sqlx::any::AnyRow;
 
 use super::{Connection, Dialect, Error, Result, Store, millis, time};
-use crate::approval::{Hold, HoldState, Scope};
-use crate::audit::{RecordId, Subject};
-use crate::policy::Need;
+use crate::model::{ApprovalRequirement, Hold, HoldState, RecordId, Scope, Subject};
 
 /// A statement that yields the columns that [`hold`] reads, where the comma stands.
 macro_rules! yielding_holds {
@@ -32,7 +30,7 @@ pub struct New<'a> {
     pub id: &'a str,
     pub subject: &'a Subject,
     pub digest: &'a str,
-    pub needs: &'a [Need],
+    pub needs: &'a [ApprovalRequirement],
     pub lasts: Duration,
     pub call: &'a RecordId,
     pub summary: &'a RecordId,

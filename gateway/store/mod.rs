@@ -15,15 +15,20 @@ pub mod rounds;
 pub mod totals;
 
 use std::path::Path;
+use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use miette::{Diagnostic, WrapErr};
 use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 use secrecy::ExposeSecret;
+use secrecy::SecretString;
 use sqlx::any::AnyPoolOptions;
 use sqlx::{Any, AnyPool};
+use toml::Spanned;
 
-use crate::config::Config;
+use crate::base::config::{ConfigFile, Template};
+use crate::model::{Code, Refusal};
 
 pub const SQLITE_FILE: &str = "tollhouse.db";
 /// How many connections to PostgreSQL may be in a transaction that writes.
@@ -38,6 +43,16 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub enum Dialect {
     Sqlite,
     Postgres,
+}
+
+/// Where the store is.
+pub struct Settings {
+    pub file: Arc<ConfigFile>,
+    /// The state folder, which holds the embedded store.
+    pub folder: PathBuf,
+    pub database: Option<Spanned<Template>>,
+    /// `limits.commit`.
+    pub timeout: Duration,
 }
 
 #[derive(Clone)]
@@ -72,14 +87,38 @@ impl From<serde_json::Error> for Error {
     }
 }
 
+/// The cause goes to the operator. The agent learns only that nothing was sent.
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        tracing::error!("refusing a call: {error}");
+        Self::new(Code::Unavailable, "The call could not be recorded.")
+    }
+}
+
+impl Settings {
+    /// The PostgreSQL URL, or `None` for the embedded store.
+    pub fn database(&self) -> miette::Result<Option<SecretString>> {
+        let Some(database) = &self.database else { return Ok(None) };
+        let url = self.file.expand(database)?;
+        if !["postgres://", "postgresql://"].iter().any(|s| url.expose_secret().starts_with(s)) {
+            return Err(self.file.error(
+                database.span(),
+                "`database` is not a PostgreSQL URL",
+                "Write postgres://user@host/name, or remove the key to use the embedded store.",
+            ));
+        }
+        Ok(Some(url))
+    }
+}
+
 impl Store {
     /// Connects and migrates. The caller holds the state folder's lock.
-    pub(crate) async fn open(config: &Config) -> miette::Result<Self> {
+    pub(crate) async fn open(config: &Settings) -> miette::Result<Self> {
         sqlx::any::install_default_drivers();
-        let patience = config.limits.commit.0;
+        let patience = config.timeout;
         let (dialect, url, setup) = match config.database()? {
             Some(url) => (Dialect::Postgres, url, postgres_setup(patience)),
-            None => (Dialect::Sqlite, sqlite_url(&config.state()).into(), sqlite_setup(patience)),
+            None => (Dialect::Sqlite, sqlite_url(&config.folder).into(), sqlite_setup(patience)),
         };
         let options = AnyPoolOptions::new()
             .max_connections(8)

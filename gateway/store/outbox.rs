@@ -5,12 +5,12 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::{Connection, Result, Store, millis, time};
-use crate::approval::notify::Happening;
-use crate::keys::random_id;
+use crate::base::random::random_id;
+use crate::model::HoldEvent;
 
 pub struct Letter {
     pub id: String,
-    pub event: Happening,
+    pub event: HoldEvent,
     pub hold: String,
     pub happened: Timestamp,
     /// Counting the present one.
@@ -21,7 +21,7 @@ pub struct Letter {
 pub async fn add(
     db: &mut Connection,
     receiver: &str,
-    event: Happening,
+    event: HoldEvent,
     hold: &str,
     delay: Duration,
 ) -> Result<()> {

@@ -7,7 +7,7 @@ use sqlx::Row;
 use sqlx::any::AnyRow;
 
 use super::{Connection, Result, millis, time};
-use crate::approval::people::{PassKind, Person, Token};
+use crate::model::{PassKind, Person, Token};
 
 pub struct NewPass<'a> {
     pub hash: &'a str,

@@ -1,7 +1,7 @@
 //! Figures for `/metrics` that no one process can count, since votes come from anywhere.
 
 use super::{Connection, Result, Store};
-use crate::approval::HoldState;
+use crate::model::HoldState;
 
 /// Counts a hold that people have approved or rejected.
 pub async fn decided(db: &mut Connection, state: HoldState) -> Result<()> {

@@ -6,11 +6,8 @@ use opentelemetry::KeyValue;
 use opentelemetry::metrics::{Counter, Histogram, Meter};
 
 use super::Step;
-use crate::audit::{Decided, Disposition};
-use crate::call::{Call, Door, Ending, Outcome};
-use crate::policy::Verdict;
-use crate::refusal::Code;
-use crate::text::word;
+use crate::base::text::word;
+use crate::model::{Call, Code, Decided, Disposition, Door, Ending, Outcome, Verdict};
 
 const HTTP_SECONDS: [f64; 14] =
     [0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1., 2.5, 5., 7.5, 10.];

@@ -14,11 +14,7 @@ use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::metrics::SdkMeterProvider;
 use opentelemetry_sdk::trace::{SdkTracer, SdkTracerProvider};
 
-use crate::approval::Hold;
-use crate::audit::{Decided, RecordId};
-use crate::call::{Call, Door, Outcome};
-use crate::identity::Actor;
-use crate::refusal::Code;
+use crate::model::{Call, Code, Decided, Door, Hold, Outcome, Principal, RecordId};
 use metrics::Metrics;
 
 const NAME: &str = "tollhouse";
@@ -32,7 +28,7 @@ pub struct Telemetry {
 
 /// A decision that has been committed.
 pub struct Step<'a> {
-    pub actor: &'a Actor,
+    pub actor: &'a Principal,
     pub call: &'a Call,
     pub decided: &'a Decided,
     pub record: &'a RecordId,
@@ -43,7 +39,7 @@ pub struct Step<'a> {
 }
 
 /// A call that was let through, until its outcome is known.
-pub struct Flight {
+pub struct CallSpan {
     telemetry: Arc<Telemetry>,
     began: std::time::Instant,
     span: Option<Box<opentelemetry_sdk::trace::Span>>,
@@ -102,11 +98,11 @@ impl Telemetry {
         self.metrics.refused(door, code);
     }
 
-    /// Counts a decision. Its span ends when the result is dropped or landed.
-    pub fn decided(self: &Arc<Self>, step: &Step<'_>) -> Flight {
+    /// Counts a decision. Its span ends when the result is dropped or finished.
+    pub fn decided(self: &Arc<Self>, step: &Step<'_>) -> CallSpan {
         self.metrics.decided(step);
         let span = self.traces.as_ref().map(|(_, tracer)| Box::new(spans::start(tracer, step)));
-        Flight { telemetry: self.clone(), began: step.began, span }
+        CallSpan { telemetry: self.clone(), began: step.began, span }
     }
 
     /// Sends what is queued, without letting a dead collector hold up the exit.
@@ -120,8 +116,8 @@ impl Telemetry {
     }
 }
 
-impl Flight {
-    pub fn land(&mut self, call: &Call, outcome: &Outcome) {
+impl CallSpan {
+    pub fn finish(&mut self, call: &Call, outcome: &Outcome) {
         self.telemetry.metrics.ended(call, outcome, self.began.elapsed());
         if let Some(span) = self.span.take() {
             spans::end(*span, call, outcome);

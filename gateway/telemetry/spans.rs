@@ -15,8 +15,8 @@ use opentelemetry_sdk::trace::{SdkTracer, Span};
 use serde::Deserialize;
 
 use super::{Step, metrics};
-use crate::call::{Call, McpAction, Outcome};
-use crate::text;
+use crate::base::text;
+use crate::model::{Call, McpAction, Outcome};
 
 pub(super) fn start(tracer: &SdkTracer, step: &Step<'_>) -> Span {
     let Step { actor, call, decided, .. } = step;

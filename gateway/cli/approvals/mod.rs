@@ -1,6 +1,6 @@
 //! `tollhouse approvals`, `freeze`, `thaw` and `users`.
 
-mod desk;
+mod backend;
 mod remote;
 mod report;
 mod users;
@@ -11,12 +11,16 @@ use std::process::ExitCode;
 use miette::Result;
 
 use super::output::{self, print};
-use crate::approval::people::People;
-use crate::approval::{Choice, Frozen, Scope};
-use crate::config::Config;
-use crate::state::State;
-use crate::{store, text};
-use desk::Desk;
+use crate::accounts::People;
+use crate::app::Config;
+use crate::approval::Choice;
+use crate::base::text;
+use crate::freeze;
+use crate::freeze::Frozen;
+use crate::keys::State;
+use crate::model::Scope;
+use crate::store;
+use backend::ApprovalBackend;
 use remote::Address;
 use users::Users;
 
@@ -106,19 +110,19 @@ struct Target {
 impl Target {
     fn scope(self) -> Result<Scope> {
         let named = self.id.map(Scope::Actor).or(self.agent.map(Scope::Agent));
-        Ok(named.unwrap_or(Scope::Everything).checked()?)
+        Ok(freeze::checked(named.unwrap_or(Scope::Everything))?)
     }
 }
 
 pub async fn run(config: &Path, command: Command) -> Result<ExitCode> {
     match command {
         Command::Approvals { address, command } => {
-            approvals(&Desk::open(config, address).await?, command).await?;
+            approvals(&ApprovalBackend::open(config, address).await?, command).await?;
         }
         Command::Freeze(Switch { target, address }) => {
             let scope = target.scope()?;
             let Frozen { voided, unseen } =
-                Desk::open(config, address).await?.freeze(&scope).await?;
+                ApprovalBackend::open(config, address).await?.freeze(&scope).await?;
             print(format_args!("Froze {scope}. Holds voided: {voided}."));
             if unseen {
                 print(
@@ -128,41 +132,41 @@ pub async fn run(config: &Path, command: Command) -> Result<ExitCode> {
         }
         Command::Thaw(Switch { target, address }) => {
             let scope = target.scope()?;
-            Desk::open(config, address).await?.thaw(&scope).await?;
+            ApprovalBackend::open(config, address).await?.thaw(&scope).await?;
             print(format_args!("Thawed {scope}."));
         }
         Command::Freezes { address, json } => {
-            report::freezes(&Desk::open(config, address).await?.freezes().await?, json)?;
+            report::freezes(&ApprovalBackend::open(config, address).await?.freezes().await?, json)?;
         }
         Command::Users(command) => users(&Config::load(config)?, command).await?,
     }
     Ok(ExitCode::SUCCESS)
 }
 
-async fn approvals(desk: &Desk, command: Approvals) -> Result<()> {
+async fn approvals(backend: &ApprovalBackend, command: Approvals) -> Result<()> {
     let (vote, choice) = match command {
-        Approvals::List { json } => return report::queue(&desk.pending().await?, json),
-        Approvals::Show { id, json: true } => return output::json(&desk.detail(&id).await?),
+        Approvals::List { json } => return report::queue(&backend.pending().await?, json),
+        Approvals::Show { id, json: true } => return output::json(&backend.detail(&id).await?),
         Approvals::Show { id, json: false } => {
-            print(text::block(&report::hold(&desk.detail(&id).await?)));
+            print(text::block(&report::hold(&backend.detail(&id).await?)));
             return Ok(());
         }
         Approvals::Approve(vote) => (vote, Choice::Approve),
         Approvals::Reject { vote, reason } => (vote, Choice::Reject { reason }),
     };
-    print(text::line(&report::vote(&desk.vote(&vote.id, vote.digest, choice).await?)));
+    print(text::line(&report::vote(&backend.vote(&vote.id, vote.digest, choice).await?)));
     Ok(())
 }
 
 async fn users(config: &Config, command: Users) -> Result<()> {
-    let state = State::existing(config).await?;
+    let state = State::existing(&config.store()).await?;
     if let Users::List { json } = command {
         return users::list(
             &store::people::all(&mut *state.store.connection().await?).await?,
             json,
         );
     }
-    desk::logged(config, &state, async |log| {
+    backend::logged(config, &state, async |log| {
         users::run(config, &People::new(&state, log), command).await
     })
     .await

@@ -9,10 +9,13 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
 use url::Url;
 
-use crate::approval::{Choice, Detail, Freeze, Frozen, Scope, View};
+use crate::approval::Choice;
+use crate::base::text;
 use crate::console::api::HoldList;
-use crate::identity::is_secure;
-use crate::text;
+use crate::freeze::Frozen;
+use crate::model::{Freeze, Scope};
+use crate::net::is_secure;
+use crate::present::hold::{Detail, View};
 
 /// Not an option, so that it shows in no list of processes.
 const TOKEN: &str = "TOLLHOUSE_API_TOKEN";

@@ -5,10 +5,12 @@ use std::fmt::Write;
 use miette::Result;
 use serde::Serialize;
 
-use crate::approval::legible::annotated;
-use crate::approval::{Detail, Freeze, HoldState, View, raw, span};
+use crate::base::text;
 use crate::cli::output::{self, print};
-use crate::text;
+use crate::model::{Freeze, HoldState};
+use crate::present::hold::{Detail, View, span};
+use crate::present::lookalikes::annotated;
+use crate::present::raw;
 
 pub fn queue(views: &[View], json: bool) -> Result<()> {
     if json {

@@ -5,11 +5,12 @@ use std::fmt::Display;
 
 use miette::Result;
 
+use crate::accounts::{Change, People};
+use crate::app::Config;
 use crate::approval::Voter;
-use crate::approval::people::{Change, People, Person, Role};
 use crate::cli::output::{self, print};
-use crate::config::Config;
 use crate::console::welcome_url;
+use crate::model::{Person, Role};
 
 #[derive(clap::Subcommand)]
 pub enum Users {

@@ -9,10 +9,9 @@ use miette::{IntoDiagnostic, Result, WrapErr, bail};
 use tempfile::{NamedTempFile, TempDir};
 
 use super::Site;
-use crate::approval::Scope;
-use crate::audit::{Entry, Event};
+use crate::app::Config;
 use crate::cli::output::print;
-use crate::config::Config;
+use crate::model::{Entry, Event, Scope};
 use crate::store::{self, Dialect, SQLITE_FILE};
 
 pub async fn backup(site: &Site, file: &Path) -> Result<()> {
@@ -68,7 +67,7 @@ pub async fn restore(config: &Path, file: Option<&Path>) -> Result<()> {
 
 async fn put_back(config_file: &Path, file: &Path) -> Result<Site> {
     let config = Config::load(config_file)?;
-    if config.database()?.is_some() {
+    if config.store().database()?.is_some() {
         bail!(
             help = "Restore with pg_restore, and then run this command with no file.",
             "a file can be put back only as the embedded store"

@@ -8,11 +8,13 @@ use std::path::{Path, PathBuf};
 use miette::{IntoDiagnostic, Result, WrapErr, bail};
 
 use super::{Site, progress};
-use crate::audit::timeline::headline;
-use crate::audit::{Content, Cursor, Filter, Reader, Stored, Unread, bundle, ocsf};
+use crate::audit::{Cursor, Filter, Reader, Stored, Unread, bundle};
+use crate::base::files::write_private;
+use crate::base::text;
 use crate::cli::output::escape_hidden;
-use crate::state::write_private;
-use crate::text;
+use crate::model::Content;
+use crate::present::timeline::headline;
+use crate::present::{ocsf, sections};
 
 /// The leaf's fields that have a column of their own.
 const COLUMNS: [&str; 18] = [
@@ -89,8 +91,13 @@ pub async fn run(site: &Site, args: Args) -> Result<()> {
         out.put(&csv_row(COLUMNS.into_iter().chain(["summary"]))?)?;
     }
     let mut reader = Reader::open(&site.state).await?;
-    let mut unread =
-        Unread::new(&mut reader, args.filter.clone(), saved.unwrap_or_default()).await?;
+    let mut unread = Unread::new(
+        &mut reader,
+        args.filter.clone(),
+        sections::mentions,
+        saved.unwrap_or_default(),
+    )
+    .await?;
     let (progress, all, mut count) = (progress(), unread.left(), 0_u64);
     progress.set_length(all);
     while let Some(stored) = unread.next(&mut reader).await? {

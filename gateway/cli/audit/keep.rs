@@ -6,8 +6,9 @@ use miette::{IntoDiagnostic, Result, bail};
 
 use super::{Site, counter};
 use crate::audit::{erase, retention};
+use crate::base::text;
 use crate::cli::output::{self, print};
-use crate::{store, text};
+use crate::store;
 
 #[derive(clap::Args)]
 pub struct EraseArgs {

@@ -14,10 +14,10 @@ use std::process::ExitCode;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use miette::{Result, WrapErr, bail};
 
+use crate::app::Config;
 use crate::approval::Voter;
 use crate::audit::{Filter, Log, Reader};
-use crate::config::Config;
-use crate::state::State;
+use crate::keys::State;
 
 /// Top-level commands.
 #[derive(clap::Subcommand)]
@@ -84,12 +84,12 @@ struct Site {
 impl Site {
     async fn open(config: &Path) -> Result<Self> {
         let config = Config::load(config)?;
-        Ok(Self { state: State::existing(&config).await?, config })
+        Ok(Self { state: State::existing(&config.store()).await?, config })
     }
 
     /// Does `work` with a log of this command's own.
     async fn logged<T>(&self, work: impl AsyncFnOnce(&Log, &str) -> Result<T>) -> Result<T> {
-        let log = Log::open(&self.state, &self.config).await?;
+        let log = Log::open(&self.state, &self.config.audit, &self.config.limits);
         let (done, sealed) = (work(&log, &Voter::host().name).await, log.seal().await);
         let done = done?;
         sealed?;

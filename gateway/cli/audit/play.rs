@@ -8,13 +8,15 @@ use miette::{IntoDiagnostic, Result, WrapErr};
 use tokio::net::TcpListener;
 
 use super::{Site, exit};
-use crate::audit::{Filter, Playback};
+use crate::audit::Filter;
+use crate::base::text;
 use crate::cli::output::print;
 use crate::cli::serve::interrupted;
-use crate::egress::{self, Upstreams};
-use crate::identity::{Actor, Builtin, Grant};
+use crate::doors::{self, mcp};
+use crate::identity::{Builtin, Grant};
 use crate::pipeline::Gateway;
-use crate::{mcp, text};
+use crate::replay::Playback;
+use crate::upstream::Upstreams;
 
 /// Serves the real doors in front of a pipeline that only ever answers from the recording.
 pub async fn run(site: Site, actor: &str, listen: SocketAddr) -> Result<ExitCode> {
@@ -30,7 +32,7 @@ pub async fn run(site: Site, actor: &str, listen: SocketAddr) -> Result<ExitCode
     let playback = gateway.playback.get_or_init(|| playback);
     let upstreams = Upstreams::new(&gateway.config, gateway.secrets.clone(), &[address])?;
     let servers = mcp::Servers::new(gateway.clone(), upstreams.clone())?;
-    egress::start(listener, gateway.clone(), upstreams, servers).await?;
+    doors::start(listener, gateway.clone(), upstreams, servers).await?;
 
     print(format_args!("Agents   {address}"));
     print(format_args!("Token    {token}"));
@@ -63,7 +65,7 @@ pub async fn run(site: Site, actor: &str, listen: SocketAddr) -> Result<ExitCode
 }
 
 /// A new actor that is shown the same tools as the recorded one.
-fn stand_in(actor: &Actor) -> Grant {
+fn stand_in(actor: &crate::model::Principal) -> Grant {
     const ISSUERS_OWN: [&str; 9] =
         ["iss", "aud", "sub", "actor", "groups", "person", "iat", "nbf", "exp"];
     let mut claims = actor.claims.clone();

@@ -8,11 +8,11 @@ use std::sync::Arc;
 use miette::{Result, bail};
 
 use super::{Site, counter, exit, play};
-use crate::audit::{Filter, Finding, Reader, Replay};
+use crate::audit::{Filter, Reader};
+use crate::base::text::{self, word};
 use crate::cli::output::{self, print};
-use crate::policy::{Rules, Snapshot};
-use crate::text;
-use crate::text::word;
+use crate::policy::Rules;
+use crate::replay::{Finding, Replay};
 
 #[derive(clap::Args)]
 #[command(group(
@@ -46,7 +46,7 @@ pub async fn run(site: Site, args: Args) -> Result<ExitCode> {
             return play::run(site, actor, args.listen).await;
         }
     }
-    let compile = |folder: &PathBuf| Rules::compile(Snapshot::read(&site.config, folder)?);
+    let compile = |folder: &PathBuf| Rules::compile(site.config.snapshot(folder)?);
     let candidate = args.policies.as_ref().map(compile).transpose()?.map(Arc::new);
     let mut reader = Reader::still(&site.state).await?;
     let progress = counter();

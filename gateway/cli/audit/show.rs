@@ -6,10 +6,13 @@ use std::time::Duration;
 use miette::Result;
 
 use super::{Site, exit};
-use crate::audit::passage::{self, Passage};
-use crate::audit::{Event, Filter, Reader, Search, Stored, Unread, timeline};
+use crate::audit::{Filter, Reader, Search, Stored, Unread};
+use crate::base::text;
 use crate::cli::output;
-use crate::{store, text};
+use crate::model::Event;
+use crate::present::sections::{self, ContentSection};
+use crate::present::timeline;
+use crate::store;
 
 const FOLLOW_EVERY: Duration = Duration::from_millis(250);
 
@@ -48,7 +51,7 @@ pub async fn run(site: &Site, args: Args) -> Result<ExitCode> {
         printer.record_reading().await?;
     }
     let mut cursor = printer.reader.end().await?;
-    let mut search = Search::new(args.filter.clone());
+    let mut search = Search::new(args.filter.clone(), sections::mentions);
     while !search.is_done() {
         let found = search.step(&mut printer.reader).await;
         printer.print(found.map(|found| found.filter(|stored| cursor.has_passed(stored)))).await?;
@@ -57,7 +60,9 @@ pub async fn run(site: &Site, args: Args) -> Result<ExitCode> {
         return Ok(exit(!printer.damaged));
     }
     loop {
-        let mut unread = Unread::new(&mut printer.reader, args.filter.clone(), cursor).await?;
+        let mut unread =
+            Unread::new(&mut printer.reader, args.filter.clone(), sections::mentions, cursor)
+                .await?;
         while let Some(found) = unread.next(&mut printer.reader).await.transpose() {
             printer.print(found.map(Some)).await?;
         }
@@ -105,9 +110,9 @@ impl Printer<'_> {
         let (time, id) = (record.time, record.id.to_string());
         output::print(text::line(&format!("{time:.3}  {id:21}  {actor}  {label:9}  {line}")));
         if self.args.full {
-            let rules = self.reader.rule_texts(record).await?;
-            let passages = content.iter().flat_map(passage::passages).filter(|p| !p.earlier);
-            for Passage { label, text, .. } in passages.chain(rules) {
+            let rules = sections::rule_texts(&mut self.reader, record).await?;
+            let passages = content.iter().flat_map(sections::passages).filter(|p| !p.earlier);
+            for ContentSection { label, text, .. } in passages.chain(rules) {
                 output::print(format_args!("    {}:", text::line(&label)));
                 // The bar keeps an agent's text from passing for a record or a label.
                 text::block(&text).lines().for_each(|line| output::print(format!("    | {line}")));

@@ -8,9 +8,9 @@ use std::process::ExitCode;
 use miette::{IntoDiagnostic, Result, WrapErr};
 
 use super::{Site, exit, progress};
-use crate::audit::{self, PublicKey, Reader, Report, bundle, outlets};
+use crate::audit::{self, PublicKey, Reader, Report, bundle, sinks};
+use crate::base::text;
 use crate::cli::output::{self, print};
-use crate::text;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -60,7 +60,7 @@ async fn in_store(site: &Site, files: &[PathBuf]) -> Result<Report> {
     let keys = Reader::open(&site.state).await?.public_keys().await?;
     let mut exported = Vec::new();
     for file in files {
-        exported.extend(outlets::read(file, &keys)?);
+        exported.extend(sinks::read(file, &keys)?);
     }
     Ok(audit::verify(&mut Reader::still(&site.state).await?, exported, &progress()).await?)
 }
@@ -98,5 +98,5 @@ pub async fn key(site: &Site, args: KeyArgs) -> Result<()> {
 }
 
 pub async fn checkpoint(site: &Site) -> Result<()> {
-    outlets::current(&mut Reader::open(&site.state).await?).await?.iter().try_for_each(output::json)
+    sinks::current(&mut Reader::open(&site.state).await?).await?.iter().try_for_each(output::json)
 }

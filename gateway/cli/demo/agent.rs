@@ -55,6 +55,6 @@ async fn send(request: RequestBuilder, expected: &[StatusCode]) -> Result<Value>
         (Some(title), Some(rule), Some(reason)) => format!("{title} (rule {rule}). {reason}"),
         _ => body,
     };
-    print(format_args!("   -> {} {}", status.as_u16(), crate::text::line(said.trim_end())));
+    print(format_args!("   -> {} {}", status.as_u16(), crate::base::text::line(said.trim_end())));
     Ok(json)
 }

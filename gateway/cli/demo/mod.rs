@@ -13,10 +13,9 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::output::print;
 use super::serve::interrupted;
-use crate::approval::HoldState;
-use crate::config::Config;
+use crate::app::{Config, Server};
 use crate::identity::Grant;
-use crate::server::Server;
+use crate::model::HoldState;
 use agent::Agent;
 
 const ACTOR: &str = "support-run-1";
@@ -66,7 +65,7 @@ async fn write_files(folder: &Path) -> Result<std::path::PathBuf> {
 
 async fn play(server: &Server, auto: bool) -> Result<()> {
     let gateway = &server.gateway;
-    let (config, ca) = (gateway.config.file(), gateway.config.state().join("ca.pem"));
+    let (config, ca) = (gateway.config.file.path(), gateway.config.state().join("ca.pem"));
     let token = gateway.identity.builtin.issue(&Grant {
         actor: ACTOR.into(),
         groups: vec!["support".into()],
@@ -136,7 +135,7 @@ An MCP client gets the tools find_order and cancel_order with these settings:
 
 Console  {console}
 Rules    {rules} (edits apply at once)"#,
-        binary = binary(config.file()),
+        binary = binary(config.file.path()),
         console = server.console.url,
         rules = config.policies().join("demo.cedar").display(),
     ));

@@ -5,12 +5,13 @@ use std::collections::BTreeSet;
 use miette::Result;
 
 use super::{Folder, count};
+use crate::app::Config;
+use crate::base::config::Name;
+use crate::base::text;
 use crate::cli::output::{json, print};
-use crate::config::{Config, Name};
+use crate::keys::State;
 use crate::policy::author::{Problem, Severity};
-use crate::state::State;
 use crate::store::people;
-use crate::text;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -54,7 +55,7 @@ pub async fn run(config: &Config, args: Args) -> Result<bool> {
 /// The groups that somebody is in. With no store, as in CI, that is only the terminal's.
 async fn approvers(config: &Config) -> BTreeSet<String> {
     let people = async {
-        let state = State::existing(config).await.ok()?;
+        let state = State::existing(&config.store()).await.ok()?;
         people::all(&mut *state.store.connection().await.ok()?).await.ok()
     };
     let groups = people.await.into_iter().flatten().flat_map(|person| person.groups);

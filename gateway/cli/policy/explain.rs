@@ -7,14 +7,14 @@ use miette::{Result, miette};
 use serde_json::{Value, json};
 
 use super::{Folder, reader};
-use crate::audit::{Content, Reader, RecordId};
-use crate::call::Call;
+use crate::app::Config;
+use crate::audit::Reader;
+use crate::base::text;
 use crate::cli::output::{json, print, table};
-use crate::config::Config;
+use crate::keys::State;
+use crate::model::{Call, Content, History, RecordId};
+use crate::policy::Decision;
 use crate::policy::author::{Explanation, Imagined, Json, Reach};
-use crate::policy::{Decision, History};
-use crate::state::State;
-use crate::text;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -114,7 +114,7 @@ async fn recorded(config: &Config, args: &Args) -> Result<()> {
     let id = args.call.join(" ");
     let help = "`tollhouse audit show` lists records. To imagine a call, give --agent.";
     let record: RecordId = id.parse().map_err(|why| miette!(help = help, "{why}"))?;
-    let state = State::existing(config).await?;
+    let state = State::existing(&config.store()).await?;
     let stored = Reader::open(&state).await?.record(&record).await?;
     let stored = stored.ok_or_else(|| miette!(help = help, "there is no record {id:?}"))?;
     let decided = stored.record.event.decided();

@@ -5,12 +5,13 @@ use std::path::PathBuf;
 use miette::{IntoDiagnostic, Result, WrapErr, miette};
 
 use super::{Folder, count, reader};
-use crate::audit::{Content, Disposition, Filter, Search};
+use crate::app::Config;
+use crate::audit::{Filter, Search};
 use crate::cli::output::print;
-use crate::config::Config;
-use crate::policy::Verdict;
+use crate::keys::State;
+use crate::model::{Content, Disposition, Verdict};
 use crate::policy::author::{Draft, Lesson};
-use crate::state::State;
+use crate::present::sections;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -32,10 +33,13 @@ pub async fn run(config: &Config, args: Args) -> Result<()> {
     if out.read_dir().is_ok_and(|mut entries| entries.next().is_some()) {
         return Err(miette!(help = "Name another with --out.", "{} is not empty", out.display()));
     }
-    let mut reader = reader(config, &State::existing(config).await?, &args.actors).await?;
+    let mut reader = reader(config, &State::existing(&config.store()).await?, &args.actors).await?;
     let mut lesson = Lesson::default();
     for id in &args.actors {
-        let mut search = Search::new(Filter { kind: Some("decision".into()), ..Filter::actor(id) });
+        let mut search = Search::new(
+            Filter { kind: Some("decision".into()), ..Filter::actor(id) },
+            sections::mentions,
+        );
         while let Some(stored) = search.next(&mut reader).await? {
             let Some(decided) = stored.record.event.decided() else { continue };
             let denied = decided.verdict == Verdict::Deny;

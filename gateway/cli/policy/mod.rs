@@ -10,11 +10,11 @@ use std::process::ExitCode;
 
 use miette::Result;
 
+use crate::app::Config;
 use crate::approval::Voter;
 use crate::audit::{Filter, Log, Reader};
-use crate::config::Config;
-use crate::policy::{Rules, Snapshot};
-use crate::state::State;
+use crate::keys::State;
+use crate::policy::Rules;
 
 /// Top-level commands.
 #[derive(clap::Subcommand)]
@@ -49,7 +49,7 @@ impl Folder {
     }
 
     fn rules(&self, config: &Config) -> Result<Rules> {
-        Rules::compile(Snapshot::read(config, &self.path(config))?)
+        Rules::compile(config.snapshot(&self.path(config))?)
     }
 }
 
@@ -66,7 +66,7 @@ pub async fn run(config: &Path, Command::Policy(tool): Command) -> Result<ExitCo
 
 /// A reader of the log, once it is on record that these actors' content is being read.
 async fn reader(config: &Config, state: &State, actors: &[String]) -> Result<Reader> {
-    let log = Log::open(state, config).await?;
+    let log = Log::open(state, &config.audit, &config.limits);
     for actor in actors {
         log.append(Filter::actor(actor).reading(&Voter::host().name)).await?;
     }

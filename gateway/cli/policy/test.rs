@@ -4,10 +4,10 @@ use miette::{Result, miette};
 use serde_json::json;
 
 use super::{Folder, count};
+use crate::app::Config;
+use crate::base::text;
 use crate::cli::output::{json, print};
-use crate::config::Config;
 use crate::policy::author::{TestReport, run_tests};
-use crate::text;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use miette::{IntoDiagnostic, Report, Result, bail};
 use tokio::process::{Child, Command};
 
-use crate::config::Config;
+use crate::app::Config;
 use crate::identity::{Builtin, Grant};
 use crate::sandbox::attach::Attachment;
 
@@ -27,12 +27,16 @@ impl<'a> Link<'a> {
         // Runs that begin together take turns, so that the first starts the gateway for all.
         let turn = File::create(config.state().join("serve.lock")).into_diagnostic()?;
         turn.lock().into_diagnostic()?;
-        if let Ok(attachment) = Attachment::connect(config) {
+        if let Ok(attachment) = Attachment::connect(&config.sandbox()) {
             return Ok(Self { config, attachment, started: None });
         }
         let output = File::create(&log).into_diagnostic()?;
         let mut serve = Command::new(std::env::current_exe().into_diagnostic()?);
-        serve.arg("--config").arg(config.file()).args(["serve", "--for-runs"]).process_group(0);
+        serve
+            .arg("--config")
+            .arg(config.file.path())
+            .args(["serve", "--for-runs"])
+            .process_group(0);
         serve.stdin(Stdio::null()).stdout(output.try_clone().into_diagnostic()?).stderr(output);
         let mut started = serve.spawn().into_diagnostic()?;
         loop {
@@ -42,7 +46,7 @@ impl<'a> Link<'a> {
                 bail!("no gateway is running, and one could not be started:\n{said}");
             }
             if said.contains(crate::cli::serve::READY) {
-                let attachment = Attachment::connect(config).into_diagnostic()?;
+                let attachment = Attachment::connect(&config.sandbox()).into_diagnostic()?;
                 eprintln!(
                     "tollhouse: started a gateway for this run, logging to {}",
                     log.display()
@@ -69,7 +73,7 @@ impl<'a> Link<'a> {
             eprint!("tollhouse: the gateway has stopped; calls wait until it is back\r\n");
             self.attachment = loop {
                 tokio::time::sleep(RETRY * 10).await;
-                if let Ok(attachment) = Attachment::connect(self.config) {
+                if let Ok(attachment) = Attachment::connect(&self.config.sandbox()) {
                     break attachment;
                 }
             };

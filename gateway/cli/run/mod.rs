@@ -13,11 +13,11 @@ use secrecy::ExposeSecret;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::token::Who;
-use crate::config::Config;
+use crate::app::Config;
 use crate::identity::{Builtin, Grant};
+use crate::keys::State;
 use crate::sandbox::terminal::Terminal;
 use crate::sandbox::{self, AgentConfig, Plan, Sandbox};
-use crate::state::State;
 use link::Link;
 
 #[derive(clap::Args)]
@@ -57,12 +57,14 @@ pub async fn run(config: &Path, args: Args) -> Result<ExitCode> {
     grant.groups.extend(agent.groups.iter().cloned());
     let plan = plan(&config, agent, args.command)?;
     sandbox::probe().await?;
-    let issuer = Builtin::new(&*State::keys(&config).await?)?;
+    let issuer = Builtin::new(&*State::keys(&config.store()).await?)?;
     // A name that no token can carry is reported before anything starts.
     issuer.issue(&grant)?;
 
     let mut link = Link::open(&config).await?;
-    let ended = async { supervise(plan.prepare(&config)?, &mut link, &issuer, &grant).await }.await;
+    let ended =
+        async { supervise(plan.prepare(&config.sandbox())?, &mut link, &issuer, &grant).await }
+            .await;
     link.close().await;
     let status = ended?;
     let code = status.code().or(status.signal().map(|signal| 128 + signal));
@@ -72,7 +74,8 @@ pub async fn run(config: &Path, args: Args) -> Result<ExitCode> {
 fn plan(config: &Config, agent: &AgentConfig, command: Vec<OsString>) -> Result<Plan> {
     let folder =
         std::env::current_dir().into_diagnostic().wrap_err("the working folder is gone")?;
-    let mut write: Vec<PathBuf> = agent.write.iter().map(|mount| mount.resolve(config)).collect();
+    let mut write: Vec<PathBuf> =
+        agent.write.iter().map(|mount| mount.resolve(&config.file)).collect();
     let above_home =
         std::env::home_dir().is_some_and(|home| home != folder && home.starts_with(&folder));
     let is_home =
@@ -88,9 +91,9 @@ fn plan(config: &Config, agent: &AgentConfig, command: Vec<OsString>) -> Result<
     let mut variables = sandbox::inherited(&[]);
     variables.extend(sandbox::git_identity());
     for (name, value) in &agent.env {
-        variables.insert(name.into(), config.expand(value)?.expose_secret().into());
+        variables.insert(name.into(), config.file.expand(value)?.expose_secret().into());
     }
-    let read = agent.read.iter().map(|mount| mount.resolve(config)).collect();
+    let read = agent.read.iter().map(|mount| mount.resolve(&config.file)).collect();
     Ok(Plan { command, folder, read, write, variables })
 }
 

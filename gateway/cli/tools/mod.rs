@@ -1,5 +1,7 @@
 //! `tollhouse tools` and `tollhouse stdio`.
 
+mod bridge;
+pub mod import;
 mod review;
 mod stdio;
 
@@ -9,7 +11,7 @@ use std::sync::Arc;
 
 use miette::{Result, bail};
 
-use crate::config::Config;
+use crate::app::Config;
 use review::Review;
 
 /// Top-level commands.

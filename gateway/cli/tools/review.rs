@@ -10,12 +10,12 @@ use serde::Serialize;
 use serde_json::Value;
 use similar::TextDiff;
 
+use crate::app::Config;
+use crate::base::text::{self, word};
 use crate::cli::output::{self, print};
-use crate::config::Config;
-use crate::mcp::survey::Survey;
-use crate::policy::Effect;
+use crate::model::Effect;
 use crate::policy::pins::{self, ServerPins, ToolPin};
-use crate::text::{self, word};
+use crate::upstream::mcp::survey::Survey;
 
 pub struct Review {
     server: String,

@@ -6,10 +6,11 @@ use std::path::{Path, PathBuf};
 use miette::{IntoDiagnostic, Result, bail, miette};
 use url::Url;
 
-use crate::config::{Config, Name};
+use super::bridge::Bridge;
+use crate::app::Config;
+use crate::base::config::Name;
 use crate::identity::{Builtin, Grant};
-use crate::mcp::bridge::Bridge;
-use crate::state::State;
+use crate::keys::State;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -42,7 +43,7 @@ pub async fn run(config: &Path, args: Args) -> Result<()> {
     let url = format!("{}/mcp/{name}", base.trim_end_matches('/')).parse().into_diagnostic()?;
     let token: Box<dyn Fn() -> Result<String> + Send + Sync> = match (args.agent, args.token_file) {
         (Some(agent), _) => {
-            let issuer = Builtin::new(&*State::keys(&Config::load(config)?).await?)?;
+            let issuer = Builtin::new(&*State::keys(&Config::load(config)?.store()).await?)?;
             let new = Grant::new(&agent);
             let grant =
                 Grant { actor: args.actor.unwrap_or(new.actor), groups: args.groups, ..new };

@@ -14,8 +14,9 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 use super::App;
 use super::page::Problem;
 use super::session::{Auditor, Signed};
-use crate::audit::timeline::headline;
-use crate::audit::{Content, Decided, Event, Filter, Reader, Stored};
+use crate::audit::{Filter, Reader, Stored};
+use crate::model::{Content, Decided, Event};
+use crate::present::timeline::headline;
 use crate::store;
 
 /// A reader holds one of the few connections that calls are recorded through.
@@ -61,12 +62,12 @@ impl Line {
 }
 
 async fn reader(app: &App) -> Result<(Reader, SemaphorePermit<'static>), Problem> {
-    let turn = tokio::time::timeout(app.gateway.config.limits.commit.0, READERS.acquire()).await;
+    let turn = tokio::time::timeout(app.store_timeout, READERS.acquire()).await;
     let turn = turn.ok().and_then(Result::ok).ok_or_else(|| {
         let advice = "Other searches are running. Reload in a moment.";
         Problem::new(StatusCode::SERVICE_UNAVAILABLE, advice)
     })?;
-    Ok((Reader::open(&app.gateway.state).await?, turn))
+    Ok((Reader::open(&app.services.state).await?, turn))
 }
 
 async fn record_reading(app: &App, who: &Signed<Auditor>, filter: &Filter) -> Result<(), Problem> {
@@ -74,7 +75,7 @@ async fn record_reading(app: &App, who: &Signed<Auditor>, filter: &Filter) -> Re
     if filter.actor.as_ref().is_some_and(|actor| actor.len() > 1024) {
         return Err(Problem::bad_request("No actor has so long an id."));
     }
-    app.gateway.log.append(filter.reading(&who.person.name)).await?;
+    app.services.log.append(filter.reading(&who.person.name)).await?;
     Ok(())
 }
 

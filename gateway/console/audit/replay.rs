@@ -10,12 +10,12 @@ use serde::Deserialize;
 
 use super::form::Asked;
 use super::{reader, record_reading};
-use crate::audit::{Finding, Replay, Tally};
+use crate::base::text::word;
 use crate::console::page::{Frame, Page, Problem, render};
 use crate::console::session::{Auditor, Signed};
 use crate::console::{App, show};
 use crate::policy::Rules;
-use crate::text::word;
+use crate::replay::{Finding, Replay, Tally};
 
 const MOST_FINDINGS: usize = 200;
 const PATIENCE: Duration = Duration::from_secs(20);
@@ -48,7 +48,7 @@ impl Replayed {
         Self {
             frame: who.frame("Replay"),
             trial,
-            has_shadow: app.gateway.rules.current().shadow().is_some(),
+            has_shadow: app.services.rules.current().shadow().is_some(),
             mistake: None,
             tally: None,
             is_partial: false,
@@ -86,7 +86,7 @@ pub async fn run(State(app): State<App>, who: Signed<Auditor>, Form(trial): Form
 }
 
 async fn candidate(app: &App, trial: &Trial) -> Result<Option<Arc<Rules>>, Problem> {
-    let current = app.gateway.rules.current();
+    let current = app.services.rules.current();
     let base = match trial.rules.as_str() {
         "then" if trial.added.trim().is_empty() => return Ok(None),
         "then" => return Err(Problem::bad_request("Rules can be added only to today's rules.")),

@@ -7,10 +7,12 @@ use axum::extract::{Query, State};
 
 use super::form::Asked;
 use super::{Line, reader, record_reading, tolerate};
-use crate::audit::{Event, Search};
+use crate::audit::Search;
 use crate::console::page::{Frame, Page, render};
 use crate::console::session::{Auditor, Signed};
 use crate::console::{App, show};
+use crate::model::Event;
+use crate::present::sections;
 
 const PAGE: usize = 100;
 /// After this long, a search shows what it has and offers to go on.
@@ -46,7 +48,8 @@ pub async fn page(
     };
     record_reading(&app, &who, &filter).await?;
     let ((mut reader, _turn), began) = (reader(&app).await?, Instant::now());
-    let mut search = Search::new(filter).after(page.asked.after().unwrap_or_default());
+    let mut search =
+        Search::new(filter, sections::mentions).after(page.asked.after().unwrap_or_default());
     while !search.is_done() && page.lines.len() < PAGE && began.elapsed() < PATIENCE {
         tokio::task::consume_budget().await;
         let found = tolerate(search.step(&mut reader).await, &mut page.damage)?;

@@ -7,14 +7,15 @@ use axum::extract::{Path, Query, State};
 
 use super::form::Asked;
 use super::{Line, reader, record_reading, tolerate};
-use crate::audit::passage::{Passage, passages};
-use crate::audit::{Content, Event, Filter, Reader, RecordId, Search, Stored, Subject};
-use crate::call::{Call, McpAction, McpCall};
-use crate::console::exhibit::Exhibit;
+use crate::audit::{Filter, Reader, Search, Stored};
+use crate::base::text;
+use crate::console::call_view::CallView;
 use crate::console::page::{Frame, Page, Problem, render};
 use crate::console::session::{Auditor, Signed};
 use crate::console::{App, show};
-use crate::text;
+use crate::model::{Call, Content, Event, McpAction, McpCall, RecordId, Subject};
+use crate::present::sections;
+use crate::present::sections::{ContentSection, passages};
 
 const PAGE: usize = 60;
 /// The most passages, and characters of each, on the timeline and on a record's own page.
@@ -23,9 +24,9 @@ const IN_FULL: (usize, usize) = (400, 100_000);
 
 struct Step {
     line: Line,
-    passages: Vec<Passage>,
+    passages: Vec<ContentSection>,
     left_out: usize,
-    rules: Vec<Passage>,
+    rules: Vec<ContentSection>,
 }
 
 #[derive(Template)]
@@ -46,7 +47,7 @@ struct One {
     step: Step,
     damage: Vec<String>,
     /// The call as an approver is shown it.
-    exhibit: Option<Exhibit>,
+    exhibit: Option<CallView>,
     is_vote: bool,
     related: Option<(&'static str, String)>,
     /// The query that starts the actor's timeline at this record.
@@ -59,7 +60,7 @@ impl Step {
         reader: &mut Reader,
         stored: &Stored,
         content: Option<&Content>,
-        mut passages: Vec<Passage>,
+        mut passages: Vec<ContentSection>,
         (most, longest): (usize, usize),
     ) -> Result<Self, Problem> {
         let left_out = passages.drain(..passages.len().saturating_sub(most)).count();
@@ -67,7 +68,7 @@ impl Step {
             passage.label = text::shorten(&passage.label, 80).into_owned();
             passage.text = text::shorten(&passage.text, longest).into_owned();
         }
-        let rules = reader.rule_texts(&stored.record).await?;
+        let rules = sections::rule_texts(reader, &stored.record).await?;
         Ok(Self { line: Line::of(reader, stored, content).await, passages, left_out, rules })
     }
 }
@@ -88,7 +89,8 @@ pub async fn actor(
     let filter = Filter::actor(&actor);
     record_reading(&app, &who, &filter).await?;
     let (mut reader, _turn) = reader(&app).await?;
-    let mut search = Search::new(filter).after(asked.after().unwrap_or_default());
+    let mut search =
+        Search::new(filter, sections::mentions).after(asked.after().unwrap_or_default());
     let (mut steps, mut damage, mut subject) = (Vec::new(), Vec::new(), None);
     // Handshakes and lists, whose content would bury the rest.
     let mut routine = HashSet::new();
@@ -130,7 +132,7 @@ pub async fn record(State(app): State<App>, who: Signed<Auditor>, Path(id): Path
     record_reading(&app, &who, &Filter { actor, ..Filter::default() }).await?;
     let content = tolerate(reader.content(&stored).await, &mut damage)?;
     let mut shown = content.as_ref().map(passages).unwrap_or_default();
-    let mut exhibit = call_of(content.as_ref()).map(Exhibit::of);
+    let mut exhibit = call_of(content.as_ref()).map(CallView::of);
     // The exhibit lays out any body but a conversation.
     if exhibit.is_some() && shown.first().is_none_or(|passage| passage.label != "model") {
         shown.clear();
@@ -139,7 +141,7 @@ pub async fn record(State(app): State<App>, who: Signed<Auditor>, Path(id): Path
         Event::Vote { call, .. } => {
             if let Some(call) = tolerate(reader.record(call).await, &mut damage)? {
                 let seen = tolerate(reader.content(&call).await, &mut damage)?;
-                exhibit = call_of(seen.as_ref()).map(Exhibit::of);
+                exhibit = call_of(seen.as_ref()).map(CallView::of);
             }
             Some(("The call", call.to_string()))
         }

@@ -9,13 +9,12 @@ use serde::{Deserialize, Serialize};
 use toml::Spanned;
 
 use super::imagined::{Expected, Imagined};
-use crate::call::Call;
-use crate::identity::{Actor, Claims};
+use crate::model::{Call, Claims, History, Principal, Verdict};
 use crate::policy::compile::from_toml;
-use crate::policy::history::{Imprint, Measure};
+use crate::policy::history::{HistoryUpdate, Measure};
 use crate::policy::rule::Mistake;
 use crate::policy::snapshot::{FileKind, SHADOW, read_files};
-use crate::policy::{Decision, History, Rules, Verdict};
+use crate::policy::{Decision, Rules};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -111,7 +110,7 @@ fn run_case(
         let goes = decision.verdict == Verdict::Allow
             || (decision.verdict == Verdict::Hold && step.approved == Some(true));
         let bytes = step.response_bytes.unwrap_or_default().into();
-        let cut = goes && !past.add(&decision.imprint, &history, &actor, time, bytes);
+        let cut = goes && !past.add(&decision.history_update, &history, &actor, time, bytes);
         if let Some(failure) = step.compare(expected, decision, cut, || rules.summary(&call)) {
             let place =
                 if case.step.is_empty() { String::new() } else { format!("step {number}: ") };
@@ -141,12 +140,12 @@ impl Imagined {
         self
     }
 
-    pub fn actor(&self) -> Actor {
+    pub fn actor(&self) -> Principal {
         let Self { agent, actor, groups, claims, .. } = self.clone();
         let agent = agent.unwrap_or("agent".into());
         let imagined =
-            Actor::imagined(&agent, groups.unwrap_or_default(), claims.unwrap_or_default());
-        Actor { id: actor.unwrap_or(agent), ..imagined }
+            Principal::imagined(&agent, groups.unwrap_or_default(), claims.unwrap_or_default());
+        Principal { id: actor.unwrap_or(agent), ..imagined }
     }
 
     fn compare(
@@ -180,7 +179,7 @@ impl Imagined {
 }
 
 impl Past {
-    fn history(&self, rules: &Rules, actor: &Actor, call: &Call, now: Timestamp) -> History {
+    fn history(&self, rules: &Rules, actor: &Principal, call: &Call, now: Timestamp) -> History {
         let spent = rules.budgets(actor, call).into_iter().map(|budget| {
             let account = budget.account(actor);
             let counted = self.spending.iter().filter(|(name, at, _)| {
@@ -197,15 +196,18 @@ impl Past {
     /// Remembers a call that went ahead, and says whether its reply fits its byte budgets.
     fn add(
         &mut self,
-        imprint: &Imprint,
+        history_update: &HistoryUpdate,
         before: &History,
-        actor: &Actor,
+        actor: &Principal,
         time: Timestamp,
         bytes: i64,
     ) -> bool {
-        self.labels.entry(actor.id.clone()).or_default().extend(imprint.labels.iter().cloned());
+        self.labels
+            .entry(actor.id.clone())
+            .or_default()
+            .extend(history_update.labels.iter().cloned());
         let mut fits = true;
-        for charge in &imprint.charges {
+        for charge in &history_update.charges {
             let room = charge.budget.limit - before.spent.get(&charge.budget.rule).unwrap_or(&0);
             let amount = match charge.budget.measure {
                 Measure::Bytes if charge.excused => bytes,

@@ -11,7 +11,7 @@ use crate::policy::Rules;
 use crate::policy::pins::file_name;
 use crate::policy::rule::schema::{self, Fields};
 use crate::policy::rule::{
-    Field, Kind, Principal, Resource, Role, Rule, Source, Step, Type, suggest,
+    Field, Kind, PrincipalScope, Resource, Role, Rule, Source, Step, Type, suggest,
 };
 use crate::policy::snapshot::{self, FileKind};
 use crate::policy::tools::{Tool, span_of};
@@ -235,7 +235,7 @@ impl Checker<'_> {
     fn groups(&mut self) {
         let mut spellings: BTreeMap<Vec<char>, (&str, &Rule)> = BTreeMap::new();
         for rule in &self.rules.rules {
-            let Principal::Group(name) = &rule.scope.principal else { continue };
+            let PrincipalScope::Group(name) = &rule.scope.principal else { continue };
             let lower = name.to_lowercase();
             let (mut letters, digits): (Vec<_>, Vec<_>) = lower
                 .trim_end_matches('s')

@@ -5,11 +5,10 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use serde::Serialize;
 
-use crate::call::{Call, McpAction};
-use crate::identity::Actor;
+use crate::model::{Call, Effect, History, McpAction, Principal};
 use crate::policy::facts::{Buffers, Question, Unknown};
-use crate::policy::rule::{Principal, Resource, Role, Rule, Source, Type};
-use crate::policy::{Decision, Effect, History, NeedsBody, Rules};
+use crate::policy::rule::{PrincipalScope, Resource, Role, Rule, Source, Type};
+use crate::policy::{Decision, NeedsBody, Rules};
 
 pub struct Explanation {
     pub decision: Decision,
@@ -70,7 +69,7 @@ impl Rules {
     pub fn explain(
         &self,
         history: &History,
-        actor: &Actor,
+        actor: &Principal,
         call: &Call,
         time: Timestamp,
     ) -> Result<Explanation, NeedsBody> {
@@ -88,7 +87,7 @@ impl Rules {
             let fields = read.filter_map(|(field, ty)| {
                 let value =
                     facts.value(field, ty).ok()?.map_or("absent".into(), |value| value.to_string());
-                Some((field.to_string(), crate::text::shorten(&value, 200).into_owned()))
+                Some((field.to_string(), crate::base::text::shorten(&value, 200).into_owned()))
             });
             let (fields, place) = (fields.collect(), format!("{}:{}", rule.file, rule.line));
             facts.restart_readings();
@@ -98,11 +97,11 @@ impl Rules {
     }
 
     /// Each pinned tool that the actor sees, then each other action that some permit gives it.
-    pub fn reach(&self, actor: &Actor) -> Vec<Reach> {
+    pub fn reach(&self, actor: &Principal) -> Vec<Reach> {
         let own = self.rules.iter().filter(|rule| match &rule.scope.principal {
-            Principal::Any => true,
-            Principal::Agent(name) => *name == actor.agent,
-            Principal::Group(name) => actor.groups.contains(name),
+            PrincipalScope::Any => true,
+            PrincipalScope::Agent(name) => *name == actor.agent,
+            PrincipalScope::Group(name) => actor.groups.contains(name),
         });
         let (permits, forbids): (Vec<_>, Vec<_>) =
             own.partition(|rule| matches!(rule.role, Role::Permit { .. }));
@@ -159,7 +158,7 @@ impl Rules {
     }
 
     /// False if the tool's effect or the actor's claims settle that the rule does not match.
-    fn may_match(&self, rule: &Rule, actor: &Actor, tool: &str) -> bool {
+    fn may_match(&self, rule: &Rule, actor: &Principal, tool: &str) -> bool {
         if !rule.reads(Source::Effect) && !rule.reads(Source::Claims) {
             return true;
         }

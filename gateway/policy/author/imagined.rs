@@ -8,9 +8,9 @@ use jiff::Timestamp;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Value, json};
 
-use crate::call::{Body, Call, HttpCall, McpAction, McpCall, Payload, Scheme, TunnelCall};
-use crate::identity::Claims;
-use crate::policy::Effect;
+use crate::model::{
+    Body, Call, Claims, Effect, HttpCall, McpAction, McpCall, Payload, Scheme, TunnelCall,
+};
 
 /// A call, who makes it, and for a test what should come of it.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]

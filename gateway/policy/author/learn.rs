@@ -9,12 +9,12 @@ use miette::{IntoDiagnostic, Result};
 use serde_json::{Map, Value};
 
 use super::imagined::{Expected, Imagined, Json};
-use crate::call::{Call, HttpCall, McpAction, McpCall, git};
-use crate::identity::Actor;
+use crate::base::text;
+use crate::model::call::git;
+use crate::model::{Call, HttpCall, McpAction, McpCall, Principal, Verdict};
+use crate::policy::Rules;
 use crate::policy::rule::{Kind, Role, Shape};
 use crate::policy::snapshot::{FileKind, SHADOW};
-use crate::policy::{Rules, Verdict};
-use crate::text;
 
 const POLICY: &str = "learned.cedar";
 const TESTS: &str = "learned.tests.toml";
@@ -33,7 +33,7 @@ pub struct Lesson {
 }
 
 struct Use {
-    actor: Arc<Actor>,
+    actor: Arc<Principal>,
     /// The first such call, which becomes a test.
     sample: Arc<Call>,
     calls: usize,
@@ -100,7 +100,7 @@ fn list<T: std::fmt::Debug>(items: impl IntoIterator<Item = T>) -> String {
 
 impl Lesson {
     /// Notes a call. One that no rule could name, or that no permit could help, is passed over.
-    pub fn add(&mut self, rules: &Rules, actor: &Arc<Actor>, call: &Arc<Call>, denied: bool) {
+    pub fn add(&mut self, rules: &Rules, actor: &Arc<Principal>, call: &Arc<Call>, denied: bool) {
         let action = call.action();
         let usable = match &**call {
             Call::Http(http) => {
@@ -166,7 +166,7 @@ impl Lesson {
 
     /// A case for each permit, and for a host, a method and the tools that the run never used.
     fn tests(&self, drafted: &Rules) -> Result<String> {
-        let verdict = |actor: &Actor, call: &Call| {
+        let verdict = |actor: &Principal, call: &Call| {
             Some(drafted.decide(actor, call, Timestamp::now()).ok()?.verdict)
         };
         let mut cases = Vec::new();

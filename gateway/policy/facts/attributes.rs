@@ -4,7 +4,7 @@ use cedar_policy_core::ast::Value;
 
 use super::node::{self, Node};
 use super::{Facts, Known, Question, Unknown, construct, evaluate, failed, json};
-use crate::call::{Call, McpAction, McpCall};
+use crate::model::{Call, McpAction, McpCall};
 use crate::policy::destinations::{self, Destination};
 use crate::policy::rule::Source;
 

@@ -9,7 +9,7 @@ use mime::Mime;
 
 use super::node::Node;
 use super::{form, json};
-use crate::call::HttpCall;
+use crate::model::HttpCall;
 use crate::policy::snapshot::Settings;
 
 /// Undoes `Content-Encoding`, up to `most` bytes. An error, here and below, completes "the body …".

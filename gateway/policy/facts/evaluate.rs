@@ -12,8 +12,7 @@ use cedar_policy_core::extensions::Extensions;
 use percent_encoding::percent_decode_str;
 
 use super::{Facts, Known, Question, Unknown, failed};
-use crate::call::Call;
-use crate::policy::Effect;
+use crate::model::{Call, Effect};
 use crate::policy::pattern::NEAR_MISS;
 use crate::policy::rule::{Condition, Input, Shape, Source, Test, Type, action_groups};
 

@@ -23,11 +23,10 @@ use cedar_policy_core::ast::{Name, Value};
 use cedar_policy_core::extensions::Extensions;
 use jiff::Timestamp;
 
+use super::Rules;
 use super::pattern::lenient_spellings;
 use super::rule::{Field, Source, Step, Type};
-use super::{Effect, History, Rules};
-use crate::call::Call;
-use crate::identity::Actor;
+use crate::model::{Call, Effect, History, Principal};
 pub use body::{decode, decoded};
 use node::{Flaw, Node, NodeId, Tree, Typed};
 use readings::Readings;
@@ -57,7 +56,7 @@ pub struct Buffers<'c> {
 /// What is being decided.
 #[derive(Clone, Copy)]
 pub struct Question<'c> {
-    pub actor: &'c Actor,
+    pub actor: &'c Principal,
     pub call: &'c Call,
     pub time: Timestamp,
     pub history: &'c History,

@@ -6,9 +6,9 @@ use serde_json::{Value, json};
 
 use super::node::{Flaw, Node, NodeId};
 use super::{Facts, Known, Unknown, body, form};
-use crate::call::git::{self, Unreadable};
-use crate::call::{Body, Call, HttpCall, graphql};
-use crate::identity::Actor;
+use crate::model::call::git::{self, Unreadable};
+use crate::model::call::graphql;
+use crate::model::{Body, Call, HttpCall, Principal};
 use crate::policy::rule::{Field, Source};
 
 /// The steps to a field. What a rule sees one at a time is kept in a list named `each`.
@@ -139,7 +139,7 @@ fn git(http: &HttpCall) -> Known<Option<Value>> {
 }
 
 /// Issuers send `scope` as a list or as one string with spaces.
-fn claims(actor: &Actor) -> String {
+fn claims(actor: &Principal) -> String {
     let mut claims = actor.claims.clone();
     if let Some(scope) = claims.get_mut("scope")
         && let Some(text) = scope.as_str()

@@ -7,11 +7,11 @@ use bytesize::ByteSize;
 use cedar_policy_core::ast::{Annotation, Effect, Template};
 
 use super::{Field, Mistake, Role, Source, suggest};
-use crate::config::Period;
-use crate::policy::Need;
+use crate::base::config::Period;
+use crate::base::text;
+use crate::model::{ApprovalRequirement, Per};
 use crate::policy::facts::number;
-use crate::policy::history::{Budget, Measure, Per};
-use crate::text;
+use crate::policy::history::{Budget, Measure};
 
 /// Each annotation, the kind of rule that it goes on, and the annotation that it needs beside it.
 const KNOWN: [(&str, Option<Effect>, Option<&str>); 10] = [
@@ -94,12 +94,16 @@ impl Annotations<'_> {
         self.get(name, "a duration above zero, such as \"24h\"", |text| text.parse().ok())
     }
 
-    fn approval(&self, rule: &str, reason: &Option<String>) -> Result<Option<Need>, Mistake> {
+    fn approval(
+        &self,
+        rule: &str,
+        reason: &Option<String>,
+    ) -> Result<Option<ApprovalRequirement>, Mistake> {
         let Some(group) = self.name("approval")? else { return Ok(None) };
         let quorum = self.get("quorum", "a number of approvers from 1 to 100", |text| {
             text.parse().ok().filter(|quorum| (1..=100).contains(quorum))
         })?;
-        Ok(Some(Need {
+        Ok(Some(ApprovalRequirement {
             rule: rule.to_owned(),
             group,
             quorum: quorum.unwrap_or(1),

@@ -8,9 +8,9 @@ use percent_encoding::{CONTROLS, utf8_percent_encode};
 
 use super::scope::{GROUP_HTTP, GROUP_MCP, Kind, METHODS, OTHER_ACTIONS};
 use super::{Field, Mistake, Source, suggest};
-use crate::call::{Host, Path};
-use crate::egress::secrets::finding_kinds;
+use crate::model::{Host, Path};
 use crate::policy::destinations::Destination;
+use crate::secrets::finding_kinds;
 
 const TYPES: [&str; 7] = ["Agent", "Group", "Action", "Host", "Domain", "Server", "Effect"];
 
@@ -170,7 +170,7 @@ pub(super) fn check_entity(uid: &EntityUID) -> Result<(), Mistake> {
             Ok(host) => format!("Hosts are compared in this spelling: {ty}::\"{host}\"."),
             Err(_) => "Write a bare name, with no scheme, port or path.".into(),
         },
-        "Server" => match crate::config::Name::try_from(id.to_owned()) {
+        "Server" => match crate::base::config::Name::try_from(id.to_owned()) {
             Ok(_) => return Ok(()),
             Err(_) => "Write the NAME of an [mcp.NAME] section of the config.".into(),
         },

@@ -17,13 +17,13 @@ use cedar_policy_core::ast::Template;
 use cedar_policy_core::parser::{Loc, parse_policyset_and_also_return_policy_text};
 use miette::{Diagnostic, Report};
 
-use super::Need;
 use super::history::Budget;
-use crate::config::FileError;
+use crate::base::config::FileError;
+use crate::model::ApprovalRequirement;
 pub use condition::{Condition, Input, Shape, Test};
 pub use field::{Field, Source, Step, Type};
 pub use literals::check_path;
-pub use scope::{Kind, METHODS, Principal, Resource, Scope, action_groups};
+pub use scope::{Kind, METHODS, PrincipalScope, Resource, Scope, action_groups};
 pub use validate::{Validator, check_agreement};
 
 /// Cedar counts each link of an `&&` or `||` chain as a level.
@@ -50,7 +50,7 @@ pub struct Rule {
 
 pub enum Role {
     Permit { label: Option<String> },
-    Forbid { approval: Option<Need>, budget: Option<Arc<Budget>> },
+    Forbid { approval: Option<ApprovalRequirement>, budget: Option<Arc<Budget>> },
 }
 
 /// What is wrong with a rule, before it is tied to a file.

@@ -8,7 +8,7 @@ use cedar_policy_core::ast::{
 
 use super::Mistake;
 use super::literals::{check_entity, check_single_action};
-use crate::config::Name;
+use crate::base::config::Name;
 
 pub(super) const GROUP_HTTP: &str = "http";
 pub(super) const GROUP_MCP: &str = "mcp";
@@ -62,7 +62,7 @@ pub enum Kind {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub enum Principal {
+pub enum PrincipalScope {
     Any,
     Agent(String),
     Group(String),
@@ -80,7 +80,7 @@ pub enum Resource {
 
 #[derive(Debug, Clone)]
 pub struct Scope {
-    pub principal: Principal,
+    pub principal: PrincipalScope,
     /// Actions and groups of actions. Empty means any.
     pub actions: Vec<String>,
     pub resource: Resource,
@@ -208,13 +208,13 @@ impl Resource {
     }
 }
 
-fn principal(constraint: &Constraint) -> Result<Principal, Mistake> {
+fn principal(constraint: &Constraint) -> Result<PrincipalScope, Mistake> {
     let (is, equal, entity) = parts(constraint)?;
     match (is.as_deref(), entity) {
-        (None | Some("Agent"), None) => Ok(Principal::Any),
-        (None | Some("Agent"), Some((ty, id))) if ty == "Agent" => Ok(Principal::Agent(id)),
+        (None | Some("Agent"), None) => Ok(PrincipalScope::Any),
+        (None | Some("Agent"), Some((ty, id))) if ty == "Agent" => Ok(PrincipalScope::Agent(id)),
         (None | Some("Agent"), Some((ty, id))) if ty == "Group" && !equal => {
-            Ok(Principal::Group(id))
+            Ok(PrincipalScope::Group(id))
         }
         _ => Err(Mistake::new(
             "this principal can never match",

@@ -3,7 +3,7 @@
 use std::io::Write;
 
 use super::*;
-use crate::call::{Body, HttpCall, Payload};
+use crate::model::{Body, HttpCall, Payload};
 
 const LARGE: &str = "context.args has amount && context.args.amount > 100";
 

@@ -3,7 +3,7 @@
 use super::*;
 
 fn error(files: &[(&str, &str)]) -> String {
-    live::plain(&compile(files).err().unwrap_or_else(|| panic!("{files:?} loads")))
+    crate::base::config::plain(&compile(files).err().unwrap_or_else(|| panic!("{files:?} loads")))
 }
 
 /// Each mistake is put on line 2.

@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::*;
-use crate::call::McpAction;
+use crate::model::McpAction;
 
 const STARTER: &str = include_str!("../../../policies/starter.cedar");
 
@@ -212,7 +212,7 @@ fn approving_an_amount_that_cannot_be_read_uses_the_budget_up() {
     let budget = r#"@id("b") @approval("a") @budget("100") @sum("args.amount") @window("1h")"#;
     let rules = rules(&format!("{ALL} {budget} forbid (principal, action, resource);"));
     let decision = ask(&rules, "json.amount = '5000'");
-    let charge = &decision.imprint.charges[0];
+    let charge = &decision.history_update.charges[0];
     assert!(decision.verdict == Hold && charge.amount > charge.budget.limit, "{decision:?}");
 }
 
@@ -225,13 +225,15 @@ fn only_calls_that_meet_a_label_or_a_budget_touch_the_history() {
         @id("b") @budget("100") @sum("args.amount") @window("1h")
         forbid (principal, action == Action::"POST", resource) when {{ context.path == "/x" }};"#
     ));
-    let imprint = |request: &str| ask(&rules, &format!("request = '{request}'")).imprint;
+    let history_update =
+        |request: &str| ask(&rules, &format!("request = '{request}'")).history_update;
     assert!(
-        imprint("GET https://a.test/").is_empty() && imprint("POST https://a.test/y").is_empty()
+        history_update("GET https://a.test/").is_empty()
+            && history_update("POST https://a.test/y").is_empty()
     );
-    assert!(imprint("PUT https://a.test/").consulted);
-    assert!(imprint("GET https://a.test/me").labels.contains("private"));
-    assert_eq!(ask(&rules, "json.amount = 0.25").imprint.charges[0].amount, 2500);
+    assert!(history_update("PUT https://a.test/").consulted);
+    assert!(history_update("GET https://a.test/me").labels.contains("private"));
+    assert_eq!(ask(&rules, "json.amount = 0.25").history_update.charges[0].amount, 2500);
     expect_json(
         &rules,
         &[

@@ -5,9 +5,9 @@ mod meaning;
 
 use jiff::Timestamp;
 
-use super::Verdict::{Allow, Deny, Hold};
 use super::author::Imagined;
 use super::*;
+use crate::model::Verdict::{Allow, Deny, Hold};
 
 const ALL: &str = r#"@id("all") permit (principal, action, resource);"#;
 

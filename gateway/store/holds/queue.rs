@@ -5,13 +5,12 @@ use std::fmt::Write;
 use jiff::Timestamp;
 
 use super::{Result, Store, holds, yielding_holds};
-use crate::approval::Hold;
-use crate::policy::Need;
+use crate::model::{ApprovalRequirement, Hold};
 
 /// Holds that share an agent and their rules. There are few such kinds, however many holds.
 pub struct Kind {
     pub agent: String,
-    pub needs: Vec<Need>,
+    pub needs: Vec<ApprovalRequirement>,
     pub count: i64,
     /// `needs` as the store spells it.
     stored: String,

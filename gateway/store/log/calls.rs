@@ -8,8 +8,7 @@ use jiff::Timestamp;
 use sqlx::AssertSqlSafe;
 
 use super::by_actor::timelines;
-use crate::audit::Record;
-use crate::policy::Verdict;
+use crate::model::{Record, Verdict};
 use crate::store::{Dialect, Result, Store, millis};
 
 /// How many calls had each verdict in each `bucket` since a time, by the bucket's place.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tollhouse::audit::Entry;
+use tollhouse::model::Entry;
 
 use super::proofs::verify_elsewhere;
 use super::{assert_has, noise, note, open, permitting, post, show};

@@ -12,17 +12,18 @@ mod tampering;
 mod writer;
 
 use serde_json::Value;
-use tollhouse::audit::{Content, Entry, Event, Log, Subject};
-use tollhouse::config::Config;
-use tollhouse::state::State;
+use tollhouse::app::Config;
+use tollhouse::audit::Log;
+use tollhouse::keys::State;
+use tollhouse::model::{Content, Entry, Event, Subject};
 
 use crate::harness::{Gate, PERMIT_ALL, Setup, Upstream};
 
 /// A log in this process, on the test's store.
 async fn open(setup: &Setup) -> (State, Log) {
     let config = Config::load(&setup.path("tollhouse.toml")).unwrap();
-    let state = State::create(&config).await.unwrap();
-    let log = Log::open(&state, &config).await.unwrap();
+    let state = State::create(&config.store()).await.unwrap();
+    let log = Log::open(&state, &config.audit, &config.limits);
     (state, log)
 }
 
@@ -39,7 +40,7 @@ async fn file(log: &Log) {
 
 /// Text that hardly compresses.
 fn noise(bytes: usize) -> String {
-    (0..bytes / 1024).map(|_| tollhouse::keys::random_id::<1024>()).collect()
+    (0..bytes / 1024).map(|_| tollhouse::base::random::random_id::<1024>()).collect()
 }
 
 fn permitting(api: &Upstream) -> Setup {

@@ -1,9 +1,9 @@
 //! Model formats that the auditor's story does not reach.
 
 use serde_json::{Value, json};
-use tollhouse::audit::Content;
-use tollhouse::audit::passage::passages;
-use tollhouse::call::{Captured, Ending, Outcome, Reply};
+use tollhouse::model::Content;
+use tollhouse::model::{Captured, Ending, Outcome, Reply};
+use tollhouse::present::sections::passages;
 
 /// The new passages of an exchange, of whose reply `keep` bytes were kept.
 fn read(request: &str, reply: &str, keep: usize) -> Vec<String> {

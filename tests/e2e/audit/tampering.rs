@@ -5,7 +5,7 @@ use proptest::prelude::{Strategy, any};
 use proptest::strategy::ValueTree;
 use proptest::test_runner::TestRunner;
 use sqlx::{AnyConnection, AssertSqlSafe};
-use tollhouse::audit::{self, Reader, outlets};
+use tollhouse::audit::{self, Reader, sinks};
 
 use super::{assert_has, file, id, noise, note, open, permitting, post, row, show};
 use crate::harness::{Gate, Upstream, eventually};
@@ -102,8 +102,8 @@ async fn a_changed_deleted_or_swapped_record_is_named() {
 #[tokio::test]
 async fn a_removed_tail_shows_only_against_a_checkpoint_kept_elsewhere() {
     let (api, witness) = (Upstream::plain("api.test").await, Upstream::plain("keep.test").await);
-    let outlets = "[audit]\ncheckpoint_file = 'kept'\ncheckpoint_url = 'http://keep.test/in'";
-    let mut gate = permitting(&api).upstream(&witness).config(outlets).start().await;
+    let sinks = "[audit]\ncheckpoint_file = 'kept'\ncheckpoint_url = 'http://keep.test/in'";
+    let mut gate = permitting(&api).upstream(&witness).config(sinks).start().await;
     let (database, agent) = (gate.database().clone(), gate.agent("coder").await);
     post(&agent, api.url("/innocent"), "x").await;
     gate.outcomes(1).await;
@@ -153,10 +153,10 @@ async fn any_alteration_is_named_every_time() {
     for _ in 0..3 {
         let (state, log) = open(&setup).await;
         for size in [0, 1_024, 3_072, 0] {
-            ids.push(log.append(note("a", &noise(size))).await.unwrap().0.to_string());
+            ids.push(log.append(note("a", &noise(size))).await.unwrap().into_record().to_string());
         }
         if large.is_empty() {
-            large = log.append(note("b", &noise(20_000))).await.unwrap().0.to_string();
+            large = log.append(note("b", &noise(20_000))).await.unwrap().into_record().to_string();
             log.seal().await.unwrap();
         }
         last = Some(state);
@@ -164,7 +164,7 @@ async fn any_alteration_is_named_every_time() {
     let (state, mut db) = (last.unwrap(), setup.database().connect().await);
     setup.write("kept", setup.cli(&["audit", "checkpoint"]).await.ok());
     let keys = Reader::open(&state).await.unwrap().public_keys().await.unwrap();
-    let kept = outlets::read(&setup.path("kept"), &keys).unwrap();
+    let kept = sinks::read(&setup.path("kept"), &keys).unwrap();
     let damage = async || {
         let mut reader = Reader::still(&state).await.unwrap();
         audit::verify(&mut reader, kept.clone(), &ProgressBar::hidden()).await.unwrap().damage
@@ -216,9 +216,9 @@ async fn any_alteration_is_named_every_time() {
 async fn a_record_that_is_hidden_from_its_actors_timeline_is_named() {
     let setup = Gate::new().with_database().await;
     let (database, (_, log)) = (setup.database(), open(&setup).await);
-    let filed = log.append(note("a", "filed")).await.unwrap().0.to_string();
+    let filed = log.append(note("a", "filed")).await.unwrap().into_record().to_string();
     file(&log).await;
-    let new = log.append(note("a", "new")).await.unwrap().0.to_string();
+    let new = log.append(note("a", "new")).await.unwrap().into_record().to_string();
     setup.cli(&["audit", "verify"]).await.ok();
     // PostgreSQL's index is its own, and no statement changes it.
     if database.is_postgres() {

@@ -1,6 +1,7 @@
 //! The writer, driven directly, under the faults that a gateway meets.
 
-use tollhouse::audit::{self, Content};
+use tollhouse::audit;
+use tollhouse::model::{self, Content};
 
 use super::{assert_has, file, noise, note, open, permitting, post, show};
 use crate::harness::{Gate, Setup, Upstream, eventually, problem};
@@ -11,7 +12,7 @@ async fn content_of_every_size_comes_back_whole() {
     let (state, log) = open(&setup).await;
     for size in [0, 1_024, 4_096, 9_216, 300_000] {
         let text = noise(size) + "\0é";
-        let (id, _) = log.append(note("a", &text)).await.unwrap();
+        let id = log.append(note("a", &text)).await.unwrap().into_record();
         let read = audit::content(&state, &id).await.unwrap();
         assert!(matches!(read, Some(Content::Text(read)) if read == text), "{size}");
         log.enqueue(note("b", &text));
@@ -57,7 +58,7 @@ async fn a_batch_dropped_at_any_point_leaves_the_log_sound() {
         })
         .await;
         drop(commit);
-        let (id, _) = log.append(note("a", "kept")).await.unwrap();
+        let id = log.append(note("a", "kept")).await.unwrap().into_record();
         assert!(audit::content(&state, &id).await.unwrap().is_some());
     }
     setup.cli(&["audit", "verify"]).await.ok();
@@ -71,7 +72,9 @@ async fn a_conversation_that_is_resent_is_stored_once() {
     for turn in 0..20 {
         conversation += &noise(2_048);
         sent += conversation.len();
-        last = Some(log.append(note("a", &format!("{turn} {conversation}"))).await.unwrap().0);
+        last = Some(
+            log.append(note("a", &format!("{turn} {conversation}"))).await.unwrap().into_record(),
+        );
     }
     let stored = "SELECT CAST(sum(length(data)) AS BIGINT) FROM chunks";
     let stored = setup.database().count(stored).await as usize;
@@ -111,14 +114,14 @@ async fn a_nearly_full_disk_refuses_calls_if_the_store_is_on_it() {
 async fn a_timeline_is_whole_and_in_order_whichever_records_are_filed() {
     let setup = Gate::new().with_database().await;
     let (_, log) = open(&setup).await;
-    let (start, mut written) = (audit::now(), Vec::new());
+    let (start, mut written) = (model::now(), Vec::new());
     // Later rounds fall between the records of earlier ones, and each fills more than a page.
     for round in 0..3 {
         file(&log).await;
         for step in 0..700 {
             let millis = step * 3 + round;
             let time = start + jiff::SignedDuration::from_millis(millis);
-            log.enqueue(audit::Entry { time, ..note("a", &millis.to_string()) });
+            log.enqueue(model::Entry { time, ..note("a", &millis.to_string()) });
             written.push(millis);
         }
         log.append(note("b", "other")).await.unwrap();
@@ -142,7 +145,7 @@ async fn many_new_records_are_neither_left_unfiled_nor_sorted_for_each_page() {
     for _ in 0..17 {
         let mut batch = log.begin().await.unwrap();
         for _ in 0..1000 {
-            batch.push(audit::Entry { content: None, ..note("a", "") });
+            batch.push(model::Entry { content: None, ..note("a", "") });
         }
         batch.commit().await.unwrap();
     }

@@ -43,7 +43,8 @@ impl ApiServer {
 
     async fn start() -> Self {
         let (ip, authority) = (Gate::new().agents().ip(), Authority::root());
-        let (url, admin) = (format!("https://{ip}:6443"), tollhouse::keys::random_id::<24>());
+        let (url, admin) =
+            (format!("https://{ip}:6443"), tollhouse::base::random::random_id::<24>());
         let (folder, processes) = (TempDir::new().unwrap(), Vec::new());
         let mut server = Self { url: url.clone(), ca: authority.pem(), admin, processes, folder };
         server.write("ca.pem", &server.ca);
@@ -145,7 +146,7 @@ impl ApiServer {
     }
 
     pub async fn try_apply(&self, manifests: &str) -> Ran {
-        self.apply_file(&self.write(&tollhouse::keys::random_id::<12>(), manifests)).await
+        self.apply_file(&self.write(&tollhouse::base::random::random_id::<12>(), manifests)).await
     }
 
     /// The objects as stored. They must pass strict validation with no warning.

@@ -65,7 +65,7 @@ async fn the_chart_is_valid_and_a_gateway_starts_from_what_it_renders() {
     let starter = std::fs::read_to_string(tools::source("policies/starter.cedar")).unwrap();
     let sources = json!({
         "tollhouse-config": of_kind("ConfigMap")["data"],
-        "tollhouse-state": { "root.key": hex::encode(tollhouse::keys::random::<32>()) },
+        "tollhouse-state": { "root.key": hex::encode(tollhouse::base::random::random::<32>()) },
         "tollhouse-tls": { "tls.crt": leaf.chain, "tls.key": leaf.key },
         "tollhouse-policies": { "starter.cedar": starter, "own.cedar": PERMIT_ALL },
     });

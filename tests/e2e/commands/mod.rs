@@ -21,9 +21,7 @@ async fn init_writes_a_gateway_that_permits_nothing_and_overwrites_nothing() {
     let written = std::fs::read_to_string(empty.path().join("tollhouse.toml")).unwrap();
     let example = regex::Regex::new(r"(?m)^# (\[|\w+ = )").unwrap();
     let config = example.replace_all(&written, "$1").into_owned();
-    assert!(
-        tollhouse::config::Config::parse("tollhouse.toml".into(), config).unwrap().mcp.len() == 2
-    );
+    assert!(tollhouse::app::Config::parse("tollhouse.toml".into(), config).unwrap().mcp.len() == 2);
 
     let api = Upstream::tls("api.test").await;
     let setup = Gate::new().upstream(&api);

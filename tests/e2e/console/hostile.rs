@@ -21,7 +21,7 @@ summary = "Send {args.short} and {args.markup}"
 
 #[track_caller]
 fn assert_harmless(shown: &str) {
-    let raw = shown.chars().find(|c| tollhouse::text::is_hidden(*c) && !"\n\t".contains(*c));
+    let raw = shown.chars().find(|c| tollhouse::base::text::is_hidden(*c) && !"\n\t".contains(*c));
     assert_eq!(raw, None, "{shown}");
 }
 

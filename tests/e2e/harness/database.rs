@@ -16,7 +16,7 @@ impl Database {
             return Self { url: format!("sqlite:{}/tollhouse.db", state.display()) };
         };
         // A schema costs far less to make than a database.
-        let schema = format!("t{}", tollhouse::keys::random_id::<12>());
+        let schema = format!("t{}", tollhouse::base::random::random_id::<12>());
         Self { url: server.clone() }.execute(&format!("CREATE SCHEMA {schema}")).await;
         Self { url: format!("{server}?options=-csearch_path%3D{schema}&application_name={schema}") }
     }

@@ -167,7 +167,7 @@ impl Setup {
 }
 
 fn own_ip() -> Ipv4Addr {
-    let [a, b, c] = tollhouse::keys::random();
+    let [a, b, c] = tollhouse::base::random::random();
     Ipv4Addr::new(127, a.clamp(1, 254), b, c)
 }
 

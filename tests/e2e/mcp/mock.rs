@@ -161,7 +161,7 @@ impl State {
                 return StatusCode::ACCEPTED.into_response();
             }
             "initialize" => {
-                let id = tollhouse::keys::random_id::<16>();
+                let id = tollhouse::base::random::random_id::<16>();
                 self.sessions.insert(id.clone());
                 let greeting = json!({
                     "protocolVersion": params["protocolVersion"],

@@ -54,7 +54,8 @@ impl Checkout {
 
     /// Commits a file that does not compress, and gives the commit's id.
     async fn commit(&self, kib: usize) -> String {
-        let content: Vec<u8> = (0..kib).flat_map(|_| tollhouse::keys::random::<1024>()).collect();
+        let content: Vec<u8> =
+            (0..kib).flat_map(|_| tollhouse::base::random::random::<1024>()).collect();
         self.gate.write("app/data", content);
         self.git("add data").await.ok();
         self.git("commit -m change").await.ok();

@@ -1,0 +1,167 @@
+//! `tollhouse.toml`. Each module declares its own section, and this hands each one its part.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use miette::{Report, Result};
+use serde::Deserialize;
+use toml::Spanned;
+
+use crate::base::config::{ConfigFile, FilePath, Name, Template};
+use crate::base::limits::Limits;
+use crate::pipeline::RuleSource;
+use crate::secrets::{self, Secrets};
+use crate::upstream::mcp::ServerConfig;
+use crate::{approval, audit, console, identity, net, policy, sandbox, store};
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    state: Option<FilePath>,
+    policies: Option<FilePath>,
+    database: Option<Spanned<Template>>,
+    pub listen: Listen,
+    pub issuer: Vec<Spanned<identity::IssuerConfig>>,
+    pub approval: approval::Config,
+    pub audit: audit::Config,
+    pub console: console::Config,
+    pub egress: net::Config,
+    pub effect: Vec<Spanned<policy::EffectEntry>>,
+    pub route: BTreeMap<Name, net::RouteConfig>,
+    pub mcp: BTreeMap<Name, Spanned<ServerConfig>>,
+    pub credential: Vec<Spanned<secrets::CredentialConfig>>,
+    pub agent: BTreeMap<String, sandbox::AgentConfig>,
+    pub limits: Limits,
+    #[serde(skip)]
+    pub file: Arc<ConfigFile>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Listen {
+    pub agents: SocketAddr,
+    pub console: SocketAddr,
+}
+
+impl Config {
+    pub fn load(file: &Path) -> Result<Self> {
+        let text = std::fs::read_to_string(file).map_err(|error| {
+            miette::miette!(
+                help = "Write one with `tollhouse init`, or name yours with --config.",
+                "cannot read {}: {error}",
+                file.display()
+            )
+        })?;
+        let file = std::path::absolute(file).map_err(Report::from_err)?;
+        Self::parse(file, text)
+    }
+
+    pub fn parse(file: PathBuf, text: String) -> Result<Self> {
+        let (sections, file) = ConfigFile::parse(file, text)?;
+        Ok(Self { file: Arc::new(file), ..sections })
+    }
+
+    pub fn state(&self) -> PathBuf {
+        let default = self.file.folder().join(".tollhouse");
+        self.state.as_ref().map_or(default, |path| self.file.resolve(path))
+    }
+
+    pub fn policies(&self) -> PathBuf {
+        let default = self.file.folder().join("policies");
+        self.policies.as_ref().map_or(default, |path| self.file.resolve(path))
+    }
+
+    pub fn store(&self) -> store::Settings {
+        store::Settings {
+            file: self.file.clone(),
+            folder: self.state(),
+            database: self.database.clone(),
+            timeout: self.limits.commit.0,
+        }
+    }
+
+    pub fn network(&self) -> Arc<net::Settings> {
+        Arc::new(net::Settings {
+            file: self.file.clone(),
+            egress: self.egress.clone(),
+            limits: self.limits.clone(),
+        })
+    }
+
+    /// The `[[effect]]` entries, once they are checked.
+    pub fn effects(&self) -> Result<Vec<policy::EffectEntry>> {
+        policy::check_effects(&self.effect, &self.file)?;
+        Ok(self.effect.iter().map(|entry| entry.get_ref().clone()).collect())
+    }
+
+    /// The rules in `folder`, with this config's effects and limits.
+    pub fn snapshot(&self, folder: &Path) -> Result<policy::Snapshot> {
+        policy::Snapshot::read(folder, policy::Settings::new(self.effects()?, &self.limits))
+    }
+
+    /// Of the config itself, only `[[effect]]` takes effect without a restart.
+    pub fn rule_source(&self) -> RuleSource {
+        let file = self.file.clone();
+        let folder = self.policies();
+        Arc::new(move |in_force| {
+            let config = Self::load(file.path())?;
+            let mut settings = in_force.settings.clone();
+            if !config.effect.iter().map(Spanned::get_ref).eq(&settings.effects) {
+                settings.effects = config.effects()?;
+            }
+            policy::Snapshot::read(&folder, settings)
+        })
+    }
+
+    pub fn console(&self) -> console::Settings<'_> {
+        console::Settings {
+            console: &self.console,
+            approval: &self.approval,
+            network: self.network(),
+        }
+    }
+
+    pub fn issuers(&self) -> Result<Vec<identity::Issuer>> {
+        identity::issuers(&self.issuer, &self.network())
+    }
+
+    pub fn secrets(&self) -> Result<Arc<Secrets>> {
+        let servers = || self.mcp.values().map(Spanned::get_ref);
+        let routes = self.route.values().map(net::RouteConfig::url);
+        Secrets::load(&secrets::Settings {
+            credentials: &self.credential,
+            endpoints: routes.chain(servers().filter_map(ServerConfig::url)).collect(),
+            of_servers: servers().flat_map(ServerConfig::secrets).collect(),
+            network: &self.network(),
+        })
+    }
+
+    pub fn sandbox(&self) -> sandbox::Settings {
+        let issuers = self.issuer.iter().flat_map(|issuer| issuer.get_ref().files(&self.file));
+        let secrets = self.credential.iter().flat_map(|entry| entry.get_ref().files(&self.file));
+        let servers = self.mcp.iter().map(|(name, server)| sandbox::ServerProgram {
+            name: name.to_string(),
+            command: server.get_ref().command().unwrap_or_default().to_vec(),
+            grants: server.get_ref().grants().cloned(),
+        });
+        let mounts = self.agent.values().flat_map(|agent| agent.read.iter().chain(&agent.write));
+        sandbox::Settings {
+            file: self.file.clone(),
+            state: self.state(),
+            policies: self.policies(),
+            named_files: self.file.named_paths().chain(issuers).chain(secrets).collect(),
+            servers: servers.collect(),
+            agent_mounts: mounts.cloned().collect(),
+            gateway: self.listen.agents,
+            egress: self.egress.clone(),
+        }
+    }
+}
+
+impl Default for Listen {
+    fn default() -> Self {
+        Self { agents: ([127, 0, 0, 1], 8700).into(), console: ([127, 0, 0, 1], 8701).into() }
+    }
+}

@@ -1,0 +1,5 @@
+//! JSON, read without losing digits, order or repeated keys.
+
+mod object;
+
+pub use object::{Json, Object, Strict, raw};

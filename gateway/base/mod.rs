@@ -1,0 +1,11 @@
+//! Plumbing that knows nothing about calls: config values, text, JSON, codings and shutdown.
+
+pub mod coding;
+pub mod config;
+pub mod files;
+pub mod json;
+pub mod limits;
+pub mod random;
+pub mod rates;
+pub mod shutdown;
+pub mod text;

@@ -1,0 +1,119 @@
+//! Where a command acts: on the gateway's own store, or on a console as a named person.
+
+use std::path::Path;
+
+use miette::Result;
+
+use super::remote::{Address, Remote};
+use crate::app::Config;
+use crate::approval::{Ballot, Choice, Holds, VoteError, Voter};
+use crate::audit::Log;
+use crate::freeze;
+use crate::freeze::Frozen;
+use crate::keys::State;
+use crate::model::{Freeze, Scope};
+use crate::present::hold::{Detail, View};
+use crate::store;
+
+pub enum ApprovalBackend {
+    Host(Box<Host>),
+    Remote(Remote),
+}
+
+pub struct Host {
+    config: Config,
+    state: State,
+}
+
+impl ApprovalBackend {
+    pub async fn open(config: &Path, address: Address) -> Result<Self> {
+        if let Some(remote) = address.remote()? {
+            return Ok(Self::Remote(remote));
+        }
+        let config = Config::load(config)?;
+        Ok(Self::Host(Host { state: State::existing(&config.store()).await?, config }.into()))
+    }
+
+    pub async fn pending(&self) -> Result<Vec<View>> {
+        let state = match self {
+            Self::Host(host) => &host.state,
+            Self::Remote(remote) => return remote.pending().await,
+        };
+        let mut views = Vec::new();
+        for hold in store::holds::pending(&state.store).await? {
+            views.push(View::load(state, &hold).await?);
+        }
+        Ok(views)
+    }
+
+    pub async fn detail(&self, id: &str) -> Result<Detail> {
+        let state = match self {
+            Self::Host(host) => &host.state,
+            Self::Remote(remote) => return remote.detail(id).await,
+        };
+        let hold = store::holds::get(&mut *state.store.connection().await?, id).await?;
+        Ok(Detail::load(state, &hold.ok_or(VoteError::NoSuchHold)?).await?)
+    }
+
+    pub async fn vote(&self, id: &str, digest: Option<String>, choice: Choice) -> Result<View> {
+        let host = match self {
+            Self::Host(host) => host,
+            Self::Remote(remote) => return remote.vote(id, digest, choice).await,
+        };
+        let ballot = Ballot { hold: id, digest: digest.as_deref(), voter: &Voter::host(), choice };
+        let hold = host.change(async |_, holds| Ok(holds.vote(ballot).await?)).await?;
+        Ok(View::load(&host.state, &hold).await?)
+    }
+
+    pub async fn freezes(&self) -> Result<Vec<Freeze>> {
+        match self {
+            Self::Host(host) => Ok(store::freezes::all(&host.state.store).await?),
+            Self::Remote(remote) => remote.freezes().await,
+        }
+    }
+
+    pub async fn freeze(&self, scope: &Scope) -> Result<Frozen> {
+        let by = Voter::host().name;
+        match self {
+            Self::Host(host) => {
+                host.change(async |log, holds| Ok(freeze::freeze(log, holds, scope, &by).await?))
+                    .await
+            }
+            Self::Remote(remote) => remote.freeze(scope).await,
+        }
+    }
+
+    pub async fn thaw(&self, scope: &Scope) -> Result<()> {
+        let by = Voter::host().name;
+        match self {
+            Self::Host(host) => {
+                host.change(async |log, _| Ok(freeze::thaw(log, scope, &by).await?)).await
+            }
+            Self::Remote(remote) => remote.thaw(scope).await,
+        }
+    }
+}
+
+impl Host {
+    async fn change<T>(&self, work: impl AsyncFnOnce(&Log, &Holds) -> Result<T>) -> Result<T> {
+        let Self { config, state } = self;
+        logged(config, state, async |log| {
+            work(log, &Holds::new(state, log, &config.approval, &config.limits)).await
+        })
+        .await
+    }
+}
+
+/// Runs `work` with a log of its own, which is sealed however it ends.
+pub async fn logged<T>(
+    config: &Config,
+    state: &State,
+    work: impl AsyncFnOnce(&Log) -> Result<T>,
+) -> Result<T> {
+    let log = Log::open(state, &config.audit, &config.limits);
+    let done = work(&log).await;
+    let sealed = log.seal().await;
+    let done = done?;
+    sealed?;
+    Ok(done)
+}

@@ -1,0 +1,173 @@
+//! Empties the outbox. Each receiver has a worker of its own, so a dead one delays no other.
+
+mod slack;
+mod webhook;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use aws_lc_rs::hmac;
+use http::header::CONTENT_TYPE;
+use jiff::{SignedDuration, Timestamp};
+use secrecy::ExposeSecret;
+use url::Url;
+
+use super::{Services, Settings};
+use crate::approval::Holds;
+use crate::approval::notify::{Format, ReceiverConfig};
+use crate::audit::Log;
+use crate::base::config::ConfigFile;
+use crate::base::shutdown::Shutdown;
+use crate::model::{Entry, HoldEvent, HoldState};
+use crate::net::is_secure;
+use crate::present::hold::View;
+use crate::store::outbox::{self, Letter};
+use crate::store::{self};
+
+const LOOK_EVERY: Duration = Duration::from_millis(500);
+const TIMEOUT: Duration = Duration::from_secs(10);
+/// After this, another gateway sends what a crashed one had taken.
+const LEASE: Duration = Duration::from_secs(15);
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+const GIVE_UP_AFTER: SignedDuration = SignedDuration::from_hours(72);
+
+struct OutboxWorker {
+    holds: Arc<Holds>,
+    log: Log,
+    remind: Duration,
+    client: reqwest::Client,
+    console: String,
+    name: String,
+    /// Slack's is a secret, so it is never logged.
+    url: Url,
+    style: Style,
+}
+
+enum Style {
+    Webhook(Box<hmac::Key>),
+    Slack,
+}
+
+/// Starts a worker for each receiver. Messages link to the console at `console`.
+pub fn start(
+    settings: &Settings,
+    services: &Services,
+    client: &reqwest::Client,
+    console: &str,
+    shutdown: &Shutdown,
+) -> miette::Result<()> {
+    for (name, receiver) in &settings.approval.notify {
+        let (url, style) = checked(receiver, &settings.network.file)?;
+        let worker = OutboxWorker {
+            holds: services.holds.clone(),
+            log: services.log.clone(),
+            remind: settings.approval.remind.0,
+            client: client.clone(),
+            console: console.into(),
+            name: name.to_string(),
+            url,
+            style,
+        };
+        shutdown.spawn_until_finished(worker.run());
+    }
+    Ok(())
+}
+
+pub fn check(settings: &Settings) -> miette::Result<()> {
+    let mut receivers = settings.approval.notify.values();
+    receivers.try_for_each(|receiver| checked(receiver, &settings.network.file).map(drop))
+}
+
+fn checked(receiver: &ReceiverConfig, config: &ConfigFile) -> miette::Result<(Url, Style)> {
+    let error = |message, remedy| config.error(receiver.url.span(), message, remedy);
+    let url = config.expand(&receiver.url)?.expose_secret().trim().parse().ok();
+    let url = url.filter(is_secure).ok_or_else(|| {
+        error("this is not an https:// URL", "Plain http:// is accepted only on loopback.")
+    })?;
+    if receiver.groups.as_ref().is_some_and(|groups| groups.is_empty())
+        || receiver.events.as_ref().is_some_and(|events| events.is_empty())
+    {
+        let remedy = "Leave out `groups` or `events` to hear of all, or remove the receiver.";
+        return Err(error("an empty list means that this receiver hears nothing", remedy));
+    }
+    let make_one = "Give it secret = \"whsec_…\", where … is from `openssl rand -base64 32`.";
+    let style = match (receiver.format, &receiver.secret) {
+        (Format::Slack, None) => Style::Slack,
+        (Format::Slack, Some(_)) => return Err(error("Slack takes no secret", "Remove it.")),
+        (Format::Webhook, None) => return Err(error("this webhook has no secret", make_one)),
+        (Format::Webhook, Some(secret)) => {
+            let key = webhook::key(config.expand(secret)?.expose_secret()).ok_or_else(|| {
+                config.error(secret.span(), "this is not 24 or more bytes in base64", make_one)
+            })?;
+            Style::Webhook(key.into())
+        }
+    };
+    Ok((url, style))
+}
+
+impl OutboxWorker {
+    async fn run(self) {
+        loop {
+            let sent = self.deliver_one().await.unwrap_or_else(|error| {
+                tracing::debug!("cannot use the outbox: {error}");
+                false
+            });
+            if !sent {
+                tokio::time::sleep(LOOK_EVERY).await;
+            }
+        }
+    }
+
+    /// Returns whether to go straight on to the next.
+    async fn deliver_one(&self) -> store::Result<bool> {
+        let state = self.log.state();
+        let Some(letter) = outbox::take(&state.store, &self.name, LEASE).await? else {
+            return Ok(false);
+        };
+        let is_reminder = letter.event == HoldEvent::Reminder;
+        let hold = self.holds.get(&letter.hold).await?;
+        let hold = hold.filter(|hold| !is_reminder || hold.state == HoldState::Pending);
+        if let Some(hold) = &hold
+            && let Err(error) = self.send(&letter, &View::load(state, &hold).await?).await
+        {
+            let (name, error) = (&self.name, miette::Report::from_err(error));
+            tracing::warn!("cannot notify {name} (attempt {}): {error:#}", letter.attempts);
+            if Timestamp::now().duration_since(letter.happened) < GIVE_UP_AFTER {
+                let pause = Duration::from_secs(1 << (letter.attempts - 1).clamp(0, 10));
+                outbox::put_off(&state.store, &letter.id, pause.min(LONGEST_PAUSE)).await?;
+                return Ok(false);
+            }
+            let lost = format!("{name} {} {}", letter.event.as_str(), letter.hold);
+            self.log.append(Entry::admin("drop_notification", None, Some(&lost))).await?;
+        }
+        let mut transaction = state.store.begin().await?;
+        if outbox::remove(&mut transaction, &letter.id).await? && is_reminder && hold.is_some() {
+            let again = self.remind;
+            outbox::add(&mut transaction, &self.name, letter.event, &letter.hold, again).await?;
+        }
+        transaction.commit().await?;
+        Ok(true)
+    }
+
+    async fn send(&self, letter: &Letter, view: &View) -> Result<(), Undelivered> {
+        let link = format!("{}/holds/{}", self.console, view.id);
+        let request = self.client.post(self.url.clone()).timeout(TIMEOUT);
+        let request = request.header(CONTENT_TYPE, "application/json");
+        let request = match &self.style {
+            Style::Webhook(key) => webhook::signed(request, key, letter, view, &link),
+            Style::Slack => request.body(slack::message(letter.event, view, &link).to_string()),
+        };
+        match request.send().await.map_err(reqwest::Error::without_url)?.status() {
+            status if status.is_success() => Ok(()),
+            status => Err(Undelivered::Refused(status)),
+        }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+enum Undelivered {
+    #[error(transparent)]
+    Unreachable(#[from] reqwest::Error),
+    #[error("it answered {0}")]
+    Refused(http::StatusCode),
+}

@@ -1,0 +1,234 @@
+//! Reads an HTTP request into the one [`HttpCall`] that everything else sees.
+
+use std::time::Duration;
+
+use http::header::{
+    CONTENT_ENCODING, COOKIE, EXPECT, HOST, SEC_WEBSOCKET_EXTENSIONS, TRAILER, TRANSFER_ENCODING,
+    UPGRADE,
+};
+use http::{HeaderValue, Method, Version};
+use memchr::memmem;
+use pingora_core::protocols::http::ServerSession;
+use pingora_http::RequestHeader;
+use tokio::time::{Instant, timeout_at};
+
+use crate::base::config::Size;
+use crate::doors::listener::connection::Tunnel;
+use crate::model::call::overrides;
+use crate::model::memory::Reservation;
+use crate::model::{Body, Code, HttpCall, Path, Payload, Refusal, Scheme};
+use crate::net::address::{Authority, Origin};
+use crate::net::headers::{content_length, is_grpc, lists, remove_hop_by_hop};
+use crate::net::pingora::server::{invite_body, read_more};
+use crate::upstream::guard::{Target, Way};
+
+/// Headers by which frameworks let a request claim another method or path.
+const OVERRIDES: [&str; 5] = [
+    "x-http-method-override",
+    "x-http-method",
+    "x-method-override",
+    "x-original-url",
+    "x-rewrite-url",
+];
+
+/// How much of a body is read before judging whether to read on.
+const STEP: usize = 64 << 10;
+/// A body of unknown length that takes longer over a step may be waiting for the answer.
+const STEP_TIME: Duration = Duration::from_secs(2);
+const GRPC_STEP_TIME: Duration = Duration::from_millis(50);
+
+/// What a request line asks for.
+pub struct Asked {
+    /// `None` if it is addressed to the gateway itself.
+    pub origin: Option<Origin>,
+    /// Path and query.
+    pub target: String,
+}
+
+impl Asked {
+    pub fn read(request: &RequestHeader, tunnel: Option<&Tunnel>) -> Result<Self, Refusal> {
+        let redirected = tunnel.is_some_and(|tunnel| tunnel.redirected);
+        if redirected
+            && (request.method == Method::CONNECT || request.headers.contains_key(UPGRADE))
+        {
+            let reason = "A redirected connection carries neither an upgrade nor a tunnel.";
+            return Err(Refusal::new(Code::Blocked, reason));
+        }
+        // A method in lower case could pass for another kind of action, such as `tunnel`.
+        let is_plain = |byte: u8| byte.is_ascii_uppercase() || byte == b'-';
+        if !request.method.as_str().bytes().all(is_plain) {
+            return Err(malformed("The method must be in capital letters."));
+        } else if request.method == Method::CONNECT {
+            return Err(malformed("CONNECT works only over HTTP/1, and not inside a tunnel."));
+        }
+        let raw = str::from_utf8(request.raw_path());
+        let raw = raw.map_err(|_| malformed("The URL has bytes that must be escaped."))?;
+        let (named, target) = match raw.split_once("://").filter(|_| !raw.starts_with('/')) {
+            Some((scheme, rest)) => {
+                let scheme = match scheme.to_ascii_lowercase().as_str() {
+                    "http" | "ws" => Scheme::Http,
+                    "https" | "wss" => Scheme::Https,
+                    _ => return Err(malformed("Only http and https URLs can be fetched.")),
+                };
+                let (authority, target) =
+                    rest.split_at(rest.find(['/', '?']).unwrap_or(rest.len()));
+                let slash = if target.starts_with('/') { "" } else { "/" };
+                (Some(authority.parse::<Authority>()?.at(scheme)), format!("{slash}{target}"))
+            }
+            None => (None, raw.to_owned()),
+        };
+        let Some(tunnel) = tunnel else { return Ok(Self { origin: named, target }) };
+        let stated = match (request.uri.authority(), request.headers.get(HOST)) {
+            (Some(authority), _) => Some(authority.as_str()),
+            (None, host) => host.map(|host| host.to_str().unwrap_or_default()),
+        };
+        let stated = stated.map(str::parse::<Authority>).transpose()?;
+        let mut tunnel = tunnel.origin.clone();
+        if redirected && tunnel.scheme == Scheme::Http {
+            tunnel.host = stated.clone().ok_or_else(|| malformed("The request has no Host."))?.host;
+        }
+        let agrees = |stated: Authority| {
+            stated.host == tunnel.host && stated.port.is_none_or(|port| port == tunnel.port)
+        };
+        if !stated.is_none_or(agrees) || named.is_some_and(|named| named != tunnel) {
+            let reason =
+                format!("This tunnel leads to {tunnel}, and the request names another host.");
+            return Err(Refusal::new(Code::Misdirected, reason));
+        }
+        Ok(Self { origin: Some(tunnel), target })
+    }
+}
+
+/// A route's path, followed by what came after `/route/<name>`.
+pub fn under(base: &Path, rest: &str) -> String {
+    let base = if rest.starts_with('/') { base.raw().trim_end_matches('/') } else { base.raw() };
+    format!("{base}{rest}")
+}
+
+/// The call, with its body still unread.
+pub fn call(
+    request: &RequestHeader,
+    origin: &Origin,
+    route: Option<&str>,
+    target: &str,
+) -> Result<HttpCall, Refusal> {
+    let (path, query) =
+        target.split_once('?').map_or((target, None), |(path, query)| (path, Some(query)));
+    let path = path.parse().map_err(|error| malformed(format!("The URL is refused: {error}.")))?;
+    let mut headers = request.headers.clone();
+    let websocket = request.version == Version::HTTP_11 && lists(&headers, UPGRADE, "websocket");
+    let has_body = headers.contains_key(TRANSFER_ENCODING) || content_length(&headers) > Some(0);
+    if websocket && (request.method != Method::GET || has_body) {
+        return Err(malformed("A WebSocket starts with a GET that has no body."));
+    }
+    // CGI and its heirs read `_` in a header's name as `-`.
+    let is_override =
+        |name: &str| name.starts_with('x') && OVERRIDES.contains(&&*name.replace('_', "-"));
+    if let Some(name) = headers.keys().find(|name| is_override(name.as_str())) {
+        return Err(overridden(&format!("the header {name}")));
+    } else if query.is_some_and(|query| overrides::in_form(query.as_bytes())) {
+        return Err(overridden("_method in the query"));
+    }
+    remove_hop_by_hop(&mut headers);
+    for name in [HOST, EXPECT, TRAILER] {
+        headers.remove(name);
+    }
+    // Compressed frames could be neither scanned nor masked.
+    headers.remove(SEC_WEBSOCKET_EXTENSIONS);
+    // HTTP/2 splits cookies, which HTTP/1 servers expect on one line.
+    let cookies: Vec<_> = headers.get_all(COOKIE).iter().map(HeaderValue::as_bytes).collect();
+    if cookies.len() > 1
+        && let Ok(joined) = HeaderValue::try_from(cookies.join(&b"; "[..]))
+    {
+        headers.insert(COOKIE, joined);
+    }
+    Ok(HttpCall {
+        method: request.method.clone(),
+        scheme: origin.scheme,
+        host: origin.host.clone(),
+        port: origin.port,
+        path,
+        query: query.map(str::to_owned),
+        headers,
+        body: Body::empty(),
+        route: route.map(str::to_owned),
+        websocket,
+        findings: Default::default(),
+    })
+}
+
+pub fn target(call: &HttpCall) -> Target<'_> {
+    Target {
+        way: if call.route.is_some() { Way::Route } else { Way::Proxy },
+        origin: Origin { scheme: call.scheme, host: call.host.clone(), port: call.port },
+        path: Some(&call.path),
+    }
+}
+
+pub fn is_git(call: &HttpCall) -> bool {
+    is_push(call) || call.path.raw().ends_with("/info/refs")
+}
+
+fn is_push(call: &HttpCall) -> bool {
+    call.method == Method::POST && call.path.normal().ends_with("/git-receive-pack")
+}
+
+/// Reads what should be seen before the decision: all of a body that may be text and is no
+/// larger than `most`, and otherwise its start.
+pub async fn first_bytes(
+    session: &mut ServerSession,
+    call: &HttpCall,
+    room: &mut Reservation,
+    most: Size,
+) -> Result<Body, Refusal> {
+    let length = content_length(&session.req_header().headers);
+    let step_time = if is_grpc(&call.headers) { GRPC_STEP_TIME } else { STEP_TIME };
+    let (mut body, mut next_step) = (Vec::new(), STEP);
+    let mut deadline = length.is_none().then(|| Instant::now() + step_time);
+    invite_body(session).await;
+    loop {
+        let more = read_more(session, room, &mut body);
+        let more = match deadline {
+            Some(deadline) => timeout_at(deadline, more).await,
+            None => Ok(more.await),
+        };
+        let Ok(more) = more else { break };
+        if !more? {
+            return Ok(Body::Whole(Payload(body.into())));
+        } else if length == Some(body.len() as u64) {
+            continue;
+        }
+        if body.len() > most.0 {
+            break;
+        }
+        if body.len() >= next_step {
+            let is_large = length.is_some_and(|length| length > most.0 as u64);
+            let start = body.get(..STEP).unwrap_or(&body);
+            let is_binary = || !call.headers.contains_key(CONTENT_ENCODING) && start.contains(&0);
+            let enough = match is_push(call) {
+                // The ref updates end where the pack begins.
+                true => memmem::find(&body, b"0000PACK").is_some(),
+                false => is_large || is_binary(),
+            };
+            if enough {
+                break;
+            }
+            next_step = body.len() + STEP;
+            deadline = deadline.map(|_| Instant::now() + step_time);
+        }
+    }
+    Ok(Body::Streamed(Payload(body.into())))
+}
+
+/// Refuses a body that claims another method.
+pub fn check_body(call: &HttpCall, most: Size) -> Result<(), Refusal> {
+    if overrides::in_body(call, most) { Err(overridden("_method in the body")) } else { Ok(()) }
+}
+
+fn overridden(by: &str) -> Refusal {
+    malformed(format!("Overriding the method or path, as {by} does, hides what a request means."))
+}
+
+fn malformed(reason: impl Into<String>) -> Refusal {
+    Refusal::new(Code::BadRequest, reason)
+}

@@ -1,0 +1,146 @@
+//! Lists, cut down to what the actor could be allowed, and the other plain housekeeping.
+
+use std::sync::Arc;
+
+use serde_json::json;
+use serde_json::value::RawValue;
+
+use super::turn::Turn;
+use crate::base::json::{Json, Object, raw};
+use crate::model::McpAction;
+use crate::net::mcp::protocol::RESUME;
+use crate::upstream::Failure;
+use crate::upstream::mcp::{Answer, Connection, unusable};
+
+pub const PROMPTS_CHANGED: &str = "notifications/prompts/list_changed";
+pub const RESOURCES_CHANGED: &str = "notifications/resources/list_changed";
+
+fn resume_tool() -> Json {
+    raw(&json!({
+        "name": RESUME,
+        "description": "Continues a call to one of this server's tools that is awaiting a person's \
+            approval. Once it is approved, this runs the call exactly as it was first made and \
+            returns its result. Until then it says that approval is still awaited.",
+        "inputSchema": {
+            "type": "object",
+            "properties": {
+                "hold": {"type": "string", "description": "The hold's id, from the reply to the call."},
+            },
+            "required": ["hold"],
+            "additionalProperties": false,
+        },
+    }))
+}
+
+impl Turn<'_, '_> {
+    fn could_permit(&self, action: &McpAction) -> bool {
+        self.rules.could_permit(self.caller.actor, &self.caller.server.name, action)
+    }
+
+    /// Does housekeeping, and does it again if it found that the server had lost its session.
+    async fn mending<T, F>(
+        &mut self,
+        work: impl Fn(Arc<Connection>) -> F,
+    ) -> Result<(Arc<Connection>, T), Failure>
+    where
+        F: Future<Output = Result<T, Failure>>,
+    {
+        let (link, asker, modern) = (self.link, self.caller.asker(), self.modern);
+        self.attend(None, async {
+            let mut over = link.connect(asker, modern).await?;
+            let mut done = work(over.clone()).await;
+            if !over.is_alive() {
+                over = link.connect(asker, modern).await?;
+                done = work(over.clone()).await;
+            }
+            Ok((over, done?))
+        })
+        .await
+    }
+
+    /// The server's pages come as one, since any of them might be left empty.
+    pub async fn list_tools(&mut self, params: &Object<'_>) {
+        let (link, asker, params) = (self.link, self.caller.asker(), &raw(params));
+        let list = |over: Arc<Connection>| async move {
+            link.list_tools(asker, &over, Some(params)).await
+        };
+        let (over, mut listing) = match self.mending(list).await {
+            Ok(listed) => listed,
+            Err(failure) => return self.refuse(&failure.refusal).await,
+        };
+        if listing.first.body.is_ok() {
+            link.vet(asker, &over, &self.rules, &mut listing);
+        }
+        if let Ok(first) = &mut listing.first.body {
+            let permitted = |name: &str| self.could_permit(&McpAction::Tool { name: name.into() });
+            let tools = listing.tools.into_iter().filter(|tool| permitted(&tool.name));
+            let mut tools: Vec<_> = tools.map(|tool| tool.sent).collect();
+            if !tools.is_empty() {
+                tools.push(resume_tool());
+            }
+            let mut result = Object::of(first).unwrap_or_default();
+            result.set("tools", &tools);
+            result.remove("nextCursor");
+            *first = raw(&result);
+        }
+        self.tell(listing.first, listing.receipt).await;
+    }
+
+    pub async fn pass_on(&mut self, params: &Object<'_>) {
+        let (link, asker, method, sent) =
+            (self.link, self.caller.asker(), self.method, &raw(params));
+        let ask = |over: Arc<Connection>| async move {
+            // A modern server has no session for the others to act on.
+            if over.modern && !method.ends_with("/list") {
+                return Ok(None);
+            }
+            link.ask(asker, &over, method, sent).await.map(Some)
+        };
+        let answer = self.mending(ask).await.and_then(|(_, mut answer)| {
+            if let Some(Ok(result)) = answer.as_mut().map(|answer| &mut answer.response.body) {
+                *result = self.filtered(result, params)?;
+            }
+            Ok(answer)
+        });
+        match answer {
+            Ok(Some(Answer { response, receipt, .. })) => self.tell(response, receipt).await,
+            Ok(None) => self.say(raw(&Object::default())).await,
+            Err(failure) => self.refuse(&failure.refusal).await,
+        }
+    }
+
+    /// One page of a list of prompts, resources or templates. These may be long, so pages stay.
+    fn filtered(&self, result: &RawValue, params: &Object) -> Result<Json, Failure> {
+        let (member, key, changed) = match self.method {
+            "prompts/list" => ("prompts", "name", PROMPTS_CHANGED),
+            "resources/list" => ("resources", "uri", RESOURCES_CHANGED),
+            "resources/templates/list" => ("resourceTemplates", "uriTemplate", RESOURCES_CHANGED),
+            _ => return Ok(result.to_owned()),
+        };
+        let unreadable = || unusable(format!("The server's list of {member} cannot be read."));
+        let page = Object::of(result).filter(|page| page.spells(&[member]).is_ok());
+        let mut page = page.ok_or_else(unreadable)?;
+        if page.text("nextCursor").is_some_and(|next| Some(next) == params.text("cursor")) {
+            return Err(unusable(format!(
+                "The server's list of {member} never ends: its cursor repeats."
+            )));
+        }
+        let mut items: Vec<&RawValue> = page.read(member).ok_or_else(unreadable)?;
+        items.retain(|item| {
+            let item = Object::of(item).filter(|item| item.spells(&[key]).is_ok());
+            item.and_then(|item| item.read(key)).is_some_and(|named| {
+                self.could_permit(&match key {
+                    "name" => McpAction::GetPrompt { name: named },
+                    "uri" => McpAction::ReadResource { uri: named },
+                    _ => McpAction::ReadResource { uri: String::new() },
+                })
+            })
+        });
+        let items = raw(&items);
+        page.set(member, &items);
+        if let Some(session) = self.session {
+            session.lists.lock().insert(changed);
+        }
+        Ok(raw(&page))
+    }
+}

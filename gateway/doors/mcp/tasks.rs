@@ -1,0 +1,222 @@
+//! Tasks: a hold as a task for clients that take one, and a server's own tasks bound to their actor.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::Rejection;
+use super::turn::{Turn, refusal_result};
+use crate::app::Config;
+use crate::base::json::{Json, Object, raw};
+use crate::model::{Code, Door, Hold, HoldState, McpAction, Refusal};
+use crate::net::mcp::protocol::{INVALID_PARAMS, Violation};
+use crate::pipeline::{Admission, Held};
+
+const POLL_MS: u32 = 1000;
+const RELATED: &str = "io.modelcontextprotocol/related-task";
+
+/// What this process knows of holds' tasks beyond the store, which hands a result out only once.
+pub struct Tasks(moka::sync::Cache<String, Progress>);
+
+#[derive(Clone)]
+enum Progress {
+    Working,
+    Cancelled,
+    /// The `result` or the `error` of the call.
+    Answered(Arc<Result<Json, Json>>),
+}
+
+/// What a task's id says.
+#[derive(Serialize, Deserialize)]
+enum Ticket {
+    Hold(String),
+    Server(String),
+}
+
+impl Tasks {
+    pub fn new(config: &Config) -> Self {
+        let weight = |_: &String, progress: &Progress| match progress {
+            Progress::Answered(body) => {
+                let (Ok(body) | Err(body)) = &**body;
+                u32::try_from(body.get().len() + 256).unwrap_or(u32::MAX)
+            }
+            Progress::Working | Progress::Cancelled => 256,
+        };
+        let cache =
+            moka::sync::Cache::builder().weigher(weight).max_capacity(config.limits.body.0 as u64);
+        Self(cache.time_to_live(config.approval.lapse.0).build())
+    }
+}
+
+impl Turn<'_, '_> {
+    /// Binds the ids of the server's tasks to this actor, wherever a message has them.
+    pub fn claim_tasks(&self, message: &mut Object) {
+        let claim = |task: &mut Object| {
+            if let Some(id) = task.read("taskId") {
+                task.set("taskId", &self.caller.sign("task", &Ticket::Server(id)));
+            }
+        };
+        claim(message);
+        message.amend("task", claim);
+        message.amend("_meta", |meta| meta.amend(RELATED, claim));
+    }
+
+    pub async fn begin_task(&mut self, held: &Held) {
+        match self.caller.gateway.own_hold(Door::Mcp, self.caller.actor, held.id()).await {
+            Ok(hold) => {
+                // The client has made the call anew, whatever it said of an earlier task.
+                self.caller.tasks.0.invalidate(&hold.id);
+                self.say(self.view(&hold, &Progress::Working, "task")).await;
+            }
+            Err(refusal) => self.refuse(&refusal).await,
+        }
+    }
+
+    pub async fn task(&mut self, params: &Object<'_>) -> Result<(), Rejection> {
+        let ticket = params.text("taskId").and_then(|id| self.caller.verify("task", &id));
+        let unknown = || Violation::new(INVALID_PARAMS, "This actor has no task with that id.");
+        let ticket = ticket
+            .ok_or_else(unknown)
+            .map_err(|violation| Rejection { status: http::StatusCode::OK, ..violation.into() })?;
+        if let Err(refusal) = self.screen_input(params).await {
+            self.refuse(&refusal).await;
+            return Ok(());
+        }
+        match ticket {
+            Ticket::Server(id) => {
+                let params = raw(params);
+                let mut params = Object::of(&params).unwrap_or_default();
+                params.set("taskId", &id);
+                let admission = self.admit(McpAction::Housekeeping, raw(&params)).await;
+                self.see_through(admission).await;
+            }
+            Ticket::Hold(id) => {
+                if let Err(refusal) = self.hold_task(&id, params).await {
+                    self.refuse(&refusal).await;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn hold_task(&mut self, id: &str, params: &Object<'_>) -> Result<(), Refusal> {
+        let (gateway, actor, tasks) =
+            (self.caller.gateway, self.caller.actor, &self.caller.tasks.0);
+        if let Err(refusal) = gateway.freezes.check(actor) {
+            return Err(self.caller.refuse(refusal).await);
+        }
+        let hold = gateway.own_hold(Door::Mcp, actor, id).await?;
+        let known = tasks.get(id);
+        let unstarted = matches!(hold.state, HoldState::Pending | HoldState::Approved);
+        let round = self.open_round(known.as_ref());
+        let admission = match (self.method, known, round) {
+            ("tasks/get", None, _)
+                if !matches!(hold.state, HoldState::Pending | HoldState::Running) =>
+            {
+                self.resume(id).await
+            }
+            ("tasks/get", known, _) => {
+                self.say(self.view(&hold, &known.unwrap_or(Progress::Working), "complete")).await;
+                return Ok(());
+            }
+            ("tasks/update", _, Some(round)) => self.next_round(round, None, params).await?,
+            (method, _, round) => {
+                if method == "tasks/cancel" && (unstarted || round.is_some()) {
+                    tasks.insert(hold.id, Progress::Cancelled);
+                }
+                self.say(raw(&Object::default())).await;
+                return Ok(());
+            }
+        };
+        self.advance(&hold, admission).await
+    }
+
+    /// The round that a task's last result left open.
+    fn open_round(&self, known: Option<&Progress>) -> Option<super::rounds::Round> {
+        let Progress::Answered(body) = known? else { return None };
+        let result = Object::of(body.as_ref().as_ref().ok()?)?;
+        self.caller.verify("round", &result.text("requestState")?)
+    }
+
+    /// Runs the call within the poll that finds it approved, or the update that continues it.
+    async fn advance(&mut self, hold: &Hold, admission: Admission) -> Result<(), Refusal> {
+        let (gateway, tasks) = (self.caller.gateway, &self.caller.tasks.0);
+        let sent = matches!(admission, Admission::Forward(_));
+        if sent {
+            tasks.insert(hold.id.clone(), Progress::Working);
+        }
+        let (progress, answered) = match self.carry_out(admission).await {
+            Ok(answered) => {
+                (Progress::Answered(answered.response.body.clone().into()), Some(answered))
+            }
+            Err(refusal)
+                if !sent && matches!(refusal.code, Code::Unavailable | Code::Throttled) =>
+            {
+                return Err(refusal);
+            }
+            Err(refusal) => {
+                // Another poll may have claimed it, or a new rule may ask for more votes.
+                let now = gateway.own_hold(Door::Mcp, self.caller.actor, &hold.id).await?.state;
+                let progress = if !sent && matches!(now, HoldState::Pending | HoldState::Running) {
+                    Progress::Working
+                } else {
+                    Progress::Answered(Ok(refusal_result(&refusal, true)).into())
+                };
+                (progress, None)
+            }
+        };
+        if sent || answered.is_some() {
+            tasks.insert(hold.id.clone(), progress.clone());
+        }
+        let result = match self.method {
+            "tasks/get" => self.view(hold, &progress, "complete"),
+            _ => raw(&serde_json::json!({"resultType": "complete"})),
+        };
+        match answered {
+            Some(answered) => self.conclude(answered, Some(result)).await,
+            None => self.say(result).await,
+        }
+        Ok(())
+    }
+
+    fn view(&self, hold: &Hold, progress: &Progress, result_type: &str) -> Json {
+        let time = |time: Timestamp| format!("{time:.3}");
+        let mut task = Object::default();
+        task.set("resultType", result_type);
+        task.set("taskId", &self.caller.sign("task", &Ticket::Hold(hold.id.clone())));
+        task.set("createdAt", &time(hold.created));
+        task.set("lastUpdatedAt", &time(hold.changed));
+        task.set("ttlMs", &());
+        task.set("pollIntervalMs", &POLL_MS);
+        let status = match progress {
+            Progress::Cancelled => "cancelled",
+            Progress::Working => {
+                let message = format!("Tollhouse: hold {} is {}.", hold.id, hold.state.as_str());
+                task.set("statusMessage", &message);
+                "working"
+            }
+            Progress::Answered(body) => match &**body {
+                Err(error) => {
+                    task.set("error", error);
+                    "failed"
+                }
+                Ok(result) => {
+                    let read = Object::of(result).unwrap_or_default();
+                    if read.text("resultType").as_deref() == Some("input_required") {
+                        task.set(
+                            "inputRequests",
+                            &read.object("inputRequests").unwrap_or_default(),
+                        );
+                        "input_required"
+                    } else {
+                        task.set("result", result);
+                        "completed"
+                    }
+                }
+            },
+        };
+        task.set("status", status);
+        raw(&task)
+    }
+}

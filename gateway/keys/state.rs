@@ -1,0 +1,120 @@
+//! The state folder: the root secret, and the store that it belongs to.
+
+use std::fs::{self, DirBuilder, File};
+use std::io::{self};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use miette::{IntoDiagnostic, Result, WrapErr, bail, miette};
+
+use super::Keys;
+use crate::base::files::write_private;
+use crate::store::{self, Store};
+
+pub const ROOT_FILE: &str = "root.key";
+/// A stored value that only the right root secret unwraps.
+const CANARY: &str = "root-check";
+
+#[derive(Clone)]
+pub struct State {
+    pub folder: PathBuf,
+    pub store: Store,
+    pub keys: Arc<Keys>,
+}
+
+impl State {
+    /// Opens the state, making the folder, the store and the root secret on first use.
+    pub async fn create(config: &store::Settings) -> Result<Self> {
+        let folder = config.folder.clone();
+        // SQLite's migrations take no lock of their own, and the root secret is made once.
+        let _lock = lock(&folder)
+            .into_diagnostic()
+            .wrap_err_with(|| format!("cannot use the state folder {}", folder.display()))?;
+        let store = Store::open(config).await?;
+        let keys = match read_root(&folder)? {
+            Some(keys) => keys,
+            None if store::keys::get(&store, CANARY).await?.is_none() => create_root(&folder)?,
+            None => return Err(missing_root(&folder)),
+        };
+        let canary = match store::keys::get(&store, CANARY).await? {
+            Some(canary) => canary,
+            None => store::keys::first(&store, CANARY, keys.wrap(CANARY, b"")?).await?,
+        };
+        if keys.unwrap(CANARY, canary).is_err() {
+            bail!(
+                help = "Put back the root.key that this store was made with. Replicas share one.",
+                "{} is not this store's root secret",
+                folder.join(ROOT_FILE).display()
+            );
+        }
+        Ok(Self { folder, store, keys: Arc::new(keys) })
+    }
+
+    /// Opens state that a gateway has made, so that a wrong path never reads as an empty log.
+    pub async fn existing(config: &store::Settings) -> Result<Self> {
+        let folder = config.folder.clone();
+        if read_root(&folder)?.is_none() {
+            return Err(missing_root(&folder));
+        }
+        if config.database()?.is_none() && !folder.join(store::SQLITE_FILE).exists() {
+            bail!(
+                help = "Restore it from a backup, or check `state` and `database` in the config.",
+                "there is no store in {}",
+                folder.display()
+            );
+        }
+        Self::create(config).await
+    }
+
+    /// The root secret alone, which needs no store once it exists.
+    pub async fn keys(config: &store::Settings) -> Result<Arc<Keys>> {
+        match read_root(&config.folder)? {
+            Some(keys) => Ok(Arc::new(keys)),
+            None => Ok(Self::create(config).await?.keys),
+        }
+    }
+}
+
+fn lock(folder: &Path) -> io::Result<File> {
+    DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    let lock = File::open(folder)?;
+    lock.lock()?;
+    Ok(lock)
+}
+
+fn missing_root(folder: &Path) -> miette::Report {
+    miette!(
+        help = "A new gateway makes it at its first `tollhouse serve`. A store that is already in \
+                use needs the one that it was made with: restore that file.",
+        "there is no root secret at {}",
+        folder.join(ROOT_FILE).display()
+    )
+}
+
+fn read_root(folder: &Path) -> Result<Option<Keys>> {
+    let path = folder.join(ROOT_FILE);
+    let text = match fs::read_to_string(&path) {
+        Ok(text) => text,
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+        Err(error) => bail!("cannot read {}: {error}", path.display()),
+    };
+    let mut root = [0; 32];
+    hex::decode_to_slice(text.trim(), &mut root).map_err(|_| {
+        miette!(help = "Restore it from a backup.", "{} is not 64 hex digits", path.display())
+    })?;
+    Ok(Some(Keys::new(&root)?))
+}
+
+fn create_root(folder: &Path) -> Result<Keys> {
+    let root = crate::base::random::random();
+    // The folder often lies in a checkout, beside policies that belong in git.
+    fs::write(folder.join(".gitignore"), "*\n")
+        .and_then(|()| {
+            write_private(&folder.join(ROOT_FILE), format!("{}\n", hex::encode(root)).as_bytes())
+        })
+        .into_diagnostic()
+        .wrap_err("cannot write the root secret")?;
+    Ok(Keys::new(&root)?)
+}

@@ -1,0 +1,238 @@
+//! git's smart HTTP protocol, as far as policy and holds need it.
+
+mod commands;
+#[cfg(test)]
+mod tests;
+
+use std::borrow::Cow;
+use std::io::Read;
+
+use gix_packetline::PacketLineRef;
+use gix_packetline::decode::{Stream, streaming};
+use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
+use http::{HeaderMap, HeaderValue, Method};
+
+use crate::base::text;
+use crate::model::{Body, Captured, HttpCall, Refusal, Reply};
+use commands::Fault;
+pub use commands::{Commands, Update};
+
+/// Room for the commands of a push of some 60,000 refs.
+const LONGEST_COMMANDS: usize = 8 << 20;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Operation {
+    Fetch,
+    Push,
+}
+
+/// What a call means to a git server.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Git {
+    pub operation: Operation,
+    /// Such as `acme/app`: without `.git`, and in lower case, since the large hosts ignore case.
+    pub repository: String,
+    /// Empty for a fetch, and for the listing and the probe that come before a push.
+    pub commands: Commands,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+pub enum Unreadable {
+    #[error("the push's commands have not all arrived")]
+    NeedsBody,
+    #[error("the git request cannot be read: {0}")]
+    Malformed(&'static str),
+}
+
+use Unreadable::Malformed;
+
+impl Operation {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Fetch => "fetch",
+            Self::Push => "push",
+        }
+    }
+
+    fn of(service: &str) -> Option<Self> {
+        match service {
+            "git-upload-pack" | "git-upload-archive" => Some(Self::Fetch),
+            "git-receive-pack" => Some(Self::Push),
+            _ => None,
+        }
+    }
+}
+
+impl Git {
+    pub fn deletes(&self) -> bool {
+        self.commands.updates.iter().any(Update::deletes)
+    }
+}
+
+/// `None` only if no git server would take the call for a fetch or a push.
+pub fn read(call: &HttpCall) -> Result<Option<Git>, Unreadable> {
+    if matches!(call.method, Method::GET | Method::HEAD | Method::OPTIONS) {
+        return listing(call);
+    }
+    let path = call.path.normal();
+    let named = path.rsplit_once('/').and_then(|(repo, last)| Some((repo, Operation::of(last)?)));
+    let Some((repository, operation)) = named.filter(|_| call.method == Method::POST) else {
+        return match resembles_push(call) {
+            true => Err(Malformed("it is not a POST to <repository>/git-receive-pack")),
+            false => Ok(None),
+        };
+    };
+    let commands = match operation {
+        Operation::Push => push(call)?,
+        Operation::Fetch if resembles_push(call) => return Err(Malformed("it is also a push")),
+        Operation::Fetch => fetch(call)?,
+    };
+    // With no updates it counts as a read, which a POST has to earn.
+    let service = path.rsplit('/').next().unwrap_or_default();
+    if commands.updates.is_empty() && !is_as_git_sends(call, service) {
+        return Err(Malformed("it has a query, or not git's Content-Type"));
+    }
+    Ok(Some(Git { operation, repository: repository_name(repository)?, commands }))
+}
+
+/// `GET <repository>/info/refs?service=…`, with which every fetch and push begins.
+fn listing(call: &HttpCall) -> Result<Option<Git>, Unreadable> {
+    let Some(query) = &call.query else { return Ok(None) };
+    let path = call.path.normal();
+    let Some(repository) = path.strip_suffix("/info/refs") else { return Ok(None) };
+    let mut services = form_urlencoded::parse(query.as_bytes()).filter(|(key, _)| key == "service");
+    let Some((_, service)) = services.next() else { return Ok(None) };
+    let operation = Operation::of(&service).filter(|_| services.next().is_none());
+    let operation = operation.ok_or(Malformed("it does not name one of git's services"))?;
+    let repository = repository_name(repository)?;
+    Ok(Some(Git { operation, repository, commands: Commands::default() }))
+}
+
+/// Whether a lenient server, which decodes the path or ignores its case or end, might see a push.
+fn resembles_push(call: &HttpCall) -> bool {
+    const SERVICE: &[u8] = b"git-receive-pack";
+    let names =
+        |text: &[u8]| text.windows(SERVICE.len()).any(|part| part.eq_ignore_ascii_case(SERVICE));
+    names(call.path.normal().as_bytes())
+        || call.headers.get_all(CONTENT_TYPE).iter().any(|kind| names(kind.as_bytes()))
+}
+
+fn repository_name(path: &str) -> Result<String, Unreadable> {
+    let name = path.strip_prefix('/').unwrap_or(path).to_ascii_lowercase();
+    if path.contains("//") || path.ends_with('/') || name.contains(';') || name.contains("%2f") {
+        return Err(Malformed("the repository's path has an empty segment, a ; or an escaped /"));
+    }
+    let mut bare = name.as_str();
+    // git tries `app`, `app.git`, `app/.git` and `app.git/.git` for one repository.
+    while let Some(shorter) = bare.strip_suffix(".git") {
+        bare = shorter.trim_end_matches('/');
+    }
+    Ok(bare.to_owned())
+}
+
+/// The first `most` bytes of the body, decoded.
+fn start(call: &HttpCall, most: usize) -> Result<Cow<'_, [u8]>, Unreadable> {
+    let sent: &[u8] = call.body.bytes();
+    let codings: Vec<_> = call.headers.get_all(CONTENT_ENCODING).iter().collect();
+    match codings[..] {
+        [] => Ok(Cow::Borrowed(sent.get(..most).unwrap_or(sent))),
+        [coding] if coding == "gzip" || coding == "x-gzip" => {
+            let mut inflated = Vec::new();
+            let decoder = flate2::bufread::GzDecoder::new(sent);
+            let read = decoder.take(most as u64).read_to_end(&mut inflated);
+            if read.is_err() && matches!(call.body, Body::Whole(_)) {
+                return Err(Malformed("its gzip is damaged"));
+            }
+            Ok(Cow::Owned(inflated))
+        }
+        _ => Err(Malformed("git servers read no Content-Encoding but gzip")),
+    }
+}
+
+/// Any API can have a path that ends like git's, so a fetch must begin as one.
+fn fetch(call: &HttpCall) -> Result<Commands, Unreadable> {
+    const OPENINGS: [&str; 5] = ["want ", "command=", "argument ", "agent=", "object-format="];
+    let (start, whole) = (start(call, 1 << 16)?, matches!(call.body, Body::Whole(_)));
+    let probe = start.is_empty() || *start == *b"0000";
+    match streaming(&start) {
+        _ if probe && whole => Ok(Commands::default()),
+        Ok(Stream::Complete { line: PacketLineRef::Data(line), .. })
+            if OPENINGS.iter().any(|opening| line.starts_with(opening.as_bytes())) =>
+        {
+            Ok(Commands::default())
+        }
+        Ok(Stream::Incomplete { .. }) if !whole => Err(Unreadable::NeedsBody),
+        _ if probe => Err(Unreadable::NeedsBody),
+        _ => Err(Malformed("its body is not a fetch")),
+    }
+}
+
+/// Whether it is labelled as git labels it, with no query that another server could act on.
+fn is_as_git_sends(call: &HttpCall, service: &str) -> bool {
+    let kind = format!("application/x-{service}-request");
+    let kinds = call.headers.get_all(CONTENT_TYPE).iter().map(HeaderValue::as_bytes);
+    call.query.is_none() && kinds.eq([kind.as_bytes()])
+}
+
+fn push(call: &HttpCall) -> Result<Commands, Unreadable> {
+    let (start, whole) = (start(call, LONGEST_COMMANDS)?, matches!(call.body, Body::Whole(_)));
+    match commands::parse(&start) {
+        Ok((commands, _)) if !commands.updates.is_empty() => Ok(commands),
+        Ok((_, [_, ..])) => Err(Malformed("it has data but no commands")),
+        Ok((probe, [])) if whole => Ok(probe),
+        Err(Fault::Malformed(why)) => Err(Malformed(why)),
+        _ if start.len() == LONGEST_COMMANDS => Err(Malformed("its commands are over 8 MiB")),
+        _ if whole => Err(Malformed("it ends before its commands do")),
+        _ => Err(Unreadable::NeedsBody),
+    }
+}
+
+/// A push's ref updates in a canonical form, which stand for its body in a hold's digest.
+pub fn push_identity(call: &HttpCall) -> Option<Vec<u8>> {
+    let Commands { mut updates, options, .. } = read(call).ok()??.commands;
+    updates.sort();
+    let lines = updates.iter().map(|Update { name, old, new }| format!("{old} {new} {name}\n"));
+    let lines = lines.chain(options.iter().map(|option| format!("option {option}\n")));
+    (!updates.is_empty()).then(|| lines.collect::<String>().into_bytes())
+}
+
+/// The refusal as a reply whose message git shows, since it hides a problem document: rejected
+/// refs for a push, and plain text for the listing.
+pub fn refusal_reply(call: &HttpCall, refusal: &Refusal) -> Option<Reply> {
+    let commands = read(call).ok()??.commands;
+    let message = refusal.message();
+    let message = text::line(&message);
+    let (status, kind, body) = if call.method == Method::GET {
+        (refusal.status().as_u16(), "text/plain; charset=utf-8", format!("{message}\n").into())
+    } else if commands.has("report-status") || commands.has("report-status-v2") {
+        let report = rejection(&commands, &text::shorten(&message, 2000));
+        (200, "application/x-git-receive-pack-result", report)
+    } else {
+        return None;
+    };
+    let headers = HeaderMap::from_iter([(CONTENT_TYPE, HeaderValue::from_static(kind))]);
+    Some(Reply { status, headers, body: Captured::of(&body, body.len()) })
+}
+
+fn rejection(commands: &Commands, message: &str) -> Vec<u8> {
+    let refs = commands.updates.iter().map(|update| format!("ng {} {message}\n", update.name));
+    let report = section(std::iter::once("unpack ok\n".to_owned()).chain(refs));
+    if !commands.has("side-band-64k") && !commands.has("side-band") {
+        return report;
+    }
+    // Packets of 1,000 bytes suit both kinds of side-band.
+    section(
+        report.chunks(995).map(|piece| [&[gix_packetline::Channel::Data as u8], piece].concat()),
+    )
+}
+
+/// Packets, and the flush that ends them.
+fn section(packets: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    for packet in packets {
+        bytes.extend(format!("{:04x}", packet.as_ref().len() + 4).bytes());
+        bytes.extend(packet.as_ref());
+    }
+    bytes.extend(b"0000");
+    bytes
+}

@@ -1,0 +1,30 @@
+//! The types that every layer passes: calls, verdicts, outcomes, holds and records.
+
+pub mod call;
+mod encoding;
+mod freeze;
+mod hold;
+pub mod memory;
+mod outcome;
+mod person;
+mod principal;
+mod record;
+mod refusal;
+mod verdict;
+
+pub use call::{
+    BadHost, BadPath, Body, Call, Door, Host, HttpCall, McpAction, McpCall, Path, Scheme,
+    TunnelCall,
+};
+pub use encoding::Payload;
+pub use freeze::{Freeze, Scope};
+pub use hold::{Hold, HoldEvent, HoldState, Vote};
+pub use outcome::{Capture, Captured, Ending, Outcome, Reply};
+pub use person::{PassKind, Person, Role, Token};
+pub use principal::{Claims, Principal};
+pub use record::{
+    Checkpoint, Content, Decided, Disposition, Entry, Erasable, Event, Record, RecordId, Subject,
+    now,
+};
+pub use refusal::{Code, Refusal};
+pub use verdict::{ApprovalRequirement, Effect, History, Per, Shadow, Verdict};

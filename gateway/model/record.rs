@@ -1,0 +1,249 @@
+//! What a record says. Events are kept for good; content can be erased.
+
+use std::sync::Arc;
+use std::{fmt, str::FromStr};
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Call, Code, Door, Effect, Ending, History, HoldState, Outcome, Principal, Shadow, Verdict,
+};
+
+/// A log's id and a position in it, written `<log>-<seq>`.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct RecordId {
+    pub log: String,
+    pub seq: u64,
+}
+
+/// A record before the writer has given it a place.
+#[derive(Debug, Clone)]
+pub struct Entry {
+    /// For a decision, the `context.time` that policy saw. Whole milliseconds.
+    pub time: Timestamp,
+    pub subject: Option<Subject>,
+    pub event: Event,
+    pub content: Option<Content>,
+}
+
+/// A record as it is stored. Its JSON is a leaf of the tree.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Record {
+    pub id: RecordId,
+    pub time: Timestamp,
+    #[serde(flatten)]
+    pub subject: Option<Subject>,
+    #[serde(flatten)]
+    pub event: Event,
+    /// The salted hash of the record's content, if it has or had any.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub commitment: Option<String>,
+}
+
+/// A log's size and root hash.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Checkpoint {
+    pub log: String,
+    pub size: u64,
+    #[serde(with = "hex")]
+    pub root: [u8; 32],
+}
+
+/// Whose timeline a record is on.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Subject {
+    pub actor: String,
+    pub agent: String,
+    /// The person for whom the agent acts.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub person: Option<String>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Event {
+    /// Policy decided a call. The content is [`Content::Call`].
+    Decision(Decided),
+    /// Requests were refused before policy could decide. A flood is one record with a count.
+    Refused { door: Door, code: Code, resource: Option<String>, count: u64 },
+    /// What became of the call that the record `call` let through.
+    Outcome { call: RecordId, ending: Ending, status: Option<u16>, bytes: u64 },
+    /// A hold entered `state`.
+    Hold { hold: String, state: HoldState },
+    /// A person voted on the call in the record `call`. The content is their reason.
+    Vote { hold: String, call: RecordId, approver: String, approve: bool, rules: Vec<String> },
+    /// A person or the gateway did something other than a call, such as `freeze` or `sign_in`.
+    Admin { action: String, by: Option<String>, target: Option<String> },
+    /// An MCP server's tools no longer match their pins. The content names them.
+    Drift { server: String },
+    /// These rules took effect.
+    Rules { snapshot: String },
+    /// Content or whole records were removed: of the actor `target`, or by retention.
+    Erased {
+        what: Erasable,
+        count: u64,
+        by: Option<String>,
+        target: Option<String>,
+        before: Option<Timestamp>,
+    },
+    /// The gateway was running, and saw these checkpoints of other logs.
+    Heartbeat { witnessed: Vec<Checkpoint> },
+    /// The last record of a log that was closed in good order.
+    Sealed,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Erasable {
+    Content,
+    Records,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Decided {
+    pub door: Door,
+    pub action: String,
+    pub resource: String,
+    pub effect: Effect,
+    /// What policy said, which replay computes again.
+    pub verdict: Verdict,
+    pub rules: Vec<String>,
+    /// The hash of the rules that decided.
+    pub snapshot: String,
+    pub disposition: Disposition,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hold: Option<String>,
+    /// What a candidate policy said, if it differed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shadow: Option<Shadow>,
+}
+
+/// What the gateway did about a verdict.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Disposition {
+    Forwarded,
+    Refused,
+    /// The call opened or joined a pending hold.
+    Pending,
+    /// The call met a standing rejection.
+    Rejected,
+    /// The call had already run, and the caller got the result that it had missed.
+    StoredResult,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Content {
+    /// Everything that policy could read. It is never cut, since holds run from it.
+    Call {
+        actor: Arc<Principal>,
+        call: Arc<Call>,
+        #[serde(default, skip_serializing_if = "History::is_empty")]
+        history: History,
+    },
+    Outcome(Arc<Outcome>),
+    Text(String),
+}
+
+/// The time as the log keeps it, so that a replay sees the same instant.
+pub fn now() -> Timestamp {
+    let now = Timestamp::now();
+    Timestamp::from_millisecond(now.as_millisecond()).unwrap_or(now)
+}
+
+impl Event {
+    /// The `kind` in its JSON.
+    pub fn kind(&self) -> &'static str {
+        match self {
+            Self::Decision(_) => "decision",
+            Self::Refused { .. } => "refused",
+            Self::Outcome { .. } => "outcome",
+            Self::Hold { .. } => "hold",
+            Self::Vote { .. } => "vote",
+            Self::Admin { .. } => "admin",
+            Self::Drift { .. } => "drift",
+            Self::Rules { .. } => "rules",
+            Self::Erased { .. } => "erased",
+            Self::Heartbeat { .. } => "heartbeat",
+            Self::Sealed => "sealed",
+        }
+    }
+
+    pub fn decided(&self) -> Option<&Decided> {
+        match self {
+            Self::Decision(decided) => Some(decided),
+            _ => None,
+        }
+    }
+
+    /// The host or MCP server that it is about.
+    pub fn resource(&self) -> Option<&str> {
+        match self {
+            Self::Decision(decided) => Some(&decided.resource),
+            Self::Refused { resource, .. } => resource.as_deref(),
+            _ => None,
+        }
+    }
+
+    pub fn hold(&self) -> Option<&str> {
+        match self {
+            Self::Decision(decided) => decided.hold.as_deref(),
+            Self::Hold { hold, .. } | Self::Vote { hold, .. } => Some(hold),
+            _ => None,
+        }
+    }
+}
+
+impl Entry {
+    pub fn new(subject: Option<Subject>, event: Event) -> Self {
+        Self { time: now(), subject, event, content: None }
+    }
+
+    pub fn admin(action: &str, by: Option<&str>, target: Option<&str>) -> Self {
+        let (by, target) = (by.map(Into::into), target.map(Into::into));
+        Self::new(None, Event::Admin { action: action.into(), by, target })
+    }
+
+    pub fn with(self, content: Content) -> Self {
+        Self { content: Some(content), ..self }
+    }
+}
+
+impl From<&Principal> for Subject {
+    fn from(actor: &Principal) -> Self {
+        Self { actor: actor.id.clone(), agent: actor.agent.clone(), person: actor.person.clone() }
+    }
+}
+
+impl fmt::Display for RecordId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}-{}", self.log, self.seq)
+    }
+}
+
+impl FromStr for RecordId {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        text.rsplit_once('-')
+            .and_then(|(log, seq)| Some(Self { log: log.into(), seq: seq.parse().ok()? }))
+            .ok_or_else(|| format!("{text:?} is not a record's id"))
+    }
+}
+
+impl TryFrom<String> for RecordId {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl From<RecordId> for String {
+    fn from(id: RecordId) -> Self {
+        id.to_string()
+    }
+}

@@ -1,0 +1,169 @@
+//! Why a call was not carried out. One code serves the response and the record.
+
+use http::StatusCode;
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Code {
+    /// No valid workload identity. The proxy door answers 407 in place of 401.
+    Unauthenticated,
+    Denied,
+    Pending,
+    Rejected,
+    Expired,
+    /// The hold's call was already sent.
+    Spent,
+    Frozen,
+    /// Stopped by the network guard.
+    Blocked,
+    /// The request carries a secret of the gateway's, or the agent's token.
+    Leak,
+    /// Malformed or ambiguous.
+    BadRequest,
+    Misdirected,
+    NotFound,
+    TooLarge,
+    HeadersTooLarge,
+    UnsupportedMedia,
+    RequestTimeout,
+    Throttled,
+    /// The gateway cannot record, verify or buffer the call just now.
+    Unavailable,
+    /// The upstream could not be reached, so nothing was sent.
+    Unreachable,
+    /// The request was sent and no usable answer came.
+    UpstreamFailed,
+    UpstreamTimeout,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{}", self.message())]
+pub struct Refusal(Box<Facts>);
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct Facts {
+    pub code: Code,
+    /// The cause, as a sentence.
+    pub reason: String,
+    /// The rule that decided, or null if none did.
+    pub rule: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hold: Option<String>,
+    pub record: Option<String>,
+}
+
+impl Code {
+    /// The status, the title, and what the agent should do next.
+    fn meaning(self) -> (u16, &'static str, &'static str) {
+        const ASK: &str = "Do not retry or work around this. If it is needed, ask the operator.";
+        const FIX: &str = "Correct the request and send it again.";
+        const LESS: &str = "Send less, or ask the operator to raise the limit.";
+        const LATER: &str = "Nothing was sent. Wait a moment and try again.";
+        const CHECK: &str = "It may have taken effect. Check before you repeat it.";
+        match self {
+            Self::Unauthenticated => (
+                401,
+                "Not identified",
+                "Present a valid token, such as one from `tollhouse token`.",
+            ),
+            Self::Denied => (403, "Denied by policy", ASK),
+            Self::Pending => (
+                428,
+                "Not executed: awaiting approval",
+                "A person has been asked. Repeat the identical call later, or resume it by the \
+                 hold's id; it then runs once. A changed call needs a new approval.",
+            ),
+            Self::Rejected => (403, "Rejected by an approver", "Do not repeat this call."),
+            Self::Expired => (410, "The hold has expired", "Make the call again to ask anew."),
+            Self::Spent => (409, "The approval was already used", CHECK),
+            Self::Frozen => (403, "Frozen by an operator", "Stop, and wait for the operator."),
+            Self::Blocked => (403, "Blocked by the network guard", ASK),
+            Self::Leak => (403, "Stopped a secret from leaving", "Send it without the secret."),
+            Self::BadRequest => (400, "Malformed or ambiguous request", FIX),
+            Self::Misdirected => (421, "Wrong host for this connection", FIX),
+            Self::NotFound => (404, "Not found", FIX),
+            Self::TooLarge => (413, "Too large", LESS),
+            Self::HeadersTooLarge => (431, "Headers too large", LESS),
+            Self::UnsupportedMedia => (415, "Unsupported content type", FIX),
+            Self::RequestTimeout => (408, "The request came too slowly", FIX),
+            Self::Throttled => (429, "Over a limit", LATER),
+            Self::Unavailable => (503, "The gateway is unavailable", LATER),
+            Self::Unreachable => (502, "The upstream is unreachable", LATER),
+            Self::UpstreamFailed => (502, "The upstream gave no usable answer", CHECK),
+            Self::UpstreamTimeout => (504, "The upstream did not answer in time", CHECK),
+        }
+    }
+}
+
+impl std::ops::Deref for Refusal {
+    type Target = Facts;
+
+    fn deref(&self) -> &Facts {
+        &self.0
+    }
+}
+
+impl Refusal {
+    pub fn new(code: Code, reason: impl Into<String>) -> Self {
+        Self(Box::new(Facts { code, reason: reason.into(), rule: None, hold: None, record: None }))
+    }
+
+    pub fn by_rule(mut self, rule: Option<&str>) -> Self {
+        self.0.rule = rule.map(str::to_owned);
+        self
+    }
+
+    pub fn on_hold(mut self, hold: impl ToString) -> Self {
+        self.0.hold = Some(hold.to_string());
+        self
+    }
+
+    pub fn recorded(mut self, record: impl ToString) -> Self {
+        self.0.record = Some(record.to_string());
+        self
+    }
+
+    pub fn status(&self) -> StatusCode {
+        StatusCode::from_u16(self.code.meaning().0).unwrap_or(StatusCode::FORBIDDEN)
+    }
+
+    /// Seconds for a `Retry-After` header.
+    pub fn retry_after(&self) -> Option<u32> {
+        match self.code {
+            Code::Pending => Some(10),
+            Code::Throttled | Code::Unavailable => Some(1),
+            _ => None,
+        }
+    }
+
+    /// What happened and what to do next, in words that a model can act on.
+    pub fn message(&self) -> String {
+        let (_, title, next) = self.code.meaning();
+        let names = [("rule", &self.rule), ("hold", &self.hold), ("record", &self.record)]
+            .into_iter()
+            .filter_map(|(what, id)| Some(format!("{what} {}", id.as_ref()?)))
+            .collect::<Vec<_>>();
+        let names =
+            if names.is_empty() { String::new() } else { format!(" ({})", names.join(", ")) };
+        let stop = if self.reason.ends_with(['.', '?', '!']) { "" } else { "." };
+        format!("Tollhouse: {title}{names}. {}{stop} {next}", self.reason)
+    }
+
+    /// The body of an `application/problem+json` response with the given status.
+    pub fn problem(&self, status: StatusCode) -> Vec<u8> {
+        #[derive(Serialize)]
+        struct Problem<'a> {
+            title: &'a str,
+            status: u16,
+            detail: String,
+            #[serde(flatten)]
+            facts: &'a Facts,
+        }
+        let (title, status) = (self.code.meaning().1, status.as_u16());
+        let problem = Problem { title, status, detail: self.message(), facts: self };
+        let mut body = serde_json::to_vec(&problem).unwrap_or_default();
+        body.push(b'\n');
+        body
+    }
+}

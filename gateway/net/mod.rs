@@ -1,0 +1,17 @@
+//! Addresses, TLS, and the wire formats of HTTP and MCP. Nothing here decides anything.
+
+pub mod activity;
+pub mod address;
+pub mod body_writer;
+mod client;
+pub mod config;
+mod grant;
+pub mod headers;
+pub mod mcp;
+pub mod pingora;
+pub mod tls;
+pub mod wire;
+
+pub use client::is_secure;
+pub use config::{Config, KeyFiles, RouteConfig, Settings};
+pub use grant::HostGrant;

@@ -1,0 +1,3 @@
+//! The one place that knows Pingora's types.
+
+pub mod server;

@@ -1,0 +1,157 @@
+//! Decides recorded calls again, under the rules of their time or under others.
+
+mod past;
+mod playback;
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use serde::Serialize;
+
+use crate::audit::{Filter, Reader, Search, Stored};
+use crate::base::text;
+use crate::model::{Content, Disposition, Per, RecordId, Verdict};
+use crate::policy::{NeedsBody, Rules};
+use crate::present::sections;
+use crate::replay::past::Past;
+
+pub use playback::{Playback, Played};
+
+pub struct Replay {
+    search: Search,
+    /// The calls to report on. The search may take in more, for their labels and spending.
+    filter: Filter,
+    /// Rules to decide by in place of the recorded ones.
+    candidate: Option<Arc<Rules>>,
+    past: Past,
+    pub tally: Tally,
+}
+
+#[derive(Debug, Default, Clone, Copy)]
+pub struct Tally {
+    pub same: u64,
+    pub changed: u64,
+    pub erased: u64,
+    /// Calls whose body the rules read, and which streamed past before anything read it.
+    pub unread: u64,
+}
+
+/// A call that did not get its recorded verdict again.
+#[derive(Debug, Serialize)]
+pub struct Finding {
+    pub id: RecordId,
+    pub time: Timestamp,
+    pub actor: String,
+    pub call: String,
+    pub was: Verdict,
+    /// `None` where the call cannot be decided again.
+    pub now: Option<Verdict>,
+    pub rules: Vec<String>,
+    pub reason: String,
+}
+
+impl Tally {
+    pub fn total(&self) -> u64 {
+        self.same + self.changed + self.erased + self.unread
+    }
+}
+
+impl std::fmt::Display for Tally {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { same, changed, erased, unread } = self;
+        write!(f, "Replayed {} decisions: {same} the same, {changed} changed", self.total())?;
+        if *erased > 0 {
+            write!(f, ", {erased} unknown because their content was erased")?;
+        }
+        if *unread > 0 {
+            write!(f, ", {unread} unknown because their body was not kept whole")?;
+        }
+        f.write_str(".")
+    }
+}
+
+impl Replay {
+    pub fn new(filter: Filter, candidate: Option<Arc<Rules>>) -> Self {
+        let filter = Filter { kind: Some("decision".into()), ..filter };
+        let (kind, agent, until) = (filter.kind.clone(), filter.agent.clone(), filter.until);
+        let earlier = Filter { kind, agent, until, ..Filter::default() };
+        let searched = match candidate.as_ref().and_then(|rules| rules.remembers()) {
+            None => filter.clone(),
+            Some(Per::Actor) => Filter { actor: filter.actor.clone(), ..earlier },
+            Some(Per::Agent) => earlier,
+        };
+        let search = Search::new(searched, sections::mentions);
+        Self { search, filter, candidate, past: Past::default(), tally: Tally::default() }
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.search.is_done()
+    }
+
+    /// Decides one more call, if there is one.
+    pub async fn step(&mut self, reader: &mut Reader) -> miette::Result<Option<Finding>> {
+        let Some(stored) = self.search.step(reader).await? else { return Ok(None) };
+        let Stored { record, .. } = &stored;
+        let Some(decided) = record.event.decided() else { return Ok(None) };
+        let content = reader.content(&stored).await?;
+        let mentions =
+            |text: &String| content.as_ref().is_some_and(|found| sections::mentions(found, text));
+        let is_asked = self.filter.covers(record)
+            && self.filter.describes(&record.event)
+            && self.filter.text.as_ref().is_none_or(mentions);
+        let Some(Content::Call { actor, call, mut history }) = content else {
+            self.tally.erased += u64::from(is_asked);
+            return Ok(None);
+        };
+        let (rules, history) = match &self.candidate {
+            Some(rules) => {
+                // A recorded total holds only for the very rule that counted it.
+                if !history.spent.is_empty() {
+                    let then = reader.rules(&decided.snapshot).await?;
+                    history.spent.retain(|id, _| then.rule_text(id) == rules.rule_text(id));
+                }
+                (rules.clone(), self.past.widen(history, rules, &actor, &call, record.time))
+            }
+            None => (reader.rules(&decided.snapshot).await?, history),
+        };
+        let mut decision = rules.decide_after(&history, &actor, &call, record.time);
+        if decision.is_err()
+            && let Some(whole) = reader.with_body(&stored, &call).await?
+        {
+            decision = rules.decide_after(&history, &actor, &whole, record.time);
+        }
+        if let (Some(_), Ok(decision)) = (&self.candidate, &decision)
+            && decided.disposition == Disposition::Forwarded
+            && decision.verdict != Verdict::Deny
+        {
+            self.past.add(reader, &stored, &actor, &decision.history_update).await?;
+        }
+        if !is_asked {
+            return Ok(None);
+        }
+        let (now, rules, reason) = match decision {
+            Ok(decision) if decision.verdict == decided.verdict => {
+                self.tally.same += 1;
+                return Ok(None);
+            }
+            Ok(decision) => {
+                self.tally.changed += 1;
+                (Some(decision.verdict), decision.rules, decision.reason)
+            }
+            Err(NeedsBody) => {
+                self.tally.unread += 1;
+                (None, Vec::new(), "These rules need the body, which was not kept whole.".into())
+            }
+        };
+        Ok(Some(Finding {
+            id: record.id.clone(),
+            time: record.time,
+            actor: actor.id.clone(),
+            call: text::shorten(&call.headline(), 300).into_owned(),
+            was: decided.verdict,
+            now,
+            rules,
+            reason,
+        }))
+    }
+}

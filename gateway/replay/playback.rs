@@ -1,0 +1,306 @@
+//! Answers an agent's calls from a recorded run, and notices where it departs from that run.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use miette::{Result, bail};
+use parking_lot::Mutex;
+use serde_json::Value;
+use tokio::sync::watch;
+
+use crate::approval;
+use crate::audit::{Reader, Search, Stored};
+use crate::base::text;
+use crate::keys::State;
+use crate::model::{
+    Body, Call, Captured, Code, Content, Decided, Disposition, Ending, Event, McpAction, Outcome,
+    Principal, RecordId, Refusal, Reply,
+};
+
+pub struct Playback {
+    state: State,
+    /// Who made the recorded calls.
+    pub actor: Arc<Principal>,
+    /// Decisions that cannot be played, because their content was erased.
+    pub erased: u64,
+    steps: Mutex<Vec<Step>>,
+    departure: watch::Sender<Option<String>>,
+}
+
+pub enum Played {
+    Reply(Reply),
+    NeedsBody,
+    Refused(Refusal),
+}
+
+/// One call of the recorded run.
+struct Step {
+    record: RecordId,
+    asked: Asked,
+    answer: Answer,
+    played: bool,
+}
+
+/// What makes two calls the same one.
+struct Asked {
+    headline: String,
+    head: String,
+    /// The hash of the body or the parameters, unless the gateway never read them.
+    body: Option<String>,
+    /// Handshakes and lists, which clients and the gateway repeat and skip as they please.
+    routine: bool,
+}
+
+#[derive(Clone)]
+enum Answer {
+    /// The reply in this outcome record.
+    Outcome(RecordId),
+    Refused(Refusal),
+    Unrecorded,
+}
+
+/// What a hold's later records need from its earlier ones.
+#[derive(Default)]
+struct HoldSoFar {
+    /// The step that was last told to wait, and until when it stayed on its connection.
+    waiting: Option<(usize, Timestamp)>,
+    ran: Option<usize>,
+    reason: Option<String>,
+}
+
+impl Asked {
+    fn of(call: &Call) -> Self {
+        let hash = |bytes: &[u8]| Some(Captured::of(bytes, 0).hash());
+        let (head, body, routine) = match call {
+            Call::Http(http) => match &http.body {
+                Body::Whole(body) => (call.headline(), hash(&body.0), false),
+                Body::Streamed(_) => (call.headline(), None, false),
+            },
+            Call::Tunnel(_) => (call.headline(), None, false),
+            Call::Mcp(mcp) => {
+                let mut params =
+                    serde_json::from_str::<Value>(mcp.params.get()).unwrap_or_default();
+                params.as_object_mut().map(|params| params.remove("_meta"));
+                params.sort_all_objects();
+                let routine = mcp.action == McpAction::Housekeeping;
+                // Of a handshake or a list, only the page that is asked for matters.
+                let cursor = params.get("cursor").cloned().unwrap_or_default();
+                let params = if routine { cursor } else { params };
+                (
+                    format!("{} {}", mcp.server, call.action()),
+                    hash(params.to_string().as_bytes()),
+                    routine,
+                )
+            }
+        };
+        Self { headline: text::shorten(&call.headline(), 200).into_owned(), head, body, routine }
+    }
+
+    fn is(&self, live: &Self) -> bool {
+        self.head == live.head && (self.body.is_none() || self.body == live.body)
+    }
+}
+
+struct Loader<'a> {
+    reader: Reader,
+    approval: &'a approval::Config,
+    actor: Option<Arc<Principal>>,
+    erased: u64,
+    steps: Vec<Step>,
+    forwarded: HashMap<RecordId, usize>,
+    holds: HashMap<String, HoldSoFar>,
+}
+
+impl Loader<'_> {
+    async fn decision(&mut self, stored: &Stored, decided: &Decided) -> Result<()> {
+        let Some(Content::Call { actor, call, history }) = self.reader.content(stored).await?
+        else {
+            self.erased += 1;
+            return Ok(());
+        };
+        let (record, time) = (stored.record.id.clone(), stored.record.time);
+        let hold = self.holds.entry(decided.hold.clone().unwrap_or_default()).or_default();
+        // A call that was decided while it waited on its connection is one call, decided twice.
+        let waited = hold.waiting.take().filter(|(_, until)| time < *until).map(|(step, _)| step);
+        let place = waited.unwrap_or(self.steps.len());
+        let refused = |code, reason: &str| {
+            let refusal = Refusal::new(code, reason).by_rule(decided.rules.first().map(|r| &**r));
+            let refusal = decided.hold.iter().fold(refusal, Refusal::on_hold);
+            Answer::Refused(refusal.recorded(&record))
+        };
+        let answer = match decided.disposition {
+            Disposition::Forwarded => {
+                hold.ran = Some(place);
+                self.forwarded.insert(record.clone(), place);
+                Answer::Unrecorded
+            }
+            Disposition::StoredResult => {
+                let ran = hold.ran.and_then(|step| self.steps.get(step));
+                ran.map_or(Answer::Unrecorded, |step| step.answer.clone())
+            }
+            Disposition::Rejected => {
+                refused(Code::Rejected, hold.reason.as_deref().unwrap_or("No reason was given."))
+            }
+            Disposition::Refused | Disposition::Pending => {
+                let rules = self.reader.rules(&decided.snapshot).await?;
+                let decision = rules.decide_after(&history, &actor, &call, time);
+                let reason = decision.map(|decision| decision.reason).unwrap_or_default();
+                if decided.disposition == Disposition::Pending {
+                    let wait = match &*call {
+                        Call::Mcp(mcp) if mcp.params.get().contains(r#""progressToken""#) => {
+                            self.approval.wait_with_progress()
+                        }
+                        _ => self.approval.wait(),
+                    };
+                    hold.waiting = time.checked_add(wait).ok().map(|until| (place, until));
+                    refused(Code::Pending, &reason)
+                } else {
+                    refused(Code::Denied, &reason)
+                }
+            }
+        };
+        let step = Step { record, asked: Asked::of(&call), answer, played: false };
+        match self.steps.get_mut(place) {
+            Some(waiting) => *waiting = step,
+            None => self.steps.push(step),
+        }
+        self.actor = Some(actor);
+        Ok(())
+    }
+
+    async fn record(&mut self, stored: &Stored) -> Result<()> {
+        match &stored.record.event {
+            Event::Decision(decided) => self.decision(stored, decided).await?,
+            Event::Outcome { call, .. } => {
+                let place = self.forwarded.remove(call);
+                let Some(step) = place.and_then(|place| self.steps.get_mut(place)) else {
+                    return Ok(());
+                };
+                step.answer = Answer::Outcome(stored.record.id.clone());
+                if step.asked.body.is_none()
+                    && let Some(Content::Outcome(outcome)) = self.reader.content(stored).await?
+                    && outcome.ending == Ending::Completed
+                {
+                    step.asked.body = outcome.sent.as_ref().map(Captured::hash);
+                }
+            }
+            Event::Vote { hold, approve: false, .. } => {
+                if let Some(Content::Text(reason)) = self.reader.content(stored).await? {
+                    self.holds.entry(hold.clone()).or_default().reason = Some(reason);
+                }
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+}
+
+impl Playback {
+    pub async fn load(state: &State, approval: &approval::Config, actor: &str) -> Result<Self> {
+        let reader = Reader::still(state).await?;
+        let (steps, forwarded, holds) = Default::default();
+        let mut run = Loader { reader, approval, actor: None, erased: 0, steps, forwarded, holds };
+        let mut search = Search::of_actor(actor);
+        while let Some(stored) = search.next(&mut run.reader).await? {
+            run.record(&stored).await?;
+        }
+        let Some(actor) = run.actor else {
+            bail!("this actor has no call to play back; {} were erased", run.erased);
+        };
+        let (steps, departure) = (run.steps.into(), watch::Sender::new(None));
+        Ok(Self { state: state.clone(), actor, erased: run.erased, steps, departure })
+    }
+
+    /// Where the run first departed from the recording, or the recording gave out.
+    pub fn departure(&self) -> watch::Receiver<Option<String>> {
+        self.departure.subscribe()
+    }
+
+    /// How many calls were played, and the recorded ones that were not made.
+    pub fn progress(&self) -> (usize, Vec<String>) {
+        let steps = self.steps.lock();
+        let (played, left): (Vec<_>, Vec<_>) =
+            steps.iter().filter(|step| !step.asked.routine).partition(|step| step.played);
+        (played.len(), left.into_iter().map(Step::name).collect())
+    }
+
+    /// Nothing here can reach an upstream: it makes no [`super::Committed`].
+    pub async fn answer(&self, call: &Call) -> Played {
+        let asked = Asked::of(call);
+        let played = match self.find(&asked, call) {
+            Ok(None) => Ok(Played::NeedsBody),
+            Ok(Some((name, answer))) => self
+                .play(call, answer)
+                .await
+                .map_err(|why| format!("{name} cannot be played: {why}")),
+            Err(departure) => Err(departure),
+        };
+        played.unwrap_or_else(|why| {
+            if !asked.routine {
+                let first = |known: &mut Option<String>| known.get_or_insert(why.clone()) == &why;
+                self.departure.send_if_modified(first);
+            }
+            Played::Refused(Refusal::new(Code::NotFound, format!("This is a replay, and {why}")))
+        })
+    }
+
+    /// Takes the first unplayed step that is this call. Calls made side by side may change order.
+    fn find(&self, asked: &Asked, call: &Call) -> Result<Option<(String, Answer)>, String> {
+        let mut steps = self.steps.lock();
+        let open = |step: &&Step| !step.played && step.asked.head == asked.head;
+        let like = steps.iter().find(open).map(|step| (step.name(), step.asked.body.is_some()));
+        if matches!((call, &asked.body, &like), (Call::Http(_), None, Some((_, true)))) {
+            return Ok(None);
+        }
+        let fresh = steps.iter().position(|step| !step.played && step.asked.is(asked));
+        let again = || steps.iter().rposition(|step| asked.routine && step.asked.is(asked));
+        if let Some(step) = fresh.or_else(again).and_then(|place| steps.get_mut(place)) {
+            step.played = true;
+            return Ok(Some((step.name(), step.answer.clone())));
+        }
+        let number = steps.iter().filter(|step| step.played && !step.asked.routine).count() + 1;
+        let next = steps.iter().find(|step| !step.played && !step.asked.routine);
+        let recorded = match (like, next) {
+            (Some((name, _)), _) => format!("its body or arguments differ from those of {name}"),
+            (None, Some(next)) => format!("the recording goes on with {}", next.name()),
+            (None, None) => "the recording has ended".into(),
+        };
+        Err(format!("call {number}, {}, departs from the recording: {recorded}", asked.headline))
+    }
+
+    async fn play(&self, call: &Call, answer: Answer) -> Result<Played, String> {
+        let record = match answer {
+            Answer::Refused(refusal) => return Ok(Played::Refused(refusal)),
+            Answer::Unrecorded => return Err("its outcome was never recorded".into()),
+            Answer::Outcome(record) => record,
+        };
+        if matches!(call, Call::Tunnel(_)) || matches!(call, Call::Http(http) if http.websocket) {
+            return Err("what passes through a tunnel or a WebSocket is never kept".into());
+        }
+        let content =
+            crate::audit::content(&self.state, &record).await.map_err(|e| e.to_string())?;
+        let Some(Content::Outcome(outcome)) = content else {
+            return Err("its reply was erased".into());
+        };
+        let Outcome { ending, reply, detail, .. } = &*outcome;
+        let code = match (ending, reply) {
+            (Ending::Aborted, _) => return Err("its reply broke off".into()),
+            (_, Some(reply)) if reply.body.is_whole() => return Ok(Played::Reply(reply.clone())),
+            (_, Some(Reply { body, .. })) => {
+                let kept = body.kept.0.len();
+                return Err(format!("only {kept} of its reply's {} bytes were kept", body.length));
+            }
+            (Ending::Blocked, None) => Code::Blocked,
+            (Ending::Unreachable, None) => Code::Unreachable,
+            (_, None) => Code::UpstreamFailed,
+        };
+        Ok(Played::Refused(Refusal::new(code, detail.clone().unwrap_or_default())))
+    }
+}
+
+impl Step {
+    fn name(&self) -> String {
+        format!("{} (record {})", self.asked.headline, self.record)
+    }
+}

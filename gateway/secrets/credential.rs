@@ -1,0 +1,192 @@
+//! One credential: where it may go, and its value just now.
+
+use std::collections::BTreeSet;
+use std::num::NonZeroU16;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use http::header::AUTHORIZATION;
+use http::{HeaderName, HeaderValue};
+use toml::Spanned;
+
+use super::config::{CredentialConfig, Prefix};
+use super::oauth::OAuth;
+use super::source::{Reading, fill};
+use super::vault::{Owner, Vault};
+use super::{Destination, Settings};
+use crate::base::config::Template;
+use crate::model::{Code, Host, Refusal, Scheme};
+
+pub struct Credential {
+    host: Host,
+    /// For any request over TLS.
+    port: u16,
+    /// For a route or an MCP endpoint, over TLS or not.
+    configured_port: Option<u16>,
+    path: Option<Prefix>,
+    agents: Option<Vec<String>>,
+    header: HeaderName,
+    ranges: bool,
+    value: Value,
+}
+
+enum Value {
+    Fixed(HeaderValue),
+    /// Read for each call, so that a rotation counts at once.
+    FromFiles(Written),
+    OAuth(Box<OAuth>),
+}
+
+struct Written {
+    form: Form,
+    folder: PathBuf,
+    owner: Owner,
+    vault: Arc<Vault>,
+}
+
+enum Form {
+    Header(Template),
+    Basic(Template, Option<Template>),
+}
+
+impl Credential {
+    pub fn load(
+        settings: &Settings,
+        index: usize,
+        entry: &Spanned<CredentialConfig>,
+        vault: &Arc<Vault>,
+    ) -> miette::Result<Self> {
+        let config = &*settings.network.file;
+        let (span, entry) = (entry.span(), entry.get_ref());
+        let host = &entry.host.0;
+        let error = |cause: &str, remedy: &str| {
+            config.error(span.clone(), format!("the credential for {host}: {cause}"), remedy)
+        };
+        let unusable = |cause: String| {
+            error(
+                &cause,
+                "Give the secret as ${VARIABLE} or ${file:PATH}; see docs/credentials.md.",
+            )
+        };
+        if entry.agents.as_ref().is_some_and(Vec::is_empty) {
+            return Err(error("`agents` is empty", "Name an agent, or remove the key for all."));
+        }
+        let port = match (entry.host.1, entry.port) {
+            (Some(_), Some(_)) => return Err(error("it has two ports", "Remove one of them.")),
+            (in_host, own) => in_host.or(own).map(NonZeroU16::get),
+        };
+        let configured_port =
+            match (port, &Vec::from_iter(configured_ports(&settings.endpoints, host))[..]) {
+                (Some(port), _) | (None, &[port]) => Some(port),
+                (None, ports) if ports.is_empty() || ports.contains(&443) => None,
+                _ => {
+                    let cause = "routes or MCP endpoints use several ports of this host";
+                    return Err(error(cause, "Add `port`, to say which of them gets it."));
+                }
+            };
+        let written = |form| {
+            let (folder, owner) = (config.folder().to_owned(), Owner::Credential(index));
+            let written = Written { form, folder, owner, vault: vault.clone() };
+            let value = written.read().map_err(unusable)?;
+            let rotates = !entry.files(config).is_empty();
+            miette::Result::<_>::Ok(if rotates {
+                Value::FromFiles(written)
+            } else {
+                Value::Fixed(value)
+            })
+        };
+        let value = match (&entry.value, &entry.username, &entry.password, &entry.oauth) {
+            (Some(value), None, None, None) => written(Form::Header(value.clone()))?,
+            (None, Some(user), password, None) => {
+                written(Form::Basic(user.clone(), password.clone()))?
+            }
+            (None, None, None, Some(oauth)) => {
+                if oauth.token_url.scheme() != "https" {
+                    let remedy = "The client's secret goes there, so write an https:// URL.";
+                    return Err(error("`token_url` does not use TLS", remedy));
+                }
+                let client = settings.network.own_client()?;
+                let oauth = OAuth::new(oauth, client, config.folder(), index, vault.clone());
+                Value::OAuth(oauth.map_err(unusable)?.into())
+            }
+            _ => {
+                let remedy = "Give one of `value`, `username` with `password`, or `oauth`.";
+                return Err(error("it must have exactly one kind of secret", remedy));
+            }
+        };
+        Ok(Self {
+            host: host.clone(),
+            port: port.unwrap_or(443),
+            configured_port,
+            path: entry.path.clone(),
+            agents: entry.agents.clone(),
+            header: entry.header.as_ref().map_or(AUTHORIZATION, |header| header.0.clone()),
+            ranges: entry.ranges,
+            value,
+        })
+    }
+
+    pub fn host(&self) -> &Host {
+        &self.host
+    }
+
+    pub fn header(&self) -> &HeaderName {
+        &self.header
+    }
+
+    pub fn allows_ranges(&self) -> bool {
+        self.ranges
+    }
+
+    pub fn covers(&self, to: &Destination<'_>) -> bool {
+        let over_tls = to.scheme == Scheme::Https && to.port == self.port;
+        let as_configured = to.configured && Some(to.port) == self.configured_port;
+        *to.host == self.host
+            && (over_tls || as_configured)
+            && self.path.as_ref().is_none_or(|prefix| prefix.covers(to.path))
+            && self.agents.as_ref().zip(to.actor).is_none_or(|(all, one)| all.contains(&one.agent))
+    }
+
+    /// Notes that the upstream called its value invalid.
+    pub fn rejected(&self) {
+        if let Value::OAuth(oauth) = &self.value {
+            oauth.renew_soon();
+        }
+    }
+
+    /// The cause of a failure goes to the operator alone.
+    pub async fn value(&self) -> Result<HeaderValue, Refusal> {
+        let value = match &self.value {
+            Value::Fixed(value) => Ok(value.clone()),
+            Value::FromFiles(written) => written.read(),
+            Value::OAuth(oauth) => Box::pin(oauth.value()).await,
+        };
+        value.map_err(|cause| {
+            tracing::error!("the credential for {} is unusable: {cause}", self.host);
+            let reason = format!("The gateway cannot get its credential for {}.", self.host);
+            Refusal::new(Code::Unavailable, reason)
+        })
+    }
+}
+
+impl Written {
+    fn read(&self) -> Result<HeaderValue, String> {
+        let fill = |template| fill(template, &self.folder);
+        let Reading { value, secrets } = match &self.form {
+            Form::Header(value) => Reading::header(fill(value)?),
+            Form::Basic(user, pass) => {
+                Reading::basic(fill(user)?, pass.as_ref().map(fill).transpose()?)
+            }
+        }?;
+        self.vault.learn(self.owner, secrets);
+        Ok(value)
+    }
+}
+
+/// The ports that routes and MCP endpoints use on `host`.
+fn configured_ports(endpoints: &[&url::Url], host: &Host) -> BTreeSet<u16> {
+    let urls = endpoints.iter().copied();
+    let on_host =
+        |url: &&url::Url| url.host_str().and_then(|name| name.parse().ok()).as_ref() == Some(host);
+    urls.filter(on_host).filter_map(url::Url::port_or_known_default).collect()
+}

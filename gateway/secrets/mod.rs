@@ -1,0 +1,207 @@
+//! Upstream credentials: attached on the way out, masked on the way back, and kept from leaking.
+
+mod config;
+mod credential;
+mod filter;
+mod formats;
+mod inspect;
+mod mask;
+mod matcher;
+mod oauth;
+mod scan;
+mod source;
+#[cfg(test)]
+mod tests;
+mod tokens;
+mod vault;
+pub mod websocket;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::header::{
+    ACCEPT_ENCODING, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_RANGE, CONTENT_TYPE, IF_RANGE,
+    RANGE, WWW_AUTHENTICATE,
+};
+use http::{HeaderMap, HeaderValue};
+
+use crate::base::coding::Coding;
+use crate::identity::Actor;
+use crate::model::{Host, Path, Refusal, Scheme};
+use crate::net;
+pub use config::CredentialConfig;
+use credential::Credential;
+pub use filter::Filter;
+use filter::{Side, unreadable_reply};
+pub use inspect::finding_kinds;
+use mask::{Masker, masked};
+use matcher::SecretMatcher;
+use scan::Scanner;
+use secrecy::SecretString;
+use toml::Spanned;
+use url::Url;
+use vault::{Owner, Vault};
+
+pub struct Secrets {
+    credentials: Vec<Credential>,
+    vault: Arc<Vault>,
+    /// What to look for of each agent's token, by the token's end.
+    tokens: moka::sync::Cache<String, Arc<SecretMatcher>>,
+    /// How much of a compressed request is decoded before the decision.
+    most_decoded: usize,
+}
+
+pub struct Settings<'a> {
+    pub credentials: &'a [Spanned<CredentialConfig>],
+    /// The URLs of routes and MCP servers.
+    pub endpoints: Vec<&'a Url>,
+    /// The secrets in stdio servers' environments.
+    pub of_servers: Vec<SecretString>,
+    pub network: &'a net::Settings,
+}
+
+/// Where a request is about to go.
+pub struct Destination<'a> {
+    pub scheme: Scheme,
+    pub host: &'a Host,
+    pub port: u16,
+    pub path: &'a Path,
+    /// Whether the operator wrote this URL, as a route or an MCP endpoint.
+    pub configured: bool,
+    /// `None` for `tollhouse tools`.
+    pub actor: Option<&'a Actor>,
+}
+
+impl Secrets {
+    pub fn load(config: &Settings) -> miette::Result<Arc<Self>> {
+        let vault = Arc::new(Vault::default());
+        vault.learn(Owner::McpServers, config.of_servers.clone());
+        let entries = config.credentials.iter().enumerate();
+        let credentials = entries.map(|(at, entry)| Credential::load(config, at, entry, &vault));
+        let tokens = moka::sync::Cache::builder().max_capacity(4096);
+        Ok(Arc::new(Self {
+            credentials: credentials.collect::<Result<_, _>>()?,
+            tokens: tokens.time_to_idle(Duration::from_mins(10)).build(),
+            most_decoded: config.network.limits.body.0,
+            vault,
+        }))
+    }
+
+    /// After the decision: puts the destination's credentials in place of the agent's, and
+    /// adjusts whatever else masking the reply depends on.
+    pub async fn attach(
+        &self,
+        to: &Destination<'_>,
+        headers: &mut HeaderMap,
+    ) -> Result<(), Refusal> {
+        let mut attached = Vec::new();
+        for credential in self.credentials.iter().filter(|credential| credential.covers(to)) {
+            if attached.contains(&credential.header()) {
+                continue;
+            }
+            headers.insert(credential.header(), credential.value().await?);
+            attached.push(credential.header());
+            // An echo that is fetched a few bytes at a time would match nothing.
+            if !credential.allows_ranges() {
+                headers.remove(RANGE);
+                headers.remove(IF_RANGE);
+            }
+        }
+        if !attached.is_empty() {
+            accept_only_known_codings(headers);
+        }
+        Ok(())
+    }
+
+    /// Masks a response's headers or trailers.
+    pub fn mask_headers(&self, headers: &mut HeaderMap) {
+        let needles = self.vault.needles();
+        let Some(needles) = needles.as_deref() else { return };
+        for value in headers.values_mut() {
+            if let Some(masked) = masked(needles, value.as_bytes()) {
+                *value = masked.try_into().unwrap_or(HeaderValue::from_static("*"));
+            }
+        }
+        let telling = headers.keys().filter(|name| needles.occur_in(name.as_str().as_bytes()));
+        for name in telling.cloned().collect::<Vec<_>>() {
+            headers.remove(name);
+        }
+    }
+
+    /// For a response body. If it must change the coding or length, it corrects `headers`.
+    /// Not called for a response without a body.
+    ///
+    /// Only compressed text from a host that has a credential is changed: it is passed on
+    /// decoded. Other compressed bodies keep their bytes, and are cut if they hold a secret.
+    pub fn response_filter(
+        &self,
+        from: &Destination<'_>,
+        headers: &mut HeaderMap,
+    ) -> Result<Filter, Refusal> {
+        if self.vault.needles().is_none() {
+            return Ok(Filter::default());
+        }
+        // RFC 6750's word for an access token that was revoked.
+        let challenge = headers.get(WWW_AUTHENTICATE).and_then(|value| value.to_str().ok());
+        if challenge.is_some_and(|challenge| challenge.contains("invalid_token")) {
+            self.credentials.iter().filter(|one| one.covers(from)).for_each(Credential::rejected);
+        }
+        let trusted = self.credentials.iter().any(|credential| credential.host() == from.host);
+        let watch = |side, coding| {
+            Ok(Filter::watch(side, coding, Scanner::new(self.vault.clone(), None, false)))
+        };
+        // Part of a compressed body cannot be decoded.
+        let partial = headers.contains_key(CONTENT_RANGE);
+        match Coding::of(headers) {
+            None if trusted => Err(unreadable_reply()),
+            None | Some(Coding::Identity) => Ok(self.masking(Coding::Identity)),
+            Some(coding) if partial || !trusted => watch(Side::StrangersReply, coding),
+            Some(_) if is_text(headers) => self.decoding_filter(headers),
+            Some(coding) => watch(Side::Reply, coding),
+        }
+    }
+
+    /// For a response body that is wanted decoded as well as masked. It corrects `headers`.
+    pub fn decoding_filter(&self, headers: &mut HeaderMap) -> Result<Filter, Refusal> {
+        let coding = Coding::of(headers).ok_or_else(unreadable_reply)?;
+        if coding != Coding::Identity {
+            headers.remove(CONTENT_ENCODING);
+            headers.remove(CONTENT_LENGTH);
+            for checksum in ["content-digest", "content-md5", "digest", "repr-digest"] {
+                headers.remove(checksum);
+            }
+        }
+        Ok(self.masking(coding))
+    }
+
+    fn masking(&self, coding: Coding) -> Filter {
+        Filter::mask(coding, Masker::new(self.vault.clone()))
+    }
+
+    /// Masks a whole message, such as a line from a stdio server.
+    pub fn mask(&self, bytes: Bytes) -> Bytes {
+        let needles = self.vault.needles();
+        needles.as_deref().and_then(|needles| masked(needles, &bytes)).map_or(bytes, Bytes::from)
+    }
+}
+
+/// Whether a body may be text, going by its `Content-Type` or the lack of one.
+pub fn is_text(headers: &HeaderMap) -> bool {
+    const MARKS: [&str; 7] = ["text/", "json", "xml", "form", "yaml", "graphql", "javascript"];
+    let Some(kind) = headers.get(CONTENT_TYPE) else { return true };
+    let kind = String::from_utf8_lossy(kind.as_bytes()).to_ascii_lowercase();
+    let kind = kind.split(';').next().unwrap_or_default();
+    !kind.starts_with("application/grpc") && MARKS.iter().any(|mark| kind.contains(mark))
+}
+
+fn accept_only_known_codings(headers: &mut HeaderMap) {
+    let values = headers.get_all(ACCEPT_ENCODING).iter();
+    let offers = values.flat_map(|value| value.to_str().unwrap_or("?").split(','));
+    let (known, unknown): (Vec<_>, Vec<_>) =
+        offers.partition(|offer| offer.split(';').next().and_then(Coding::named).is_some());
+    if !unknown.is_empty() {
+        let known = HeaderValue::from_str(known.join(",").trim()).ok().filter(|v| !v.is_empty());
+        headers.insert(ACCEPT_ENCODING, known.unwrap_or(HeaderValue::from_static("identity")));
+    }
+}

@@ -1,0 +1,264 @@
+//! One exchange with a Streamable HTTP server.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use futures::stream::BoxStream;
+use futures::{FutureExt, StreamExt};
+use http::header::{ACCEPT, CONTENT_TYPE};
+use http::{HeaderMap, HeaderValue, Method, StatusCode};
+use parking_lot::Mutex;
+use sse_stream::{Sse, SseByteStream};
+
+use super::{Connection, Server, unanswered, unreachable, unusable};
+use crate::model::memory::Reservation;
+use crate::model::{Code, Ending, Refusal};
+use crate::net::mcp::envelope::Message;
+use crate::net::mcp::headers::{LAST_EVENT, PROTOCOL, SESSION, has_type};
+use crate::net::mcp::protocol::TOOLS_CHANGED;
+use crate::upstream::{Failure, Fetched, McpUrl, Warrant};
+
+/// Where requests go, and on whose word.
+#[derive(Clone, Copy)]
+pub struct Peer<'a> {
+    pub server: &'a Server,
+    pub url: &'a McpUrl,
+    pub over: &'a Connection,
+    pub warrant: Warrant<'a>,
+}
+
+pub struct Exchange<'a> {
+    peer: Peer<'a>,
+    /// The request whose response is awaited. The server's own stream has none.
+    id: Option<u64>,
+    pub status: StatusCode,
+    pub session: Option<HeaderValue>,
+    pub last_event: Option<String>,
+    retry: Duration,
+    body: Body,
+}
+
+enum Body {
+    Document(Box<Fetched>),
+    Events(Events),
+    Read,
+}
+
+struct Events {
+    blocks: BoxStream<'static, Result<Sse, sse_stream::Error>>,
+    intake: Arc<Mutex<Intake>>,
+}
+
+/// What the decoder has taken in since its last block, and why its input ended.
+struct Intake {
+    room: Reservation,
+    failure: Option<Failure>,
+}
+
+impl<'a> Peer<'a> {
+    pub async fn fetch(
+        self,
+        method: Method,
+        mut headers: HeaderMap,
+        body: String,
+    ) -> Result<Fetched, Failure> {
+        let accept = if method == Method::POST {
+            headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+            "application/json, text/event-stream"
+        } else {
+            "text/event-stream"
+        };
+        headers.insert(ACCEPT, HeaderValue::from_static(accept));
+        headers.extend(self.server.headers.clone());
+        headers.extend(self.over.version.clone().map(|version| (PROTOCOL, version)));
+        headers.extend(self.over.session.clone().map(|session| (SESSION, session)));
+        let mut request = http::Request::new(Bytes::from(body));
+        (*request.method_mut(), *request.headers_mut()) = (method, headers);
+        let fetched = self.server.shared.upstreams.fetch(self.warrant, self.url, request).await?;
+        if fetched.status == StatusCode::NOT_FOUND && self.over.session.is_some() {
+            self.over.lose();
+            return Err(unreachable("The server has ended the session."));
+        }
+        Ok(fetched)
+    }
+
+    /// Sends what has no response.
+    pub async fn deliver(self, method: Method, body: String) -> Result<(), Failure> {
+        let mut fetched = self.fetch(method, HeaderMap::new(), body).await?;
+        // Only a reply that was read to its end leaves the connection fit for another.
+        let _ = fetched.chunk().now_or_never();
+        if fetched.status.is_success() { Ok(()) } else { Err(refused(fetched.status)) }
+    }
+
+    pub async fn request(
+        self,
+        id: u64,
+        headers: HeaderMap,
+        body: String,
+    ) -> Result<Exchange<'a>, Failure> {
+        Ok(self.exchange(Some(id), self.fetch(Method::POST, headers, body).await?))
+    }
+
+    /// Opens the server's own stream, or the one that held the event `after`.
+    pub async fn listen(self, after: Option<&str>) -> Result<Exchange<'a>, Failure> {
+        let after = after.and_then(|id| Some((LAST_EVENT, id.try_into().ok()?)));
+        let fetched = self.fetch(Method::GET, after.into_iter().collect(), String::new()).await?;
+        let exchange = self.exchange(None, fetched);
+        match exchange.body {
+            Body::Events(_) if exchange.status.is_success() => Ok(exchange),
+            _ => Err(refused(exchange.status)),
+        }
+    }
+
+    fn exchange(self, id: Option<u64>, mut fetched: Fetched) -> Exchange<'a> {
+        Exchange {
+            peer: self,
+            id,
+            status: fetched.status,
+            session: fetched.headers.remove(SESSION),
+            last_event: None,
+            retry: Duration::from_secs(1),
+            body: if has_type(&fetched.headers, "text/event-stream") {
+                Body::Events(Events::new(fetched, self.room()))
+            } else {
+                Body::Document(fetched.into())
+            },
+        }
+    }
+
+    fn room(self) -> Reservation {
+        self.server.shared.budget.reserve(match self.warrant {
+            Warrant::Permit(permit) => &permit.actor().agent,
+            Warrant::Operator => "",
+        })
+    }
+}
+
+fn refused(status: StatusCode) -> Failure {
+    unusable(format!("The server answered HTTP {status}."))
+}
+
+fn too_large(refusal: &Refusal) -> Failure {
+    let refusal = Refusal::new(Code::UpstreamFailed, &refusal.reason);
+    Failure { ending: Ending::Aborted, refusal }
+}
+
+impl Events {
+    fn new(fetched: Fetched, room: Reservation) -> Self {
+        let intake = Arc::new(Mutex::new(Intake { room, failure: None }));
+        let input = (fetched, intake.clone());
+        let chunks = futures::stream::unfold(input, |(mut fetched, intake)| async move {
+            let chunk = fetched.chunk().await.transpose()?.and_then(|chunk| {
+                let grown = intake.lock().room.grow(chunk.len());
+                grown.map(|()| chunk).map_err(|refusal| too_large(&refusal))
+            });
+            let chunk = chunk.map_err(|failure| intake.lock().failure = Some(failure)).ok()?;
+            Some((Ok::<_, Infallible>(chunk), (fetched, intake)))
+        });
+        Self { blocks: SseByteStream::new(chunks).boxed(), intake }
+    }
+}
+
+impl Exchange<'_> {
+    pub async fn next(&mut self) -> Result<Message, Failure> {
+        let message = match std::mem::replace(&mut self.body, Body::Read) {
+            Body::Document(fetched) => self.document(fetched).await?,
+            Body::Events(events) => self.event(events).await?,
+            Body::Read => return Err(unusable("The server's reply holds no response.")),
+        };
+        if matches!(&message, Message::Request(request) if request.method == TOOLS_CHANGED) {
+            self.peer.server.changes.fetch_add(1, Ordering::Relaxed);
+        }
+        Ok(message)
+    }
+
+    fn parse(&self, bytes: &[u8]) -> Result<Message, Failure> {
+        Message::from_server(bytes, self.peer.server.limits().json_depth.get())
+            .map_err(|bad| unusable(format!("The server's reply cannot be read. {}", bad.reason)))
+    }
+
+    fn is_own(&self, message: &Message) -> bool {
+        matches!(message, Message::Response(response) if response.id.get().parse().ok() == self.id)
+    }
+
+    async fn document(&mut self, mut fetched: Box<Fetched>) -> Result<Message, Failure> {
+        let (mut room, mut body) = (self.peer.room(), Vec::new());
+        while let Some(chunk) = fetched.chunk().await? {
+            room.grow(chunk.len()).map_err(|refusal| too_large(&refusal))?;
+            body.extend_from_slice(&chunk);
+        }
+        let message = self.parse(&body);
+        if self.status.is_success() {
+            return message;
+        }
+        let own = message.as_ref().is_ok_and(|message| self.is_own(message));
+        // Many servers say 400 of a session that they do not know.
+        if self.status == StatusCode::BAD_REQUEST && !own && self.peer.over.session.is_some() {
+            self.peer.over.lose();
+        }
+        match message {
+            Ok(Message::Response(response)) if response.body.is_err() => {
+                Ok(Message::Response(response))
+            }
+            _ => Err(refused(self.status)),
+        }
+    }
+
+    async fn event(&mut self, mut events: Events) -> Result<Message, Failure> {
+        let since = Instant::now();
+        loop {
+            let Some(block) = events.blocks.next().await else {
+                let failure = events.intake.lock().failure.take();
+                events = Box::pin(self.resume(failure, since)).await?;
+                continue;
+            };
+            let block = block.map_err(|_| unusable("The server's stream is not UTF-8."))?;
+            events.intake.lock().room = self.peer.room();
+            self.last_event = block.id.or(self.last_event.take());
+            self.retry = block.retry.map_or(self.retry, Duration::from_millis);
+            let is_message = matches!(block.event.as_deref(), None | Some("" | "message"));
+            let Some(data) = block.data.filter(|data| is_message && !data.trim().is_empty()) else {
+                continue;
+            };
+            let message = self.parse(data.as_bytes())?;
+            match &message {
+                Message::Request(_) => self.body = Body::Events(events),
+                Message::Response(_) if self.id.is_some() && self.is_own(&message) => drain(events),
+                // A resumed stream may repeat another request's result, which no filter has seen.
+                Message::Response(_) => continue,
+            }
+            return Ok(message);
+        }
+    }
+
+    /// A legacy server may close a stream and expect to be asked for the rest of it.
+    async fn resume(
+        &mut self,
+        failure: Option<Failure>,
+        since: Instant,
+    ) -> Result<Events, Failure> {
+        let resumable = self.id.is_some()
+            && !self.peer.over.modern
+            && self.last_event.is_some()
+            && since.elapsed() < self.peer.server.limits().first_byte.0;
+        if resumable && failure.is_none() {
+            let pause = self.retry.clamp(Duration::from_millis(100), Duration::from_secs(30));
+            tokio::time::sleep(pause).await;
+            let resumed = self.peer.listen(self.last_event.as_deref()).await;
+            if let Ok(Exchange { body: Body::Events(events), .. }) = resumed {
+                return Ok(events);
+            }
+        }
+        Err(failure.unwrap_or_else(|| unanswered("The server's stream ended with no response.")))
+    }
+}
+
+/// Reads what follows a response, so that the connection can be used again.
+fn drain(mut events: Events) {
+    if !matches!(events.blocks.next().now_or_never(), Some(None)) {
+        tokio::spawn(tokio::time::timeout(Duration::from_secs(1), events.blocks.count()));
+    }
+}

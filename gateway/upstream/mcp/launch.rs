@@ -1,0 +1,104 @@
+//! The command that starts a stdio server for one actor.
+
+use std::sync::Arc;
+
+use secrecy::{ExposeSecret, SecretString};
+use tokio::process::Command;
+use toml::Spanned;
+
+use super::ServerConfig;
+use crate::app::Config;
+use crate::doors::listener::sandboxes::Outlet;
+use crate::identity::Actor;
+use crate::sandbox::server::{self};
+use crate::sandbox::{Grants, Sandbox, Variables};
+
+/// All that an unconfined server inherits of the gateway's environment.
+const INHERITED: [&str; 4] = ["PATH", "HOME", "LANG", "TMPDIR"];
+
+pub struct Launch {
+    config: Arc<Config>,
+    name: String,
+    command: Vec<String>,
+    env: Vec<(String, SecretString)>,
+    /// `None` for `sandbox = false`.
+    grants: Option<Grants>,
+}
+
+impl Launch {
+    pub fn new(
+        config: &Arc<Config>,
+        name: &str,
+        entry: &Spanned<ServerConfig>,
+    ) -> miette::Result<Self> {
+        let server = entry.get_ref();
+        let Some(command) = server.command().filter(|command| !command.is_empty()) else {
+            return Err(config.file.error(
+                entry.span(),
+                format!("the `command` of the MCP server {name} is empty"),
+                "Write command = [\"program\", \"argument\"].",
+            ));
+        };
+        let env =
+            server.env.iter().map(|(name, value)| Ok((name.clone(), config.file.expand(value)?)));
+        let launch = Self {
+            config: config.clone(),
+            name: name.to_owned(),
+            command: command.to_vec(),
+            env: env.collect::<miette::Result<_>>()?,
+            grants: server.grants().cloned(),
+        };
+        if let Some(Err(error)) = launch.sandbox() {
+            let remedy =
+                error.help().map_or("Correct its `sandbox`.".into(), |help| help.to_string());
+            return Err(config.file.error(
+                server.sandbox.as_ref().map_or(entry.span(), Spanned::span),
+                format!("the MCP server {name} cannot be confined: {error}"),
+                remedy,
+            ));
+        }
+        Ok(launch)
+    }
+
+    /// Under `tollhouse tools` there is no actor, and a confined server has no network. The
+    /// supervisor adds the pipes and the group.
+    pub fn command(
+        &self,
+        actor: Option<&Actor>,
+        outlet: Option<&Outlet>,
+    ) -> std::io::Result<Command> {
+        let Some(sandbox) = self.sandbox() else { return Ok(self.unconfined()) };
+        let Sandbox { command, handover, masks } = sandbox.map_err(|error| {
+            tracing::error!(server = self.name, "cannot confine the MCP server: {error}");
+            std::io::Error::other("its sandbox cannot be made")
+        })?;
+        let hosts = self.grants.as_ref().map_or(&[][..], |grants| &grants.hosts);
+        let caller = actor.map(|actor| actor.as_server(&self.name, hosts)).zip(outlet.cloned());
+        tokio::spawn(server::supervise(handover, masks, async move |listener| match caller {
+            Some((actor, outlet)) => {
+                crate::doors::listener::sandboxes::serve(listener, actor, &outlet).await
+            }
+            None => Ok(()),
+        }));
+        Ok(command)
+    }
+
+    fn sandbox(&self) -> Option<miette::Result<Sandbox>> {
+        Some(self.grants.as_ref()?.confine(&self.config.sandbox(), &self.command, self.variables()))
+    }
+
+    fn unconfined(&self) -> Command {
+        let (folder, mut words) = (self.config.file.folder(), self.command.iter());
+        let program = words.next().map_or("", String::as_str);
+        let mut command =
+            Command::new(if program.contains('/') { folder.join(program) } else { program.into() });
+        command.args(words).current_dir(folder).env_clear();
+        command.envs(INHERITED.iter().filter_map(|name| Some((name, std::env::var_os(name)?))));
+        command.envs(self.variables());
+        command
+    }
+
+    fn variables(&self) -> Variables {
+        self.env.iter().map(|(name, value)| (name.into(), value.expose_secret().into())).collect()
+    }
+}

@@ -1,0 +1,193 @@
+//! The gateway as a client of its configured servers.
+
+mod catalog;
+pub mod config;
+mod handshake;
+mod http;
+mod launch;
+mod link;
+mod process;
+mod stdio;
+pub mod survey;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use tokio::sync::Semaphore;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+use toml::Spanned;
+use url::Url;
+
+use super::mcp::config::{is_own_header, names_a_secret};
+use super::mcp::launch::Launch;
+use super::{Failure, McpUrl, Upstreams};
+use crate::app::Config;
+use crate::model::memory::MemoryBudget;
+use crate::model::{Code, Ending, Refusal};
+use crate::secrets::Secrets;
+pub use catalog::agrees;
+pub use config::ServerConfig;
+pub use link::{Answer, Asker, Connection, Exchange, Link, Receipt, outcome, recorded};
+pub use stdio::Role;
+
+/// What all servers use.
+pub struct Shared {
+    config: Arc<Config>,
+    upstreams: Arc<Upstreams>,
+    secrets: Arc<Secrets>,
+    budget: Arc<MemoryBudget>,
+    /// One for each stdio process that may run.
+    slots: Arc<Semaphore>,
+    supervisors: TaskTracker,
+    stopped: CancellationToken,
+    ids: AtomicU64,
+    pub outlet: std::sync::OnceLock<crate::doors::listener::sandboxes::Outlet>,
+}
+
+pub struct Server {
+    pub name: String,
+    pub origins: Vec<url::Origin>,
+    endpoint: Endpoint,
+    headers: ::http::HeaderMap,
+    recheck: Duration,
+    /// Rises whenever there is word that an HTTP server's tools have changed.
+    changes: AtomicU64,
+    /// The drift that is already in the log.
+    reported: moka::sync::Cache<String, ()>,
+    shared: Arc<Shared>,
+}
+
+enum Endpoint {
+    Http(McpUrl),
+    Stdio(Launch),
+}
+
+impl Shared {
+    pub fn new(
+        config: Arc<Config>,
+        upstreams: Arc<Upstreams>,
+        secrets: Arc<Secrets>,
+        budget: Arc<MemoryBudget>,
+    ) -> Arc<Self> {
+        // Replicas may share one session with a server, so each counts from a place of its own.
+        let first_id = u32::from_be_bytes(crate::base::random::random()) >> 2;
+        Arc::new(Self {
+            slots: Arc::new(Semaphore::new(config.limits.processes.get() as usize)),
+            supervisors: TaskTracker::new(),
+            stopped: CancellationToken::new(),
+            ids: u64::from(first_id).into(),
+            outlet: Default::default(),
+            config,
+            upstreams,
+            secrets,
+            budget,
+        })
+    }
+
+    /// Stops every stdio server, and waits until each is gone.
+    pub async fn stop(&self) {
+        self.stopped.cancel();
+        self.supervisors.close();
+        self.supervisors.wait().await;
+    }
+}
+
+impl Server {
+    pub fn new(
+        shared: &Arc<Shared>,
+        name: &str,
+        entry: &Spanned<ServerConfig>,
+    ) -> miette::Result<Arc<Self>> {
+        let (config, server) = (&shared.config, entry.get_ref());
+        let wrong = |fault: &str, remedy: &str| {
+            Err(config.file.error(entry.span(), format!("the MCP server {name} {fault}"), remedy))
+        };
+        let endpoint = match (&server.url, &server.command) {
+            (None, Some(_)) => Endpoint::Stdio(Launch::new(config, name, entry)?),
+            (Some(_), None) if server.sandbox.is_some() || !server.env.is_empty() => {
+                return wrong(
+                    "has a `url`, so it takes no `env` or `sandbox`",
+                    "Remove them. A [[credential]] adds a header to its requests.",
+                );
+            }
+
+            (Some(url), None) if url.authority().contains('@') => {
+                return wrong("has a user name in its `url`", "Move it to a [[credential]].");
+            }
+            (Some(url), None) => match McpUrl::new(url) {
+                Ok(url) => Endpoint::Http(url),
+                Err(why) => {
+                    return wrong(
+                        &format!("has a `url` that cannot be used: {why}"),
+                        "Correct it.",
+                    );
+                }
+            },
+            _ => {
+                return wrong(
+                    "needs either `url` or `command`",
+                    "Give `url` for a Streamable HTTP server, or `command` for a stdio server.",
+                );
+            }
+        };
+        let mut headers = ::http::HeaderMap::new();
+        for (header, value) in &server.headers {
+            let plain = server.url.is_some() && !is_own_header(header) && !names_a_secret(header);
+            let parsed =
+                (header.parse::<::http::HeaderName>(), value.parse::<::http::HeaderValue>());
+            match parsed {
+                (Ok(header), Ok(parsed)) if plain && !value.contains("${") => {
+                    headers.insert(header, parsed);
+                }
+                _ => {
+                    return wrong(
+                        &format!("cannot have {header:?} among its `headers`"),
+                        "They are for fixed text to a `url`. Give a secret as a [[credential]], \
+                         and leave the protocol's own headers to the gateway.",
+                    );
+                }
+            }
+        }
+        let reported = moka::sync::Cache::builder().max_capacity(256);
+        Ok(Arc::new(Self {
+            name: name.to_owned(),
+            origins: server.origins.iter().map(Url::origin).collect(),
+            endpoint,
+            headers,
+            recheck: server.recheck.0,
+            changes: AtomicU64::new(0),
+            reported: reported.time_to_live(Duration::from_hours(1)).build(),
+            shared: shared.clone(),
+        }))
+    }
+
+    pub fn is_stdio(&self) -> bool {
+        matches!(self.endpoint, Endpoint::Stdio(_))
+    }
+
+    /// An id for a request to the server. Clients' own ids never reach it, since they may clash.
+    pub fn next_id(&self) -> u64 {
+        self.shared.ids.fetch_add(1, Ordering::Relaxed)
+    }
+
+    fn limits(&self) -> &crate::base::limits::Limits {
+        &self.shared.config.limits
+    }
+}
+
+/// Nothing was sent.
+fn unreachable(reason: impl Into<String>) -> Failure {
+    Failure { ending: Ending::Unreachable, refusal: Refusal::new(Code::Unreachable, reason) }
+}
+
+/// The request was sent, and no answer came.
+fn unanswered(reason: impl Into<String>) -> Failure {
+    Failure { ending: Ending::Unknown, refusal: Refusal::new(Code::UpstreamFailed, reason) }
+}
+
+/// An answer came, and it cannot be used.
+pub fn unusable(reason: impl Into<String>) -> Failure {
+    Failure { ending: Ending::Failed, refusal: Refusal::new(Code::UpstreamFailed, reason) }
+}

@@ -1,0 +1,161 @@
+//! The life of one stdio server's process, and of all that it starts.
+
+use std::process::Stdio;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal, kill_process_group, test_kill_process_group};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::process::{Child, ChildStderr, ChildStdin, ChildStdout, Command};
+use tokio::sync::mpsc;
+use tokio::time::timeout;
+
+use super::Server;
+use super::stdio::Process;
+use crate::base::rates::Rates;
+use crate::base::text;
+use crate::net::mcp::envelope::{Message, Response, salvage_id};
+use crate::net::mcp::protocol::{self, INTERNAL_ERROR};
+
+/// How long a server has to heed a closed input, and then SIGTERM.
+const GRACE: Duration = Duration::from_secs(1);
+const LONGEST_NOISE: u64 = 64 << 10;
+
+pub struct Running {
+    child: Child,
+    group: Pid,
+    stdin: ChildStdin,
+    stdout: ChildStdout,
+    stderr: ChildStderr,
+}
+
+/// Passes a server's chatter to the operator, but not a flood of it.
+struct Noise<'a> {
+    server: &'a Server,
+    rates: Rates,
+}
+
+impl Running {
+    pub fn start(mut command: Command) -> std::io::Result<Self> {
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = command.process_group(0).kill_on_drop(true).spawn()?;
+        let group = child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?));
+        match (group, child.stdin.take(), child.stdout.take(), child.stderr.take()) {
+            (Some(group), Some(stdin), Some(stdout), Some(stderr)) => {
+                Ok(Self { child, group, stdin, stdout, stderr })
+            }
+            _ => Err(std::io::Error::other("it has no pipes")),
+        }
+    }
+
+    /// Carries lines both ways until the process ends or is stopped, and leaves none of it behind.
+    pub async fn supervise(
+        self,
+        server: Arc<Server>,
+        process: Arc<Process>,
+        input: mpsc::Receiver<String>,
+    ) {
+        let Self { mut child, group, stdin, stdout, stderr } = self;
+        let noise = Noise { server: &server, rates: Rates::new(Duration::from_millis(100), 100) };
+        let life = async {
+            let ended = async {
+                let _ = child.wait().await;
+                // Its last words may still be in the pipe, which a descendant may keep open.
+                tokio::time::sleep(GRACE).await;
+            };
+            let crash = tokio::select! {
+                () = process.stop.cancelled() => None,
+                reason = read(stdout, &process, &noise) => Some(reason),
+                () = write(stdin, input) => None,
+                () = ended => Some("exited".to_owned()),
+            };
+            if let Some(reason) = &crash {
+                tracing::warn!(server = server.name, "the MCP server {reason}");
+            }
+            process.close(crash);
+            let _ = timeout(GRACE, child.wait()).await;
+            if kill_process_group(group, Signal::TERM).is_ok() {
+                let _ = timeout(GRACE, gone(&mut child, group)).await;
+                let _ = kill_process_group(group, Signal::KILL);
+            }
+            let _ = child.kill().await;
+        };
+        tokio::select! {
+            biased;
+            () = noise.drain(stderr) => {}
+            () = life => {}
+        }
+    }
+}
+
+async fn gone(child: &mut Child, group: Pid) {
+    let _ = child.wait().await;
+    while test_kill_process_group(group).is_ok() {
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
+}
+
+/// A failed write is left for the reader to find, since answers may still be on their way.
+async fn write(mut stdin: ChildStdin, mut input: mpsc::Receiver<String>) {
+    while let Some(mut line) = input.recv().await {
+        line.push('\n');
+        let _ = stdin.write_all(line.as_bytes()).await;
+    }
+}
+
+/// Returns what the server did to end the conversation.
+async fn read(stdout: ChildStdout, process: &Process, noise: &Noise<'_>) -> String {
+    let (limits, secrets) = (noise.server.limits(), &noise.server.shared.secrets);
+    let mut stdout = BufReader::with_capacity(64 << 10, stdout);
+    loop {
+        let (mut line, most) = (Vec::new(), limits.body.0 as u64 + 1);
+        match (&mut stdout).take(most).read_until(b'\n', &mut line).await {
+            Ok(0) | Err(_) => return "exited".into(),
+            Ok(length) if length > limits.body.0 => {
+                return format!("wrote a line of over {} (limits.body)", limits.body);
+            }
+            Ok(_) => {}
+        }
+        let line = secrets.mask(line.into());
+        match Message::from_server(&line, limits.json_depth.get()) {
+            Ok(message) => process.route(message).await,
+            Err(bad) => {
+                noise.log("stdout", &line);
+                // If it was meant as a response, its caller must not wait for another.
+                if let Some(id) = salvage_id(&line) {
+                    let reason =
+                        format!("Tollhouse cannot read the server's reply. {}", bad.reason);
+                    let error = protocol::error(INTERNAL_ERROR, &reason, None);
+                    process.route(Message::Response(Response::new(&id, Err(error)))).await;
+                }
+            }
+        }
+    }
+}
+
+impl Noise<'_> {
+    fn log(&self, stream: &str, line: &[u8]) {
+        if !line.trim_ascii().is_empty() && self.rates.take(stream) {
+            let line = String::from_utf8_lossy(line.trim_ascii());
+            let line = text::shorten(&line, 1000);
+            tracing::info!(server = self.server.name, stream, "{}", text::line(&line));
+        }
+    }
+
+    /// Never returns.
+    async fn drain(&self, stderr: ChildStderr) {
+        let (mut stderr, mut starts_line) = (BufReader::new(stderr), true);
+        loop {
+            let mut piece = Vec::new();
+            let read = (&mut stderr).take(LONGEST_NOISE).read_until(b'\n', &mut piece).await;
+            if !matches!(read, Ok(1..)) {
+                return std::future::pending().await;
+            }
+            // A later piece of a line could begin in the middle of a secret.
+            if std::mem::replace(&mut starts_line, piece.ends_with(b"\n")) {
+                self.log("stderr", &self.server.shared.secrets.mask(piece.into()));
+            }
+            tokio::task::yield_now().await;
+        }
+    }
+}

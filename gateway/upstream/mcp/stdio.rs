@@ -1,0 +1,293 @@
+//! One actor's stdio server: started on demand, and shared by all of that actor's requests.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use serde_json::value::RawValue;
+use tokio::sync::mpsc;
+use tokio_util::sync::CancellationToken;
+
+use super::launch::Launch;
+use super::process::Running;
+use super::{Server, unanswered, unreachable};
+use crate::base::json::{Object, raw};
+use crate::model::{Code, Ending, Refusal};
+use crate::net::mcp::envelope::{Message, Request, request_line};
+use crate::net::mcp::protocol::{PROGRESS, SUBSCRIPTION, TOOLS_CHANGED};
+use crate::upstream::{Failure, Warrant};
+
+const QUEUE: usize = 32;
+/// A process that lived this long was sound, and this is the longest pause before a restart.
+const STEADY: Duration = Duration::from_secs(30);
+
+/// Which of a server's unaddressed messages a waiting request takes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    /// Logs and requests, which are most likely about it.
+    Call,
+    /// None.
+    Quiet,
+    /// None, and it does not keep the process from counting as idle.
+    Subscription,
+}
+
+#[derive(Default)]
+pub struct Supervisor {
+    current: tokio::sync::Mutex<Option<Arc<Process>>>,
+    audience: Arc<Mutex<Audience>>,
+}
+
+/// The actor's open GET streams, which outlast a process.
+#[derive(Default)]
+struct Audience {
+    listeners: Vec<mpsc::Sender<Message>>,
+    /// Requests that came before any client listened.
+    unheard: VecDeque<Request>,
+}
+
+pub struct Process {
+    pub name: String,
+    pub changes: AtomicU64,
+    pub stop: CancellationToken,
+    input: mpsc::Sender<String>,
+    audience: Arc<Mutex<Audience>>,
+    started: Instant,
+    /// How many processes before it crashed in a row.
+    crashes: u32,
+    state: Mutex<State>,
+}
+
+struct State {
+    waiters: BTreeMap<u64, (Role, mpsc::Sender<Message>)>,
+    used: Instant,
+    crash: Option<(Instant, String)>,
+}
+
+/// A request that awaits its response.
+pub struct Waiter {
+    pub process: Arc<Process>,
+    id: u64,
+    messages: mpsc::Receiver<Message>,
+    patience: Duration,
+}
+
+impl Supervisor {
+    /// The running process, started if there is none. Starting one is an effect, so it takes a
+    /// warrant.
+    pub async fn process(
+        &self,
+        server: &Arc<Server>,
+        launch: &Launch,
+        warrant: Warrant<'_>,
+    ) -> Result<Arc<Process>, Failure> {
+        let mut current = self.current.lock().await;
+        let crashes = match &*current {
+            Some(process) if process.is_alive() => return Ok(process.clone()),
+            Some(process) => process.back_off().await?,
+            None => 0,
+        };
+        let shared = &server.shared;
+        // A process that has just been stopped gives its place back in a moment.
+        let slot = shared.slots.clone().acquire_owned();
+        let Ok(Ok(slot)) = tokio::time::timeout(Duration::from_millis(500), slot).await else {
+            let most = server.limits().processes;
+            let reason = format!("{most} stdio servers are running already (limits.processes).");
+            let refusal = Refusal::new(Code::Throttled, reason);
+            return Err(Failure { ending: Ending::Unreachable, refusal });
+        };
+        let actor = match warrant {
+            Warrant::Permit(permit) => Some(&**permit.actor()),
+            Warrant::Operator => None,
+        };
+        let running = launch.command(actor, shared.outlet.get()).and_then(Running::start).map_err(
+            |error| unreachable(format!("The server's command cannot be started: {error}.")),
+        )?;
+        let (input, lines) = mpsc::channel(QUEUE);
+        let now = Instant::now();
+        let process = Arc::new(Process {
+            name: crate::base::random::random_id::<12>(),
+            changes: AtomicU64::new(0),
+            stop: shared.stopped.child_token(),
+            input,
+            audience: self.audience.clone(),
+            started: now,
+            crashes,
+            state: Mutex::new(State { waiters: BTreeMap::new(), used: now, crash: None }),
+        });
+        let life = running.supervise(server.clone(), process.clone(), lines);
+        shared.supervisors.spawn(async move {
+            life.await;
+            drop(slot);
+        });
+        Ok(current.insert(process).clone())
+    }
+
+    /// Stops the process if it has had nothing to do for this long.
+    pub fn stop_if_idle(&self, period: Duration) {
+        if let Ok(current) = self.current.try_lock()
+            && let Some(process) = &*current
+        {
+            let state = process.state.lock();
+            let busy = state.waiters.values().any(|(role, _)| *role != Role::Subscription);
+            if !busy && state.used.elapsed() >= period {
+                process.stop.cancel();
+            }
+        }
+    }
+
+    pub fn listen(&self) -> mpsc::Receiver<Message> {
+        let (listener, messages) = mpsc::channel(QUEUE);
+        let mut audience = self.audience.lock();
+        for request in audience.unheard.drain(..) {
+            let _ = listener.try_send(Message::Request(request));
+        }
+        audience.listeners.retain(|listener| !listener.is_closed());
+        audience.listeners.push(listener);
+        messages
+    }
+}
+
+impl Drop for Supervisor {
+    fn drop(&mut self) {
+        if let Some(process) = self.current.get_mut() {
+            process.stop.cancel();
+        }
+    }
+}
+
+impl Process {
+    pub fn is_alive(&self) -> bool {
+        !self.stop.is_cancelled()
+    }
+
+    /// Waits out a short pause after a crash and refuses during a long one. Counts the crashes.
+    async fn back_off(&self) -> Result<u32, Failure> {
+        let Some((when, reason)) = self.state.lock().crash.clone() else { return Ok(0) };
+        let earlier = if when - self.started < STEADY { self.crashes } else { 0 };
+        let pause = (Duration::from_millis(250) * (1 << earlier.min(8))).min(STEADY);
+        let left = pause.saturating_sub(when.elapsed());
+        if left > Duration::from_secs(1) {
+            let (times, left) = (earlier + 1, left.as_secs() + 1);
+            return Err(unreachable(format!(
+                "The server has failed {times} times in a row, and last it {reason}. It can be \
+                 started again in {left} s."
+            )));
+        }
+        tokio::time::sleep(left).await;
+        Ok(earlier + 1)
+    }
+
+    /// Fails every waiting request.
+    pub fn close(&self, crash: Option<String>) {
+        self.audience.lock().unheard.clear();
+        let mut state = self.state.lock();
+        state.crash = crash.map(|reason| (Instant::now(), reason));
+        self.stop.cancel();
+        state.waiters.clear();
+    }
+
+    pub async fn write(&self, line: String) -> Result<(), Failure> {
+        self.input.send(line).await.map_err(|_| unreachable("The server has stopped."))
+    }
+
+    pub async fn request(
+        self: Arc<Self>,
+        id: u64,
+        method: &str,
+        params: &RawValue,
+        role: Role,
+        patience: Duration,
+    ) -> Result<Waiter, Failure> {
+        let (sender, messages) = mpsc::channel(QUEUE);
+        {
+            let mut state = self.state.lock();
+            if !self.is_alive() {
+                return Err(unreachable("The server has stopped."));
+            }
+            state.waiters.insert(id, (role, sender));
+        }
+        let waiter = Waiter { process: self, id, messages, patience };
+        // Clients' progress tokens may clash just as their ids may.
+        let mut object = Object::of(params).unwrap_or_default();
+        let tracked = object.object("_meta").is_some_and(|m| m.get("progressToken").is_some());
+        let retagged = tracked.then(|| {
+            object.edit("_meta", |meta| meta.set("progressToken", &id));
+            raw(&object)
+        });
+        let line = request_line(Some(&raw(&id)), method, retagged.as_deref().unwrap_or(params));
+        waiter.process.write(line).await?;
+        Ok(waiter)
+    }
+
+    /// Hands one of the server's messages to whoever it is for.
+    pub async fn route(&self, message: Message) {
+        let waiter = match &message {
+            Message::Response(response) => response.id.get().parse().ok(),
+            Message::Request(request) => self.addressee(request),
+        };
+        let waiter = waiter.and_then(|id| self.state.lock().waiters.get(&id).cloned());
+        if let Some((_, waiter)) = waiter {
+            let _ = waiter.send(message).await;
+        }
+    }
+
+    /// The waiting request that takes this message. If it is the listeners', they get it here.
+    fn addressee(&self, request: &Request) -> Option<u64> {
+        if request.method == TOOLS_CHANGED {
+            self.changes.fetch_add(1, Ordering::Relaxed);
+        }
+        let params = Object::of(&request.params).unwrap_or_default();
+        let subscription = params.object("_meta").and_then(|meta| meta.read(SUBSCRIPTION));
+        if subscription.is_some() || request.method == PROGRESS {
+            return subscription.or_else(|| params.read("progressToken"));
+        }
+        let news =
+            request.method.ends_with("/list_changed") || request.method.ends_with("/updated");
+        let state = self.state.lock();
+        let newest_call = state.waiters.iter().rfind(|(_, (role, _))| *role == Role::Call);
+        if let Some((id, _)) = newest_call.filter(|_| !news) {
+            return Some(*id);
+        }
+        drop(state);
+        let mut audience = self.audience.lock();
+        let tell = |to: &mpsc::Sender<_>| to.try_send(Message::Request(request.clone())).is_ok();
+        if request.id.is_none() {
+            for listener in &audience.listeners {
+                tell(listener);
+            }
+        } else if !audience.listeners.iter().rev().any(tell) && audience.unheard.len() < QUEUE {
+            audience.unheard.push_back(request.clone());
+        }
+        None
+    }
+}
+
+impl Waiter {
+    pub async fn next(&mut self) -> Result<Message, Failure> {
+        match tokio::time::timeout(self.patience, self.messages.recv()).await {
+            Ok(Some(message)) => Ok(message),
+            Ok(None) => {
+                let crash = self.process.state.lock().crash.clone();
+                let reason = crash.map_or("was stopped".into(), |(_, reason)| reason);
+                Err(unanswered(format!("The server {reason} before it answered.")))
+            }
+            Err(_) => {
+                let period = humantime::format_duration(self.patience);
+                let reason = format!("The server was silent for {period} (limits.first_byte).");
+                let refusal = Refusal::new(Code::UpstreamTimeout, reason);
+                Err(Failure { ending: Ending::Unknown, refusal })
+            }
+        }
+    }
+}
+
+impl Drop for Waiter {
+    fn drop(&mut self) {
+        let mut state = self.process.state.lock();
+        state.waiters.remove(&self.id);
+        state.used = Instant::now();
+    }
+}
