@@ -38,8 +38,8 @@ impl Rules {
         self.decide_after(&History::default(), actor, call, time)
     }
 
-    /// Pure. Housekeeping is allowed; an unpinned tool, or arguments outside its pinned schema,
-    /// are denied.
+    /// Pure. Housekeeping is allowed on a server that the actor could use. An unpinned tool, or
+    /// arguments outside its pinned schema, are denied.
     pub fn decide_after(
         &self,
         history: &History,
@@ -47,8 +47,8 @@ impl Rules {
         call: &Call,
         time: Timestamp,
     ) -> Result<Decision, NeedsBody> {
-        if matches!(call, Call::Mcp(McpCall { action: McpAction::Housekeeping, .. })) {
-            return Ok(Decision::new(Verdict::Allow, Effect::Read));
+        if let Call::Mcp(McpCall { action: McpAction::Housekeeping, server, .. }) = call {
+            return Ok(self.decide_housekeeping(actor, server));
         }
         let buffers = Buffers::default();
         let mut facts = self.facts(Question { actor, call, time, history }, &buffers);
@@ -80,10 +80,35 @@ impl Rules {
         Ok(tally.decision(effect, history_update))
     }
 
+    fn decide_housekeeping(&self, actor: &Principal, server: &str) -> Decision {
+        if self.could_use(actor, server) {
+            return Decision::new(Verdict::Allow, Effect::Read);
+        }
+        let reason = reasons::unusable_server(actor, server);
+        Decision { reason, ..Decision::new(Verdict::Deny, Effect::Read) }
+    }
+
+    /// Whether any action at all could be allowed or held on this server.
+    pub fn could_use(&self, actor: &Principal, server: &str) -> bool {
+        let pinned = self.tools.0.get(server).into_iter().flat_map(|pinned| pinned.tools.keys());
+        let tools = pinned.map(|name| McpAction::Tool { name: name.clone() });
+        // An empty URI or name stands for any.
+        let others = [
+            McpAction::ReadResource { uri: String::new() },
+            McpAction::SubscribeResource { uri: String::new() },
+            McpAction::GetPrompt { name: String::new() },
+            McpAction::Complete { name: String::new() },
+            McpAction::Sample,
+            McpAction::Elicit,
+            McpAction::ListRoots,
+        ];
+        tools.chain(others).any(|action| self.could_permit(actor, server, &action))
+    }
+
     /// Whether some arguments could get this action allowed or held, for filtering lists.
     pub fn could_permit(&self, actor: &Principal, server: &str, action: &McpAction) -> bool {
         match action {
-            McpAction::Housekeeping => return true,
+            McpAction::Housekeeping => return self.could_use(actor, server),
             McpAction::Tool { name } if self.tools.get(server, name).is_none() => return false,
             _ => {}
         }

@@ -47,6 +47,10 @@ pub(super) fn because(forbids: &[(&Rule, Cause)]) -> String {
     sentences.join(" ")
 }
 
+pub(super) fn unusable_server(actor: &Principal, server: &str) -> String {
+    format!("No rule permits anything on the server {server} for the agent {}.", actor.agent)
+}
+
 /// `missed` are the permits in scope that did not match, each with the cause if it failed.
 pub(super) fn no_permit(
     actor: &Principal,

@@ -27,22 +27,26 @@ impl<'a, 'c: 'a> Facts<'a, 'c> {
         let Question { call, time, history, .. } = self.question;
         Ok(match (source, call) {
             (Source::Effect, _) => Some(evaluate::effect(self.effect.clone()?)),
-            // A resource template has no URI yet.
-            (Source::Uri, Call::Mcp(McpCall { action: ReadResource { uri }, .. }))
-                if self.hypothetical && uri.is_empty() =>
-            {
-                return Err(Unknown::Pending);
-            }
             (
                 Source::Uri,
                 Call::Mcp(McpCall {
-                    action: ReadResource { uri } | SubscribeResource { uri }, ..
+                    action: ReadResource { uri: target } | SubscribeResource { uri: target },
+                    ..
                 }),
-            ) => Some(uri.as_str().into()),
-            (
+            )
+            | (
                 Source::Name,
-                Call::Mcp(McpCall { action: GetPrompt { name } | Complete { name }, .. }),
-            ) => Some(name.as_str().into()),
+                Call::Mcp(McpCall {
+                    action: GetPrompt { name: target } | Complete { name: target },
+                    ..
+                }),
+            ) => {
+                // An empty one stands for any, as for a resource template, which has no URI yet.
+                if self.hypothetical && target.is_empty() {
+                    return Err(Unknown::Pending);
+                }
+                Some(target.as_str().into())
+            }
             (Source::Scheme, Call::Http(http)) => Some(http.scheme.as_str().into()),
             (Source::Path, Call::Http(http)) => Some(http.path.normal().as_ref().into()),
             (Source::Port, Call::Http(http)) => Some(i64::from(http.port).into()),

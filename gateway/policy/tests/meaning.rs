@@ -248,3 +248,26 @@ fn only_calls_that_meet_a_label_or_a_budget_touch_the_history() {
         ],
     );
 }
+
+#[test]
+fn housekeeping_needs_something_that_could_be_allowed() {
+    let rules = rules(
+        r#"permit (principal, action == Action::"get_prompt", resource == Server::"docs")
+           when { context.name == "intro" };
+           permit (principal, action, resource == Server::"vault");
+           forbid (principal, action, resource == Server::"vault");"#,
+    );
+    let actor = imagine("").actor();
+    for (server, verdict) in [("docs", Allow), ("vault", Deny), ("other", Deny)] {
+        let call = Call::Mcp(crate::model::McpCall {
+            server: server.into(),
+            method: "ping".into(),
+            action: crate::model::McpAction::Housekeeping,
+            params: crate::base::json::raw(&()),
+            findings: BTreeSet::new(),
+        });
+        let decision = rules.decide(&actor, &call, Timestamp::UNIX_EPOCH).unwrap();
+        assert_eq!(decision.verdict, verdict, "{server}");
+        assert_eq!(rules.could_use(&actor, server), verdict == Allow, "{server}");
+    }
+}
