@@ -9,7 +9,7 @@ use fastcdc::v2020::FastCDC;
 use super::record::Unplaced;
 use super::tree::{Hash, sha256};
 use crate::base::text;
-use crate::model::{Call, Captured, Content, Entry, Event};
+use crate::model::{Captured, Content, Entry, Event};
 use crate::store;
 
 pub const SALT: usize = 16;
@@ -62,11 +62,7 @@ impl Entry {
         match &self.content {
             None => 0,
             Some(Content::Text(text)) => text.len(),
-            Some(Content::Call { call, .. }) => match &**call {
-                Call::Http(http) => http.body.bytes().len(),
-                Call::Mcp(mcp) => mcp.params.get().len(),
-                Call::Tunnel(_) => 0,
-            },
+            Some(Content::Call { call, .. }) => call.weight(),
             Some(Content::Outcome(outcome)) => {
                 outcome.sent.as_ref().map_or(0, kept)
                     + outcome.reply.as_ref().map_or(0, |reply| kept(&reply.body))

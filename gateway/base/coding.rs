@@ -1,4 +1,4 @@
-//! Undoes a `Content-Encoding` piece by piece, in bounded memory.
+//! Undoes a `Content-Encoding`: piece by piece in bounded memory, or for a whole body.
 
 use brotli::enc::StandardAlloc;
 use brotli::{BrotliDecompressStream, BrotliResult, BrotliState};
@@ -11,7 +11,7 @@ use zstd::stream::raw::{self, DParameter, Operation};
 const PIECE: usize = 32 << 10;
 
 /// Far more than any real encoder writes without output.
-const LONGEST_SILENCE: u64 = 1 << 20;
+const MAX_INPUT_WITHOUT_OUTPUT: u64 = 1 << 20;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Coding {
@@ -22,6 +22,41 @@ pub enum Coding {
     Zstd,
 }
 
+/// All that a message's `Content-Encoding` headers say.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Encoding {
+    Plain(Coding),
+    /// S3's signed chunks leave the bytes in each as they are. They can be scanned, but not parsed.
+    AwsChunked,
+    /// An unknown coding, or one on top of another.
+    Unsupported,
+}
+
+/// As much of a body as could be decoded.
+#[derive(Debug)]
+pub struct Decoded {
+    pub bytes: Bytes,
+    pub fault: Option<Fault>,
+}
+
+/// Why decoded bytes are not the body that every server would read. It completes "the body …".
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+pub enum Fault {
+    #[error("has a Content-Encoding other than one of gzip, deflate, br and zstd")]
+    Unsupported,
+    #[error("is aws-chunked, a Content-Encoding other than one of gzip, deflate, br and zstd")]
+    AwsChunked,
+    #[error("does not fit its Content-Encoding")]
+    Damaged,
+    #[error("does not fit its Content-Encoding: it ends too soon")]
+    Unfinished,
+    /// Servers disagree on whether it belongs to the body.
+    #[error("does not fit its Content-Encoding: it has a second compressed stream")]
+    SecondStream,
+    #[error("is over {0} bytes once decoded (limits.body)")]
+    TooLong(usize),
+}
+
 /// The bytes are not in the coding that they claim, or are cut short.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Damaged;
@@ -30,10 +65,11 @@ pub struct Decoder {
     coding: Coding,
     /// `None` before, between and after the frames of the stream.
     frame: Option<Frame>,
+    frames_begun: u64,
     input: Bytes,
     buffer: Vec<u8>,
     /// The last piece filled the buffer, so more may be waiting inside the frame.
-    brimming: bool,
+    output_pending: bool,
     consumed: u64,
     accounted: u64,
 }
@@ -50,34 +86,98 @@ struct Step {
     ended: bool,
 }
 
-impl Coding {
-    pub fn named(name: &str) -> Option<Self> {
-        Some(match name.trim().to_ascii_lowercase().as_str() {
-            // S3's signed chunks leave the bytes in each as they are.
-            "" | "identity" | "aws-chunked" => Self::Identity,
-            "gzip" | "x-gzip" => Self::Gzip,
-            "deflate" => Self::Deflate,
-            "br" => Self::Brotli,
-            "zstd" => Self::Zstd,
-            _ => return None,
-        })
+impl Encoding {
+    pub fn of(headers: &HeaderMap) -> Self {
+        let values = headers.get_all(CONTENT_ENCODING).iter();
+        let names = values.flat_map(|value| value.as_bytes().split(|byte| *byte == b','));
+        let mut applied =
+            names.map(Self::named).filter(|one| *one != Self::Plain(Coding::Identity));
+        match (applied.next(), applied.next()) {
+            (None, _) => Self::Plain(Coding::Identity),
+            (Some(only), None) => only,
+            _ => Self::Unsupported,
+        }
     }
 
-    /// `None` for an unknown coding, or for one on top of another.
-    pub fn of(headers: &HeaderMap) -> Option<Self> {
-        let mut values = headers.get_all(CONTENT_ENCODING).iter();
-        match (values.next(), values.next()) {
-            (None, _) => Some(Self::Identity),
-            (Some(only), None) => Self::named(only.to_str().ok()?),
-            _ => None,
+    fn named(name: &[u8]) -> Self {
+        match name.trim_ascii().to_ascii_lowercase().as_slice() {
+            b"" | b"identity" => Self::Plain(Coding::Identity),
+            b"gzip" | b"x-gzip" => Self::Plain(Coding::Gzip),
+            b"deflate" => Self::Plain(Coding::Deflate),
+            b"br" => Self::Plain(Coding::Brotli),
+            b"zstd" => Self::Plain(Coding::Zstd),
+            b"aws-chunked" => Self::AwsChunked,
+            _ => Self::Unsupported,
+        }
+    }
+
+    pub fn is_compressed(self) -> bool {
+        matches!(self, Self::Plain(coding) if coding != Coding::Identity)
+    }
+
+    /// What to undo before the bytes are scanned.
+    fn coding(self) -> Option<Coding> {
+        match self {
+            Self::Plain(coding) => Some(coding),
+            Self::AwsChunked => Some(Coding::Identity),
+            Self::Unsupported => None,
         }
     }
 }
 
+impl Coding {
+    pub fn named(name: &str) -> Option<Self> {
+        Encoding::named(name.as_bytes()).coding()
+    }
+
+    /// What to undo before a body is scanned. `None` for an unknown coding, or for one on top of
+    /// another.
+    pub fn of(headers: &HeaderMap) -> Option<Self> {
+        Encoding::of(headers).coding()
+    }
+}
+
+/// Stops soon after `limit` bytes. What is not compressed is given back as it is.
+pub fn decode(encoding: Encoding, sent: &Bytes, limit: usize) -> Decoded {
+    let fault = match encoding {
+        Encoding::Plain(Coding::Identity) => None,
+        Encoding::Plain(coding) => return decompress(coding, sent, limit),
+        Encoding::AwsChunked => Some(Fault::AwsChunked),
+        Encoding::Unsupported => Some(Fault::Unsupported),
+    };
+    Decoded { bytes: sent.clone(), fault }
+}
+
+fn decompress(coding: Coding, sent: &Bytes, limit: usize) -> Decoded {
+    let mut decoder = Decoder::new(coding);
+    decoder.push(sent.clone());
+    let mut bytes = Vec::new();
+    let fault = loop {
+        match decoder.pull() {
+            Ok(Some(piece)) => bytes.extend_from_slice(&piece),
+            Ok(None) if !decoder.is_complete() => break Some(Fault::Unfinished),
+            Ok(None) => break (decoder.frames_begun > 1).then_some(Fault::SecondStream),
+            Err(Damaged) => break Some(Fault::Damaged),
+        }
+        if bytes.len() > limit {
+            break Some(Fault::TooLong(limit));
+        }
+    };
+    Decoded { bytes: bytes.into(), fault }
+}
+
 impl Decoder {
     pub fn new(coding: Coding) -> Self {
-        let (input, buffer) = (Bytes::new(), Vec::new());
-        Self { coding, frame: None, input, buffer, brimming: false, consumed: 0, accounted: 0 }
+        Self {
+            coding,
+            frame: None,
+            frames_begun: 0,
+            input: Bytes::new(),
+            buffer: Vec::new(),
+            output_pending: false,
+            consumed: 0,
+            accounted: 0,
+        }
     }
 
     /// Drain [`Self::pull`] before the next.
@@ -92,27 +192,30 @@ impl Decoder {
             return Ok(Some(std::mem::take(&mut self.input)).filter(|piece| !piece.is_empty()));
         }
         self.buffer.resize(PIECE, 0);
-        while self.brimming || !self.input.is_empty() {
+        while self.output_pending || !self.input.is_empty() {
             let frame = match &mut self.frame {
                 Some(frame) => frame,
-                none => none.insert(Frame::new(self.coding)?),
+                none => {
+                    self.frames_begun += 1;
+                    none.insert(Frame::new(self.coding)?)
+                }
             };
-            let draining = self.brimming;
+            let draining = self.output_pending;
             let step = frame.step(if draining { &[] } else { &self.input }, &mut self.buffer)?;
             self.input.advance(step.read);
             self.consumed += step.read as u64;
-            self.brimming = step.written == PIECE && !step.ended;
+            self.output_pending = step.written == PIECE && !step.ended;
             if step.ended {
                 self.frame = None;
             }
-            if !self.brimming && (step.written > 0 || step.ended || draining) {
+            if !self.output_pending && (step.written > 0 || step.ended || draining) {
                 self.accounted = self.consumed;
             }
             if step.written > 0 {
                 return Ok(self.buffer.get(..step.written).map(Bytes::copy_from_slice));
             }
             let stuck = step.read == 0 && !draining && !step.ended;
-            if stuck || self.consumed - self.accounted > LONGEST_SILENCE {
+            if stuck || self.consumed - self.accounted > MAX_INPUT_WITHOUT_OUTPUT {
                 return Err(Damaged);
             }
         }
@@ -162,13 +265,15 @@ impl Frame {
                 })
             }
             Self::Brotli(state) => {
-                let (mut read, mut written) = (0, 0);
-                let (mut left, mut room) = (input.len(), output.len());
+                let mut read = 0;
+                let mut written = 0;
+                let mut input_left = input.len();
+                let mut output_left = output.len();
                 let result = BrotliDecompressStream(
-                    &mut left,
+                    &mut input_left,
                     &mut read,
                     input,
-                    &mut room,
+                    &mut output_left,
                     &mut written,
                     output,
                     &mut 0,
@@ -185,8 +290,11 @@ impl Frame {
                 let block = input.get(..*wanted).unwrap_or(input);
                 let status = decoder.run_on_buffers(block, output).map_err(|_| Damaged)?;
                 *wanted = status.remaining;
-                let (read, written) = (status.bytes_read, status.bytes_written);
-                Ok(Step { read, written, ended: status.remaining == 0 })
+                Ok(Step {
+                    read: status.bytes_read,
+                    written: status.bytes_written,
+                    ended: status.remaining == 0,
+                })
             }
         }
     }

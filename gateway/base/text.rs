@@ -59,6 +59,11 @@ pub fn shorten(text: &str, most: usize) -> Cow<'_, str> {
     }
 }
 
+/// Text as it is, and anything else with `\xNN` for its bytes.
+pub fn escape_bytes(bytes: &[u8]) -> Cow<'_, str> {
+    str::from_utf8(bytes).map_or_else(|_| bytes.escape_ascii().to_string().into(), Cow::from)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -20,7 +20,6 @@ use crate::model::{
     ApprovalRequirement, Decided, Disposition, Entry, Event, Hold, HoldState, Person, Role,
 };
 use crate::present::hold::{Detail, View};
-use crate::present::raw;
 use crate::store::log::calls;
 
 /// The characters of a raw request that its page shows.
@@ -144,7 +143,7 @@ async fn version(State(app): State<App>, who: Signed, Path(id): Path<String>) ->
 async fn raw_text(app: &App, person: &Person, id: &str) -> Result<String, Problem> {
     let call = read(app, person, id).await?.1.call;
     let call = call.ok_or_else(|| Problem::not_found("This hold's call was erased."))?;
-    let text = tokio::task::spawn_blocking(move || raw::text(&call)).await;
+    let text = tokio::task::spawn_blocking(move || call.transcript()).await;
     Ok(text.map_err(miette::Report::from_err)?)
 }
 

@@ -43,7 +43,8 @@ impl Rules {
         let report = |(rule, mistake)| snapshot.report(rule, mistake);
         let positions = positions(&rules).map_err(report)?;
         rule::check_agreement(&rules).and_then(|()| check_labels(&rules)).map_err(report)?;
-        let (hash, slices) = (snapshot.hash(), Slices::new(&rules));
+        let hash = snapshot.hash();
+        let slices = Slices::new(&rules);
         Ok(Self { snapshot, hash, rules, positions, slices, effects, tools, known, shadow: None })
     }
 }

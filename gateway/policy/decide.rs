@@ -5,26 +5,31 @@ use std::collections::BTreeSet;
 use jiff::Timestamp;
 use serde_json::value::RawValue;
 
-use super::facts::{Buffers, Facts, Known, Question, Unknown};
-use super::history::{Charge, HistoryUpdate, Measure};
-use super::reasons::{self, Cause};
-use super::rule::{Role, Rule};
+use super::facts::{Buffers, Facts, Question};
+use super::history::HistoryUpdate;
+use super::reasons;
+use super::tally::{Denial, Tally};
 use super::{Decision, NeedsBody, Rules};
-use crate::model::{Body, Call, Effect, History, McpAction, McpCall, Principal, Verdict};
+use crate::model::call::overrides::BadOverride;
+use crate::model::call::{Alias, AliasCause};
+use crate::model::{Call, Effect, History, McpAction, McpCall, Principal, Verdict};
 
-/// What the rules have said so far.
-#[derive(Default)]
-struct Tally<'a> {
-    permits: Vec<&'a Rule>,
-    holds: Vec<(&'a Rule, Cause)>,
-    labels: BTreeSet<String>,
-    charges: Vec<Charge>,
-    /// Something that could change the verdict has not been seen.
-    pending: bool,
+/// The call itself, or one of its aliases.
+struct Variant<'a, 'c> {
+    facts: Facts<'a, 'c>,
+    alias: Option<AliasCause>,
 }
 
-/// The rules that deny a call, and the reason.
-struct Denial(Vec<String>, String);
+impl Variant<'_, '_> {
+    /// Whether the agent asked for this method, which then needs a permit.
+    fn is_named(&self) -> bool {
+        matches!(self.alias, None | Some(AliasCause::Override))
+    }
+
+    fn effect(&self) -> Effect {
+        self.facts.effect.clone().unwrap_or(Effect::Irreversible)
+    }
+}
 
 impl Rules {
     /// Decides for an actor with no history. If [`Decision::history_update`] is empty, that is the
@@ -39,7 +44,8 @@ impl Rules {
     }
 
     /// Pure. Housekeeping is allowed on a server that the actor could use. An unpinned tool, or
-    /// arguments outside its pinned schema, are denied.
+    /// arguments outside its pinned schema, are denied. A call must also pass the rules for each of
+    /// its aliases.
     pub fn decide_after(
         &self,
         history: &History,
@@ -47,35 +53,57 @@ impl Rules {
         call: &Call,
         time: Timestamp,
     ) -> Result<Decision, NeedsBody> {
-        if let Call::Mcp(McpCall { action: McpAction::Housekeeping, server, .. }) = call {
-            return Ok(self.decide_housekeeping(actor, server));
+        if call.is_housekeeping() {
+            return Ok(self.decide_housekeeping(actor, call.resource()));
         }
-        let buffers = Buffers::default();
-        let mut facts = self.facts(Question { actor, call, time, history }, &buffers);
-        let tally = self.check_form(actor, call).and_then(|()| self.tally(&mut facts));
-        let effect = facts.effect.clone().unwrap_or(Effect::Irreversible);
-        let history_update =
-            HistoryUpdate { consulted: facts.consulted, ..HistoryUpdate::default() };
-        let tally = match tally {
-            Ok(tally) => tally,
-            Err(Denial(rules, reason)) => {
-                return Ok(Decision {
-                    rules,
-                    reason,
-                    history_update,
-                    ..Decision::new(Verdict::Deny, effect)
-                });
+        let aliases = match self.aliases(call) {
+            Ok(aliases) => aliases,
+            Err(BadOverride::NeedsBody) => return Err(NeedsBody),
+            Err(bad) => {
+                let denial = Denial::new(bad.to_string());
+                return Ok(denial.decision(Effect::Irreversible, HistoryUpdate::default()));
             }
         };
+        let question = Question { actor, call, time, history };
+        let buffers = Buffers::default();
+        let own = Variant { facts: self.facts(question, &buffers), alias: None };
+        if aliases.is_empty() {
+            return self.decide_variants(question, &mut [own]);
+        }
+        let alias_buffers: Vec<_> = aliases.iter().map(|_| Buffers::default()).collect();
+        let others =
+            aliases.iter().zip(&alias_buffers).map(|(Alias { call, cause }, buffers)| Variant {
+                facts: self.facts(Question { call, ..question }, buffers),
+                alias: Some(*cause),
+            });
+        let mut variants: Vec<_> = [own].into_iter().chain(others).collect();
+        self.decide_variants(question, &mut variants)
+    }
+
+    fn decide_variants<'a>(
+        &'a self,
+        Question { actor, call, .. }: Question,
+        variants: &mut [Variant<'a, '_>],
+    ) -> Result<Decision, NeedsBody> {
+        let effect = variants.iter().map(Variant::effect).max().unwrap_or(Effect::Irreversible);
+        let effect_is_pending = variants.iter().any(|variant| variant.facts.effect.is_err());
+        let tally = self.check_form(actor, call).and_then(|()| self.tally(variants));
+        let consulted = variants.iter().any(|variant| variant.facts.consulted);
+        let history_update = HistoryUpdate { consulted, ..HistoryUpdate::default() };
+        let tally = match tally {
+            Ok(tally) => tally,
+            Err(denial) => return Ok(denial.decision(effect, history_update)),
+        };
         // A body that is still streaming could carry what the actor reads after this decision.
-        let needs_whole = !tally.holds.is_empty() || facts.read_labels;
-        let streaming = matches!(call, Call::Http(http) if matches!(http.body, Body::Streamed(_)));
-        if streaming && (tally.pending || facts.effect.is_err() || needs_whole) {
+        let read_labels = variants.iter().any(|variant| variant.facts.read_labels);
+        if call.is_streamed()
+            && (tally.pending || effect_is_pending || tally.has_holds() || read_labels)
+        {
             return Err(NeedsBody);
         }
         if tally.pending {
-            let reason = "The request ends before all that the rules read.".into();
-            return Ok(Decision { reason, history_update, ..Decision::new(Verdict::Deny, effect) });
+            let denial = Denial::new("The request ends before all that the rules read.");
+            return Ok(denial.decision(effect, history_update));
         }
         Ok(tally.decision(effect, history_update))
     }
@@ -119,12 +147,13 @@ impl Rules {
             params: RawValue::NULL.to_owned(),
             findings: BTreeSet::new(),
         });
-        let (history, buffers) = (History::default(), Buffers::default());
+        let history = History::default();
+        let buffers = Buffers::default();
         let question =
             Question { actor, call: &call, time: Timestamp::UNIX_EPOCH, history: &history };
         let mut facts = self.facts(question, &buffers);
         facts.hypothetical = true;
-        self.tally(&mut facts).is_ok()
+        self.tally(&mut [Variant { facts, alias: None }]).is_ok()
     }
 
     /// The facts of a call, with its effect settled.
@@ -134,7 +163,7 @@ impl Rules {
         buffers: &'a Buffers<'c>,
     ) -> Facts<'a, 'c> {
         let mut facts = Facts::new(self, question, buffers);
-        let Call::Mcp(mcp) = question.call else {
+        let Some(mcp) = question.call.as_mcp() else {
             self.effects.classify(&mut facts);
             return facts;
         };
@@ -150,7 +179,7 @@ impl Rules {
 
     /// Refuses what no rule could be trusted to judge.
     fn check_form(&self, actor: &Principal, call: &Call) -> Result<(), Denial> {
-        let refuse = |reason| Err(Denial(Vec::new(), reason));
+        let refuse = |reason: String| Err(Denial::new(reason));
         match call {
             // `delete` is DELETE to some servers, and `tunnel` would pass for another action.
             Call::Http(http) if http.method.as_str().contains(|c: char| c.is_ascii_lowercase()) => {
@@ -175,132 +204,41 @@ impl Rules {
         }
     }
 
-    fn tally<'a>(&'a self, facts: &mut Facts<'a, '_>) -> Result<Tally<'a>, Denial> {
-        let rules: Vec<_> = self.applying(facts.question.actor, facts.question.call).collect();
+    fn tally<'a>(&'a self, variants: &mut [Variant<'a, '_>]) -> Result<Tally<'a>, Denial> {
+        let named = variants.iter().filter(|variant| variant.is_named());
+        let strictest = named.filter_map(|variant| variant.facts.effect.clone().ok()).max();
         let mut tally = Tally::default();
+        for variant in variants {
+            self.tally_variant(&mut tally, variant, strictest).map_err(|mut denial| {
+                let call = variant.facts.question.call;
+                denial.reason.extend(variant.alias.map(|cause| reasons::alias(cause, call)));
+                denial
+            })?;
+        }
+        Ok(tally)
+    }
+
+    /// `strictest` is the strictest effect of all the methods that the call names.
+    fn tally_variant<'a>(
+        &'a self,
+        tally: &mut Tally<'a>,
+        variant: &mut Variant<'a, '_>,
+        strictest: Option<Effect>,
+    ) -> Result<(), Denial> {
+        let is_named = variant.is_named();
+        let stricter = strictest.filter(|strictest| *strictest > variant.effect());
+        let facts = &mut variant.facts;
+        let rules: Vec<_> = self.applying(facts.question.actor, facts.question.call).collect();
         tally.add_forbids(&rules, facts)?;
         tally.add_labels(&rules, facts);
-        loop {
-            tally.add_permit(&rules, facts)?;
-            let too_many = |_| Denial(Vec::new(), reasons::TOO_MANY_READINGS.into());
-            if !facts.next_reading().map_err(too_many)? {
-                return Ok(tally);
-            }
-        }
-    }
-}
-
-impl<'a> Tally<'a> {
-    fn add_forbids(&mut self, rules: &[&'a Rule], facts: &mut Facts<'a, '_>) -> Result<(), Denial> {
-        let mut denying = Vec::new();
-        for rule in rules {
-            let Role::Forbid { approval, .. } = &rule.role else { continue };
-            let cause = match self.fires(rule, facts) {
-                Ok(None) => continue,
-                Ok(Some(cause)) => cause,
-                Err(Unknown::Failed(why)) => Cause::Failed(why),
-                Err(Unknown::Pending) => {
-                    self.pending = true;
-                    continue;
-                }
-            };
-            if approval.is_none() {
-                denying.push((*rule, cause));
-            } else {
-                self.holds.push((rule, cause));
-            }
-        }
-        if denying.is_empty() {
+        if !is_named {
             return Ok(());
         }
-        // Mending a field is no use while another rule plainly forbids the call.
-        denying.sort_by_key(|(_, cause)| matches!(cause, Cause::Failed(_)));
-        let ids = denying.iter().map(|(rule, _)| rule.id.clone()).collect();
-        Err(Denial(ids, reasons::because(&denying)))
-    }
-
-    /// Whether a forbid stands in the way. One with a budget does so only beyond it.
-    fn fires(&mut self, rule: &'a Rule, facts: &mut Facts<'a, '_>) -> Known<Option<Cause>> {
-        let matched = facts.ever_holds(&rule.condition);
-        let Some(budget) = rule.budget().filter(|_| matched != Ok(false)) else {
-            return Ok(matched?.then_some(Cause::Matched));
-        };
-        if facts.hypothetical || matched == Err(Unknown::Pending) {
-            return Err(Unknown::Pending);
+        tally.add_permits(&rules, facts)?;
+        if let Some(stricter) = stricter {
+            facts.assume_effect(stricter);
+            tally.add_forbids(&rules, facts)?;
         }
-        let read = match &budget.measure {
-            Measure::Calls => Ok(1),
-            Measure::Bytes => Ok(0),
-            Measure::Sum(field) => facts.total(field),
-        };
-        if read == Err(Unknown::Pending) {
-            return Err(Unknown::Pending);
-        }
-        // What cannot be read may be of any size, so approving it uses the budget up.
-        let amount = read.clone().unwrap_or(budget.limit + 1);
-        facts.consulted = true;
-        let spent = facts.question.history.spent.get(&rule.id).copied().unwrap_or_default();
-        let exceeded = budget.is_exceeded(spent, amount);
-        self.charges.push(Charge { budget: budget.clone(), amount, excused: exceeded });
-        matched?;
-        read?;
-        Ok(exceeded.then(|| Cause::OverBudget(budget.describe(spent))))
-    }
-
-    /// A label is given even by a rule that fails, or a malformed call could dodge it.
-    fn add_labels(&mut self, rules: &[&'a Rule], facts: &mut Facts<'a, '_>) {
-        for rule in rules {
-            let Role::Permit { label: Some(label) } = &rule.role else { continue };
-            match facts.ever_holds(&rule.condition) {
-                Ok(false) => {}
-                Err(Unknown::Pending) => self.pending = true,
-                Ok(true) | Err(Unknown::Failed(_)) => drop(self.labels.insert(label.clone())),
-            }
-        }
-    }
-
-    /// Finds the first permit for the present reading. Each reading needs one.
-    fn add_permit(&mut self, rules: &[&'a Rule], facts: &mut Facts<'a, '_>) -> Result<(), Denial> {
-        let (mut undecided, mut missed) = (false, Vec::new());
-        for rule in rules.iter().filter(|rule| matches!(rule.role, Role::Permit { .. })) {
-            match facts.holds(&rule.condition) {
-                Ok(true) => {
-                    if !self.permits.iter().any(|known| known.id == rule.id) {
-                        self.permits.push(rule);
-                    }
-                    return Ok(());
-                }
-                Ok(false) => missed.push((*rule, None)),
-                Err(Unknown::Failed(why)) => missed.push((*rule, Some(why))),
-                Err(Unknown::Pending) => undecided = true,
-            }
-        }
-        self.pending |= undecided;
-        let Question { actor, call, .. } = facts.question;
-        if undecided {
-            Ok(())
-        } else {
-            Err(Denial(Vec::new(), reasons::no_permit(actor, call, &missed)))
-        }
-    }
-
-    fn decision(self, effect: Effect, history_update: HistoryUpdate) -> Decision {
-        let history_update =
-            HistoryUpdate { labels: self.labels, charges: self.charges, ..history_update };
-        if self.holds.is_empty() {
-            let rules = self.permits.iter().map(|rule| rule.id.clone()).collect();
-            return Decision { rules, history_update, ..Decision::new(Verdict::Allow, effect) };
-        }
-        let needs = self.holds.iter().filter_map(|(rule, _)| match &rule.role {
-            Role::Forbid { approval, .. } => approval.clone(),
-            Role::Permit { .. } => None,
-        });
-        Decision {
-            rules: self.holds.iter().map(|(rule, _)| rule.id.clone()).collect(),
-            reason: reasons::because(&self.holds),
-            needs: needs.collect(),
-            history_update,
-            ..Decision::new(Verdict::Hold, effect)
-        }
+        Ok(())
     }
 }

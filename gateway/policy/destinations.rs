@@ -117,7 +117,8 @@ fn path_length(rest: &str) -> usize {
 
 /// Either half of `first.me@mail.com` looks like a bare host, and neither is a link.
 fn is_in_address(text: &str, found: regex::Match) -> bool {
-    let (before, after) = (text.get(..found.start()), text.get(found.end()..));
+    let before = text.get(..found.start());
+    let after = text.get(found.end()..);
     let is_domain = found.as_str().starts_with('@')
         && before.is_some_and(|before| before.ends_with(char::is_alphanumeric));
     let domain = after.and_then(|after| after.strip_prefix('@'));

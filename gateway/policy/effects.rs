@@ -126,28 +126,29 @@ impl Effects {
 
     /// The entries for this call's host and method, in the order written.
     pub fn candidates(&self, call: &Call) -> Vec<&Entry> {
-        let (host, method) = match call {
-            Call::Http(http) if !http.websocket => (&http.host, http.method.as_str()),
-            Call::Http(http) => (&http.host, "websocket"),
-            Call::Tunnel(tunnel) => (&tunnel.host, "tunnel"),
-            Call::Mcp(_) => return Vec::new(),
-        };
+        let Some(host) = call.host() else { return Vec::new() };
+        if self.entries.is_empty() {
+            return Vec::new();
+        }
+        let method = call.action();
         let domains = host.domains().filter_map(|domain| self.domains.get(domain));
         let mut indexes: Vec<_> = domains.chain(self.hosts.get(host.as_str())).flatten().collect();
         indexes.sort_unstable();
         let applies = |entry: &&Entry| match entry.actions.as_slice() {
-            [] => !["websocket", "tunnel"].contains(&method),
-            actions => actions.iter().any(|action| action == method),
+            [] => !call.is_opaque(),
+            actions => actions.contains(&method),
         };
         indexes.into_iter().filter_map(|index| self.entries.get(*index)).filter(applies).collect()
     }
 
     /// Sets the effect and the destination arguments of an HTTP call or a tunnel.
     pub fn classify<'a>(&'a self, facts: &mut Facts<'a, '_>) {
-        let (entries, mut named) = (self.candidates(facts.question.call), Vec::new());
-        let (usual, mut strictest) = (usual(facts.question.call), Ok(Effect::Read));
+        let entries = self.candidates(facts.question.call);
+        let mut named = Vec::new();
+        let default_effect = default_effect(facts.question.call);
+        let mut strictest = Ok(Effect::Read);
         loop {
-            let this = classify_reading(&entries, facts, &usual, &mut named);
+            let this = classify_reading(&entries, facts, &default_effect, &mut named);
             strictest = strictest.and_then(|before| Ok(before.max(this?)));
             match facts.next_reading() {
                 Ok(true) => continue,
@@ -165,10 +166,11 @@ impl Effects {
 fn classify_reading<'a>(
     entries: &[&'a Entry],
     facts: &mut Facts<'a, '_>,
-    usual: &Known<Effect>,
+    default_effect: &Known<Effect>,
     named: &mut Vec<&'a Field>,
 ) -> Known<Effect> {
-    let (mut matched, mut doubtful) = (None, Effect::Read);
+    let mut matched = None;
+    let mut doubtful = Effect::Read;
     for entry in entries {
         match entry.matches(facts) {
             Ok(false) => continue,
@@ -183,12 +185,12 @@ fn classify_reading<'a>(
             }
         }
     }
-    Ok(matched.map_or(usual.clone(), Ok)?.max(doubtful))
+    Ok(matched.map_or(default_effect.clone(), Ok)?.max(doubtful))
 }
 
 /// The effect of a call that no entry matches.
-fn usual(call: &Call) -> Known<Effect> {
-    let Call::Http(http) = call else { return Ok(Effect::Irreversible) };
+fn default_effect(call: &Call) -> Known<Effect> {
+    let Some(http) = call.as_http() else { return Ok(Effect::Irreversible) };
     let is_read = match http.method.as_str() {
         _ if http.websocket => false,
         "GET" | "HEAD" | "OPTIONS" => true,
@@ -203,7 +205,7 @@ fn usual(call: &Call) -> Known<Effect> {
 
 impl Entry {
     pub fn matches<'a>(&'a self, facts: &mut Facts<'a, '_>) -> Known<bool> {
-        let Call::Http(http) = facts.question.call else {
+        let Some(http) = facts.question.call.as_http() else {
             return Ok(self.paths.is_empty() && self.when.is_none());
         };
         if !self.paths.is_empty() {

@@ -96,7 +96,9 @@ impl Budget {
             Measure::Bytes => "of responses".into(),
         };
         let per = self.per.as_str();
-        let (limit, spent, window) = (show(self.limit), show(spent), self.window);
+        let limit = show(self.limit);
+        let spent = show(spent);
+        let window = self.window;
         format!(
             "This goes over the budget of {limit} {unit} in {window} for this {per} ({spent} used)."
         )

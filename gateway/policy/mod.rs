@@ -1,7 +1,8 @@
 //! Cedar policy: one snapshot of the rules, and the pure function that decides a call.
 //!
 //! [`Snapshot`] is the files, `rule` checks and compiles them, `slices` picks the rules for a
-//! call, `facts` reads what they ask for, and `decide` gives the verdict.
+//! call, `facts` reads what they ask for, `tally` gathers what they say, and `decide` gives the
+//! verdict.
 
 pub mod author;
 mod compile;
@@ -18,6 +19,7 @@ mod slices;
 mod snapshot;
 mod starter;
 mod summary;
+mod tally;
 #[cfg(test)]
 mod tests;
 mod tools;
@@ -25,9 +27,10 @@ mod tools;
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
+use crate::model::call::Alias;
+use crate::model::call::overrides::BadOverride;
 use crate::model::{ApprovalRequirement, Call, Effect, Per, Principal, Verdict};
 pub use effects::EffectEntry;
-pub use facts::{decode as decoded_body, decoded};
 use history::{Budget, HistoryUpdate};
 use rule::{Rule, Source};
 pub use snapshot::{Settings, Snapshot, check_effects};
@@ -65,9 +68,19 @@ pub struct Rules {
 
 impl Decision {
     fn new(verdict: Verdict, effect: Effect) -> Self {
-        let (rules, reason, needs, history_update) = Default::default();
-        Self { verdict, effect, rules, reason, needs, history_update }
+        Self {
+            verdict,
+            effect,
+            rules: Vec::new(),
+            reason: String::new(),
+            needs: Vec::new(),
+            history_update: HistoryUpdate::default(),
+        }
     }
+}
+
+fn with_aliases<'c>(call: &'c Call, aliases: &'c [Alias]) -> impl Iterator<Item = &'c Call> {
+    [call].into_iter().chain(aliases.iter().map(|alias| &alias.call))
 }
 
 impl Rules {
@@ -98,19 +111,31 @@ impl Rules {
         self.tools.0.get(server).map(|server| &server.pins)
     }
 
-    /// The lower-case names of the headers read by the rules that apply to this call.
+    /// The lower-case names of the headers read by the rules for this call or its aliases.
     pub fn headers_read(&self, actor: &Principal, call: &Call) -> Vec<String> {
-        let conditions = self.effects.candidates(call).into_iter().flat_map(|entry| &entry.when);
-        let fields =
-            self.applying(actor, call).chain(conditions).flat_map(|rule| rule.fields.keys());
+        let aliases = self.aliases(call).unwrap_or_default();
+        let rules = with_aliases(call, &aliases).flat_map(|call| {
+            let entries = self.effects.candidates(call).into_iter();
+            self.applying(actor, call).chain(entries.flat_map(|entry| &entry.when))
+        });
+        let fields = rules.flat_map(|rule| rule.fields.keys());
         let headers = fields.filter(|field| field.source == Source::Headers);
         let names: BTreeSet<_> = headers.flat_map(|field| field.steps.first().cloned()).collect();
         names.into_iter().collect()
     }
 
-    /// The budgets that deciding this call may consult.
+    /// The budgets that deciding this call may consult, each once.
     pub fn budgets(&self, actor: &Principal, call: &Call) -> Vec<Arc<Budget>> {
-        self.applying(actor, call).filter_map(Rule::budget).cloned().collect()
+        let aliases = self.aliases(call).unwrap_or_default();
+        let rules = with_aliases(call, &aliases).flat_map(|call| self.applying(actor, call));
+        let mut budgets: Vec<_> = rules.filter_map(Rule::budget).cloned().collect();
+        budgets.sort_by(|one, other| one.rule.cmp(&other.rule));
+        budgets.dedup_by(|one, other| one.rule == other.rule);
+        budgets
+    }
+
+    fn aliases(&self, call: &Call) -> Result<Vec<Alias>, BadOverride> {
+        call.aliases(self.snapshot.settings.body)
     }
 
     /// Whose earlier calls can bear on a decision, if anyone's.

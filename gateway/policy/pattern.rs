@@ -57,7 +57,8 @@ impl PathPattern {
         if text.len() > 1000 {
             return Err(Mistake::new("the path is over 1,000 bytes long", "Shorten it with *."));
         }
-        let (mut expression, mut names) = (String::from("^"), Vec::new());
+        let mut expression = String::from("^");
+        let mut names = Vec::new();
         for (literal, name) in placeholders(text)? {
             expression += &literal.split('*').map(regex::escape).collect::<Vec<_>>().join(".*");
             if let Some(name) = name {

@@ -4,10 +4,11 @@ use std::rc::Rc;
 
 use super::rule::{Role, Rule, Type};
 use crate::base::text;
+use crate::model::call::AliasCause;
 use crate::model::{Call, Principal};
 
 /// The most rules that one reason goes into.
-const MOST: usize = 3;
+const MAX_RULES: usize = 3;
 
 pub(super) const TOO_MANY_READINGS: &str =
     "The request has too many list elements for the rules to check each. Send fewer at a time.";
@@ -30,7 +31,7 @@ fn unchecked(rule: &Rule, why: &str) -> String {
 
 pub(super) fn because(forbids: &[(&Rule, Cause)]) -> String {
     let mut sentences = Vec::new();
-    for (rule, cause) in forbids.iter().take(MOST) {
+    for (rule, cause) in forbids.iter().take(MAX_RULES) {
         let own = rule.reason.as_deref().map(sentence);
         match (cause, &rule.role) {
             (Cause::Failed(why), _) => sentences.push(unchecked(rule, why)),
@@ -47,6 +48,18 @@ pub(super) fn because(forbids: &[(&Rule, Cause)]) -> String {
     sentences.join(" ")
 }
 
+/// A sentence to follow a denial, on why the call was decided as this other one.
+pub(super) fn alias(cause: AliasCause, alias: &Call) -> String {
+    let method = alias.action();
+    match cause {
+        AliasCause::Override => format!(" The request overrides its method to {method}."),
+        AliasCause::Upgrade => format!(" A WebSocket upgrade is also a {method}."),
+        AliasCause::UnreadableBody => {
+            format!(" The body cannot be read, so it may override the method to {method}.")
+        }
+    }
+}
+
 pub(super) fn unusable_server(actor: &Principal, server: &str) -> String {
     format!("No rule permits anything on the server {server} for the agent {}.", actor.agent)
 }
@@ -57,14 +70,15 @@ pub(super) fn no_permit(
     call: &Call,
     missed: &[(&Rule, Option<Rc<str>>)],
 ) -> String {
-    let (action, resource) = (call.action(), call.resource());
+    let action = call.action();
+    let resource = call.resource();
     let action = text::shorten(&action, 100);
     let this = if missed.is_empty() { "" } else { "this " };
     let mut reason =
         format!("No rule permits {this}{action} on {resource} for the agent {}.", actor.agent);
     let mut missed: Vec<_> = missed.iter().collect();
     missed.sort_by_key(|(_, why)| why.is_none());
-    for (rule, why) in missed.into_iter().take(MOST) {
+    for (rule, why) in missed.into_iter().take(MAX_RULES) {
         let read = rule.fields.iter().filter(|(_, ty)| **ty != Type::Record);
         let read: Vec<_> = read.map(|(field, _)| format!("`{field}`")).collect();
         let hint = match (why, &rule.reason) {

@@ -3,26 +3,22 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use parking_lot::RwLock;
+use moka::sync::Cache;
 
 use super::rule::{PrincipalScope, Resource, Rule, action_groups};
 use crate::model::{Call, Principal};
 
 /// Agents choose the hosts that they ask for, so the cache is bounded.
-const CACHE_BYTES: usize = 8 << 20;
+const CACHE_BYTES: u64 = 8 << 20;
+
+/// About what the cache spends on an entry, beside its key and value.
+const ENTRY_BYTES: usize = 256;
 
 type ByAction = HashMap<Option<String>, HashMap<PrincipalScope, Vec<usize>>>;
 
 pub(super) struct Slices {
     index: HashMap<Resource, ByAction>,
-    cache: RwLock<Cache>,
-}
-
-/// It is emptied when full, since a slice is quick to find again.
-#[derive(Default)]
-struct Cache {
-    slices: HashMap<String, Arc<[usize]>>,
-    bytes: usize,
+    cache: Cache<String, Arc<[usize]>>,
 }
 
 impl Slices {
@@ -36,7 +32,10 @@ impl Slices {
                 by_principal.entry(scope.principal.clone()).or_default().push(position);
             }
         }
-        Self { index, cache: RwLock::default() }
+        let weight = |key: &String, slice: &Arc<[usize]>| {
+            u32::try_from(ENTRY_BYTES + key.len() + size_of_val(&**slice)).unwrap_or(u32::MAX)
+        };
+        Self { index, cache: Cache::builder().max_capacity(CACHE_BYTES).weigher(weight).build() }
     }
 
     /// The positions of the rules that apply, in order.
@@ -51,25 +50,12 @@ impl Slices {
             key.extend([0, 7, 14, 21].map(|shift| char::from((name.len() >> shift) as u8 & 0x7f)));
             key.push_str(name);
         }
-        if let Some(slice) = self.cache.read().slices.get(&key) {
-            return slice.clone();
-        }
-        let (slice, mut cache) = (self.find(actor, action, call), self.cache.write());
-        if cache.bytes > CACHE_BYTES {
-            *cache = Cache::default();
-        }
-        cache.bytes += 256 + key.len() + size_of_val(&*slice);
-        cache.slices.insert(key, slice.clone());
-        slice
+        self.cache.get_with_by_ref(key.as_str(), || self.find(actor, action, call))
     }
 
     fn find(&self, actor: &Principal, action: String, call: &Call) -> Arc<[usize]> {
         let name = call.resource().to_owned();
-        let host = match call {
-            Call::Http(http) => Some(&http.host),
-            Call::Tunnel(tunnel) => Some(&tunnel.host),
-            Call::Mcp(_) => None,
-        };
+        let host = call.host();
         let mut resources = match host {
             Some(_) => vec![Resource::Any, Resource::AnyHost, Resource::Host(name)],
             None => vec![Resource::Any, Resource::AnyServer, Resource::Server(name)],

@@ -13,7 +13,7 @@ use crate::base::config::ConfigFile;
 use crate::base::limits::Limits;
 
 /// Folders within folders. It also ends a loop of symbolic links.
-const DEEPEST: usize = 8;
+const MAX_DEPTH: usize = 8;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Snapshot {
@@ -104,7 +104,8 @@ impl Snapshot {
 /// The config may hold secrets and is not in the snapshot, so its lines are pointed at here.
 pub fn check_effects(entries: &[Spanned<EffectEntry>], config: &ConfigFile) -> Result<()> {
     with_deep_stack(|| {
-        let (mut effects, mut validator) = (Effects::default(), Validator::default());
+        let mut effects = Effects::default();
+        let mut validator = Validator::default();
         entries.iter().try_for_each(|entry| {
             let added = effects.add(entry.get_ref(), &mut validator);
             added.map_err(|mistake| config.error(entry.span(), mistake.message, mistake.remedy))
@@ -134,13 +135,14 @@ pub(super) fn read_files(
 
 /// The files at any depth. Hidden ones are editors' drafts, or a mounted volume's own copies.
 pub(super) fn list(folder: &Path) -> Result<Vec<String>> {
-    let (mut files, mut open) = (Vec::new(), vec![String::new()]);
+    let mut files = Vec::new();
+    let mut open = vec![String::new()];
     while let Some(prefix) = open.pop() {
         let unreadable = |error: std::io::Error| {
             let help = "`tollhouse init` writes the folder, and `policies` in the config names it.";
             miette!(help = help, "cannot read {}: {error}", folder.join(&prefix).display())
         };
-        if prefix.matches('/').count() > DEEPEST {
+        if prefix.matches('/').count() > MAX_DEPTH {
             return Err(unreadable(std::io::Error::other("folders are nested too deeply")));
         }
         for entry in std::fs::read_dir(folder.join(&prefix)).map_err(unreadable)? {

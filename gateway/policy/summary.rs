@@ -7,6 +7,7 @@ use super::facts::{Buffers, Facts, Question, number};
 use super::pattern::{PathPattern, placeholders};
 use super::rule::{Field, Mistake};
 use crate::base::text;
+use crate::model::call::AliasCause;
 use crate::model::{Call, History, Principal};
 
 const NO_MINOR_UNIT: [&str; 14] = [
@@ -36,7 +37,8 @@ fn field(name: &str) -> Result<Field, Mistake> {
 }
 
 fn money(minor_units: &str, currency: &str) -> Option<String> {
-    let (amount, code) = (number::from_text(minor_units, 0)?.exact()?, currency.to_uppercase());
+    let amount = number::from_text(minor_units, 0)?.exact()?;
+    let code = currency.to_uppercase();
     let places = match code.as_str() {
         code if code.len() != 3 || DISPUTED.contains(&code) => return None,
         code if NO_MINOR_UNIT.contains(&code) => 0,
@@ -76,7 +78,7 @@ impl Template {
     /// `None` if the call lacks something that it shows.
     fn fill<'a>(&'a self, facts: &mut Facts<'a, '_>, paths: &[PathPattern]) -> Option<String> {
         let call = facts.question.call;
-        let path = if let Call::Http(http) = call { Some(http.path.normal()) } else { None };
+        let path = call.as_http().map(|http| http.path.normal());
         let mut line = String::new();
         for part in &self.0 {
             let value = match part {
@@ -104,28 +106,41 @@ impl Template {
 impl Rules {
     /// One line that tells an approver what is asked. It holds the agent's text.
     pub fn summary(&self, call: &Call) -> String {
-        let (actor, history, buffers) = (nobody(), History::default(), Buffers::default());
+        let mut summary = self.summary_as_sent(call);
+        let aliases = self.aliases(call).unwrap_or_default();
+        for alias in aliases.iter().filter(|alias| alias.cause == AliasCause::Override) {
+            let overridden = self.summary_as_sent(&alias.call);
+            // It leads, since it is what the server is likely to do.
+            summary = format!("{}, sent as: {summary}", text::shorten(&overridden, 200));
+        }
+        summary
+    }
+
+    fn summary_as_sent(&self, call: &Call) -> String {
+        let actor = Principal::imagined("", Vec::new(), Default::default());
+        let history = History::default();
+        let buffers = Buffers::default();
         let question = Question { actor: &actor, call, time: Timestamp::now(), history: &history };
         let mut facts = Facts::new(self, question, &buffers);
         let entries = self.effects.candidates(call);
         let pinned =
             self.tools.of(call).and_then(|tool| Some((tool.effect, tool.summary.as_ref()?)));
-        // Each ref or element gives a line, and only the gravest are shown.
+        // Each ref or element gives a line, and only the strictest are shown.
         let mut lines = Vec::new();
         loop {
             let matching = entries.iter().filter(|entry| entry.matches(&mut facts) == Ok(true));
             let mut matching: Vec<_> = matching.collect();
             matching.sort_by_key(|entry| std::cmp::Reverse(entry.is));
-            let gravest = matching.first().map(|entry| entry.is);
+            let strictest = matching.first().map(|entry| entry.is);
             let of_entry =
-                matching.iter().filter(|entry| Some(entry.is) == gravest).find_map(|entry| {
+                matching.iter().filter(|entry| Some(entry.is) == strictest).find_map(|entry| {
                     entry
                         .summaries
                         .iter()
                         .find_map(|template| template.fill(&mut facts, &entry.paths))
                 });
             let of_pin = pinned.and_then(|(_, template)| template.fill(&mut facts, &[]));
-            let effect = gravest.or(pinned.map(|(effect, _)| effect));
+            let effect = strictest.or(pinned.map(|(effect, _)| effect));
             lines.push((effect.unwrap_or(super::Effect::Irreversible), of_entry.or(of_pin)));
             match facts.next_reading() {
                 Ok(true) => {}
@@ -133,16 +148,12 @@ impl Rules {
                 Err(_) => return call.headline(),
             }
         }
-        let gravest = lines.iter().map(|(effect, _)| *effect).max();
-        let shown = lines.into_iter().filter(|(effect, _)| Some(*effect) == gravest);
+        let strictest = lines.iter().map(|(effect, _)| *effect).max();
+        let shown = lines.into_iter().filter(|(effect, _)| Some(*effect) == strictest);
         let Some(mut shown) = shown.map(|(_, line)| line).collect::<Option<Vec<_>>>() else {
             return call.headline();
         };
         shown.dedup();
         shown.join("; ")
     }
-}
-
-fn nobody() -> Principal {
-    Principal::imagined("", Vec::new(), Default::default())
 }

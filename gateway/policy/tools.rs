@@ -10,7 +10,7 @@ use super::pins::{ServerPins, ToolPin};
 use super::rule::{Field, Mistake};
 use super::summary::Template;
 use crate::base::text;
-use crate::model::{Call, Effect, McpAction, McpCall};
+use crate::model::{Call, Effect, McpCall};
 
 #[derive(Default)]
 pub(super) struct Tools(pub BTreeMap<String, Server>);
@@ -55,12 +55,8 @@ impl Tools {
     }
 
     pub fn of(&self, call: &Call) -> Option<&Tool> {
-        match call {
-            Call::Mcp(McpCall { server, action: McpAction::Tool { name }, .. }) => {
-                self.get(server, name)
-            }
-            _ => None,
-        }
+        let mcp = call.as_mcp()?;
+        self.get(&mcp.server, mcp.action.tool()?)
     }
 
     /// Each tool under the id of its action.
@@ -79,7 +75,9 @@ pub(super) fn span_of(tool: &str, text: &str) -> Option<std::ops::Range<usize>> 
 
 /// The properties of a schema, and of those that it refers to or combines at its top level.
 fn declared(root: &Value) -> BTreeMap<String, Value> {
-    let (mut declared, mut open, mut followed) = (BTreeMap::new(), vec![root], BTreeSet::new());
+    let mut declared = BTreeMap::new();
+    let mut open = vec![root];
+    let mut followed = BTreeSet::new();
     while let Some(schema) = open.pop() {
         let properties = schema.get("properties").and_then(Value::as_object);
         declared
@@ -117,7 +115,7 @@ impl Tool {
         let validator = self.validator().map_err(
             |_| "The tool's pinned input schema cannot be used. `tollhouse policy check` says why.",
         )?;
-        let arguments = call.arguments().map_or("{}", |arguments| arguments.get());
+        let arguments = call.arguments().map_or("{}", |arguments| arguments.text());
         let arguments: Value = serde_json::from_str(arguments)
             .map_err(|error| format!("The arguments cannot be read: {error}."))?;
         let mut names = arguments.as_object().ok_or("The arguments must be an object.")?.keys();

@@ -4,6 +4,6 @@ mod conversation;
 pub mod hold;
 pub mod lookalikes;
 pub mod ocsf;
-pub mod raw;
+mod reassemble;
 pub mod sections;
 pub mod timeline;

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::timeline::headline;
 use crate::audit::Stored;
-use crate::model::{Call, Content, Decided, Disposition, Door, Effect, Ending, Event};
+use crate::model::{Content, Decided, Disposition, Door, Effect, Ending, Event};
 
 const HTTP_ACTIVITY: u64 = 4002;
 const API_ACTIVITY: u64 = 6003;
@@ -80,7 +80,7 @@ fn http(decided: &Decided, content: Option<&Content>) -> (u64, u64, Value) {
     let activity = (1..).zip(METHODS).find(|(_, method)| *method == decided.action);
     let method = activity.map(|(id, method)| if id == 1 { "CONNECT" } else { method });
     let url = match content {
-        Some(Content::Call { call, .. }) if let Call::Http(http) = &**call => {
+        Some(Content::Call { call, .. }) if let Some(http) = call.as_http() => {
             Some(json!({ "url_string": http.url() }))
         }
         _ => None,
@@ -94,7 +94,8 @@ fn http(decided: &Decided, content: Option<&Content>) -> (u64, u64, Value) {
 
 /// What the gateway did, which is apart from how the call ended.
 fn control(event: &Event) -> Value {
-    let (allowed, denied) = (1, 2);
+    let allowed = 1;
+    let denied = 2;
     let (action, disposition) = match event {
         Event::Decision(decided) => match (decided.disposition, &decided.hold) {
             (Disposition::Forwarded, None) => (allowed, 1),

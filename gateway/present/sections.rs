@@ -1,18 +1,17 @@
 //! A record's content laid out for reading and searching.
 
-use std::borrow::Cow;
 use std::fmt::Write;
+use std::sync::Arc;
 
+use bytes::Bytes;
 use http::HeaderMap;
 use percent_encoding::percent_decode_str;
-use serde_json::Value;
 
-use super::conversation;
+use super::{conversation, reassemble};
 use crate::audit::Reader;
-use crate::model::{Body, Call, Captured, Content, Record};
-
-/// The most that a compressed body is unpacked to.
-const MOST_DECODED: usize = 64 << 20;
+use crate::base::json::{Document, Kind, Value};
+use crate::model::call::{MAX_DECODED, Reading};
+use crate::model::{Call, Captured, Content, Record};
 
 /// One labelled piece of content. Both parts may hold an agent's text.
 #[derive(Debug, PartialEq, Eq)]
@@ -24,11 +23,12 @@ pub struct ContentSection {
 }
 
 /// A body, or as much of it as was kept.
-struct Kept<'a> {
+struct StoredBody<'a> {
     label: &'static str,
     headers: Option<&'a HeaderMap>,
-    bytes: &'a [u8],
-    whole: Option<&'a Captured>,
+    sent: Bytes,
+    reading: Arc<Reading>,
+    captured: Option<&'a Captured>,
 }
 
 impl ContentSection {
@@ -37,27 +37,36 @@ impl ContentSection {
     }
 }
 
-impl<'a> Kept<'a> {
+impl<'a> StoredBody<'a> {
+    fn new(label: &'static str, headers: Option<&'a HeaderMap>, sent: Bytes) -> Self {
+        let reading = Reading::new(headers.unwrap_or(&HeaderMap::new()), &sent, MAX_DECODED);
+        Self { label, headers, sent, reading: Arc::new(reading), captured: None }
+    }
+
     fn captured(label: &'static str, headers: Option<&'a HeaderMap>, body: &'a Captured) -> Self {
-        Self { label, headers, bytes: &body.kept.0, whole: Some(body) }
+        Self { captured: Some(body), ..Self::new(label, headers, body.kept.0.clone()) }
+    }
+
+    fn of_call(call: &'a Call) -> Option<Self> {
+        match call {
+            Call::Http(http) => Some(Self {
+                label: if http.body.is_streamed() { "start of the request" } else { "request" },
+                headers: Some(&http.headers),
+                sent: http.body.bytes().clone(),
+                reading: http.read_body(MAX_DECODED),
+                captured: None,
+            }),
+            Call::Mcp(mcp) => {
+                Some(Self::new("arguments", None, mcp.arguments()?.text().to_owned().into()))
+            }
+            Call::Tunnel(_) => None,
+        }
     }
 
     fn all(content: &'a Content) -> Vec<Self> {
-        let plain = |label, bytes| vec![Self { label, headers: None, bytes, whole: None }];
         match content {
-            Content::Text(text) => plain("note", text.as_bytes()),
-            Content::Call { call, .. } => match &**call {
-                Call::Http(http) => {
-                    let is_whole = matches!(http.body, Body::Whole(_));
-                    let label = if is_whole { "request" } else { "start of the request" };
-                    let (headers, bytes) = (Some(&http.headers), http.body.bytes());
-                    vec![Self { label, headers, bytes, whole: None }]
-                }
-                Call::Mcp(mcp) => {
-                    plain("arguments", mcp.arguments().map_or("", |json| json.get()).as_bytes())
-                }
-                Call::Tunnel(_) => Vec::new(),
-            },
+            Content::Text(text) => vec![Self::new("note", None, text.clone().into())],
+            Content::Call { call, .. } => Vec::from_iter(Self::of_call(call)),
             Content::Outcome(outcome) => {
                 let sent = outcome.sent.iter().map(|sent| Self::captured("request", None, sent));
                 let reply = outcome.reply.iter();
@@ -67,34 +76,40 @@ impl<'a> Kept<'a> {
         }
     }
 
-    fn decoded(&self) -> Cow<'a, [u8]> {
-        let decoded = self.headers.map(|h| crate::policy::decoded(h, self.bytes, MOST_DECODED));
-        decoded.and_then(Result::ok).unwrap_or(self.bytes.into())
+    fn decoded(&self) -> &[u8] {
+        self.reading.whole(MAX_DECODED).unwrap_or(&self.sent)
+    }
+
+    fn json(&self) -> Option<Value<'_>> {
+        self.reading.whole(MAX_DECODED).ok()?;
+        self.reading.json().ok()?.shallow_root()
     }
 
     fn passages(&self) -> Vec<ContentSection> {
         let bytes = self.decoded();
-        let json = serde_json::from_slice::<Value>(&bytes).ok();
-        let spoken = match (&json, self.label) {
+        let json = self.json();
+        let conversation = match (json, self.label) {
             (Some(json), "reply") => conversation::reply(json),
             (Some(json), _) => conversation::prompt(json),
-            (None, "reply") => {
-                conversation::assemble(&bytes).and_then(|json| conversation::reply(&json))
-            }
+            (None, "reply") => reassemble::assemble(bytes)
+                .and_then(|whole| Document::parse(whole.to_string()).ok())
+                .and_then(|whole| conversation::reply(whole.shallow_root()?)),
             (None, _) => None,
         };
-        let text = match (&json, bytes.utf8_chunks().next()) {
-            _ if spoken.is_some() => None,
+        let text = match (json, bytes.utf8_chunks().next()) {
+            _ if conversation.is_some() => None,
             (Some(json), _) if self.label != "note" => Some(fields(json)),
             // A cut may fall inside a character.
             (_, Some(start)) if bytes.len() - start.valid().len() < 4 => Some(start.valid().into()),
             (_, Some(_)) => Some(format!("({} bytes that are not text)", bytes.len())),
             (_, None) => None,
         };
-        let mut passages = spoken.unwrap_or_default();
+        let mut passages = conversation.unwrap_or_default();
         passages.extend(text.map(|text| ContentSection::new(self.label, text)));
-        if let Some(body) = self.whole.filter(|body| !body.is_whole()) {
-            let (kept, length, hash) = (self.bytes.len(), body.length, body.hash());
+        if let Some(body) = self.captured.filter(|body| !body.is_whole()) {
+            let kept = self.sent.len();
+            let length = body.length;
+            let hash = body.hash();
             let text = format!("{kept} of {length} bytes were kept. BLAKE3 of all: {hash}");
             passages.push(ContentSection::new(format!("{} cut", self.label), text));
         }
@@ -104,25 +119,30 @@ impl<'a> Kept<'a> {
 
 /// Prompts, replies, arguments and results, with streamed model replies put back together.
 pub fn passages(content: &Content) -> Vec<ContentSection> {
-    Kept::all(content).iter().flat_map(Kept::passages).collect()
+    StoredBody::all(content).iter().flat_map(StoredBody::passages).collect()
 }
 
-/// JSON as one `path: value` a line, so that text in it reads as text.
-pub(super) fn fields(json: &Value) -> String {
-    fn walk(json: &Value, path: &str, out: &mut String) {
-        let (dot, colon) = if path.is_empty() { ("", "") } else { (".", ": ") };
+/// JSON as one `path: value` a line, so that text in it reads as text and numbers keep their digits.
+pub(super) fn fields(json: Value) -> String {
+    fn walk(json: Value, path: &str, out: &mut String) {
+        let separator = |mark| if path.is_empty() { "" } else { mark };
         // A long name above many values would otherwise be repeated for each.
-        let short = path.len() < 200;
-        let _ = match json {
-            Value::Object(fields) if short && !fields.is_empty() => {
-                return fields.iter().for_each(|(k, v)| walk(v, &format!("{path}{dot}{k}"), out));
+        let is_short = path.len() < 200;
+        let holds_text = |element: Value| matches!(element.kind(), Kind::Object | Kind::String);
+        if is_short && json.members().next().is_some() {
+            for (key, value) in json.members() {
+                walk(value, &format!("{path}{}{}", separator("."), key.to_text()), out);
             }
-            Value::Array(all) if short && all.iter().any(|v| v.is_object() || v.is_string()) => {
-                return (0..).zip(all).for_each(|(n, v)| walk(v, &format!("{path}[{n}]"), out));
+        } else if is_short && json.elements().any(holds_text) {
+            for (index, element) in json.elements().enumerate() {
+                walk(element, &format!("{path}[{index}]"), out);
             }
-            Value::String(text) => writeln!(out, "{path}{colon}{text}"),
-            other => writeln!(out, "{path}{colon}{other}"),
-        };
+        } else if json.text().contains('"') {
+            let _ = writeln!(out, "{path}{}{}", separator(": "), json.to_text());
+        } else {
+            let compact: String = json.text().split_ascii_whitespace().collect();
+            let _ = writeln!(out, "{path}{}{compact}", separator(": "));
+        }
     }
     let mut out = String::new();
     walk(json, "", &mut out);
@@ -138,22 +158,21 @@ pub fn mentions(content: &Content, wanted: &str) -> bool {
         holds(text) || holds(&percent_decode_str(&text.replace('+', " ")).decode_utf8_lossy())
     };
     let in_head = match content {
-        Content::Call { call, .. } => match &**call {
-            Call::Mcp(mcp) => holds(mcp.params.get()) || holds(&call.headline()),
-            _ => as_form(&call.headline()),
-        },
+        Content::Call { call, .. } => {
+            as_form(&call.headline()) || call.as_mcp().is_some_and(|mcp| holds(mcp.params.get()))
+        }
         Content::Outcome(outcome) => outcome.detail.as_deref().is_some_and(holds),
         Content::Text(_) => false,
     };
-    let in_body = |kept: &Kept| {
+    let in_body = |kept: &StoredBody| {
         let bytes = kept.decoded();
         let mut headers = kept.headers.into_iter().flat_map(HeaderMap::values);
-        as_form(&String::from_utf8_lossy(&bytes))
+        as_form(&String::from_utf8_lossy(bytes))
             || headers.any(|value| holds(&String::from_utf8_lossy(value.as_bytes())))
-            || serde_json::from_slice(&bytes).is_ok_and(|json| holds(&fields(&json)))
+            || kept.json().is_some_and(|json| holds(&fields(json)))
             || kept.passages().iter().any(|passage| holds(&passage.text))
     };
-    in_head || Kept::all(content).iter().any(in_body)
+    in_head || StoredBody::all(content).iter().any(in_body)
 }
 
 /// The text that a decision's rules had at that moment.

@@ -6,15 +6,15 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use miette::{Result, bail};
 use parking_lot::Mutex;
-use serde_json::Value;
 use tokio::sync::watch;
 
 use crate::approval;
 use crate::audit::{Reader, Search, Stored};
 use crate::base::text;
 use crate::keys::State;
+use crate::model::call::Identity;
 use crate::model::{
-    Body, Call, Captured, Code, Content, Decided, Disposition, Ending, Event, McpAction, Outcome,
+    Body, Call, Captured, Code, Content, Decided, Disposition, Ending, Event, HttpCall, Outcome,
     Principal, RecordId, Refusal, Reply,
 };
 
@@ -42,12 +42,14 @@ struct Step {
     played: bool,
 }
 
-/// What makes two calls the same one.
+/// A call, as far as it is compared with another.
 struct Asked {
     headline: String,
-    head: String,
-    /// The hash of the body or the parameters, unless the gateway never read them.
-    body: Option<String>,
+    identity: Identity,
+    /// The hash of the body as sent. It is all that is known of a long one that streamed.
+    sent: Option<String>,
+    /// A call whose body was still to come, until its outcome says what that was.
+    streaming: Option<HttpCall>,
     /// Handshakes and lists, which clients and the gateway repeat and skip as they please.
     routine: bool,
 }
@@ -71,34 +73,48 @@ struct HoldSoFar {
 
 impl Asked {
     fn of(call: &Call) -> Self {
-        let hash = |bytes: &[u8]| Some(Captured::of(bytes, 0).hash());
-        let (head, body, routine) = match call {
-            Call::Http(http) => match &http.body {
-                Body::Whole(body) => (call.headline(), hash(&body.0), false),
-                Body::Streamed(_) => (call.headline(), None, false),
-            },
-            Call::Tunnel(_) => (call.headline(), None, false),
-            Call::Mcp(mcp) => {
-                let mut params =
-                    serde_json::from_str::<Value>(mcp.params.get()).unwrap_or_default();
-                params.as_object_mut().map(|params| params.remove("_meta"));
-                params.sort_all_objects();
-                let routine = mcp.action == McpAction::Housekeeping;
-                // Of a handshake or a list, only the page that is asked for matters.
-                let cursor = params.get("cursor").cloned().unwrap_or_default();
-                let params = if routine { cursor } else { params };
-                (
-                    format!("{} {}", mcp.server, call.action()),
-                    hash(params.to_string().as_bytes()),
-                    routine,
-                )
-            }
-        };
-        Self { headline: text::shorten(&call.headline(), 200).into_owned(), head, body, routine }
+        let whole = call.as_http().filter(|http| !http.body.is_streamed());
+        let identity = call.identity(&[]);
+        call.release_reading();
+        Self {
+            headline: text::shorten(&call.headline(), 200).into_owned(),
+            identity,
+            sent: whole.map(|http| Captured::of(http.body.bytes(), 0).hash()),
+            streaming: call
+                .as_http()
+                .filter(|http| http.body.is_streamed())
+                .map(|http| HttpCall { body: Body::empty(), ..http.clone() }),
+            routine: call.is_housekeeping(),
+        }
     }
 
+    /// Takes in the body that streamed after the decision.
+    fn complete(&mut self, sent: &Captured) {
+        let Some(http) = self.streaming.take() else { return };
+        self.sent = Some(sent.hash());
+        if sent.is_whole() {
+            let call = Call::Http(HttpCall { body: Body::Whole(sent.kept.clone()), ..http });
+            self.identity = call.identity(&[]);
+        }
+    }
+
+    fn knows_body(&self) -> bool {
+        self.identity.content.is_some() || self.sent.is_some()
+    }
+
+    /// A header that only the live call has is ignored: the gateway takes placeholders for
+    /// credentials, under any name, out of a call before it records it.
     fn is(&self, live: &Self) -> bool {
-        self.head == live.head && (self.body.is_none() || self.body == live.body)
+        let recorded = &self.identity;
+        let same_body = match (&recorded.content, &self.sent) {
+            (Some(_), _) => recorded.content == live.identity.content,
+            (None, Some(_)) => self.sent == live.sent,
+            (None, None) => true,
+        };
+        let mut headers = recorded.headers.iter();
+        recorded.target == live.identity.target
+            && same_body
+            && headers.all(|(name, values)| live.identity.headers.get(name) == Some(values))
     }
 }
 
@@ -178,11 +194,12 @@ impl Loader<'_> {
                     return Ok(());
                 };
                 step.answer = Answer::Outcome(stored.record.id.clone());
-                if step.asked.body.is_none()
+                if step.asked.streaming.is_some()
                     && let Some(Content::Outcome(outcome)) = self.reader.content(stored).await?
                     && outcome.ending == Ending::Completed
+                    && let Some(sent) = &outcome.sent
                 {
-                    step.asked.body = outcome.sent.as_ref().map(Captured::hash);
+                    step.asked.complete(sent);
                 }
             }
             Event::Vote { hold, approve: false, .. } => {
@@ -248,9 +265,10 @@ impl Playback {
     /// Takes the first unplayed step that is this call. Calls made side by side may change order.
     fn find(&self, asked: &Asked, call: &Call) -> Result<Option<(String, Answer)>, String> {
         let mut steps = self.steps.lock();
-        let open = |step: &&Step| !step.played && step.asked.head == asked.head;
-        let like = steps.iter().find(open).map(|step| (step.name(), step.asked.body.is_some()));
-        if matches!((call, &asked.body, &like), (Call::Http(_), None, Some((_, true)))) {
+        let open =
+            |step: &&Step| !step.played && step.asked.identity.target == asked.identity.target;
+        let like = steps.iter().find(open).map(|step| (step.name(), step.asked.knows_body()));
+        if call.is_streamed() && matches!(like, Some((_, true))) {
             return Ok(None);
         }
         let fresh = steps.iter().position(|step| !step.played && step.asked.is(asked));
@@ -262,7 +280,9 @@ impl Playback {
         let number = steps.iter().filter(|step| step.played && !step.asked.routine).count() + 1;
         let next = steps.iter().find(|step| !step.played && !step.asked.routine);
         let recorded = match (like, next) {
-            (Some((name, _)), _) => format!("its body or arguments differ from those of {name}"),
+            (Some((name, _)), _) => {
+                format!("its body or arguments differ from those of {name}, or a header does")
+            }
             (None, Some(next)) => format!("the recording goes on with {}", next.name()),
             (None, None) => "the recording has ended".into(),
         };
@@ -275,7 +295,7 @@ impl Playback {
             Answer::Unrecorded => return Err("its outcome was never recorded".into()),
             Answer::Outcome(record) => record,
         };
-        if matches!(call, Call::Tunnel(_)) || matches!(call, Call::Http(http) if http.websocket) {
+        if call.is_opaque() {
             return Err("what passes through a tunnel or a WebSocket is never kept".into());
         }
         let content =

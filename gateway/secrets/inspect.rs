@@ -1,22 +1,19 @@
 //! What a request carries, looked at before it is decided or recorded.
 
-use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
-use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderValue};
-use percent_encoding::percent_decode;
 
 use super::filter::Side;
 use super::matcher::SecretMatcher;
 use super::scan::{Leak, Scanner};
 use super::tokens::is_for_gateway;
 use super::{Destination, Filter, Secrets, is_text};
-use crate::base::coding::{Coding, Decoder};
+use crate::base::coding::Coding;
 use crate::identity::Actor;
-use crate::model::{Body, Call, Code, HttpCall, Refusal};
+use crate::model::call::{Coverage, basic_credentials};
+use crate::model::{Call, Code, HttpCall, Refusal};
 
 /// The finding for a body that could hide anything.
 const UNREADABLE: &str = "unreadable-body";
@@ -55,39 +52,23 @@ impl Secrets {
             }
             _ => self.scanner(actor, true),
         };
-        let findings = match call {
-            Call::Http(http) => {
-                self.remove_stand_ins(actor, http);
-                unescaped_too(&mut scanner, &head(http))
-                    .map_err(|leak| leak.refusal("URL or a header"))?;
-                if !self.scan_body(&mut scanner, http).map_err(|leak| leak.refusal("body"))? {
-                    http.findings.insert(UNREADABLE.into());
-                }
-                &mut http.findings
-            }
-            Call::Mcp(mcp) => {
-                let mut parts = [mcp.method.as_str(), mcp.params.get()].into_iter();
-                let scanned = parts.try_for_each(|part| scanner.finish(part.as_bytes()));
-                scanned.map_err(|leak| leak.refusal("message"))?;
-                &mut mcp.findings
-            }
-            Call::Tunnel(tunnel) => {
-                let host = tunnel.host.as_str().as_bytes();
-                return scanner.finish(host).map_err(|leak| leak.refusal("host name"));
-            }
-        };
-        findings.extend(scanner.kinds().map(str::to_owned));
+        if let Call::Http(http) = call {
+            self.remove_stand_ins(actor, http);
+        }
+        let coverage = call.scan(self.most_decoded, |part| {
+            scanner.finish(part.bytes).map_err(|leak| leak.refusal(part.place))
+        })?;
+        let unreadable = (coverage == Coverage::UnreadableBody).then_some(UNREADABLE);
+        call.add_findings(scanner.kinds().chain(unreadable).map(str::to_owned));
         Ok(())
     }
 
     /// For a streamed request body, whose first bytes go through it too, or a WebSocket frame.
     /// It fails before a match leaves.
     pub fn request_filter(&self, actor: &Actor, call: &Call) -> Filter {
-        match call {
-            Call::Http(http) if http.websocket || matches!(http.body, Body::Streamed(_)) => {
-                self.upload_filter(actor, &http.headers, &http.findings)
-            }
-            _ => Filter::default(),
+        match call.as_http().filter(|http| http.websocket || http.body.is_streamed()) {
+            Some(http) => self.upload_filter(actor, &http.headers, &http.findings),
+            None => Filter::default(),
         }
     }
 
@@ -118,8 +99,15 @@ impl Secrets {
     /// An SDK wants some API key, so it is given a placeholder or the agent's token.
     fn remove_stand_ins(&self, actor: &Actor, http: &mut HttpCall) {
         let HttpCall { scheme, host, port, path, route, headers, .. } = http;
-        let (scheme, port, configured) = (*scheme, *port, route.is_some());
-        let to = Destination { scheme, host, port, path, configured, actor: Some(actor) };
+        let configured = route.is_some();
+        let to = Destination {
+            scheme: *scheme,
+            host,
+            port: *port,
+            path,
+            configured,
+            actor: Some(actor),
+        };
         for credential in self.credentials.iter().filter(|credential| credential.covers(&to)) {
             headers.remove(credential.header());
         }
@@ -130,82 +118,18 @@ impl Secrets {
             headers.remove(name);
         }
     }
-
-    /// Says whether the body could be read.
-    fn scan_body(&self, scanner: &mut Scanner, http: &HttpCall) -> Result<bool, Leak> {
-        let (sent, whole) = (http.body.bytes(), matches!(http.body, Body::Whole(_)));
-        if whole && sent.is_empty() {
-            return Ok(true);
-        }
-        let kind = http.headers.get(CONTENT_TYPE).map_or(&[][..], HeaderValue::as_bytes);
-        match memchr::memmem::find(kind, b"urlencoded") {
-            Some(_) => unescaped_too(scanner, sent)?,
-            None => scanner.finish(sent)?,
-        }
-        let mut decoder = match Coding::of(&http.headers) {
-            None => return Ok(false),
-            Some(Coding::Identity) => return Ok(true),
-            Some(coding) => Decoder::new(coding),
-        };
-        decoder.push(sent.clone());
-        let mut length = 0;
-        let readable = loop {
-            match decoder.pull() {
-                Ok(Some(piece)) if length < self.most_decoded => {
-                    length += piece.len();
-                    scanner.feed(&piece)?;
-                }
-                // The rest of a streamed body is scanned as it goes.
-                Ok(Some(_)) => break !whole,
-                Ok(None) => break !whole || decoder.is_complete(),
-                Err(_) => break false,
-            }
-        };
-        scanner.finish(&[]).map(|()| readable)
-    }
 }
 
-/// Whether there is room for a piece of a token. No spelling of one holds any of these marks.
+/// Whether some word is long enough to be a piece of a token. No spelling of one holds any of these marks.
 fn has_long_word(json: &str) -> bool {
     let mut words = json.as_bytes().split(|byte| matches!(byte, b' ' | b'"' | b',' | b':'));
     words.any(|word| word.len() >= TOKEN_PIECE)
-}
-
-/// The request line and the headers as one text, with Basic credentials decoded.
-fn head(http: &HttpCall) -> Vec<u8> {
-    let mut head = Vec::with_capacity(1024);
-    let query = http.query.as_deref().unwrap_or_default();
-    for part in [http.method.as_str(), " ", http.host.as_str(), http.path.raw(), "?", query] {
-        head.extend_from_slice(part.as_bytes());
-    }
-    for (name, value) in &http.headers {
-        for part in [b"\n", name.as_str().as_bytes(), b": ", value.as_bytes()] {
-            head.extend_from_slice(part);
-        }
-        if let Some(pair) = basic(value) {
-            head.push(b'\n');
-            head.extend(pair);
-        }
-    }
-    head
-}
-
-fn unescaped_too(scanner: &mut Scanner, text: &[u8]) -> Result<(), Leak> {
-    scanner.finish(text)?;
-    match memchr::memchr(b'%', text).map(|_| percent_decode(text).into()) {
-        Some(Cow::Owned(unescaped)) => scanner.finish(&unescaped),
-        _ => Ok(()),
-    }
-}
-
-fn basic(value: &HeaderValue) -> Option<Vec<u8>> {
-    let (scheme, encoded) = value.as_bytes().split_at_checked(6)?;
-    scheme.eq_ignore_ascii_case(b"basic ").then(|| BASE64_STANDARD.decode(encoded).ok())?
 }
 
 /// Whether the value is a token alone, after a scheme such as `Bearer`, or half of a Basic pair.
 fn is_just(value: &HeaderValue, is_token: &impl Fn(&[u8]) -> bool) -> bool {
     let last_word = value.as_bytes().splitn(2, |byte| *byte == b' ').last();
     last_word.is_some_and(is_token)
-        || basic(value).is_some_and(|pair| pair.split(|byte| *byte == b':').any(is_token))
+        || basic_credentials(value)
+            .is_some_and(|pair| pair.split(|byte| *byte == b':').any(is_token))
 }

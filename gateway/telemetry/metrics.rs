@@ -133,7 +133,7 @@ pub(super) fn kind(call: &Call) -> Vec<KeyValue> {
 }
 
 pub(super) fn how_it_ended(call: &Call, outcome: &Outcome) -> impl Iterator<Item = KeyValue> {
-    let status = outcome.reply.as_ref().filter(|_| matches!(call, Call::Http(_)));
+    let status = outcome.reply.as_ref().filter(|_| call.as_http().is_some());
     let status =
         status.map(|reply| KeyValue::new("http.response.status_code", i64::from(reply.status)));
     let error = match outcome.ending {

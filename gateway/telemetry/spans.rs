@@ -12,7 +12,6 @@ use opentelemetry::trace::{
 use opentelemetry::{Context, KeyValue};
 use opentelemetry_sdk::propagation::TraceContextPropagator;
 use opentelemetry_sdk::trace::{SdkTracer, Span};
-use serde::Deserialize;
 
 use super::{Step, metrics};
 use crate::base::text;
@@ -69,19 +68,7 @@ pub(super) fn end(mut span: Span, call: &Call, outcome: &Outcome) {
 
 /// Only `traceparent` is read. `tracestate` and `baggage` are the agent's free text.
 fn agents_trace(call: &Call) -> Option<Context> {
-    #[derive(Deserialize)]
-    struct Params {
-        _meta: Meta,
-    }
-    #[derive(Deserialize)]
-    struct Meta {
-        traceparent: String,
-    }
-    let parent = match call {
-        Call::Http(http) => http.headers.get("traceparent")?.to_str().ok()?.to_owned(),
-        Call::Mcp(mcp) => serde_json::from_str::<Params>(mcp.params.get()).ok()?._meta.traceparent,
-        Call::Tunnel(_) => return None,
-    };
+    let parent = call.trace_parent()?.into_owned();
     let carrier = HashMap::from([("traceparent".to_owned(), parent)]);
     let context = TraceContextPropagator::new().extract_with_context(&Context::new(), &carrier);
     context.has_active_span().then_some(context)

@@ -10,7 +10,6 @@ use crate::cli::output::{self, print};
 use crate::model::{Freeze, HoldState};
 use crate::present::hold::{Detail, View, span};
 use crate::present::lookalikes::annotated;
-use crate::present::raw;
 
 pub fn queue(views: &[View], json: bool) -> Result<()> {
     if json {
@@ -60,7 +59,7 @@ pub fn hold(Detail { view, ran_before, call }: &Detail) -> String {
         fact("Notice", &format!("An identical call already ran, at {time:.0}."));
     }
     if let Some(call) = call {
-        for line in annotated(&raw::text(call)).trim_end_matches('\n').split('\n') {
+        for line in annotated(&call.transcript()).trim_end_matches('\n').split('\n') {
             let _ = write!(shown, "\n│ {line}");
         }
     }

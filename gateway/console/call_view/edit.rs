@@ -16,7 +16,7 @@ const PAIRS: [(&str, &str); 5] = [
 ];
 
 /// A longer pair stays among the arguments, where cuts are marked.
-const LONGEST: usize = 50_000;
+const MAX_LENGTH: usize = 50_000;
 
 pub struct Edit {
     pub title: String,
@@ -26,11 +26,12 @@ pub struct Edit {
 /// Takes every such pair out of `fields`.
 pub fn take(fields: &mut Vec<Field>) -> Vec<Edit> {
     let mut edits = Vec::new();
-    let mut room = LONGEST;
-    while let Some((old, new)) = next_pair(fields, room) {
-        let (later, earlier) = (fields.remove(old.max(new)), fields.remove(old.min(new)));
+    let mut remaining = MAX_LENGTH;
+    while let Some((old, new)) = next_pair(fields, remaining) {
+        let later = fields.remove(old.max(new));
+        let earlier = fields.remove(old.min(new));
         let (old, new) = if old < new { (earlier, later) } else { (later, earlier) };
-        room -= old.value.len() + new.value.len();
+        remaining -= old.value.len() + new.value.len();
         let diff = TextDiff::configure()
             .timeout(Duration::from_millis(200))
             .diff_lines(&old.value, &new.value);
@@ -45,10 +46,10 @@ pub fn take(fields: &mut Vec<Field>) -> Vec<Edit> {
     edits
 }
 
-fn next_pair(fields: &[Field], room: usize) -> Option<(usize, usize)> {
+fn next_pair(fields: &[Field], remaining: usize) -> Option<(usize, usize)> {
     fields.iter().enumerate().filter(|(_, old)| old.is_text).find_map(|(at, old)| {
         let (_, partner) = PAIRS.iter().find(|(name, _)| *name == old.key)?;
-        let fits = |new: &Field| new.is_text && old.value.len() + new.value.len() <= room;
+        let fits = |new: &Field| new.is_text && old.value.len() + new.value.len() <= remaining;
         let is_partner = |new: &Field| new.parent == old.parent && new.key == *partner && fits(new);
         Some((at, fields.iter().position(is_partner)?))
     })

@@ -7,34 +7,22 @@ use std::collections::BTreeSet;
 
 use askama::Template;
 use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
-use serde_json::value::RawValue;
 use similar::ChangeTag;
 
 use super::show;
+use crate::base::json::Value;
 use crate::base::text;
-use crate::model::call::git;
+use crate::model::call::{Format, MAX_DECODED, git, is_routine_header, overrides};
 use crate::model::{Call, HttpCall, McpAction, McpCall};
 use crate::present::lookalikes::{self, Glyph};
-use crate::present::raw;
 use edit::Edit;
 use fields::{Field, Fields};
 
 /// In characters, for one value and for all of them.
-const LONGEST_VALUE: usize = 20_000;
-const LONGEST_VALUES: usize = 200_000;
-const MOST_REFS: usize = 500;
+const MAX_VALUE_LENGTH: usize = 20_000;
+const MAX_TOTAL_LENGTH: usize = 200_000;
+const MAX_REFS: usize = 500;
 
-/// Any other header may change what a call does, as one that names an account would.
-const ROUTINE_HEADERS: [&str; 8] = [
-    "accept",
-    "accept-encoding",
-    "accept-language",
-    "content-encoding",
-    "content-length",
-    "content-type",
-    "git-protocol",
-    "user-agent",
-];
 const RECIPIENTS: [&str; 8] =
     ["to", "cc", "bcc", "recipient", "recipients", "channel", "channel_id", "personalizations"];
 const WORDS: [&str; 6] = ["subject", "body", "text", "message", "content", "html"];
@@ -62,18 +50,20 @@ struct Section {
 
 impl CallView {
     pub fn of(call: &Call) -> Self {
-        let mut exhibit = Self { place: call.resource().into(), ..Self::default() };
+        let mut view = Self { place: call.resource().into(), ..Self::default() };
+        view.warn_of_secrets(call.findings());
         match call {
-            Call::Http(http) => exhibit.http(http),
-            Call::Mcp(mcp) => exhibit.mcp(mcp),
+            Call::Http(http) => view.http(http),
+            Call::Mcp(mcp) => view.mcp(mcp),
             Call::Tunnel(tunnel) => {
-                (exhibit.verb, exhibit.rest) = ("TUNNEL".into(), format!(":{}", tunnel.port));
-                exhibit.warn("The gateway cannot see what passes through a tunnel.");
+                view.verb = "TUNNEL".into();
+                view.rest = format!(":{}", tunnel.port);
+                view.warn("The gateway cannot see what passes through a tunnel.");
             }
         }
-        exhibit.shorten();
-        exhibit.warn_of_disguises();
-        exhibit
+        view.shorten();
+        view.warn_of_disguises();
+        view
     }
 
     fn http(&mut self, call: &HttpCall) {
@@ -83,13 +73,13 @@ impl CallView {
         if call.host.as_str().split('.').any(|label| label.starts_with("xn--")) {
             self.warn("The host is an international name, which may imitate another.");
         }
-        self.warn_of_secrets(&call.findings);
+        self.warn_of_overrides(call);
         if let Some(query) = &call.query {
             self.section("Query", Fields::of_form(query.as_bytes()));
         }
         let mut headers = Fields::default();
         for (name, value) in &call.headers {
-            headers.text(name.to_string(), raw::escaped(value.as_bytes()).into());
+            headers.text(name.to_string(), text::escape_bytes(value.as_bytes()).into());
         }
         self.headers = headers.list;
         match git::read(call) {
@@ -100,50 +90,53 @@ impl CallView {
     }
 
     fn push(&mut self, commands: git::Commands) {
-        let (mut refs, mut options) = (commands.updates, Fields::default());
+        let mut refs = commands.updates;
+        let mut options = Fields::default();
         // Deletions lead, so that no flood of other refs hides one.
         refs.sort_by_key(|update| !update.deletes());
-        self.leave_out(refs.len().saturating_sub(MOST_REFS), "refs");
-        refs.truncate(MOST_REFS);
+        self.leave_out(refs.len().saturating_sub(MAX_REFS), "refs");
+        refs.truncate(MAX_REFS);
         self.refs = refs;
         commands.options.into_iter().for_each(|option| options.text("option".into(), option));
         self.section("Push options", options);
     }
 
     fn body(&mut self, call: &HttpCall) {
-        let body = match raw::decoded(call) {
+        let reading = call.read_body(MAX_DECODED);
+        let body = match reading.whole(MAX_DECODED) {
             Ok(body) => body,
-            Err(why) => return self.warn(format!("{why} Only the raw request shows it.")),
+            Err(why) => {
+                return self.warn(format!("The body {why}. Only the raw request shows it."));
+            }
         };
-        let kind = call.headers.get(CONTENT_TYPE).and_then(|kind| kind.to_str().ok());
-        let kind = kind.and_then(|kind| kind.parse::<mime::Mime>().ok());
-        let is_form = kind.is_some_and(|k| k.essence_str() == "application/x-www-form-urlencoded");
+        let is_form = call.content_type().format() == Some(Format::Form);
         let mut whole = Fields::default();
-        match (serde_json::from_slice::<&RawValue>(&body), str::from_utf8(&body)) {
-            (Ok(json), _) if !is_form => return self.arguments(Fields::of_json(json)),
-            (Err(_), _) if is_form => return self.arguments(Fields::of_form(&body)),
+        match (reading.json(), str::from_utf8(body)) {
+            (Ok(json), _) if !is_form => return self.arguments(Fields::of_json(json.root())),
+            (Err(_), _) if is_form => return self.arguments(Fields::of_form(body)),
             (_, Ok(text)) => whole.text(String::new(), text.into()),
             (_, Err(_)) => {
                 let size = bytesize::ByteSize::b(body.len() as u64);
                 self.warn(format!("The body is {size} of binary data, shown with escapes."));
-                whole.text(String::new(), raw::escaped(&body).into());
+                whole.text(String::new(), text::escape_bytes(body).into());
             }
         }
-        let is_coded = call.headers.contains_key(CONTENT_ENCODING);
+        let is_coded = reading.is_decompressed();
         self.section(if is_coded { "Body, decoded" } else { "Body" }, whole);
     }
 
     fn mcp(&mut self, call: &McpCall) {
-        self.warn_of_secrets(&call.findings);
         let (McpAction::Tool { name }, Some(arguments)) = (&call.action, call.arguments()) else {
-            (self.verb, self.rest) = ("MCP".into(), format!(" {}", call.method));
-            return self.arguments(Fields::of_json(&call.params));
+            self.verb = "MCP".into();
+            self.rest = format!(" {}", call.method);
+            return self.arguments(Fields::of_json(Value::of(&call.params)));
         };
-        (self.verb, self.rest) = ("TOOL".into(), format!("/{name}"));
+        self.verb = "TOOL".into();
+        self.rest = format!("/{name}");
         self.arguments(Fields::of_json(arguments));
         self.section(
             "Sent with the arguments",
-            Fields::of_others(&call.params, &["name", "arguments"]),
+            Fields::of_others(Value::of(&call.params), &["name", "arguments"]),
         );
     }
 
@@ -173,25 +166,38 @@ impl CallView {
     }
 
     fn shorten(&mut self) {
-        let mut room = LONGEST_VALUES;
+        let mut remaining = MAX_TOTAL_LENGTH;
         for field in self.sections.iter_mut().flat_map(|section| &mut section.fields) {
             for part in [&mut field.key, &mut field.value] {
-                let most = room.clamp(200, LONGEST_VALUE);
+                let most = remaining.clamp(200, MAX_VALUE_LENGTH);
                 if let std::borrow::Cow::Owned(short) = text::shorten(part, most) {
                     *part = short;
                     self.cuts.insert("Long values are cut where marked.".into());
                 }
-                room = room.saturating_sub(part.chars().count());
+                remaining = remaining.saturating_sub(part.chars().count());
             }
         }
     }
 
     fn has_only_routine_headers(&self) -> bool {
-        self.headers.iter().all(|header| ROUTINE_HEADERS.contains(&header.key.as_str()))
+        // The layout of the body already shows what these say.
+        let describes_body = |name| CONTENT_TYPE == name || CONTENT_ENCODING == name;
+        let mut names = self.headers.iter().map(|header| header.key.as_str());
+        names.all(|name| is_routine_header(name) || describes_body(name))
     }
 
     fn warn(&mut self, warning: impl Into<String>) {
         self.warnings.push(warning.into());
+    }
+
+    fn warn_of_overrides(&mut self, call: &HttpCall) {
+        let Ok(overrides) = overrides::read(call, MAX_DECODED) else { return };
+        for method in overrides.methods {
+            self.warn(format!("The request overrides its method, and may run as {method}."));
+        }
+        if overrides.may_hide_more {
+            self.warn("The body may hide a method override, such as one to DELETE.");
+        }
     }
 
     fn warn_of_secrets(&mut self, findings: &BTreeSet<String>) {
@@ -226,18 +232,17 @@ mod tests {
     fn a_tool_call_shows_its_edits_and_whatever_rides_beside_its_arguments() {
         let params = r#"{"name":"edit_file","task":{"ttl":5},
             "arguments":{"path":"/a","edits":[{"newText":"b\nc\n","oldText":"a\nc\n"}]}}"#;
-        let exhibit = CallView::of(&Call::Mcp(McpCall {
+        let view = CallView::of(&Call::Mcp(McpCall {
             server: "files".into(),
             method: "tools/call".into(),
             action: McpAction::Tool { name: "edit_file".into() },
-            params: RawValue::from_string(params.into()).unwrap(),
+            params: serde_json::value::RawValue::from_string(params.into()).unwrap(),
             findings: BTreeSet::new(),
         }));
-        let names =
-            exhibit.sections.iter().flat_map(|s| s.fields.iter().map(|f| (s.title, f.name())));
+        let names = view.sections.iter().flat_map(|s| s.fields.iter().map(|f| (s.title, f.name())));
         let wanted = [("Arguments", "path".into()), ("Sent with the arguments", "task.ttl".into())];
         assert_eq!(Vec::from_iter(names), wanted);
         let lines = [(ChangeTag::Delete, "a"), (ChangeTag::Insert, "b"), (ChangeTag::Equal, "c")];
-        assert_eq!(exhibit.edits[0].lines, lines.map(|(tag, line)| (tag, line.to_owned())));
+        assert_eq!(view.edits[0].lines, lines.map(|(tag, line)| (tag, line.to_owned())));
     }
 }

@@ -69,7 +69,7 @@ impl Doors {
             let mut body = call.body.bytes().to_vec();
             while read_more(session, room, &mut body).await? {}
             call.body = Body::Whole(Payload(body.into()));
-            request::check_body(call, self.gateway.config.limits.content)
+            Ok(())
         };
         let read = read.await;
         let call = Call::Http(call.clone());

@@ -14,7 +14,6 @@ use tokio::time::{Instant, timeout_at};
 
 use crate::base::config::Size;
 use crate::doors::listener::connection::Tunnel;
-use crate::model::call::overrides;
 use crate::model::memory::Reservation;
 use crate::model::{Body, Code, HttpCall, Path, Payload, Refusal, Scheme};
 use crate::net::address::{Authority, Origin};
@@ -22,14 +21,8 @@ use crate::net::headers::{content_length, is_grpc, lists, remove_hop_by_hop};
 use crate::net::pingora::server::{invite_body, read_more};
 use crate::upstream::guard::{Target, Way};
 
-/// Headers by which frameworks let a request claim another method or path.
-const OVERRIDES: [&str; 5] = [
-    "x-http-method-override",
-    "x-http-method",
-    "x-method-override",
-    "x-original-url",
-    "x-rewrite-url",
-];
+/// Headers by which frameworks let a request claim another path.
+const OVERRIDES: [&str; 2] = ["x-original-url", "x-rewrite-url"];
 
 /// How much of a body is read before judging whether to read on.
 const STEP: usize = 64 << 10;
@@ -125,9 +118,8 @@ pub fn call(
     let is_override =
         |name: &str| name.starts_with('x') && OVERRIDES.contains(&&*name.replace('_', "-"));
     if let Some(name) = headers.keys().find(|name| is_override(name.as_str())) {
-        return Err(overridden(&format!("the header {name}")));
-    } else if query.is_some_and(|query| overrides::in_form(query.as_bytes())) {
-        return Err(overridden("_method in the query"));
+        let reason = format!("Overriding the path, as {name} does, hides what a request means.");
+        return Err(malformed(reason));
     }
     remove_hop_by_hop(&mut headers);
     for name in [HOST, EXPECT, TRAILER] {
@@ -153,6 +145,7 @@ pub fn call(
         body: Body::empty(),
         route: route.map(str::to_owned),
         websocket,
+        reading: Default::default(),
         findings: Default::default(),
     })
 }
@@ -218,15 +211,6 @@ pub async fn first_bytes(
         }
     }
     Ok(Body::Streamed(Payload(body.into())))
-}
-
-/// Refuses a body that claims another method.
-pub fn check_body(call: &HttpCall, most: Size) -> Result<(), Refusal> {
-    if overrides::in_body(call, most) { Err(overridden("_method in the body")) } else { Ok(()) }
-}
-
-fn overridden(by: &str) -> Refusal {
-    malformed(format!("Overriding the method or path, as {by} does, hides what a request means."))
 }
 
 fn malformed(reason: impl Into<String>) -> Refusal {

@@ -2,6 +2,7 @@
 
 use pingora_core::protocols::http::ServerSession;
 
+use crate::model::call::overrides::OverrideWatch;
 use crate::model::{Body, Captured, HttpCall, Refusal};
 use crate::net::activity::Activity;
 use crate::net::body_writer::BodyWriter;
@@ -13,7 +14,7 @@ use crate::secrets::Filter;
 pub struct Upload<'a> {
     sink: BodyWriter,
     /// Only for a body that the decision did not see whole.
-    streamed: Option<Box<(Filter, Kept<'a>)>>,
+    streamed: Option<Box<(Filter, Option<OverrideWatch>, Kept<'a>)>>,
     stage: Stage,
 }
 
@@ -35,6 +36,8 @@ impl<'a> Upload<'a> {
         call: &HttpCall,
         mut sink: BodyWriter,
     ) -> Self {
+        let watch = OverrideWatch::for_call(call);
+        permit.call().release_reading();
         match &call.body {
             Body::Whole(body) => {
                 sink.push(body.0.clone());
@@ -45,7 +48,11 @@ impl<'a> Upload<'a> {
                 let mut filter = gateway.secrets.request_filter(permit.actor(), permit.call());
                 filter.push(start.0.clone());
                 let kept = Kept::text(gateway, permit, &call.headers);
-                Self { sink, streamed: Some(Box::new((filter, kept))), stage: Stage::Reading }
+                Self {
+                    sink,
+                    streamed: Some(Box::new((filter, watch, kept))),
+                    stage: Stage::Reading,
+                }
             }
         }
     }
@@ -67,8 +74,9 @@ impl<'a> Upload<'a> {
                 self.stage = Stage::Sent;
                 break;
             };
-            let (filter, kept) = &mut **streamed;
+            let (filter, watch, kept) = &mut **streamed;
             if let Some(chunk) = filter.pull()? {
+                watch.iter_mut().try_for_each(|watch| watch.check(&chunk))?;
                 kept.push(&chunk);
                 self.sink.push(chunk);
             } else if self.stage == Stage::Read {
@@ -95,6 +103,6 @@ impl<'a> Upload<'a> {
         if !self.is_sent() {
             self.sink.abort();
         }
-        self.streamed.map(|streamed| streamed.1.finish())
+        self.streamed.map(|streamed| streamed.2.finish())
     }
 }

@@ -144,7 +144,7 @@ impl Doors {
             self.upstreams.guard.screen(&request::target(&call))?;
             let most = self.gateway.config.limits.content.min(self.gateway.config.limits.body);
             call.body = request::first_bytes(visit.session, &call, &mut room, most).await?;
-            request::check_body(&call, most).map(|()| call)
+            Ok(call)
         };
         match read.await {
             Ok(call) => self.admit(visit, actor, call, room).await,

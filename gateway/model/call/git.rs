@@ -4,21 +4,20 @@ mod commands;
 #[cfg(test)]
 mod tests;
 
-use std::borrow::Cow;
-use std::io::Read;
-
+use bytes::Bytes;
 use gix_packetline::PacketLineRef;
 use gix_packetline::decode::{Stream, streaming};
-use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
+use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderValue, Method};
 
-use crate::base::text;
-use crate::model::{Body, Captured, HttpCall, Refusal, Reply};
+use crate::base::coding::{self, Coding, Encoding};
+use crate::base::{form, text};
+use crate::model::{Captured, HttpCall, Refusal, Reply};
 use commands::Fault;
 pub use commands::{Commands, Update};
 
-/// Room for the commands of a push of some 60,000 refs.
-const LONGEST_COMMANDS: usize = 8 << 20;
+/// Enough for the commands of a push of some 60,000 refs.
+const MAX_COMMAND_BYTES: usize = 8 << 20;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Operation {
@@ -100,9 +99,10 @@ fn listing(call: &HttpCall) -> Result<Option<Git>, Unreadable> {
     let Some(query) = &call.query else { return Ok(None) };
     let path = call.path.normal();
     let Some(repository) = path.strip_suffix("/info/refs") else { return Ok(None) };
-    let mut services = form_urlencoded::parse(query.as_bytes()).filter(|(key, _)| key == "service");
-    let Some((_, service)) = services.next() else { return Ok(None) };
-    let operation = Operation::of(&service).filter(|_| services.next().is_none());
+    let mut services = form::pairs(query.as_bytes()).filter(|pair| *pair.name() == *b"service");
+    let Some(service) = services.next() else { return Ok(None) };
+    let operation = Operation::of(&String::from_utf8_lossy(&service.value()));
+    let operation = operation.filter(|_| services.next().is_none());
     let operation = operation.ok_or(Malformed("it does not name one of git's services"))?;
     let repository = repository_name(repository)?;
     Ok(Some(Git { operation, repository, commands: Commands::default() }))
@@ -110,11 +110,11 @@ fn listing(call: &HttpCall) -> Result<Option<Git>, Unreadable> {
 
 /// Whether a lenient server, which decodes the path or ignores its case or end, might see a push.
 fn resembles_push(call: &HttpCall) -> bool {
-    const SERVICE: &[u8] = b"git-receive-pack";
-    let names =
-        |text: &[u8]| text.windows(SERVICE.len()).any(|part| part.eq_ignore_ascii_case(SERVICE));
-    names(call.path.normal().as_bytes())
-        || call.headers.get_all(CONTENT_TYPE).iter().any(|kind| names(kind.as_bytes()))
+    const SERVICE: &str = "git-receive-pack";
+    let path = call.path.normal();
+    let mut windows = path.as_bytes().windows(SERVICE.len());
+    windows.any(|window| window.eq_ignore_ascii_case(SERVICE.as_bytes()))
+        || call.content_type().mentions(SERVICE)
 }
 
 fn repository_name(path: &str) -> Result<String, Unreadable> {
@@ -130,29 +130,25 @@ fn repository_name(path: &str) -> Result<String, Unreadable> {
     Ok(bare.to_owned())
 }
 
-/// The first `most` bytes of the body, decoded.
-fn start(call: &HttpCall, most: usize) -> Result<Cow<'_, [u8]>, Unreadable> {
-    let sent: &[u8] = call.body.bytes();
-    let codings: Vec<_> = call.headers.get_all(CONTENT_ENCODING).iter().collect();
-    match codings[..] {
-        [] => Ok(Cow::Borrowed(sent.get(..most).unwrap_or(sent))),
-        [coding] if coding == "gzip" || coding == "x-gzip" => {
-            let mut inflated = Vec::new();
-            let decoder = flate2::bufread::GzDecoder::new(sent);
-            let read = decoder.take(most as u64).read_to_end(&mut inflated);
-            if read.is_err() && matches!(call.body, Body::Whole(_)) {
-                return Err(Malformed("its gzip is damaged"));
-            }
-            Ok(Cow::Owned(inflated))
-        }
-        _ => Err(Malformed("git servers read no Content-Encoding but gzip")),
+/// The first `length` bytes of the body, decoded.
+fn start(call: &HttpCall, length: usize) -> Result<Bytes, Unreadable> {
+    if !matches!(Encoding::of(&call.headers), Encoding::Plain(Coding::Identity | Coding::Gzip)) {
+        return Err(Malformed("git servers read no Content-Encoding but gzip"));
     }
+    let reading = call.read_body(length);
+    match reading.whole(length) {
+        Ok(_) | Err(coding::Fault::TooLong(_)) => {}
+        Err(coding::Fault::Unfinished) if call.body.is_streamed() => {}
+        Err(_) => return Err(Malformed("its gzip is damaged")),
+    }
+    Ok(reading.bytes().slice(..length.min(reading.bytes().len())))
 }
 
 /// Any API can have a path that ends like git's, so a fetch must begin as one.
 fn fetch(call: &HttpCall) -> Result<Commands, Unreadable> {
     const OPENINGS: [&str; 5] = ["want ", "command=", "argument ", "agent=", "object-format="];
-    let (start, whole) = (start(call, 1 << 16)?, matches!(call.body, Body::Whole(_)));
+    let start = start(call, 1 << 16)?;
+    let whole = !call.body.is_streamed();
     let probe = start.is_empty() || *start == *b"0000";
     match streaming(&start) {
         _ if probe && whole => Ok(Commands::default()),
@@ -170,18 +166,18 @@ fn fetch(call: &HttpCall) -> Result<Commands, Unreadable> {
 /// Whether it is labelled as git labels it, with no query that another server could act on.
 fn is_as_git_sends(call: &HttpCall, service: &str) -> bool {
     let kind = format!("application/x-{service}-request");
-    let kinds = call.headers.get_all(CONTENT_TYPE).iter().map(HeaderValue::as_bytes);
-    call.query.is_none() && kinds.eq([kind.as_bytes()])
+    call.query.is_none() && call.content_type().is_exactly(&kind)
 }
 
 fn push(call: &HttpCall) -> Result<Commands, Unreadable> {
-    let (start, whole) = (start(call, LONGEST_COMMANDS)?, matches!(call.body, Body::Whole(_)));
+    let start = start(call, MAX_COMMAND_BYTES)?;
+    let whole = !call.body.is_streamed();
     match commands::parse(&start) {
         Ok((commands, _)) if !commands.updates.is_empty() => Ok(commands),
         Ok((_, [_, ..])) => Err(Malformed("it has data but no commands")),
         Ok((probe, [])) if whole => Ok(probe),
         Err(Fault::Malformed(why)) => Err(Malformed(why)),
-        _ if start.len() == LONGEST_COMMANDS => Err(Malformed("its commands are over 8 MiB")),
+        _ if start.len() == MAX_COMMAND_BYTES => Err(Malformed("its commands are over 8 MiB")),
         _ if whole => Err(Malformed("it ends before its commands do")),
         _ => Err(Unreadable::NeedsBody),
     }

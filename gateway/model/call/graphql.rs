@@ -3,12 +3,11 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use graphql_parser::query::{Definition, OperationDefinition, Selection, parse_query};
-use http::header::CONTENT_TYPE;
 
 use crate::model::HttpCall;
 
 /// All of a request's documents together. Their syntax trees take many times this.
-const LONGEST: usize = 1 << 20;
+const MAX_LENGTH: usize = 1 << 20;
 
 /// A top-level field, under its own name rather than its alias.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -20,27 +19,23 @@ pub struct Selected {
 
 /// Whether its path or its content type says that it is GraphQL.
 pub fn is_request(call: &HttpCall) -> bool {
-    let names_it = |text: &str| text.to_ascii_lowercase().contains("graphql");
-    let mut types = call.headers.get_all(CONTENT_TYPE).into_iter();
     let is_read = matches!(call.method, http::Method::GET | http::Method::HEAD);
     let path = call.path.normal();
     // A page about GraphQL, such as /docs/graphql, is fetched with no parameters.
-    let is_page = is_read
-        && call.query.is_none()
-        && !call.websocket
-        && !call.headers.contains_key(CONTENT_TYPE);
+    let is_page =
+        is_read && call.query.is_none() && !call.websocket && call.content_type().is_missing();
     let endpoint = path.split('/').any(|segment| {
         let name = segment.split(['.', ';']).next().unwrap_or(segment);
         name.eq_ignore_ascii_case("graphql") || name.eq_ignore_ascii_case("gql")
     });
-    (endpoint && !is_page) || types.any(|value| value.to_str().is_ok_and(names_it))
+    (endpoint && !is_page) || call.content_type().mentions("graphql")
 }
 
 /// The top-level fields of every operation. Directives are ignored, so a skipped field counts.
 ///
 /// An error completes "the GraphQL request …".
 pub fn selected(documents: &[impl AsRef<str>]) -> Result<BTreeSet<Selected>, &'static str> {
-    if documents.iter().map(|document| document.as_ref().len()).sum::<usize>() > LONGEST {
+    if documents.iter().map(|document| document.as_ref().len()).sum::<usize>() > MAX_LENGTH {
         return Err("is longer than 1 MiB");
     }
     let mut selected = BTreeSet::new();
@@ -52,7 +47,8 @@ pub fn selected(documents: &[impl AsRef<str>]) -> Result<BTreeSet<Selected>, &'s
 
 fn add(document: &str, selected: &mut BTreeSet<Selected>) -> Result<(), &'static str> {
     let document = parse_query::<&str>(document).map_err(|_| "does not parse")?;
-    let (mut fragments, mut open) = (HashMap::new(), Vec::new());
+    let mut fragments = HashMap::new();
+    let mut open = Vec::new();
     for definition in &document.definitions {
         match definition {
             Definition::Fragment(fragment) => {

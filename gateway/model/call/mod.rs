@@ -1,24 +1,38 @@
 //! What an agent asks for, whichever door it came through.
 //!
 //! A [`Call`] is the one reading of a request: policy decides on it, the log stores it, the
-//! approver sees it and the upstream receives it.
+//! approver sees it and the upstream receives it. Each kind answers for itself in a file of its
+//! own, and this one only dispatches.
 
+mod aliases;
+mod content_type;
 pub mod git;
 pub mod graphql;
 mod host;
+mod http;
+mod identity;
+mod mcp;
 pub mod overrides;
 mod path;
+mod reading;
+#[cfg(test)]
+mod tests;
+mod tunnel;
 
+use std::borrow::Cow;
 use std::collections::BTreeSet;
 
-use http::{HeaderMap, Method};
 use serde::{Deserialize, Serialize};
-use serde_json::value::RawValue;
 
-use super::{Payload, encoding};
-
+pub use self::http::{Body, HttpCall, Scheme, basic_credentials};
+pub use aliases::{Alias, AliasCause};
+pub use content_type::{ContentType, Format};
 pub use host::{BadHost, Host};
+pub use identity::{Identity, is_routine_header};
+pub use mcp::{McpAction, McpCall};
 pub use path::{BadPath, Path};
+pub use reading::{MAX_DECODED, Reading, ReadingCache};
+pub use tunnel::TunnelCall;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -36,185 +50,44 @@ pub enum Call {
     Mcp(McpCall),
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Scheme {
-    Http,
-    Https,
+/// A piece of a call to search for secrets.
+pub struct ScanPart<'a> {
+    /// It completes "the request's …".
+    pub place: &'static str,
+    pub bytes: &'a [u8],
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct HttpCall {
-    #[serde(with = "encoding::method")]
-    pub method: Method,
-    pub scheme: Scheme,
-    pub host: Host,
-    pub port: u16,
-    pub path: Path,
-    /// As sent, without the `?`.
-    pub query: Option<String>,
-    /// End-to-end headers only: no `Host`, no hop-by-hop field and no agent token.
-    #[serde(with = "encoding::headers")]
-    pub headers: HeaderMap,
-    pub body: Body,
-    /// The reverse route it came by. The fields above describe the route's target.
-    pub route: Option<String>,
-    pub websocket: bool,
-    /// Kinds of secret seen in the request.
-    pub findings: BTreeSet<String>,
-}
-
-/// A request body as sent, still in its `Content-Encoding`.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Body {
-    Whole(Payload),
-    /// Only these first bytes, perhaps none, were read before the decision.
-    Streamed(Payload),
-}
-
-/// TLS that passes through without interception.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct TunnelCall {
-    pub host: Host,
-    pub port: u16,
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct McpCall {
-    pub server: String,
-    /// The JSON-RPC method.
-    pub method: String,
-    pub action: McpAction,
-    /// The request's `params`, byte for byte.
-    #[serde(with = "encoding::json")]
-    pub params: Box<RawValue>,
-    /// Kinds of secret seen in the request.
-    pub findings: BTreeSet<String>,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum McpAction {
-    /// Handshakes, pings and lists. Recorded, but they need no permit.
-    Housekeeping,
-    Tool {
-        name: String,
-    },
-    ReadResource {
-        uri: String,
-    },
-    SubscribeResource {
-        uri: String,
-    },
-    GetPrompt {
-        name: String,
-    },
-    /// Completion of an argument of the prompt or resource template `name`.
-    Complete {
-        name: String,
-    },
-    Sample,
-    Elicit,
-    ListRoots,
-}
-
-impl Scheme {
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Http => "http",
-            Self::Https => "https",
-        }
-    }
-
-    pub fn default_port(self) -> u16 {
-        match self {
-            Self::Http => 80,
-            Self::Https => 443,
-        }
-    }
-}
-
-impl Body {
-    pub fn empty() -> Self {
-        Self::Whole(Payload::default())
-    }
-
-    /// The bytes read so far.
-    pub fn bytes(&self) -> &bytes::Bytes {
-        match self {
-            Self::Whole(payload) | Self::Streamed(payload) => &payload.0,
-        }
-    }
-}
-
-impl HttpCall {
-    /// Host and port as a `Host` header spells them.
-    pub fn authority(&self) -> String {
-        if self.port == self.scheme.default_port() {
-            self.host.to_string()
-        } else {
-            format!("{}:{}", self.host, self.port)
-        }
-    }
-
-    pub fn path_and_query(&self) -> String {
-        match &self.query {
-            Some(query) => format!("{}?{query}", self.path.raw()),
-            None => self.path.raw().to_owned(),
-        }
-    }
-
-    pub fn url(&self) -> String {
-        format!("{}://{}{}", self.scheme.as_str(), self.authority(), self.path_and_query())
-    }
-}
-
-impl McpCall {
-    /// The JSON that policy reads as `context.args`.
-    pub fn arguments(&self) -> Option<&RawValue> {
-        #[derive(Deserialize)]
-        struct Params<'a> {
-            #[serde(borrow)]
-            arguments: Option<&'a RawValue>,
-        }
-        match self.action {
-            McpAction::Tool { .. } | McpAction::GetPrompt { .. } => {
-                serde_json::from_str::<Params>(self.params.get()).ok()?.arguments
-            }
-            _ => Some(&self.params),
-        }
-    }
+/// Whether the parts that were scanned show all that a call carries.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Coverage {
+    Complete,
+    UnreadableBody,
 }
 
 impl Call {
+    pub fn as_http(&self) -> Option<&HttpCall> {
+        if let Self::Http(http) = self { Some(http) } else { None }
+    }
+
+    pub fn as_mcp(&self) -> Option<&McpCall> {
+        if let Self::Mcp(mcp) = self { Some(mcp) } else { None }
+    }
+
     pub fn door(&self) -> Door {
         match self {
-            Self::Http(HttpCall { route: Some(_), .. }) => Door::Route,
-            Self::Http(_) | Self::Tunnel(_) => Door::Proxy,
+            Self::Http(http) => http.door(),
+            Self::Tunnel(_) => Door::Proxy,
             Self::Mcp(_) => Door::Mcp,
         }
     }
 
     /// The id of the call's Cedar action. Housekeeping has none, and gives its method.
     pub fn action(&self) -> String {
-        let name = match self {
-            Self::Http(http) if http.websocket => "websocket",
-            Self::Http(http) => http.method.as_str(),
-            Self::Tunnel(_) => "tunnel",
-            Self::Mcp(mcp) => match &mcp.action {
-                McpAction::Tool { name } => return [&mcp.server, "/", name].concat(),
-                McpAction::Housekeeping => &mcp.method,
-                McpAction::ReadResource { .. } => "read_resource",
-                McpAction::SubscribeResource { .. } => "subscribe_resource",
-                McpAction::GetPrompt { .. } => "get_prompt",
-                McpAction::Complete { .. } => "complete",
-                McpAction::Sample => "sample",
-                McpAction::Elicit => "elicit",
-                McpAction::ListRoots => "list_roots",
-            },
-        };
-        name.to_owned()
+        match self {
+            Self::Http(http) => http.action().to_owned(),
+            Self::Tunnel(_) => TunnelCall::ACTION.to_owned(),
+            Self::Mcp(mcp) => mcp.action_id(),
+        }
     }
 
     /// The id of the call's Cedar resource: a host or an MCP server's name.
@@ -235,13 +108,113 @@ impl Call {
         }
     }
 
+    pub fn host(&self) -> Option<&Host> {
+        self.address().map(|(host, _)| host)
+    }
+
+    /// Whether some of its body was still to come when it was described.
+    pub fn is_streamed(&self) -> bool {
+        self.as_http().is_some_and(|http| http.body.is_streamed())
+    }
+
+    /// Whether it opens a connection whose traffic is neither decided nor recorded.
+    pub fn is_opaque(&self) -> bool {
+        match self {
+            Self::Http(http) => http.websocket,
+            Self::Tunnel(_) => true,
+            Self::Mcp(_) => false,
+        }
+    }
+
+    pub fn is_housekeeping(&self) -> bool {
+        self.as_mcp().is_some_and(|mcp| mcp.action == McpAction::Housekeeping)
+    }
+
+    /// How many bytes of body or parameters it holds.
+    pub fn weight(&self) -> usize {
+        match self {
+            Self::Http(http) => http.body.bytes().len(),
+            Self::Tunnel(_) => 0,
+            Self::Mcp(mcp) => mcp.params.get().len(),
+        }
+    }
+
+    /// Routine headers count only if they are among `headers_read`.
+    pub fn identity(&self, headers_read: &[String]) -> Identity {
+        match self {
+            Self::Http(http) => http.identity(headers_read),
+            Self::Tunnel(tunnel) => tunnel.identity(),
+            Self::Mcp(mcp) => mcp.identity(),
+        }
+    }
+
+    /// What else a server could take it for. A body is decoded to at most `limit` bytes.
+    pub fn aliases(&self, limit: usize) -> Result<Vec<Alias>, overrides::BadOverride> {
+        self.as_http().map_or(Ok(Vec::new()), |http| http.aliases(limit))
+    }
+
+    /// Gives `scan` each part that could carry a secret, in each form that a server may read.
+    pub fn scan<E>(
+        &self,
+        limit: usize,
+        scan: impl FnMut(ScanPart) -> Result<(), E>,
+    ) -> Result<Coverage, E> {
+        match self {
+            Self::Http(http) => http.scan(limit, scan),
+            Self::Tunnel(tunnel) => tunnel.scan(scan).map(|()| Coverage::Complete),
+            Self::Mcp(mcp) => mcp.scan(scan).map(|()| Coverage::Complete),
+        }
+    }
+
+    /// Kinds of secret seen in it.
+    pub fn findings(&self) -> &BTreeSet<String> {
+        static NONE: BTreeSet<String> = BTreeSet::new();
+        match self {
+            Self::Http(http) => &http.findings,
+            Self::Tunnel(_) => &NONE,
+            Self::Mcp(mcp) => &mcp.findings,
+        }
+    }
+
+    pub fn add_findings(&mut self, kinds: impl IntoIterator<Item = String>) {
+        match self {
+            Self::Http(http) => http.findings.extend(kinds),
+            Self::Tunnel(_) => {}
+            Self::Mcp(mcp) => mcp.findings.extend(kinds),
+        }
+    }
+
+    /// Frees the decoded body and its index, before a long wait. They are made again if needed.
+    pub fn release_reading(&self) {
+        if let Some(http) = self.as_http() {
+            http.reading.release();
+        }
+    }
+
+    /// The W3C `traceparent` that the agent sent.
+    pub fn trace_parent(&self) -> Option<Cow<'_, str>> {
+        match self {
+            Self::Http(http) => http.trace_parent(),
+            Self::Tunnel(_) => None,
+            Self::Mcp(mcp) => mcp.trace_parent(),
+        }
+    }
+
     /// One line for a listing. It holds the agent's text, so show it through [`crate::base::text`].
     pub fn headline(&self) -> String {
         match self {
-            Self::Http(http) => format!("{} {}", self.action(), http.url()),
-            Self::Tunnel(tunnel) => format!("tunnel {}:{}", tunnel.host, tunnel.port),
-            Self::Mcp(McpCall { action: McpAction::Tool { .. }, .. }) => self.action(),
-            Self::Mcp(mcp) => format!("{} {}", mcp.server, mcp.method),
+            Self::Http(http) => http.headline(),
+            Self::Tunnel(tunnel) => tunnel.headline(),
+            Self::Mcp(mcp) => mcp.headline(),
+        }
+    }
+
+    /// The whole call as it would be sent. It holds the agent's text, hidden characters and all.
+    pub fn transcript(&self) -> String {
+        match self {
+            Self::Http(http) => http.transcript(),
+            Self::Tunnel(tunnel) => tunnel.transcript(),
+            Self::Mcp(mcp) => mcp.transcript(),
         }
     }
 }

@@ -7,7 +7,7 @@ use serde_json::value::RawValue;
 use crate::base::json::{Json, Object, Strict, raw};
 
 const MEMBERS: [&str; 6] = ["jsonrpc", "id", "method", "params", "result", "error"];
-const LONGEST_ID: usize = 512;
+const MAX_ID_LENGTH: usize = 512;
 
 #[derive(Debug, Clone)]
 pub enum Message {
@@ -103,7 +103,7 @@ pub fn salvage_id(bytes: &[u8]) -> Option<Json> {
 }
 
 fn is_id(id: &RawValue) -> bool {
-    id.get().len() <= LONGEST_ID && id.get().starts_with(|c| matches!(c, '"' | '-' | '0'..='9'))
+    id.get().len() <= MAX_ID_LENGTH && id.get().starts_with(|c| matches!(c, '"' | '-' | '0'..='9'))
 }
 
 fn object_text(bytes: &[u8]) -> Result<&str, Malformed> {
@@ -121,7 +121,9 @@ impl Request {
         let method = envelope.text("method").ok_or_else(|| invalid("`method` is not text"))?;
 
         if id.is_some_and(|id| !is_id(id)) {
-            return Err(invalid(format!("`id` is not a number or text up to {LONGEST_ID} bytes")));
+            return Err(invalid(format!(
+                "`id` is not a number or text up to {MAX_ID_LENGTH} bytes"
+            )));
         }
         let params = match envelope.get("params") {
             Some(params) if params.get().starts_with('{') => params.to_owned(),
@@ -136,7 +138,8 @@ impl Request {
 pub fn request_line(id: Option<&RawValue>, method: &str, params: &RawValue) -> String {
     let (named, id) = id.map_or(("", ""), |id| (",\"id\":", id.get()));
     let method = raw(method);
-    let (method, params) = (method.get(), params.get());
+    let method = method.get();
+    let params = params.get();
     one_line(&[r#"{"jsonrpc":"2.0""#, named, id, ",\"method\":", method, ",\"params\":", params])
 }
 

@@ -51,7 +51,8 @@ struct Past {
 }
 
 pub fn run_tests(live: &Rules, folder: &Path) -> Result<TestReport> {
-    let (mut outcomes, mut reached) = (Vec::new(), BTreeSet::new());
+    let mut outcomes = Vec::new();
+    let mut reached = BTreeSet::new();
     for (path, text) in read_files(folder, |kind| kind == FileKind::Tests)? {
         let ran = match live.shadow().filter(|_| path.starts_with(SHADOW)) {
             Some(candidate) => run_file(candidate, &path, &text, &mut BTreeSet::new()),
@@ -73,7 +74,8 @@ fn run_file(
     let defaults = Imagined { agent, groups, claims, ..Imagined::default() };
     let breaks: Vec<_> = text.match_indices('\n').map(|(at, _)| at).collect();
     let outcomes = case.into_iter().map(|case| {
-        let (span, case) = (case.span(), case.into_inner().within(&defaults));
+        let span = case.span();
+        let case = case.into_inner().within(&defaults);
         let line = breaks.partition_point(|at| *at < span.start) + 1;
         let failure = run_case(rules, &case, reached).map_err(|why| Mistake {
             span: Some(span),
@@ -97,11 +99,13 @@ fn run_case(
         steps if !is_call && steps.iter().all(|step| step.step.is_empty()) => steps,
         _ => return Err("a case is either one call or a list of steps".into()),
     };
-    let (mut past, mut time) = (Past::default(), case.time.unwrap_or_else(Timestamp::now));
+    let mut past = Past::default();
+    let mut time = case.time.unwrap_or_else(Timestamp::now);
     for (number, step) in (1..).zip(steps) {
         let step = step.clone().within(case);
         let expected = step.expect.ok_or("`expect` is missing: allow, hold, deny or cut")?;
-        let (actor, call) = (step.actor(), step.call()?);
+        let actor = step.actor();
+        let call = step.call()?;
         time = step.time.unwrap_or(time);
         let history = past.history(rules, &actor, &call, time);
         let explained = rules.explain(&history, &actor, &call, time).map_err(|_| "no body")?;
@@ -173,7 +177,8 @@ impl Imagined {
                 effect.as_str()
             ));
         }
-        let (wanted, got) = (self.summary.as_ref()?, summary());
+        let wanted = self.summary.as_ref()?;
+        let got = summary();
         (*wanted != got).then(|| format!("expected the summary {wanted:?}, got {got:?}"))
     }
 }

@@ -8,11 +8,11 @@ use serde::Serialize;
 use crate::model::{Call, Effect, History, McpAction, Principal};
 use crate::policy::facts::{Buffers, Question, Unknown};
 use crate::policy::rule::{PrincipalScope, Resource, Role, Rule, Source, Type};
-use crate::policy::{Decision, NeedsBody, Rules};
+use crate::policy::{Decision, NeedsBody, Rules, with_aliases};
 
 pub struct Explanation {
     pub decision: Decision,
-    /// Every rule whose scope holds the call.
+    /// Every rule whose scope holds the call or one of its aliases.
     pub rules: Vec<Said>,
 }
 
@@ -74,9 +74,24 @@ impl Rules {
         time: Timestamp,
     ) -> Result<Explanation, NeedsBody> {
         let decision = self.decide_after(history, actor, call, time)?;
+        let aliases = self.aliases(call).unwrap_or_default();
+        let mut rules: Vec<Said> = Vec::new();
+        for call in with_aliases(call, &aliases) {
+            for said in self.evaluate_each(Question { actor, call, time, history }) {
+                match rules.iter_mut().find(|known| known.id == said.id) {
+                    Some(known) if known.result == "does not match" => *known = said,
+                    Some(_) => {}
+                    None => rules.push(said),
+                }
+            }
+        }
+        Ok(Explanation { decision, rules })
+    }
+
+    fn evaluate_each(&self, question: Question) -> Vec<Said> {
         let buffers = Buffers::default();
-        let mut facts = self.facts(Question { actor, call, time, history }, &buffers);
-        let rules = self.applying(actor, call).map(|rule| {
+        let mut facts = self.facts(question, &buffers);
+        let rules = self.applying(question.actor, question.call).map(|rule| {
             let (result, failure) = match facts.ever_holds(&rule.condition) {
                 Ok(true) => ("matches", None),
                 Ok(false) => ("does not match", None),
@@ -89,11 +104,12 @@ impl Rules {
                     facts.value(field, ty).ok()?.map_or("absent".into(), |value| value.to_string());
                 Some((field.to_string(), crate::base::text::shorten(&value, 200).into_owned()))
             });
-            let (fields, place) = (fields.collect(), format!("{}:{}", rule.file, rule.line));
+            let fields = fields.collect();
+            let place = format!("{}:{}", rule.file, rule.line);
             facts.restart_readings();
             Said { id: rule.id.clone(), place, role: role(rule), result, failure, fields }
         });
-        Ok(Explanation { decision, rules: rules.collect() })
+        rules.collect()
     }
 
     /// Each pinned tool that the actor sees, then each other action that some permit gives it.
@@ -164,7 +180,8 @@ impl Rules {
         }
         let imagined = super::Imagined { tool: Some(tool.into()), ..Default::default() };
         let Ok(call) = imagined.call() else { return true };
-        let (history, buffers) = (History::default(), Buffers::default());
+        let history = History::default();
+        let buffers = Buffers::default();
         let question = Question { actor, call: &call, time: Timestamp::now(), history: &history };
         let mut facts = self.facts(question, &buffers);
         facts.hypothetical = true;

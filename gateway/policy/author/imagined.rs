@@ -205,6 +205,7 @@ impl Imagined {
             body: Body::Whole(Payload(body.into())),
             route: None,
             websocket,
+            reading: Default::default(),
             findings: self.findings.clone().unwrap_or_default(),
         })
     }

@@ -10,7 +10,7 @@ use serde_json::{Map, Value};
 
 use super::imagined::{Expected, Imagined, Json};
 use crate::base::text;
-use crate::model::call::git;
+use crate::model::call::{AliasCause, git};
 use crate::model::{Call, HttpCall, McpAction, McpCall, Principal, Verdict};
 use crate::policy::Rules;
 use crate::policy::rule::{Kind, Role, Shape};
@@ -23,7 +23,7 @@ const TESTS: &str = "learned.tests.toml";
 const STAR: &str = "?";
 
 /// Past this many patterns for one method on one host, they are shortened.
-const MOST_PATTERNS: usize = 8;
+const MAX_PATTERNS: usize = 8;
 
 /// What has been seen of an agent's calls.
 #[derive(Default)]
@@ -58,7 +58,7 @@ pub struct Draft {
 
 /// The arguments that are absolute paths, as the segments of their folders.
 fn folders(call: &McpCall) -> BTreeMap<String, Vec<String>> {
-    let arguments = call.arguments().and_then(|json| serde_json::from_str(json.get()).ok());
+    let arguments = call.arguments().and_then(|json| serde_json::from_str(json.text()).ok());
     let arguments: Map<String, Value> = arguments.unwrap_or_default();
     let folders = arguments.into_iter().filter_map(|(name, value)| {
         let path =
@@ -91,7 +91,7 @@ fn shortened(paths: &BTreeSet<String>) -> BTreeSet<String> {
         };
         paths.iter().map(cut).collect()
     };
-    (0..=16).rev().map(cut).find(|patterns| patterns.len() <= MOST_PATTERNS).unwrap_or_default()
+    (0..=16).rev().map(cut).find(|patterns| patterns.len() <= MAX_PATTERNS).unwrap_or_default()
 }
 
 fn list<T: std::fmt::Debug>(items: impl IntoIterator<Item = T>) -> String {
@@ -99,8 +99,24 @@ fn list<T: std::fmt::Debug>(items: impl IntoIterator<Item = T>) -> String {
 }
 
 impl Lesson {
-    /// Notes a call. One that no rule could name, or that no permit could help, is passed over.
+    /// Notes a call, under each method that it needs a permit for.
     pub fn add(&mut self, rules: &Rules, actor: &Arc<Principal>, call: &Arc<Call>, denied: bool) {
+        self.add_action(rules, actor, call, denied);
+        for alias in rules.aliases(call).unwrap_or_default() {
+            if alias.cause == AliasCause::Override {
+                self.add_action(rules, actor, &Arc::new(alias.call), denied);
+            }
+        }
+    }
+
+    /// A call that no rule could name, or that no permit could help, is passed over.
+    fn add_action(
+        &mut self,
+        rules: &Rules,
+        actor: &Arc<Principal>,
+        call: &Arc<Call>,
+        denied: bool,
+    ) {
         let action = call.action();
         let usable = match &**call {
             Call::Http(http) => {
@@ -128,7 +144,7 @@ impl Lesson {
             refs: BTreeSet::new(),
             deletes: false,
             targets: BTreeSet::new(),
-            folders: if let Call::Mcp(mcp) = &**call { folders(mcp) } else { BTreeMap::new() },
+            folders: call.as_mcp().map(folders).unwrap_or_default(),
         });
         used.add(call);
         used.denied += usize::from(denied);
@@ -186,7 +202,7 @@ impl Lesson {
                 !self.uses.contains_key(&(agent.clone(), resource.into(), action.into()))
             };
             unused.insert((agent, Some("GET https://unseen.invalid/".to_owned()), None));
-            if matches!(*used.sample, Call::Http(_)) && is_new(resource, "DELETE") {
+            if used.sample.as_http().is_some() && is_new(resource, "DELETE") {
                 unused.insert((agent, Some(format!("DELETE https://{resource}/")), None));
             }
             let mut tools = drafted.tools.all().map(|(id, _)| id);
@@ -284,7 +300,7 @@ impl Use {
         if self.denied > 0 {
             let _ = write!(note, ". REVIEW: {} denied for lack of a permit", self.denied);
         }
-        let kind = if matches!(*self.sample, Call::Mcp(_)) { "Server" } else { "Host" };
+        let kind = if self.sample.host().is_some() { "Host" } else { "Server" };
         let name = format!("{agent} {action} {resource}");
         let id = match name.len() <= 200 && text::line(&name) == name.trim() {
             true => format!("@id({name:?})\n"),
@@ -299,7 +315,8 @@ impl Use {
     }
 
     fn case(&self) -> Imagined {
-        let (call, mut case) = (&*self.sample, Imagined::default());
+        let call = &*self.sample;
+        let mut case = Imagined::default();
         case.agent = Some(self.actor.agent.clone());
         case.groups = Some(self.actor.groups.clone()).filter(|groups| !groups.is_empty());
         match call {
@@ -315,7 +332,7 @@ impl Use {
             Call::Mcp(mcp @ McpCall { action: McpAction::Tool { .. }, .. }) => {
                 case.tool = Some(call.action());
                 let arguments =
-                    mcp.arguments().map(|json| json.get()).filter(|json| json.len() < 2000);
+                    mcp.arguments().map(|json| json.text()).filter(|json| json.len() < 2000);
                 case.args = arguments.map(|json| Json::Text(json.into()));
             }
             Call::Mcp(mcp) => {
@@ -332,9 +349,5 @@ impl Use {
 }
 
 fn target(call: &McpCall) -> Option<&str> {
-    match &call.action {
-        McpAction::ReadResource { uri } | McpAction::SubscribeResource { uri } => Some(uri),
-        McpAction::GetPrompt { name } | McpAction::Complete { name } => Some(name),
-        _ => None,
-    }
+    call.action.uri().or(call.action.name())
 }

@@ -4,7 +4,6 @@ use cedar_policy_core::ast::Value;
 
 use super::node::{self, Node};
 use super::{Facts, Known, Question, Unknown, construct, evaluate, failed, json};
-use crate::model::{Call, McpAction, McpCall};
 use crate::policy::destinations::{self, Destination};
 use crate::policy::rule::Source;
 
@@ -23,49 +22,30 @@ impl<'a, 'c: 'a> Facts<'a, 'c> {
     }
 
     fn compute(&mut self, source: Source) -> Known<Option<Value>> {
-        use McpAction::{Complete, GetPrompt, ReadResource, SubscribeResource};
         let Question { call, time, history, .. } = self.question;
-        Ok(match (source, call) {
-            (Source::Effect, _) => Some(evaluate::effect(self.effect.clone()?)),
-            (
-                Source::Uri,
-                Call::Mcp(McpCall {
-                    action: ReadResource { uri: target } | SubscribeResource { uri: target },
-                    ..
-                }),
-            )
-            | (
-                Source::Name,
-                Call::Mcp(McpCall {
-                    action: GetPrompt { name: target } | Complete { name: target },
-                    ..
-                }),
-            ) => {
-                // An empty one stands for any, as for a resource template, which has no URI yet.
-                if self.hypothetical && target.is_empty() {
-                    return Err(Unknown::Pending);
-                }
-                Some(target.as_str().into())
+        let http = call.as_http();
+        let action = call.as_mcp().map(|mcp| &mcp.action);
+        Ok(match source {
+            Source::Effect => Some(evaluate::effect(self.effect.clone()?)),
+            Source::Uri => self.target(action.and_then(|action| action.uri()))?,
+            Source::Name => self.target(action.and_then(|action| action.name()))?,
+            Source::Scheme => http.map(|http| http.scheme.as_str().into()),
+            Source::Path => {
+                Some(http.map(|http| http.path.normal()).unwrap_or_default().as_ref().into())
             }
-            (Source::Scheme, Call::Http(http)) => Some(http.scheme.as_str().into()),
-            (Source::Path, Call::Http(http)) => Some(http.path.normal().as_ref().into()),
-            (Source::Port, Call::Http(http)) => Some(i64::from(http.port).into()),
-            (Source::Port, Call::Tunnel(tunnel)) => Some(i64::from(tunnel.port).into()),
-            (Source::Path, _) => Some("".into()),
-            (Source::Uri | Source::Name | Source::Scheme | Source::Port, _) => None,
+            Source::Port => call.address().map(|(_, port)| i64::from(port).into()),
             _ if self.hypothetical => return Err(Unknown::Pending),
-            (Source::Time, _) => construct("datetime", &format!("{time:.3}")),
-            (Source::Findings, Call::Http(http)) => Some(set_of(&http.findings)),
-            (Source::Findings, Call::Mcp(mcp)) => Some(set_of(&mcp.findings)),
-            (Source::Findings, Call::Tunnel(_)) => Some(set_of([])),
-            (Source::History, _) => {
-                (self.consulted, self.read_labels) = (true, true);
+            Source::Time => construct("datetime", &format!("{time:.3}")),
+            Source::Findings => Some(set_of(call.findings())),
+            Source::History => {
+                self.consulted = true;
+                self.read_labels = true;
                 Some(set_of(&history.labels))
             }
-            (Source::Destinations, _) => {
+            Source::Destinations => {
                 Some(set_of(self.destinations()?.iter().map(Destination::text)))
             }
-            (Source::Strangers, _) => {
+            Source::Strangers => {
                 let granted = destinations::Known::granted(self.question.actor);
                 let mut all = self.destinations()?;
                 all.retain(|one| !self.rules.known.covers(one) && !granted.covers(one));
@@ -73,6 +53,14 @@ impl<'a, 'c: 'a> Facts<'a, 'c> {
             }
             _ => None,
         })
+    }
+
+    /// In a hypothetical call an empty URI or name stands for any, as for a resource template.
+    fn target(&self, target: Option<&str>) -> Known<Option<Value>> {
+        match target {
+            Some("") if self.hypothetical => Err(Unknown::Pending),
+            _ => Ok(target.map(Value::from)),
+        }
     }
 
     /// What the destination arguments name, and the hosts of links in any argument.
@@ -94,7 +82,7 @@ impl<'a, 'c: 'a> Facts<'a, 'c> {
         for source in [Source::Args, Source::Query].into_iter().filter(|_| !fields.is_empty()) {
             match self.root(source)?.map(|root| self.tree.node(root)) {
                 Some(Node::Json(json)) => {
-                    for text in json::strings(json) {
+                    for text in json.strings().map(json::string) {
                         destinations::add_links(
                             &text.map_err(|flaw| failed("args", flaw))?,
                             &mut found,

@@ -1,89 +1,31 @@
-//! Request bodies as the upstream will read them.
+//! Request bodies as rules read them. An error completes "the body …".
 
-use std::borrow::Cow;
-use std::io::Read;
-
-use http::HeaderMap;
-use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
-use mime::Mime;
-
+use super::form;
 use super::node::Node;
-use super::{form, json};
+use crate::base::json::{self, Document};
 use crate::model::HttpCall;
+use crate::model::call::{Format, Reading};
 use crate::policy::snapshot::Settings;
 
-/// Undoes `Content-Encoding`, up to `most` bytes. An error, here and below, completes "the body …".
-pub fn decode(call: &HttpCall, most: usize) -> Result<Cow<'_, [u8]>, String> {
-    decoded(&call.headers, call.body.bytes(), most)
+pub fn parse<'a>(
+    call: &HttpCall,
+    reading: &'a Reading,
+    settings: &Settings,
+) -> Result<Node<'a>, String> {
+    let body = reading.whole(settings.body);
+    if call.body.is_empty() || body.is_ok_and(|body| body.is_empty()) {
+        return Ok(Node::Json(json::Value::EMPTY_OBJECT));
+    }
+    let body = body.map_err(|fault| fault.to_string())?;
+    match call.content_type().format().ok_or("has no single Content-Type with UTF-8 text")? {
+        Format::Json => within_depth(reading.json().map_err(ToString::to_string)?, settings),
+        Format::Form => parse_form(body),
+        _ => Err("is neither JSON nor a URL-encoded form, by its Content-Type".into()),
+    }
 }
 
-/// The same for any message.
-pub fn decoded<'a>(
-    headers: &HeaderMap,
-    mut sent: &'a [u8],
-    most: usize,
-) -> Result<Cow<'a, [u8]>, String> {
-    let codings = headers.get_all(CONTENT_ENCODING).into_iter();
-    let codings: Vec<_> = codings
-        .flat_map(|value| value.as_bytes().split(|byte| *byte == b','))
-        .map(|coding| coding.trim_ascii().to_ascii_lowercase())
-        .filter(|coding| !coding.is_empty() && coding != b"identity")
-        .collect();
-    let decoder: Box<dyn Read> = match codings.as_slice() {
-        _ if sent.is_empty() => return Ok(sent.into()),
-        [] => return Ok(sent.into()),
-        [one] if one == b"gzip" || one == b"x-gzip" => {
-            Box::new(flate2::bufread::GzDecoder::new(&mut sent))
-        }
-        [one] if one == b"deflate" => Box::new(flate2::bufread::ZlibDecoder::new(&mut sent)),
-        [one] if one == b"br" => Box::new(brotli::Decompressor::new(&mut sent, 4096)),
-        [one] if one == b"zstd" => {
-            let decoder =
-                zstd::Decoder::with_buffer(&mut sent).map_err(|error| error.to_string())?;
-            Box::new(decoder.single_frame())
-        }
-        _ => {
-            return Err(
-                "has a Content-Encoding other than one of gzip, deflate, br and zstd".into()
-            );
-        }
-    };
-    let mut decoded = Vec::new();
-    let read = decoder.take((most as u64).saturating_add(1)).read_to_end(&mut decoded);
-    if decoded.len() > most {
-        return Err(format!("is over {most} bytes once decoded (limits.body)"));
-    }
-    // Servers disagree on whether a second compressed stream belongs to the body.
-    if read.is_err() || !sent.is_empty() {
-        return Err("does not fit its Content-Encoding".into());
-    }
-    Ok(decoded.into())
-}
-
-/// The body's type, if it is stated once and its text is UTF-8.
-pub fn media_type(call: &HttpCall) -> Option<Mime> {
-    let mut values = call.headers.get_all(CONTENT_TYPE).into_iter();
-    let media: Mime = values.next()?.to_str().ok()?.parse().ok()?;
-    let is_utf8 = media.params().filter(|(name, _)| *name == mime::CHARSET).all(|(_, charset)| {
-        ["utf-8", "utf8", "us-ascii"].iter().any(|ok| charset.as_str().eq_ignore_ascii_case(ok))
-    });
-    (is_utf8 && values.next().is_none()).then_some(media)
-}
-
-pub fn parse<'a>(call: &HttpCall, body: &'a [u8], settings: &Settings) -> Result<Node<'a>, String> {
-    if body.is_empty() {
-        return Ok(Node::Json("{}"));
-    }
-    let media = media_type(call).ok_or("has no single Content-Type with UTF-8 text")?;
+fn parse_form(body: &[u8]) -> Result<Node<'_>, String> {
     let text = str::from_utf8(body).map_err(|_| "is not UTF-8")?;
-    let as_json = || json::checked(text.trim_start_matches('\u{feff}'));
-    if media.subtype() == mime::JSON || media.suffix() == Some(mime::JSON) {
-        let json = as_json().map_err(|error| format!("is not valid JSON ({error})"))?;
-        return within_depth(json, settings);
-    }
-    if media.subtype() != mime::WWW_FORM_URLENCODED {
-        return Err("is neither JSON nor a URL-encoded form, by its Content-Type".into());
-    }
     // A lenient JSON parser takes more than a strict one, so the first character decides.
     if text.trim_start_matches('\u{feff}').trim_start().starts_with(['{', '[']) {
         return Err(
@@ -93,9 +35,12 @@ pub fn parse<'a>(call: &HttpCall, body: &'a [u8], settings: &Settings) -> Result
     form::parse(body).map(Node::Form).map_err(|_| "has too many parameters".into())
 }
 
-pub fn within_depth<'a>(json: &'a str, settings: &Settings) -> Result<Node<'a>, String> {
-    match json::is_deeper_than(json, settings.json_depth) {
-        true => Err(format!("is over {} levels deep (limits.json_depth)", settings.json_depth)),
-        false => Ok(Node::Json(json)),
+pub fn within_depth<'a>(
+    json: &'a Document<impl AsRef<[u8]>>,
+    settings: &Settings,
+) -> Result<Node<'a>, String> {
+    if json.depth() > settings.json_depth as usize {
+        return Err(format!("is over {} levels deep (limits.json_depth)", settings.json_depth));
     }
+    Ok(Node::Json(json.root()))
 }

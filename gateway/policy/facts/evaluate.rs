@@ -12,7 +12,7 @@ use cedar_policy_core::extensions::Extensions;
 use percent_encoding::percent_decode_str;
 
 use super::{Facts, Known, Question, Unknown, failed};
-use crate::model::{Call, Effect};
+use crate::model::Effect;
 use crate::policy::pattern::NEAR_MISS;
 use crate::policy::rule::{Condition, Input, Shape, Source, Test, Type, action_groups};
 
@@ -22,7 +22,7 @@ pub(super) struct Parties {
     entities: Entities,
 }
 
-static NOBODY: LazyLock<Parties> = LazyLock::new(|| Parties {
+static NO_ENTITIES: LazyLock<Parties> = LazyLock::new(|| Parties {
     uids: [(); 3].map(|()| EntityUIDEntry::unknown()),
     entities: Entities::new(),
 });
@@ -42,11 +42,7 @@ pub(super) fn effect(effect: Effect) -> Value {
 
 impl Parties {
     fn of(Question { actor, call, .. }: Question) -> Known<Self> {
-        let host = match call {
-            Call::Http(http) => Some(&http.host),
-            Call::Tunnel(tunnel) => Some(&tunnel.host),
-            Call::Mcp(_) => None,
-        };
+        let host = call.host();
         let action = call.action();
         let parties: [(_, HashSet<_>); 3] = [
             (uid("Agent", &actor.agent), actor.groups.iter().map(|g| uid("Group", g)).collect()),
@@ -63,8 +59,13 @@ impl Parties {
         let entities = parties.map(|(uid, parents)| {
             Entity::new_with_attr_partial_value(uid, [], HashSet::new(), parents, [])
         });
-        let (closed, none) = (TCComputation::AssumeAlreadyComputed, None::<&NoEntitiesSchema>);
-        let entities = Entities::from_entities(entities, none, closed, Extensions::none());
+        let closed = TCComputation::AssumeAlreadyComputed;
+        let entities = Entities::from_entities(
+            entities,
+            None::<&NoEntitiesSchema>,
+            closed,
+            Extensions::none(),
+        );
         Ok(Self { uids, entities: entities.map_err(|_| failed("principal", "cannot be built"))? })
     }
 }
@@ -72,8 +73,8 @@ impl Parties {
 impl<'a, 'c: 'a> Facts<'a, 'c> {
     pub fn holds(&mut self, condition: &'a Condition) -> Known<bool> {
         match condition {
-            Condition::All(parts) => settled_by(false, parts.iter().map(|part| self.holds(part))),
-            Condition::Any(parts) => settled_by(true, parts.iter().map(|part| self.holds(part))),
+            Condition::All(parts) => all_of(parts.iter().map(|part| self.holds(part))),
+            Condition::Any(parts) => any_of(parts.iter().map(|part| self.holds(part))),
             Condition::Not(inner) => self.holds(inner).map(|truth| !truth),
             Condition::If(parts) => {
                 let [test, then, otherwise] = &**parts;
@@ -98,12 +99,12 @@ impl<'a, 'c: 'a> Facts<'a, 'c> {
     /// through, so the loops of different rules do not multiply.
     pub fn ever_holds(&mut self, condition: &'a Condition) -> Known<bool> {
         if let Condition::Any(parts) = condition {
-            return settled_by(true, parts.iter().map(|part| self.ever_holds(part)));
+            return any_of(parts.iter().map(|part| self.ever_holds(part)));
         }
         let mut truth = self.holds(condition);
         while truth != Ok(true) {
             match self.next_reading() {
-                Ok(true) => truth = settled_by(true, [truth, self.holds(condition)].into_iter()),
+                Ok(true) => truth = any_of([truth, self.holds(condition)].into_iter()),
                 Ok(false) => return truth,
                 Err(_) => {
                     truth = Err(Unknown::Failed("it would have to check too many elements".into()));
@@ -137,7 +138,7 @@ impl<'a, 'c: 'a> Facts<'a, 'c> {
             }
         }
         let parties = match (test.uses_entities, &mut self.entities) {
-            (false, _) => &*NOBODY,
+            (false, _) => &*NO_ENTITIES,
             (true, Some(parties)) => parties,
             (true, empty) => empty.insert(Parties::of(self.question)?),
         };
@@ -186,12 +187,18 @@ impl<'a, 'c: 'a> Facts<'a, 'c> {
     }
 }
 
-/// `decisive` if any part is, even beside parts that are unknown.
-fn settled_by(decisive: bool, parts: impl Iterator<Item = Known<bool>>) -> Known<bool> {
-    let mut result = Ok(!decisive);
+/// False if any part is, even beside parts that are unknown.
+fn all_of(parts: impl Iterator<Item = Known<bool>>) -> Known<bool> {
+    let not = |truth: Known<bool>| truth.map(|truth| !truth);
+    not(any_of(parts.map(not)))
+}
+
+/// True if any part is, even beside parts that are unknown.
+fn any_of(parts: impl Iterator<Item = Known<bool>>) -> Known<bool> {
+    let mut result = Ok(false);
     for part in parts {
         match part {
-            Ok(truth) if truth == decisive => return Ok(decisive),
+            Ok(true) => return Ok(true),
             // What is still to come may yet settle it.
             Err(unknown) if result.is_ok() || unknown == Unknown::Pending => result = Err(unknown),
             _ => {}

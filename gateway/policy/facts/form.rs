@@ -3,10 +3,12 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 
-use super::node::{CASE, Flaw, MOST_ITEMS, same_but_for_case};
+use super::node::{CASE, Flaw, MAX_ITEMS};
+use crate::base::form;
+use crate::base::json::same_but_for_case;
 
 /// Brackets past this many stay part of the last name.
-const DEEPEST: usize = 32;
+const MAX_DEPTH: usize = 32;
 
 #[derive(Clone)]
 pub struct Pair<'a> {
@@ -14,32 +16,32 @@ pub struct Pair<'a> {
     pub path: Vec<String>,
     pub value: Cow<'a, str>,
     /// Some servers see this pair and others do not.
-    doubtful: bool,
+    ambiguous: bool,
 }
 
 impl<'a> Pair<'a> {
     pub fn text(value: Cow<'a, str>) -> Self {
-        Self { path: Vec::new(), value, doubtful: false }
+        Self { path: Vec::new(), value, ambiguous: false }
     }
 
     fn new(key: &str, value: Cow<'a, str>) -> Self {
         let (first, rest) = key.split_once('[').unwrap_or((key, ""));
-        let inner = rest.strip_suffix(']').map(|inner| inner.splitn(DEEPEST, "]["));
+        let inner = rest.strip_suffix(']').map(|inner| inner.splitn(MAX_DEPTH, "]["));
         let path: Vec<_> = [first].into_iter().chain(inner.into_iter().flatten()).collect();
         let plain = !first.is_empty()
             && (first == key || path.len() > 1)
             && !path.iter().any(|name| name.contains(['[', ']']));
         match plain {
             true => {
-                Self { path: path.into_iter().map(Into::into).collect(), value, doubtful: false }
+                Self { path: path.into_iter().map(Into::into).collect(), value, ambiguous: false }
             }
-            false => Self::doubtful(key, value),
+            false => Self::ambiguous(key, value),
         }
     }
 
-    fn doubtful(key: &str, value: Cow<'a, str>) -> Self {
+    fn ambiguous(key: &str, value: Cow<'a, str>) -> Self {
         let name = key.split(['[', ']']).find(|name| !name.is_empty()).unwrap_or_default();
-        Self { path: vec![name.into()], value, doubtful: true }
+        Self { path: vec![name.into()], value, ambiguous: true }
     }
 
     fn below(&self) -> Self {
@@ -54,17 +56,25 @@ impl<'a> Pair<'a> {
     }
 }
 
+fn lossy(bytes: Cow<'_, [u8]>) -> Cow<'_, str> {
+    match bytes {
+        Cow::Borrowed(bytes) => String::from_utf8_lossy(bytes),
+        Cow::Owned(bytes) => String::from_utf8_lossy(&bytes).into_owned().into(),
+    }
+}
+
 pub fn parse(text: &[u8]) -> Result<Vec<Pair<'_>>, Flaw> {
-    let mut pairs: Vec<_> = form_urlencoded::parse(text)
-        .map(|(key, value)| Pair::new(&key, value))
-        .take(MOST_ITEMS + 1)
+    let mut pairs: Vec<_> = form::pairs(text)
+        .map(|pair| Pair::new(&lossy(pair.name()), lossy(pair.value())))
+        .take(MAX_ITEMS + 1)
         .collect();
     // Older servers also split at semicolons.
     let after_semicolons = text.split(|byte| *byte == b';').skip(1);
-    let hidden = after_semicolons.filter_map(|part| form_urlencoded::parse(part).next());
-    pairs.extend(hidden.map(|(key, _)| Pair::doubtful(&key, "".into())).take(MOST_ITEMS));
-    if pairs.len() > MOST_ITEMS {
-        return Err(format!("lies among more than {MOST_ITEMS} parameters").into());
+    let hidden = after_semicolons.filter_map(|part| form::pairs(part).next());
+    pairs
+        .extend(hidden.map(|pair| Pair::ambiguous(&lossy(pair.name()), "".into())).take(MAX_ITEMS));
+    if pairs.len() > MAX_ITEMS {
+        return Err(format!("lies among more than {MAX_ITEMS} parameters").into());
     }
     Ok(pairs)
 }
@@ -76,7 +86,7 @@ pub fn member<'a>(pairs: &[Pair<'a>], name: &str) -> Result<Vec<Pair<'a>>, Flaw>
         match pair.path.first() {
             None => return Err("lies in text, not in an object".into()),
             Some(own) if own.is_empty() => return Err("lies in a list, not in an object".into()),
-            Some(own) if own == name && !pair.doubtful => found.push(pair.below()),
+            Some(own) if own == name && !pair.ambiguous => found.push(pair.below()),
             Some(own) if own == name => {
                 return Err("is spelt in a way that servers read differently".into());
             }
@@ -89,7 +99,8 @@ pub fn member<'a>(pairs: &[Pair<'a>], name: &str) -> Result<Vec<Pair<'a>>, Flaw>
 
 /// The elements of `a=1&a=2`, `a[]=1&a[]=2` or `a[0][b]=1&a[1][b]=2`.
 pub fn elements<'a>(pairs: &[Pair<'a>]) -> Result<Vec<Vec<Pair<'a>>>, Flaw> {
-    let (mut elements, mut indexed) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
+    let mut elements = Vec::new();
+    let mut indexed = BTreeMap::<_, Vec<_>>::new();
     for pair in pairs {
         match pair.path.as_slice() {
             [] => elements.push(vec![pair.clone()]),

@@ -17,7 +17,7 @@ use std::borrow::Cow;
 use std::cell::OnceCell;
 use std::collections::HashMap;
 use std::rc::Rc;
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
 use cedar_policy_core::ast::{Name, Value};
 use cedar_policy_core::extensions::Extensions;
@@ -26,8 +26,9 @@ use jiff::Timestamp;
 use super::Rules;
 use super::pattern::lenient_spellings;
 use super::rule::{Field, Source, Step, Type};
+use crate::base::json::{Document, Json};
+use crate::model::call::Reading;
 use crate::model::{Call, Effect, History, Principal};
-pub use body::{decode, decoded};
 use node::{Flaw, Node, NodeId, Tree, Typed};
 use readings::Readings;
 pub use readings::TooManyReadings;
@@ -43,14 +44,15 @@ pub enum Unknown {
 
 pub type Known<T> = Result<T, Unknown>;
 
-/// Text that [`Facts`] makes and then borrows from.
+/// What [`Facts`] makes and then borrows from.
 #[derive(Default)]
 pub struct Buffers<'c> {
-    body: OnceCell<Result<Cow<'c, [u8]>, String>>,
-    claims: OnceCell<String>,
+    body: OnceCell<Arc<Reading>>,
+    arguments: OnceCell<Document<&'c str>>,
+    claims: OnceCell<Json>,
     other_paths: OnceCell<Vec<String>>,
-    git: OnceCell<String>,
-    graphql: OnceCell<String>,
+    git: OnceCell<Json>,
+    graphql: OnceCell<Json>,
 }
 
 /// What is being decided.
@@ -123,9 +125,15 @@ impl<'a, 'c: 'a> Facts<'a, 'c> {
         self.readings = Readings::default();
     }
 
+    /// From now on, rules see this effect in place of the call's own.
+    pub fn assume_effect(&mut self, effect: Effect) {
+        self.effect = Ok(effect);
+        self.simple.retain(|(source, _)| *source != Source::Effect);
+    }
+
     /// What lenient servers would take the path for.
     pub fn other_paths(&self) -> &'a [String] {
-        let Call::Http(http) = self.question.call else { return &[] };
+        let Some(http) = self.question.call.as_http() else { return &[] };
         self.buffers.other_paths.get_or_init(|| lenient_spellings(&http.path.normal()))
     }
 
@@ -224,7 +232,7 @@ impl<'a, 'c: 'a> Facts<'a, 'c> {
     /// Many servers merge the query into the body's arguments.
     fn check_not_in_query(&mut self, field: &Field) -> Known<()> {
         if let (Source::Args, Some(step)) = (field.source, field.steps.first())
-            && matches!(self.question.call, Call::Http(http) if http.query.is_some())
+            && self.question.call.as_http().is_some_and(|http| http.query.is_some())
             && let Some(query) = self.root(Source::Query)?
             && let Node::Form(pairs) = self.tree.node(query)
         {

@@ -10,19 +10,20 @@ use http::HeaderMap;
 use super::form::{self, Pair};
 use super::number::{self, DECIMAL_PLACES, Rounded};
 use super::{construct, json};
+use crate::base::json::{Kind, Value as JsonValue};
 use crate::policy::rule::Type;
 
 /// Why a field cannot be used: the rest of a sentence that starts with its name.
 pub type Flaw = Cow<'static, str>;
 
 /// In one list that a rule reads, or one form.
-pub const MOST_ITEMS: usize = 10_000;
+pub const MAX_ITEMS: usize = 10_000;
 
 pub const REPEATS: &str = "is given more than once";
 pub const CASE: &str = "is given in another spelling, such as other capitals";
 
 pub enum Node<'a> {
-    Json(&'a str),
+    Json(JsonValue<'a>),
     Form(Vec<Pair<'a>>),
     Headers(&'a HeaderMap),
 }
@@ -45,18 +46,7 @@ pub struct Tree<'a> {
 }
 
 pub fn too_many() -> Flaw {
-    format!("has more than {MOST_ITEMS} elements").into()
-}
-
-/// Folds as Go's JSON decoder does, for which `K` (kelvin) is `k` and `ſ` is `s`.
-pub fn same_but_for_case(one: &str, other: &str) -> bool {
-    fn fold(text: &str) -> impl Iterator<Item = char> {
-        text.chars().flat_map(char::to_lowercase).flat_map(char::to_uppercase)
-    }
-    match one.is_ascii() && other.is_ascii() {
-        true => one.eq_ignore_ascii_case(other),
-        false => fold(one).eq(fold(other)),
-    }
+    format!("has more than {MAX_ITEMS} elements").into()
 }
 
 impl<'a> Tree<'a> {
@@ -85,7 +75,7 @@ impl<'a> Tree<'a> {
         }
         let found = self.node(id).elements().and_then(|elements| {
             // Lists within lists could otherwise take many times the memory of the body.
-            if self.nodes.len() > 20 * MOST_ITEMS {
+            if self.nodes.len() > 20 * MAX_ITEMS {
                 return Err(too_many());
             }
             let first = self.nodes.len();
@@ -109,7 +99,7 @@ impl<'a> Tree<'a> {
 impl<'a> Node<'a> {
     pub fn member(&self, name: &str) -> Result<Option<Self>, Flaw> {
         let pairs = match self {
-            Self::Json(json) => return Ok(json::member(json, name)?.map(Self::Json)),
+            Self::Json(json) => return Ok(json::member(*json, name)?.map(Self::Json)),
             Self::Form(pairs) => form::member(pairs, name)?,
             Self::Headers(headers) => {
                 // CGI and its heirs read `x_a` and `x-a` as one header.
@@ -126,25 +116,27 @@ impl<'a> Node<'a> {
 
     pub fn elements(&self) -> Result<Vec<Self>, Flaw> {
         match self {
-            Self::Json(json) => Ok(json::elements(json)?.into_iter().map(Self::Json).collect()),
+            Self::Json(json) => Ok(json::elements(*json)?.into_iter().map(Self::Json).collect()),
             Self::Form(pairs) => Ok(form::elements(pairs)?.into_iter().map(Self::Form).collect()),
             Self::Headers(_) => Err("is not a list".into()),
         }
     }
 
     pub fn is_null(&self) -> bool {
-        matches!(self, Self::Json("null"))
+        matches!(self, Self::Json(json) if json.is_null())
     }
 
     pub fn is_text(&self) -> bool {
-        matches!(self, Self::Json(json) if json.starts_with('"'))
+        matches!(self, Self::Json(json) if json.kind() == Kind::String)
     }
 
     /// A single value as text, whatever its type.
     pub fn text(&self) -> Result<Cow<'a, str>, Flaw> {
         match self {
-            Self::Json(json) if json.starts_with('"') => json::string(json),
-            Self::Json(json) if !json.starts_with(['[', '{']) => Ok((*json).into()),
+            Self::Json(json) if json.kind() == Kind::String => json::string(*json),
+            Self::Json(json) if !matches!(json.kind(), Kind::List | Kind::Object) => {
+                Ok(json.text().into())
+            }
             Self::Form(pairs) if pairs.iter().all(|pair| pair.path.is_empty()) => {
                 match pairs.as_slice() {
                     [one] if !one.value.contains('\u{fffd}') => Ok(one.value.clone()),
@@ -160,7 +152,9 @@ impl<'a> Node<'a> {
     pub fn number(&self, places: u8) -> Result<Rounded, Flaw> {
         self.check_json_is(&Type::Long)?;
         match self {
-            Self::Json(json) => number::from_json(json, places).ok_or("is out of range".into()),
+            Self::Json(json) => {
+                number::from_json(json.text(), places).ok_or("is out of range".into())
+            }
             _ => number::from_text(&self.text()?, places)
                 .ok_or("is not a number in plain digits, or is out of range".into()),
         }
@@ -170,14 +164,14 @@ impl<'a> Node<'a> {
     fn check_json_is(&self, ty: &Type) -> Result<(), Flaw> {
         let Self::Json(json) = self else { return Ok(()) };
         let wanted = match ty {
-            Type::Bool => "true",
-            Type::Long | Type::Decimal => "0",
-            _ => "\"",
+            Type::Bool => Kind::Bool,
+            Type::Long | Type::Decimal => Kind::Number,
+            _ => Kind::String,
         };
-        match json::kind(json) {
-            kind if kind == json::kind(wanted) => Ok(()),
-            kind => Err(format!("is {kind}, where the rule needs {ty}").into()),
+        if json.kind() == wanted {
+            return Ok(());
         }
+        Err(format!("is {}, where the rule needs {ty}", json::describe(json.kind())).into())
     }
 
     fn value(&self, ty: &Type) -> Result<Typed, Flaw> {

@@ -24,7 +24,9 @@ pub fn from_json(json: &str, places: u8) -> Option<Rounded> {
     let point = i64::try_from(whole.len()).ok()?
         + i64::from(exponent.parse::<i32>().ok()?)
         + i64::from(places);
-    let (mut size, mut inexact, mut position) = (0_i128, false, 0);
+    let mut size = 0_i128;
+    let mut inexact = false;
+    let mut position = 0;
     for digit in whole.chars().chain(fraction.chars()) {
         let digit = i128::from(digit.to_digit(10)?);
         if position < point {
@@ -37,7 +39,8 @@ pub fn from_json(json: &str, places: u8) -> Option<Rounded> {
     if size != 0 && point > position {
         size = size.checked_mul(10_i128.checked_pow((point - position).try_into().ok()?)?)?;
     }
-    let (near, far) = (size, size.checked_add(inexact.into())?);
+    let near = size;
+    let far = size.checked_add(inexact.into())?;
     let (down, up) = if mantissa.starts_with('-') { (-far, -near) } else { (near, far) };
     Some(Rounded { down: down.try_into().ok()?, up: up.try_into().ok()? })
 }
@@ -53,8 +56,10 @@ pub fn from_text(text: &str, places: u8) -> Option<Rounded> {
 
 /// `scaled` divided by 10^`places`, with every place written.
 pub fn with_point(scaled: i64, places: u8) -> String {
-    let (sign, size) = (if scaled < 0 { "-" } else { "" }, scaled.unsigned_abs());
-    let (unit, width) = (10_u64.pow(places.into()), usize::from(places));
+    let sign = if scaled < 0 { "-" } else { "" };
+    let size = scaled.unsigned_abs();
+    let unit = 10_u64.pow(places.into());
+    let width = usize::from(places);
     match places {
         0 => scaled.to_string(),
         _ => format!("{sign}{}.{:0width$}", size / unit, size % unit),

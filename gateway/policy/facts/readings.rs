@@ -1,20 +1,20 @@
-//! Steps through the readings of a call, like an odometer whose wheels appear as they are met.
+//! Steps through the readings of a call: each combination of the choices that the rules meet.
 
 use super::node::NodeId;
 
-const MOST_READINGS: usize = 20_000;
+const MAX_READINGS: usize = 20_000;
 
 /// Bytes compared over all readings, so that a long list beside a long text cannot stall a thread.
-const MOST_WORK: usize = 256 << 20;
+const MAX_WORK: usize = 256 << 20;
 
 #[derive(Default)]
 pub(super) struct Readings {
-    wheels: Vec<Wheel>,
+    choices: Vec<Choice>,
     done: usize,
     work: usize,
 }
 
-struct Wheel {
+struct Choice {
     node: NodeId,
     options: usize,
     chosen: usize,
@@ -26,9 +26,10 @@ pub struct TooManyReadings;
 impl Readings {
     /// Which of a node's options this reading takes.
     pub fn pick(&mut self, node: NodeId, options: usize) -> usize {
-        let met = self.wheels.iter().find(|wheel| (wheel.node, wheel.options) == (node, options));
-        met.map(|wheel| wheel.chosen).unwrap_or_else(|| {
-            self.wheels.push(Wheel { node, options, chosen: 0 });
+        let met =
+            self.choices.iter().find(|choice| (choice.node, choice.options) == (node, options));
+        met.map(|choice| choice.chosen).unwrap_or_else(|| {
+            self.choices.push(Choice { node, options, chosen: 0 });
             0
         })
     }
@@ -38,14 +39,14 @@ impl Readings {
     }
 
     pub fn advance(&mut self) -> Result<bool, TooManyReadings> {
-        while let Some(wheel) = self.wheels.last_mut() {
-            wheel.chosen += 1;
-            if wheel.chosen < wheel.options {
+        while let Some(choice) = self.choices.last_mut() {
+            choice.chosen += 1;
+            if choice.chosen < choice.options {
                 self.done += 1;
-                let affordable = self.done < MOST_READINGS && self.work < MOST_WORK;
+                let affordable = self.done < MAX_READINGS && self.work < MAX_WORK;
                 return if affordable { Ok(true) } else { Err(TooManyReadings) };
             }
-            self.wheels.pop();
+            self.choices.pop();
         }
         *self = Self::default();
         Ok(false)

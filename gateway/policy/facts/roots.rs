@@ -1,14 +1,16 @@
 //! Opens the attributes that have members: the body, the query, headers, claims, git and GraphQL.
 
 use std::borrow::Cow;
+use std::cell::OnceCell;
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::node::{Flaw, Node, NodeId};
 use super::{Facts, Known, Unknown, body, form};
+use crate::base::json::{self, Document, Json, Kind};
 use crate::model::call::git::{self, Unreadable};
-use crate::model::call::graphql;
-use crate::model::{Body, Call, HttpCall, Principal};
+use crate::model::call::{Format, Reading, graphql};
+use crate::model::{Call, HttpCall, Principal};
 use crate::policy::rule::{Field, Source};
 
 /// The steps to a field. What a rule sees one at a time is kept in a list named `each`.
@@ -24,6 +26,11 @@ fn unreadable(what: &str, why: impl std::fmt::Display) -> Unknown {
     Unknown::Failed(format!("{what} {why}").into())
 }
 
+/// Facts that the gateway works out are read in the same way as an agent's JSON.
+fn keep<'a>(buffer: &'a OnceCell<Json>, facts: &Value) -> Node<'a> {
+    Node::Json(json::Value::of(buffer.get_or_init(|| json::raw(facts))))
+}
+
 impl<'a, 'c: 'a> Facts<'a, 'c> {
     pub(super) fn root(&mut self, source: Source) -> Known<Option<NodeId>> {
         if let Some((_, known)) = self.roots.iter().find(|(other, _)| *other == source) {
@@ -35,14 +42,14 @@ impl<'a, 'c: 'a> Facts<'a, 'c> {
     }
 
     fn open(&mut self, source: Source) -> Known<Option<Node<'a>>> {
-        let (buffers, settings) = (self.buffers, &self.rules.snapshot.settings);
+        let buffers = self.buffers;
+        let settings = &self.rules.snapshot.settings;
         Ok(match (source, self.question.call) {
-            (Source::Claims, _) => {
-                Some(Node::Json(buffers.claims.get_or_init(|| claims(self.question.actor))))
-            }
+            (Source::Claims, _) => Some(keep(&buffers.claims, &claims(self.question.actor))),
             (Source::Args, _) if self.hypothetical => return Err(Unknown::Pending),
             (Source::Args, Call::Mcp(mcp)) => {
-                let json = mcp.arguments().map_or("{}", |arguments| arguments.get());
+                let arguments = mcp.arguments().unwrap_or(json::Value::EMPTY_OBJECT);
+                let json = buffers.arguments.get_or_init(|| Document::from(arguments));
                 Some(body::within_depth(json, settings).map_err(|why| unreadable("it", why))?)
             }
             (Source::Args, Call::Http(http)) => {
@@ -54,21 +61,20 @@ impl<'a, 'c: 'a> Facts<'a, 'c> {
                 Some(Node::Form(pairs.map_err(|why| unreadable("it", why))?))
             }
             (Source::Headers, Call::Http(http)) => Some(Node::Headers(&http.headers)),
-            (Source::Git, Call::Http(http)) => {
-                git(http)?.map(|facts| Node::Json(buffers.git.get_or_init(|| facts.to_string())))
-            }
+            (Source::Git, Call::Http(http)) => git(http)?.map(|facts| keep(&buffers.git, &facts)),
             (Source::Graphql, Call::Http(http)) if graphql::is_request(http) => {
                 let facts = self.graphql(http)?;
-                Some(Node::Json(buffers.graphql.get_or_init(|| facts.to_string())))
+                Some(keep(&buffers.graphql, &facts))
             }
             _ => None,
         })
     }
 
-    fn body(&self, http: &'c HttpCall) -> Known<&'a [u8]> {
-        let Body::Whole(_) = http.body else { return Err(Unknown::Pending) };
-        let decode = || body::decode(http, self.rules.snapshot.settings.body);
-        self.buffers.body.get_or_init(decode).as_deref().map_err(|why| unreadable("the body", why))
+    fn body(&self, http: &HttpCall) -> Known<&'a Reading> {
+        if http.body.is_streamed() {
+            return Err(Unknown::Pending);
+        }
+        Ok(self.buffers.body.get_or_init(|| http.read_body(self.rules.snapshot.settings.body)))
     }
 
     /// Every operation of every document counts, whichever `operationName` picks.
@@ -81,11 +87,13 @@ impl<'a, 'c: 'a> Facts<'a, 'c> {
         if let Some(query) = self.root(Source::Query)? {
             documents.extend(document(self.tree.node(query)).map_err(wrong)?);
         }
-        if body::media_type(http).is_some_and(|media| media.subtype() == "graphql") {
-            documents.push(String::from_utf8_lossy(self.body(http)?));
+        if http.content_type().format() == Some(Format::Graphql) {
+            let body = self.body(http)?.whole(self.rules.snapshot.settings.body);
+            documents
+                .push(String::from_utf8_lossy(body.map_err(|why| unreadable("the body", why))?));
         } else if let Some(body) = self.root(Source::Args)? {
             match self.tree.node(body) {
-                batch @ Node::Json(json) if json.starts_with('[') => {
+                batch @ Node::Json(json) if json.kind() == Kind::List => {
                     for request in batch.elements().map_err(wrong)? {
                         documents.push(document(&request).map_err(wrong)?.unwrap_or_default());
                     }
@@ -94,10 +102,11 @@ impl<'a, 'c: 'a> Facts<'a, 'c> {
             }
         }
         let selected = graphql::selected(&documents).map_err(|why| wrong(why.into()))?;
-        let each =
-            selected.iter().map(|one| json!({ "operation": one.operation, "field": one.field }));
+        let each = selected
+            .iter()
+            .map(|one| serde_json::json!({ "operation": one.operation, "field": one.field }));
         let fields: Vec<_> = selected.iter().map(|one| &one.field).collect();
-        Ok(json!({ "fields": fields, "each": Value::from_iter(each) }))
+        Ok(serde_json::json!({ "fields": fields, "each": Value::from_iter(each) }))
     }
 }
 
@@ -123,14 +132,14 @@ fn git(http: &HttpCall) -> Known<Option<Value>> {
         let updates = git.commands.updates.iter();
         let mut each: Vec<_> = updates
             .clone()
-            .map(|one| json!({ "ref": one.name, "deletion": one.deletes() }))
+            .map(|one| serde_json::json!({ "ref": one.name, "deletion": one.deletes() }))
             .collect();
         if each.is_empty() {
-            each.push(json!({ "deletion": false }));
+            each.push(serde_json::json!({ "deletion": false }));
         }
-        json!({
+        serde_json::json!({
             "operation": git.operation.as_str(),
-        "options": git.commands.options,
+            "options": git.commands.options,
             "repository": git.repository,
             "refs": updates.map(|one| &one.name).collect::<Vec<_>>(),
             "each": each,
@@ -139,12 +148,12 @@ fn git(http: &HttpCall) -> Known<Option<Value>> {
 }
 
 /// Issuers send `scope` as a list or as one string with spaces.
-fn claims(actor: &Principal) -> String {
+fn claims(actor: &Principal) -> Value {
     let mut claims = actor.claims.clone();
     if let Some(scope) = claims.get_mut("scope")
         && let Some(text) = scope.as_str()
     {
         *scope = text.split_whitespace().collect();
     }
-    Value::Object(claims).to_string()
+    Value::Object(claims)
 }

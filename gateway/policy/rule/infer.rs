@@ -8,7 +8,7 @@ use super::{Field, Mistake, Source, Step, Type};
 
 /// Levels of brackets and operators, not counting the links of an `&&` or `||` chain. Evaluation
 /// recurses this deep on an ordinary stack.
-const DEEPEST: usize = 24;
+const MAX_DEPTH: usize = 24;
 
 #[derive(Default)]
 struct Inference {
@@ -29,7 +29,8 @@ pub(super) fn fields(condition: &Expr) -> Result<BTreeMap<Field, Type>, Mistake>
 
 /// The operands of a chain of `&&`, or of `||`, from left to right.
 pub(super) fn links(chain: &Expr) -> Vec<&Expr> {
-    let (mut links, mut rest) = (Vec::new(), vec![chain]);
+    let mut links = Vec::new();
+    let mut rest = vec![chain];
     while let Some(expr) = rest.pop() {
         match (chain.expr_kind(), expr.expr_kind()) {
             (ExprKind::And { .. }, ExprKind::And { left, right })
@@ -61,8 +62,8 @@ fn signature(function: &str) -> (&'static [Type], Type) {
 impl Inference {
     fn visit(&mut self, expr: &Expr, wanted: Option<Type>, depth: usize) -> Result<(), Mistake> {
         let here = |mistake: Mistake| mistake.at(expr.source_loc());
-        if depth > DEEPEST {
-            let message = format!("the condition is nested more than {DEEPEST} levels deep");
+        if depth > MAX_DEPTH {
+            let message = format!("the condition is nested more than {MAX_DEPTH} levels deep");
             return Err(here(Mistake::new(message, "Split it into several rules.")));
         }
         if let Some(field) = Field::tested_by(expr)? {

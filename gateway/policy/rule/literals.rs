@@ -156,7 +156,8 @@ pub(super) fn check_single_action(uid: &EntityUID) -> Result<(), Mistake> {
 }
 
 pub(super) fn check_entity(uid: &EntityUID) -> Result<(), Mistake> {
-    let (ty, id): (_, &str) = (uid.entity_type().to_string(), uid.eid().as_ref());
+    let ty = uid.entity_type().to_string();
+    let id: &str = uid.eid().as_ref();
     let remedy = match ty.as_str() {
         "Host" | "Domain" if id.contains('*') => {
             let domain = id.trim_start_matches(['*', '.']);

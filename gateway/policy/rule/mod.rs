@@ -79,8 +79,8 @@ impl Mistake {
             let rest = text.strip_prefix("for policy `").and_then(|rest| rest.split_once("`, "));
             rest.map_or(text.as_str(), |(_, rest)| rest).to_owned()
         };
-        let (message, help) =
-            (bare(error.to_string()), error.help().map(|help| bare(help.to_string())));
+        let message = bare(error.to_string());
+        let help = error.help().map(|help| bare(help.to_string()));
         Self {
             message: expected.map_or(message.clone(), |expected| format!("{message}: {expected}")),
             span: label.map(|label| label.offset()..label.offset() + label.len()),

@@ -119,17 +119,24 @@ pub fn action_groups(action: &str) -> Vec<String> {
     }
 }
 
-/// A constraint as (the type after `is`, whether it is `==`, and the entity's type and id).
-type Parts = (Option<String>, bool, Option<(String, String)>);
+/// A principal or resource constraint.
+struct Parts {
+    /// The type after `is`.
+    is: Option<String>,
+    /// Whether it is `==`, rather than `in`.
+    equal: bool,
+    /// The entity's type and id.
+    entity: Option<(String, String)>,
+}
 
 fn parts(constraint: &Constraint) -> Result<Parts, Mistake> {
-    let (is, equal, entity) = match constraint {
-        Constraint::Any => (None, false, None),
-        Constraint::Eq(entity) => (None, true, Some(entity)),
-        Constraint::In(entity) => (None, false, Some(entity)),
-        Constraint::Is(ty) => (Some(ty), false, None),
-        Constraint::IsIn(ty, entity) => (Some(ty), false, Some(entity)),
+    let (is, entity) = match constraint {
+        Constraint::Any => (None, None),
+        Constraint::Eq(entity) | Constraint::In(entity) => (None, Some(entity)),
+        Constraint::Is(ty) => (Some(ty), None),
+        Constraint::IsIn(ty, entity) => (Some(ty), Some(entity)),
     };
+    let equal = matches!(constraint, Constraint::Eq(_));
     let entity = match entity {
         None => None,
         Some(EntityReference::EUID(uid)) => {
@@ -141,7 +148,7 @@ fn parts(constraint: &Constraint) -> Result<Parts, Mistake> {
             return Err(Mistake::new("a template can never match", "Fill in its ?slots."));
         }
     };
-    Ok((is.map(ToString::to_string), equal, entity))
+    Ok(Parts { is: is.map(ToString::to_string), equal, entity })
 }
 
 impl Scope {
@@ -177,7 +184,8 @@ impl Scope {
     pub fn overlaps(&self, other: &Self) -> bool {
         let within = |a: &Self, b: &Self| a.actions.iter().any(|action| b.covers_action(action));
         let both_open = self.actions.is_empty() && other.actions.is_empty();
-        let (own, others) = (&self.resource, &other.resource);
+        let own = &self.resource;
+        let others = &other.resource;
         (own.contains(others) || others.contains(own))
             && (both_open || within(self, other) || within(other, self))
     }
@@ -209,7 +217,7 @@ impl Resource {
 }
 
 fn principal(constraint: &Constraint) -> Result<PrincipalScope, Mistake> {
-    let (is, equal, entity) = parts(constraint)?;
+    let Parts { is, equal, entity } = parts(constraint)?;
     match (is.as_deref(), entity) {
         (None | Some("Agent"), None) => Ok(PrincipalScope::Any),
         (None | Some("Agent"), Some((ty, id))) if ty == "Agent" => Ok(PrincipalScope::Agent(id)),
@@ -224,7 +232,7 @@ fn principal(constraint: &Constraint) -> Result<PrincipalScope, Mistake> {
 }
 
 fn resource(constraint: &Constraint) -> Result<Resource, Mistake> {
-    let (is, equal, entity) = parts(constraint)?;
+    let Parts { is, equal, entity } = parts(constraint)?;
     let entity = entity.as_ref().map(|(ty, id)| (ty.as_str(), id.clone()));
     match (is.as_deref(), entity) {
         (None, None) => Ok(Resource::Any),

@@ -83,7 +83,8 @@ impl Validator {
                 new.insert(built.map_err(unusable)?.0)
             }
         };
-        let (mut errors, mut warnings) = (HashSet::new(), HashSet::new());
+        let mut errors = HashSet::new();
+        let mut warnings = HashSet::new();
         let checker = Typechecker::new(schema, ValidationMode::Strict);
         checker.typecheck_policy(template, &mut errors, &mut warnings);
         let mistakes = errors.iter().map(|error| Mistake::from_cedar(error, REMEDY));

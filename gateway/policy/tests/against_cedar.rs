@@ -115,7 +115,8 @@ proptest! {
 
         for (agent, groups) in [("a", &[][..]), ("b", &["g"]), ("g", &["a", "g"]), ("a", &[])] {
             for &(keys, action_groups, domains, port) in CALLS {
-                let (is_mcp, is_tunnel) = (port == 0, port == 22);
+                let is_mcp = port == 0;
+                let is_tunnel = port == 22;
                 let args = format!("{}.n = {n}", if is_mcp { "args" } else { "json" });
                 let case = imagine(&format!("{keys}\nagent = '{agent}'\ngroups = {groups:?}\n{args}"));
                 let call = case.call().unwrap();

@@ -195,7 +195,8 @@ fn paths_must_be_plain_to_meet_a_path_pattern() {
 #[test]
 fn a_path_cannot_dodge_a_rule_by_its_spelling() {
     let when = r#"context.path like "/admin/*" || context.path == "/wipe""#;
-    let (forbid, except) = (forbidding(when), permitting(&format!("!({when})")));
+    let forbid = forbidding(when);
+    let except = permitting(&format!("!({when})"));
     for rules in [&forbid, &except] {
         for path in ["/Admin/a", "/admin%2fa", "/admin;x/a", "/wipe/", "/WIPE;v=1"] {
             expect(

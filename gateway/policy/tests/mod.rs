@@ -1,4 +1,5 @@
 mod against_cedar;
+mod aliases;
 mod fields;
 mod loading;
 mod meaning;

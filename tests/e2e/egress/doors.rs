@@ -109,7 +109,6 @@ async fn an_ambiguous_request_is_refused() {
     let setup = Gate::new().policy(PERMIT_ALL).upstream(&api);
     let gate = setup.config("route.api.url = 'http://api.test/public'").start().await;
     let token = gate.token("coder", "coder-1").await;
-    let form = "Content-Type: application/x-www-form-urlencoded\r\nContent-Length: 20\r\n\r\n";
     let cases = [
         ("GET http://api.test/public/../private", "\r\n"),
         ("GET http://api.test/public/%2e%2e/private", "\r\n"),
@@ -118,10 +117,7 @@ async fn an_ambiguous_request_is_refused() {
         ("GET /route/api/../private", "\r\n"),
         ("GET ftp://api.test/", "\r\n"),
         ("delete http://api.test/", "\r\n"),
-        ("GET http://api.test/", "X-HTTP-Method-Override: DELETE\r\n\r\n"),
         ("GET http://api.test/", "X_Original_URL: /private\r\n\r\n"),
-        ("POST http://api.test/?a=1&%5fmethod=DELETE", "\r\n"),
-        ("POST http://api.test/", &format!("{form}a=1&_method=DELETE&b")),
     ];
     for (line, rest) in cases {
         Raw::to(&gate).await.ask(&proxied(line, &token, rest)).await.is(400);
@@ -146,7 +142,8 @@ async fn an_ambiguous_request_is_refused() {
 #[tokio::test]
 async fn an_override_is_found_in_every_kind_of_body() {
     let api = Upstream::plain("api.test").await;
-    let gate = Gate::new().policy(PERMIT_ALL).upstream(&api).start().await;
+    let forbid = r#"@id("no") forbid (principal, action == Action::"DELETE", resource);"#;
+    let gate = Gate::new().policy(PERMIT_ALL).policy(forbid).upstream(&api).start().await;
     let agent = gate.agent("coder").await;
     let post = async |kind: &str, coding: &str, body: Vec<u8>| {
         let request = agent.post(api.url("/")).header("content-type", kind);
@@ -159,12 +156,11 @@ async fn an_override_is_found_in_every_kind_of_body() {
         ("application/json", r#"{"_method":"DELETE"}"#),
         ("application/vnd.api+JSON", r#"{"\u005fmethod":"DELETE"}"#),
     ] {
-        assert_eq!(post(kind, "identity", body.into()).await, 400, "{body}");
+        assert_eq!(post(kind, "identity", body.into()).await, 403, "{body}");
         let packed = zstd::encode_all(body.as_bytes(), 1).unwrap();
-        assert_eq!(post(kind, "zstd", packed).await, 400, "{body}");
+        assert_eq!(post(kind, "zstd", packed).await, 403, "{body}");
     }
     api.assert_untouched();
-    assert_eq!(refusal_codes(&gate).await, vec!["bad_request"; 8]);
     let mention = r#"{"payment_method":"card","form":{"_method":"DELETE"}}"#;
     assert_eq!(post("application/json", "identity", mention.into()).await, 200);
 }

@@ -1,6 +1,9 @@
 use std::io::Write;
 
+use http::header::CONTENT_ENCODING;
+
 use super::*;
+use crate::model::Body;
 use crate::model::{Code, Payload, Scheme};
 
 const PUSH: &str = "/Acme/app.git/git-receive-pack";
@@ -18,6 +21,7 @@ fn call(method: Method, target: &str, body: Vec<u8>) -> HttpCall {
         body: Body::Whole(Payload(body.into())),
         route: None,
         websocket: false,
+        reading: Default::default(),
         findings: Default::default(),
     }
 }
@@ -43,7 +47,8 @@ fn signed(signature: &[&str]) -> Vec<u8> {
 
 #[test]
 fn reads_shallow_lines_deletions_options_and_long_ids() {
-    let (zero, id) = ("0".repeat(64), "A".repeat(64));
+    let zero = "0".repeat(64);
+    let id = "A".repeat(64);
     let commands = section([
         format!("shallow {id}\n"),
         format!("{zero} {id} refs/heads/é\0 report-status push-options object-format=sha256"),

@@ -1,0 +1,180 @@
+//! What the rules say about a call, gathered over every way in which it can be read.
+
+use std::collections::BTreeSet;
+
+use super::Decision;
+use super::facts::{Facts, Known, Question, Unknown};
+use super::history::{Charge, HistoryUpdate, Measure};
+use super::reasons::{self, Cause};
+use super::rule::{Role, Rule};
+use crate::model::{Effect, Verdict};
+
+#[derive(Default)]
+pub(super) struct Tally<'a> {
+    permits: Vec<&'a Rule>,
+    holds: Vec<(&'a Rule, Cause)>,
+    labels: BTreeSet<String>,
+    charges: Vec<Charge>,
+    /// Something that could change the verdict has not been seen.
+    pub pending: bool,
+}
+
+pub(super) struct Denial {
+    /// The forbids that deny the call, if any do.
+    pub rules: Vec<String>,
+    pub reason: String,
+}
+
+impl Denial {
+    pub fn new(reason: impl Into<String>) -> Self {
+        Self { rules: Vec::new(), reason: reason.into() }
+    }
+
+    pub fn decision(self, effect: Effect, history_update: HistoryUpdate) -> Decision {
+        let Self { rules, reason } = self;
+        Decision { rules, reason, history_update, ..Decision::new(Verdict::Deny, effect) }
+    }
+}
+
+impl<'a> Tally<'a> {
+    pub fn add_forbids(
+        &mut self,
+        rules: &[&'a Rule],
+        facts: &mut Facts<'a, '_>,
+    ) -> Result<(), Denial> {
+        let mut denying = Vec::new();
+        for rule in rules {
+            let Role::Forbid { approval, .. } = &rule.role else { continue };
+            let cause = match self.fires(rule, facts) {
+                Ok(None) => continue,
+                Ok(Some(cause)) => cause,
+                Err(Unknown::Failed(why)) => Cause::Failed(why),
+                Err(Unknown::Pending) => {
+                    self.pending = true;
+                    continue;
+                }
+            };
+            if approval.is_none() {
+                denying.push((*rule, cause));
+            } else if !self.holds.iter().any(|(known, _)| known.id == rule.id) {
+                self.holds.push((rule, cause));
+            }
+        }
+        if denying.is_empty() {
+            return Ok(());
+        }
+        // Correcting a field is no use while another rule plainly forbids the call.
+        denying.sort_by_key(|(_, cause)| matches!(cause, Cause::Failed(_)));
+        let rules = denying.iter().map(|(rule, _)| rule.id.clone()).collect();
+        Err(Denial { rules, reason: reasons::because(&denying) })
+    }
+
+    /// Whether a forbid stands in the way. One with a budget does so only beyond it.
+    fn fires(&mut self, rule: &'a Rule, facts: &mut Facts<'a, '_>) -> Known<Option<Cause>> {
+        let matched = facts.ever_holds(&rule.condition);
+        let Some(budget) = rule.budget().filter(|_| matched != Ok(false)) else {
+            return Ok(matched?.then_some(Cause::Matched));
+        };
+        if facts.hypothetical || matched == Err(Unknown::Pending) {
+            return Err(Unknown::Pending);
+        }
+        let read = match &budget.measure {
+            Measure::Calls => Ok(1),
+            Measure::Bytes => Ok(0),
+            Measure::Sum(field) => facts.total(field),
+        };
+        if read == Err(Unknown::Pending) {
+            return Err(Unknown::Pending);
+        }
+        // What cannot be read may be of any size, so approving it uses the budget up.
+        let amount = read.clone().unwrap_or(budget.limit + 1);
+        facts.consulted = true;
+        let spent = facts.question.history.spent.get(&rule.id).copied().unwrap_or_default();
+        let exceeded = budget.is_exceeded(spent, amount);
+        self.charge(Charge { budget: budget.clone(), amount, excused: exceeded });
+        matched?;
+        read?;
+        Ok(exceeded.then(|| Cause::OverBudget(budget.describe(spent))))
+    }
+
+    /// A budget that several of a call's aliases meet is charged once, with the largest amount.
+    fn charge(&mut self, charge: Charge) {
+        match self.charges.iter_mut().find(|known| known.budget.rule == charge.budget.rule) {
+            Some(known) if known.amount < charge.amount => *known = charge,
+            Some(_) => {}
+            None => self.charges.push(charge),
+        }
+    }
+
+    /// A label is given even by a rule that fails, or a malformed call could dodge it.
+    pub fn add_labels(&mut self, rules: &[&'a Rule], facts: &mut Facts<'a, '_>) {
+        for rule in rules {
+            let Role::Permit { label: Some(label) } = &rule.role else { continue };
+            match facts.ever_holds(&rule.condition) {
+                Ok(false) => {}
+                Err(Unknown::Pending) => self.pending = true,
+                Ok(true) | Err(Unknown::Failed(_)) => drop(self.labels.insert(label.clone())),
+            }
+        }
+    }
+
+    /// Each reading of the call's lists and fractions needs a permit.
+    pub fn add_permits(
+        &mut self,
+        rules: &[&'a Rule],
+        facts: &mut Facts<'a, '_>,
+    ) -> Result<(), Denial> {
+        loop {
+            self.add_permit(rules, facts)?;
+            if !facts.next_reading().map_err(|_| Denial::new(reasons::TOO_MANY_READINGS))? {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Finds the first permit for the present reading.
+    fn add_permit(&mut self, rules: &[&'a Rule], facts: &mut Facts<'a, '_>) -> Result<(), Denial> {
+        let mut undecided = false;
+        let mut missed = Vec::new();
+        for rule in rules.iter().filter(|rule| matches!(rule.role, Role::Permit { .. })) {
+            match facts.holds(&rule.condition) {
+                Ok(true) => {
+                    if !self.permits.iter().any(|known| known.id == rule.id) {
+                        self.permits.push(rule);
+                    }
+                    return Ok(());
+                }
+                Ok(false) => missed.push((*rule, None)),
+                Err(Unknown::Failed(why)) => missed.push((*rule, Some(why))),
+                Err(Unknown::Pending) => undecided = true,
+            }
+        }
+        self.pending |= undecided;
+        let Question { actor, call, .. } = facts.question;
+        if undecided { Ok(()) } else { Err(Denial::new(reasons::no_permit(actor, call, &missed))) }
+    }
+
+    pub fn has_holds(&self) -> bool {
+        !self.holds.is_empty()
+    }
+
+    pub fn decision(self, effect: Effect, history_update: HistoryUpdate) -> Decision {
+        let history_update =
+            HistoryUpdate { labels: self.labels, charges: self.charges, ..history_update };
+        if self.holds.is_empty() {
+            let rules = self.permits.iter().map(|rule| rule.id.clone()).collect();
+            return Decision { rules, history_update, ..Decision::new(Verdict::Allow, effect) };
+        }
+        let needs = self.holds.iter().filter_map(|(rule, _)| match &rule.role {
+            Role::Forbid { approval, .. } => approval.clone(),
+            Role::Permit { .. } => None,
+        });
+        Decision {
+            rules: self.holds.iter().map(|(rule, _)| rule.id.clone()).collect(),
+            reason: reasons::because(&self.holds),
+            needs: needs.collect(),
+            history_update,
+            ..Decision::new(Verdict::Hold, effect)
+        }
+    }
+}
