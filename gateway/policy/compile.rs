@@ -6,7 +6,7 @@ use miette::{Report, Result};
 
 use super::destinations::Known;
 use super::effects::{Effects, EffectsFile};
-use super::rule::{self, Mistake, Role, Rule, Validator, suggest};
+use super::rule::{self, Role, Rule, RuleError, Validator, suggest};
 use super::slices::Slices;
 use super::snapshot::{FileKind, SHADOW};
 use super::tools::Tools;
@@ -50,13 +50,13 @@ impl Rules {
 }
 
 impl Snapshot {
-    fn report(&self, rule: &Rule, mistake: Mistake) -> Report {
+    fn report(&self, rule: &Rule, mistake: RuleError) -> Report {
         mistake.report(&rule.file, self.files.get(&*rule.file).map_or("", |text| text))
     }
 }
 
 impl Parts {
-    fn add(&mut self, path: &str, text: &str) -> Result<(), Mistake> {
+    fn add(&mut self, path: &str, text: &str) -> Result<(), RuleError> {
         match FileKind::of(path) {
             FileKind::Cedar => self.rules.extend(rule::parse(path, text, &mut self.validator)?),
             FileKind::Pins { server } => self.tools.add(server, text)?,
@@ -64,7 +64,7 @@ impl Parts {
             FileKind::Effects => {
                 for entry in from_toml::<EffectsFile>(text)?.effect {
                     let added = self.effects.add(entry.get_ref(), &mut self.validator);
-                    added.map_err(|mistake| Mistake { span: Some(entry.span()), ..mistake })?;
+                    added.map_err(|mistake| RuleError { span: Some(entry.span()), ..mistake })?;
                 }
             }
             FileKind::Tests | FileKind::Other => {}
@@ -73,14 +73,16 @@ impl Parts {
     }
 }
 
-pub(super) fn from_toml<T: serde::de::DeserializeOwned>(text: &str) -> Result<T, Mistake> {
+pub(super) fn from_toml<T: serde::de::DeserializeOwned>(text: &str) -> Result<T, RuleError> {
     let remedy = "Correct this line. docs/policy.md lists the keys of an effect, and \
         docs/policy-tools.md those of a case.";
-    toml::from_str(text)
-        .map_err(|error| Mistake { span: error.span(), ..Mistake::new(error.message(), remedy) })
+    toml::from_str(text).map_err(|error| RuleError {
+        span: error.span(),
+        ..RuleError::new(error.message(), remedy)
+    })
 }
 
-fn positions(rules: &[Rule]) -> Result<HashMap<String, usize>, (&Rule, Mistake)> {
+fn positions(rules: &[Rule]) -> Result<HashMap<String, usize>, (&Rule, RuleError)> {
     let mut positions = HashMap::with_capacity(rules.len());
     for (position, rule) in rules.iter().enumerate() {
         if let Some(first) =
@@ -94,7 +96,7 @@ fn positions(rules: &[Rule]) -> Result<HashMap<String, usize>, (&Rule, Mistake)>
     Ok(positions)
 }
 
-fn check_labels(rules: &[Rule]) -> Result<(), (&Rule, Mistake)> {
+fn check_labels(rules: &[Rule]) -> Result<(), (&Rule, RuleError)> {
     let given = rules.iter().filter_map(|rule| match &rule.role {
         Role::Permit { label } => label.as_deref(),
         Role::Forbid { .. } => None,

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use jiff::Timestamp;
 use serde_json::value::RawValue;
 
-use super::facts::{Buffers, Facts, Question};
+use super::facts::{Buffers, Facts, PolicyRequest};
 use super::history::HistoryUpdate;
 use super::reasons;
 use super::tally::{Denial, Tally};
@@ -64,7 +64,7 @@ impl Rules {
                 return Ok(denial.decision(Effect::Irreversible, HistoryUpdate::default()));
             }
         };
-        let question = Question { actor, call, time, history };
+        let question = PolicyRequest { actor, call, time, history };
         let buffers = Buffers::default();
         let own = Variant { facts: self.facts(question, &buffers), alias: None };
         if aliases.is_empty() {
@@ -73,7 +73,7 @@ impl Rules {
         let alias_buffers: Vec<_> = aliases.iter().map(|_| Buffers::default()).collect();
         let others =
             aliases.iter().zip(&alias_buffers).map(|(Alias { call, cause }, buffers)| Variant {
-                facts: self.facts(Question { call, ..question }, buffers),
+                facts: self.facts(PolicyRequest { call, ..question }, buffers),
                 alias: Some(*cause),
             });
         let mut variants: Vec<_> = [own].into_iter().chain(others).collect();
@@ -82,7 +82,7 @@ impl Rules {
 
     fn decide_variants<'a>(
         &'a self,
-        Question { actor, call, .. }: Question,
+        PolicyRequest { actor, call, .. }: PolicyRequest,
         variants: &mut [Variant<'a, '_>],
     ) -> Result<Decision, NeedsBody> {
         let effect = variants.iter().map(Variant::effect).max().unwrap_or(Effect::Irreversible);
@@ -150,7 +150,7 @@ impl Rules {
         let history = History::default();
         let buffers = Buffers::default();
         let question =
-            Question { actor, call: &call, time: Timestamp::UNIX_EPOCH, history: &history };
+            PolicyRequest { actor, call: &call, time: Timestamp::UNIX_EPOCH, history: &history };
         let mut facts = self.facts(question, &buffers);
         facts.hypothetical = true;
         self.tally(&mut [Variant { facts, alias: None }]).is_ok()
@@ -159,7 +159,7 @@ impl Rules {
     /// The facts of a call, with its effect settled.
     pub(super) fn facts<'a, 'c>(
         &'a self,
-        question: Question<'c>,
+        question: PolicyRequest<'c>,
         buffers: &'a Buffers<'c>,
     ) -> Facts<'a, 'c> {
         let mut facts = Facts::new(self, question, buffers);
@@ -168,7 +168,7 @@ impl Rules {
             return facts;
         };
         let tool = self.tools.of(question.call);
-        facts.addressed_by = Ok(tool.iter().flat_map(|tool| &tool.destinations).collect());
+        facts.destination_fields = Ok(tool.iter().flat_map(|tool| &tool.destinations).collect());
         facts.effect = Ok(match mcp.action {
             McpAction::Tool { .. } => tool.map_or(Effect::Irreversible, |tool| tool.effect),
             McpAction::Sample | McpAction::Elicit => Effect::Write,

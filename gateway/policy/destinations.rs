@@ -6,12 +6,12 @@ use std::sync::LazyLock;
 use regex::Regex;
 use serde_json::Value;
 
-use super::rule::Mistake;
+use super::rule::RuleError;
 use crate::base::text;
 use crate::model::{Host, Principal};
 
 /// In one call.
-pub const MOST: usize = 10_000;
+pub const MAX_DESTINATIONS: usize = 10_000;
 
 /// What a reader or a chat client would follow: a scheme, `www.`, a name with a path, or a bare
 /// name under a common suffix. Other bare names are mostly files, such as `notes.txt`.
@@ -87,10 +87,10 @@ fn url_host(url: &str) -> Option<String> {
     (!url.contains(char::is_whitespace)).then(|| host.to_string())
 }
 
-/// Adds the hosts of the links in `text`, stopping once there are more than [`MOST`].
+/// Adds the hosts of the links in `text`, stopping once there are more than [`MAX_DESTINATIONS`].
 pub fn add_links(text: &str, found: &mut Vec<Destination>) {
     let mut from = 0;
-    while let Some(link) = LINK.find_at(text, from).filter(|_| found.len() <= MOST) {
+    while let Some(link) = LINK.find_at(text, from).filter(|_| found.len() <= MAX_DESTINATIONS) {
         let rest = text.get(link.end()..).unwrap_or_default();
         let has_path = link.as_str().ends_with('/') || rest.starts_with(['/', '?', '#']);
         from = link.end() + if has_path { path_length(rest) } else { 0 };
@@ -142,17 +142,17 @@ impl Known {
     }
 
     /// Adds a list with one entry on each line. `# ` starts a comment; `#general` is a channel.
-    pub fn add_list(&mut self, text: &str) -> Result<(), Mistake> {
+    pub fn add_list(&mut self, text: &str) -> Result<(), RuleError> {
         let mut start = 0;
         for line in text.split_inclusive('\n') {
             let entry = line.split(" # ").next().unwrap_or(line).trim();
             if entry != "#" && !entry.starts_with("# ") && self.add(entry).is_none() {
-                let mistake = Mistake::new(
+                let mistake = RuleError::new(
                     format!("{entry:?} is not a destination"),
                     "Write one on each line: an email address, a host with no path, \
                      *.example.com for a whole domain, or a name such as an account number.",
                 );
-                return Err(Mistake {
+                return Err(RuleError {
                     span: Some(start..start + line.trim_end().len()),
                     ..mistake
                 });

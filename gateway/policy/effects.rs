@@ -7,7 +7,7 @@ use toml::Spanned;
 
 use super::facts::{Facts, Known, Unknown, failed};
 use super::pattern::{NEAR_MISS, PathPattern};
-use super::rule::{self, Field, METHODS, Mistake, Rule, Shape, Source, Validator};
+use super::rule::{self, Field, METHODS, Rule, RuleError, Shape, Source, Validator};
 use super::summary::Template;
 use crate::model::call::git;
 use crate::model::{Call, Effect, Host};
@@ -16,19 +16,19 @@ use crate::model::{Call, Effect, Host};
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct EffectEntry {
-    host: Several,
-    method: Option<Several>,
-    path: Option<Several>,
+    host: OneOrMany,
+    method: Option<OneOrMany>,
+    path: Option<OneOrMany>,
     when: Option<String>,
     is: Effect,
-    summary: Option<Several>,
+    summary: Option<OneOrMany>,
     #[serde(default)]
     destinations: Vec<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(untagged, expecting = "expected a string or a list of strings")]
-enum Several {
+enum OneOrMany {
     One(String),
     Many(Vec<String>),
 }
@@ -57,39 +57,39 @@ pub(super) struct Effects {
 }
 
 /// An empty list would read as "any", so it is refused.
-fn items<'a>(key: &str, several: Option<&'a Several>) -> Result<&'a [String], Mistake> {
+fn items<'a>(key: &str, several: Option<&'a OneOrMany>) -> Result<&'a [String], RuleError> {
     match several {
         None => Ok(&[]),
-        Some(Several::One(one)) => Ok(std::slice::from_ref(one)),
-        Some(Several::Many(many)) if !many.is_empty() => Ok(many),
-        Some(_) => Err(Mistake::new(format!("`{key}` is an empty list"), "List at least one.")),
+        Some(OneOrMany::One(one)) => Ok(std::slice::from_ref(one)),
+        Some(OneOrMany::Many(many)) if !many.is_empty() => Ok(many),
+        Some(_) => Err(RuleError::new(format!("`{key}` is an empty list"), "List at least one.")),
     }
 }
 
 /// The arguments that a pin or an entry names as destinations.
-pub(super) fn destination_fields(names: &[String]) -> Result<Vec<Field>, Mistake> {
+pub(super) fn destination_fields(names: &[String]) -> Result<Vec<Field>, RuleError> {
     let field = |name: &String| Field::new(Source::Args, &name.split('.').collect::<Vec<_>>());
     names.iter().map(field).collect()
 }
 
-fn action(method: &str) -> Result<String, Mistake> {
+fn action(method: &str) -> Result<String, RuleError> {
     let known = METHODS.into_iter().chain(["websocket", "tunnel"]);
     known.clone().find(|name| name.eq_ignore_ascii_case(method)).map(Into::into).ok_or_else(|| {
         let remedy = rule::suggest(method, known, "Write an HTTP method, websocket or tunnel.");
-        Mistake::new(format!("{method:?} is not a method"), remedy)
+        RuleError::new(format!("{method:?} is not a method"), remedy)
     })
 }
 
-fn condition(when: &str, validator: &mut Validator) -> Result<Rule, Mistake> {
+fn condition(when: &str, validator: &mut Validator) -> Result<Rule, RuleError> {
     let text =
         format!("permit (principal, action in Action::\"http\", resource) when {{\n{when}\n}};");
     let parsed = rule::parse("when", &text, validator);
     let rules =
-        parsed.map_err(|why| Mistake::new(format!("in `when`: {}", why.message), why.remedy))?;
+        parsed.map_err(|why| RuleError::new(format!("in `when`: {}", why.message), why.remedy))?;
     let circular = [Source::Effect, Source::History, Source::Destinations, Source::Strangers];
     match <[Rule; 1]>::try_from(rules) {
         Ok([rule]) if !circular.iter().any(|source| rule.reads(*source)) => Ok(rule),
-        _ => Err(Mistake::new(
+        _ => Err(RuleError::new(
             "`when` must be one Cedar condition about the request itself",
             "It cannot read the effect, the history or the destinations.",
         )),
@@ -97,14 +97,15 @@ fn condition(when: &str, validator: &mut Validator) -> Result<Rule, Mistake> {
 }
 
 impl Effects {
-    pub fn add(&mut self, entry: &EffectEntry, validator: &mut Validator) -> Result<(), Mistake> {
+    pub fn add(&mut self, entry: &EffectEntry, validator: &mut Validator) -> Result<(), RuleError> {
         for name in items("host", Some(&entry.host))? {
             let (index, bare) = match name.strip_prefix("*.") {
                 Some(domain) => (&mut self.domains, domain),
                 None => (&mut self.hosts, name.as_str()),
             };
             let remedy = "Write a bare name, or *.example.com for a name and all below it.";
-            let host = bare.parse::<Host>().map_err(|why| Mistake::new(why.to_string(), remedy))?;
+            let host =
+                bare.parse::<Host>().map_err(|why| RuleError::new(why.to_string(), remedy))?;
             index.entry(host.to_string()).or_default().push(self.entries.len());
         }
         let paths = items("path", entry.path.as_ref())?.iter().map(|path| PathPattern::parse(path));
@@ -158,7 +159,7 @@ impl Effects {
             break;
         }
         facts.restart_readings();
-        facts.addressed_by = strictest.clone().map(|_| named);
+        facts.destination_fields = strictest.clone().map(|_| named);
         facts.effect = strictest;
     }
 }

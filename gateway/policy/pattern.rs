@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 use percent_encoding::{CONTROLS, utf8_percent_encode};
 use regex::Regex;
 
-use super::rule::{Mistake, check_path};
+use super::rule::{RuleError, check_path};
 
 pub(super) struct PathPattern {
     /// What every match starts with.
@@ -17,10 +17,10 @@ pub(super) struct PathPattern {
 }
 
 /// Splits `a{b}c` into the text before each `{…}` and what is inside it; the last has none.
-pub(super) fn placeholders(mut text: &str) -> Result<Vec<(&str, Option<&str>)>, Mistake> {
+pub(super) fn placeholders(mut text: &str) -> Result<Vec<(&str, Option<&str>)>, RuleError> {
     let mut parts = Vec::new();
     while let Some((before, rest)) = text.split_once('{') {
-        let unclosed = || Mistake::new("a { has no closing }", "Write a placeholder as {name}.");
+        let unclosed = || RuleError::new("a { has no closing }", "Write a placeholder as {name}.");
         let (inside, after) = rest.split_once('}').ok_or_else(unclosed)?;
         parts.push((before, Some(inside)));
         text = after;
@@ -51,11 +51,11 @@ pub(super) fn lenient_spellings(path: &str) -> Vec<String> {
 }
 
 impl PathPattern {
-    pub fn parse(text: &str) -> Result<Self, Mistake> {
-        let never = |remedy| Mistake::new(format!("the path {text:?} can never match"), remedy);
+    pub fn parse(text: &str) -> Result<Self, RuleError> {
+        let never = |remedy| RuleError::new(format!("the path {text:?} can never match"), remedy);
         check_path(text).map_err(never)?;
         if text.len() > 1000 {
-            return Err(Mistake::new("the path is over 1,000 bytes long", "Shorten it with *."));
+            return Err(RuleError::new("the path is over 1,000 bytes long", "Shorten it with *."));
         }
         let mut expression = String::from("^");
         let mut names = Vec::new();

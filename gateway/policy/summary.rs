@@ -3,9 +3,9 @@
 use jiff::Timestamp;
 
 use super::Rules;
-use super::facts::{Buffers, Facts, Question, number};
+use super::facts::{Buffers, Facts, PolicyRequest, number};
 use super::pattern::{PathPattern, placeholders};
-use super::rule::{Field, Mistake};
+use super::rule::{Field, RuleError};
 use crate::base::text;
 use crate::model::call::AliasCause;
 use crate::model::{Call, History, Principal};
@@ -29,10 +29,10 @@ enum Part {
     Money { minor_units: Field, currency: Field },
 }
 
-fn field(name: &str) -> Result<Field, Mistake> {
+fn field(name: &str) -> Result<Field, RuleError> {
     let remedy = "Write {args.NAME}, {query.NAME}, {git.refs}, {graphql.fields}, {host}, {path}, \
         {money args.AMOUNT args.CURRENCY}, or a {name} from the entry's path.";
-    let wrong = || Mistake::new(format!("a summary cannot show {{{name}}}"), remedy);
+    let wrong = || RuleError::new(format!("a summary cannot show {{{name}}}"), remedy);
     Field::parse(name).ok().filter(|field| !field.steps.is_empty()).ok_or_else(wrong)
 }
 
@@ -49,7 +49,7 @@ fn money(minor_units: &str, currency: &str) -> Option<String> {
 }
 
 impl Template {
-    pub fn parse(text: &str, paths: &[PathPattern]) -> Result<Self, Mistake> {
+    pub fn parse(text: &str, paths: &[PathPattern]) -> Result<Self, RuleError> {
         let mut parts = Vec::new();
         for (literal, inside) in placeholders(text)? {
             parts.push(Part::Text(literal.into()));
@@ -120,7 +120,8 @@ impl Rules {
         let actor = Principal::imagined("", Vec::new(), Default::default());
         let history = History::default();
         let buffers = Buffers::default();
-        let question = Question { actor: &actor, call, time: Timestamp::now(), history: &history };
+        let question =
+            PolicyRequest { actor: &actor, call, time: Timestamp::now(), history: &history };
         let mut facts = Facts::new(self, question, &buffers);
         let entries = self.effects.candidates(call);
         let pinned =

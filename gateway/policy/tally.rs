@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::Decision;
-use super::facts::{Facts, Known, Question, Unknown};
+use super::facts::{Facts, Known, PolicyRequest, Unknown};
 use super::history::{Charge, HistoryUpdate, Measure};
 use super::reasons::{self, Cause};
 use super::rule::{Role, Rule};
@@ -150,7 +150,7 @@ impl<'a> Tally<'a> {
             }
         }
         self.pending |= undecided;
-        let Question { actor, call, .. } = facts.question;
+        let PolicyRequest { actor, call, .. } = facts.question;
         if undecided { Ok(()) } else { Err(Denial::new(reasons::no_permit(actor, call, &missed))) }
     }
 

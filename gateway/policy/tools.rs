@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::effects::destination_fields;
 use super::pins::{ServerPins, ToolPin};
-use super::rule::{Field, Mistake};
+use super::rule::{Field, RuleError};
 use super::summary::Template;
 use crate::base::text;
 use crate::model::{Call, Effect, McpCall};
@@ -32,20 +32,20 @@ pub(super) struct Tool {
 }
 
 impl Tools {
-    pub fn add(&mut self, server: &str, text: &str) -> Result<(), Mistake> {
+    pub fn add(&mut self, server: &str, text: &str) -> Result<(), RuleError> {
         let pins: ServerPins = serde_json::from_str(text).map_err(|error| {
             let before = text.split_inclusive('\n').take(error.line().saturating_sub(1));
             let line = before.map(str::len).sum::<usize>();
             let at = text.floor_char_boundary(line + error.column().saturating_sub(1));
             let remedy =
                 format!("Correct it, or delete the file and run `tollhouse tools pin {server}`.");
-            Mistake { span: Some(at..at), ..Mistake::new(error.to_string(), remedy) }
+            RuleError { span: Some(at..at), ..RuleError::new(error.to_string(), remedy) }
         })?;
         let tools = pins.tools.iter().map(|(name, pin)| {
-            let located = |mistake| Mistake { span: span_of(name, text), ..mistake };
+            let located = |mistake| RuleError { span: span_of(name, text), ..mistake };
             Ok((name.clone(), Tool::new(pin).map_err(located)?))
         });
-        let tools = tools.collect::<Result<_, Mistake>>()?;
+        let tools = tools.collect::<Result<_, RuleError>>()?;
         self.0.insert(server.to_owned(), Server { pins, tools });
         Ok(())
     }
@@ -93,7 +93,7 @@ fn declared(root: &Value) -> BTreeMap<String, Value> {
 }
 
 impl Tool {
-    fn new(pin: &ToolPin) -> Result<Self, Mistake> {
+    fn new(pin: &ToolPin) -> Result<Self, RuleError> {
         let schema = pin.definition.get("inputSchema").cloned().unwrap_or(Value::Bool(true));
         Ok(Self {
             effect: pin.effect,

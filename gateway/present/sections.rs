@@ -85,7 +85,7 @@ impl<'a> StoredBody<'a> {
         self.reading.json().ok()?.shallow_root()
     }
 
-    fn passages(&self) -> Vec<ContentSection> {
+    fn sections(&self) -> Vec<ContentSection> {
         let bytes = self.decoded();
         let json = self.json();
         let conversation = match (json, self.label) {
@@ -104,22 +104,22 @@ impl<'a> StoredBody<'a> {
             (_, Some(_)) => Some(format!("({} bytes that are not text)", bytes.len())),
             (_, None) => None,
         };
-        let mut passages = conversation.unwrap_or_default();
-        passages.extend(text.map(|text| ContentSection::new(self.label, text)));
+        let mut sections = conversation.unwrap_or_default();
+        sections.extend(text.map(|text| ContentSection::new(self.label, text)));
         if let Some(body) = self.captured.filter(|body| !body.is_whole()) {
             let kept = self.sent.len();
             let length = body.length;
             let hash = body.hash();
             let text = format!("{kept} of {length} bytes were kept. BLAKE3 of all: {hash}");
-            passages.push(ContentSection::new(format!("{} cut", self.label), text));
+            sections.push(ContentSection::new(format!("{} cut", self.label), text));
         }
-        passages
+        sections
     }
 }
 
 /// Prompts, replies, arguments and results, with streamed model replies put back together.
 pub fn passages(content: &Content) -> Vec<ContentSection> {
-    StoredBody::all(content).iter().flat_map(StoredBody::passages).collect()
+    StoredBody::all(content).iter().flat_map(StoredBody::sections).collect()
 }
 
 /// JSON as one `path: value` a line, so that text in it reads as text and numbers keep their digits.
@@ -170,7 +170,7 @@ pub fn mentions(content: &Content, wanted: &str) -> bool {
         as_form(&String::from_utf8_lossy(bytes))
             || headers.any(|value| holds(&String::from_utf8_lossy(value.as_bytes())))
             || kept.json().is_some_and(|json| holds(&fields(json)))
-            || kept.passages().iter().any(|passage| holds(&passage.text))
+            || kept.sections().iter().any(|section| holds(&section.text))
     };
     in_head || StoredBody::all(content).iter().any(in_body)
 }

@@ -14,7 +14,7 @@ use crate::cli::output::{json, print, table};
 use crate::keys::State;
 use crate::model::{Call, Content, History, RecordId};
 use crate::policy::Decision;
-use crate::policy::author::{Explanation, Imagined, Json, Reach};
+use crate::policy::author::{Explanation, Json, Reach, TestCase};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -81,7 +81,7 @@ pub async fn run(config: &Config, args: Args) -> Result<()> {
 }
 
 impl Args {
-    fn imagined(&self) -> Imagined {
+    fn imagined(&self) -> TestCase {
         let (words, data) = (Some(self.call.join(" ")), self.data.clone().map(Json::Text));
         let (request, tool) = if self.call.len() == 1 && !self.call.concat().contains(' ') {
             (None, words)
@@ -92,7 +92,7 @@ impl Args {
             request.iter().flat_map(|line| line.split(' ').nth(1)).any(|url| url.contains("://"));
         let (json, args) = if is_http { (data, None) } else { (None, data) };
         let claim = |text: &String| serde_json::from_str(text).unwrap_or(Value::from(text.clone()));
-        Imagined {
+        TestCase {
             agent: self.agent.clone(),
             groups: Some(self.groups.clone()),
             claims: Some(
@@ -104,7 +104,7 @@ impl Args {
             tool,
             json,
             args,
-            ..Imagined::default()
+            ..TestCase::default()
         }
     }
 }

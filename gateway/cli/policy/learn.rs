@@ -10,7 +10,7 @@ use crate::audit::{Filter, Search};
 use crate::cli::output::print;
 use crate::keys::State;
 use crate::model::{Content, Disposition, Verdict};
-use crate::policy::author::{Draft, Lesson};
+use crate::policy::author::{Draft, Learner};
 use crate::present::sections;
 
 #[derive(clap::Args)]
@@ -34,7 +34,7 @@ pub async fn run(config: &Config, args: Args) -> Result<()> {
         return Err(miette!(help = "Name another with --out.", "{} is not empty", out.display()));
     }
     let mut reader = reader(config, &State::existing(&config.store()).await?, &args.actors).await?;
-    let mut lesson = Lesson::default();
+    let mut learner = Learner::default();
     for id in &args.actors {
         let mut search = Search::new(
             Filter { kind: Some("decision".into()), ..Filter::actor(id) },
@@ -49,15 +49,15 @@ pub async fn run(config: &Config, args: Args) -> Result<()> {
             if wanted
                 && let Some(Content::Call { actor, call, .. }) = reader.content(&stored).await?
             {
-                lesson.add(&rules, &actor, &call, denied);
+                learner.add(&rules, &actor, &call, denied);
             }
         }
     }
-    if lesson.is_empty() {
+    if learner.is_empty() {
         let help = "`tollhouse audit show` lists the actors and their calls.";
         return Err(miette!(help = help, "{} made no call to learn from", args.actors.join(", ")));
     }
-    let draft = lesson.draft(&rules)?;
+    let draft = learner.draft(&rules)?;
     // A candidate in the shadow folder shares the live pins, lists and effects.
     let shadow = std::path::absolute(args.folder.path(config).join("shadow")).ok();
     let is_shadow = std::path::absolute(out).ok() == shadow;

@@ -8,11 +8,11 @@ use miette::Result;
 use serde::{Deserialize, Serialize};
 use toml::Spanned;
 
-use super::imagined::{Expected, Imagined};
+use super::test_case::{Expected, TestCase};
 use crate::model::{Call, Claims, History, Principal, Verdict};
 use crate::policy::compile::from_toml;
 use crate::policy::history::{HistoryUpdate, Measure};
-use crate::policy::rule::Mistake;
+use crate::policy::rule::RuleError;
 use crate::policy::snapshot::{FileKind, SHADOW, read_files};
 use crate::policy::{Decision, Rules};
 
@@ -23,7 +23,7 @@ struct CasesFile {
     groups: Option<Vec<String>>,
     claims: Option<Claims>,
     #[serde(default)]
-    case: Vec<Spanned<Imagined>>,
+    case: Vec<Spanned<TestCase>>,
 }
 
 #[derive(Debug, Serialize)]
@@ -69,17 +69,17 @@ fn run_file(
     path: &str,
     text: &str,
     reached: &mut BTreeSet<String>,
-) -> Result<Vec<Outcome>, Mistake> {
+) -> Result<Vec<Outcome>, RuleError> {
     let CasesFile { agent, groups, claims, case } = from_toml(text)?;
-    let defaults = Imagined { agent, groups, claims, ..Imagined::default() };
+    let defaults = TestCase { agent, groups, claims, ..TestCase::default() };
     let breaks: Vec<_> = text.match_indices('\n').map(|(at, _)| at).collect();
     let outcomes = case.into_iter().map(|case| {
         let span = case.span();
         let case = case.into_inner().within(&defaults);
         let line = breaks.partition_point(|at| *at < span.start) + 1;
-        let failure = run_case(rules, &case, reached).map_err(|why| Mistake {
+        let failure = run_case(rules, &case, reached).map_err(|why| RuleError {
             span: Some(span),
-            ..Mistake::new(why, "docs/policy-tools.md describes the keys of a case.")
+            ..RuleError::new(why, "docs/policy-tools.md describes the keys of a case.")
         })?;
         let name = case.name.or(case.request).or(case.tool).unwrap_or_default();
         Ok(Outcome { id: format!("{path}:{line}"), name, passed: failure.is_none(), failure })
@@ -90,7 +90,7 @@ fn run_file(
 /// What went otherwise than expected. An error is a mistake in the case itself.
 fn run_case(
     rules: &Rules,
-    case: &Imagined,
+    case: &TestCase,
     reached: &mut BTreeSet<String>,
 ) -> Result<Option<String>, String> {
     let is_call = case.request.is_some() || case.tool.is_some() || case.expect.is_some();
@@ -134,7 +134,7 @@ impl From<Verdict> for Expected {
     }
 }
 
-impl Imagined {
+impl TestCase {
     /// Takes who calls from `outer`, where it does not say.
     fn within(mut self, outer: &Self) -> Self {
         self.agent = self.agent.or_else(|| outer.agent.clone());
@@ -147,7 +147,7 @@ impl Imagined {
     pub fn actor(&self) -> Principal {
         let Self { agent, actor, groups, claims, .. } = self.clone();
         let agent = agent.unwrap_or("agent".into());
-        let imagined =
+        let case =
             Principal::imagined(&agent, groups.unwrap_or_default(), claims.unwrap_or_default());
         Principal { id: actor.unwrap_or(agent), ..imagined }
     }

@@ -6,18 +6,18 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use crate::model::{Call, Effect, History, McpAction, Principal};
-use crate::policy::facts::{Buffers, Question, Unknown};
+use crate::policy::facts::{Buffers, PolicyRequest, Unknown};
 use crate::policy::rule::{PrincipalScope, Resource, Role, Rule, Source, Type};
 use crate::policy::{Decision, NeedsBody, Rules, with_aliases};
 
 pub struct Explanation {
     pub decision: Decision,
     /// Every rule whose scope holds the call or one of its aliases.
-    pub rules: Vec<Said>,
+    pub rules: Vec<RuleResult>,
 }
 
 #[derive(Debug, Serialize)]
-pub struct Said {
+pub struct RuleResult {
     pub id: String,
     pub place: String,
     pub role: String,
@@ -75,9 +75,9 @@ impl Rules {
     ) -> Result<Explanation, NeedsBody> {
         let decision = self.decide_after(history, actor, call, time)?;
         let aliases = self.aliases(call).unwrap_or_default();
-        let mut rules: Vec<Said> = Vec::new();
+        let mut rules: Vec<RuleResult> = Vec::new();
         for call in with_aliases(call, &aliases) {
-            for said in self.evaluate_each(Question { actor, call, time, history }) {
+            for said in self.evaluate_each(PolicyRequest { actor, call, time, history }) {
                 match rules.iter_mut().find(|known| known.id == said.id) {
                     Some(known) if known.result == "does not match" => *known = said,
                     Some(_) => {}
@@ -88,7 +88,7 @@ impl Rules {
         Ok(Explanation { decision, rules })
     }
 
-    fn evaluate_each(&self, question: Question) -> Vec<Said> {
+    fn evaluate_each(&self, question: PolicyRequest) -> Vec<RuleResult> {
         let buffers = Buffers::default();
         let mut facts = self.facts(question, &buffers);
         let rules = self.applying(question.actor, question.call).map(|rule| {
@@ -107,7 +107,7 @@ impl Rules {
             let fields = fields.collect();
             let place = format!("{}:{}", rule.file, rule.line);
             facts.restart_readings();
-            Said { id: rule.id.clone(), place, role: role(rule), result, failure, fields }
+            RuleResult { id: rule.id.clone(), place, role: role(rule), result, failure, fields }
         });
         rules.collect()
     }
@@ -178,11 +178,12 @@ impl Rules {
         if !rule.reads(Source::Effect) && !rule.reads(Source::Claims) {
             return true;
         }
-        let imagined = super::Imagined { tool: Some(tool.into()), ..Default::default() };
-        let Ok(call) = imagined.call() else { return true };
+        let case = super::TestCase { tool: Some(tool.into()), ..Default::default() };
+        let Ok(call) = case.call() else { return true };
         let history = History::default();
         let buffers = Buffers::default();
-        let question = Question { actor, call: &call, time: Timestamp::now(), history: &history };
+        let question =
+            PolicyRequest { actor, call: &call, time: Timestamp::now(), history: &history };
         let mut facts = self.facts(question, &buffers);
         facts.hypothetical = true;
         facts.ever_holds(&rule.condition) != Ok(false)

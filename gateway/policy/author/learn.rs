@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use miette::{IntoDiagnostic, Result};
 use serde_json::{Map, Value};
 
-use super::imagined::{Expected, Imagined, Json};
+use super::test_case::{Expected, Json, TestCase};
 use crate::base::text;
 use crate::model::call::{AliasCause, git};
 use crate::model::{Call, HttpCall, McpAction, McpCall, Principal, Verdict};
@@ -27,12 +27,12 @@ const MAX_PATTERNS: usize = 8;
 
 /// What has been seen of an agent's calls.
 #[derive(Default)]
-pub struct Lesson {
+pub struct Learner {
     /// By agent, resource and action.
-    uses: BTreeMap<(String, String, String), Use>,
+    uses: BTreeMap<(String, String, String), Usage>,
 }
 
-struct Use {
+struct Usage {
     actor: Arc<Principal>,
     /// The first such call, which becomes a test.
     sample: Arc<Call>,
@@ -98,7 +98,7 @@ fn list<T: std::fmt::Debug>(items: impl IntoIterator<Item = T>) -> String {
     format!("{:?}", Vec::from_iter(items))
 }
 
-impl Lesson {
+impl Learner {
     /// Notes a call, under each method that it needs a permit for.
     pub fn add(&mut self, rules: &Rules, actor: &Arc<Principal>, call: &Arc<Call>, denied: bool) {
         self.add_action(rules, actor, call, denied);
@@ -134,7 +134,7 @@ impl Lesson {
             return;
         }
         let key = (actor.agent.clone(), call.resource().to_owned(), action);
-        let used = self.uses.entry(key).or_insert_with(|| Use {
+        let used = self.uses.entry(key).or_insert_with(|| Usage {
             actor: actor.clone(),
             sample: call.clone(),
             calls: 0,
@@ -194,7 +194,7 @@ impl Lesson {
                 *got != Verdict::Deny
                     && verdict(&used.actor, &used.sample).is_none_or(|real| real == *got)
             });
-            cases.extend(faithful.map(|verdict| Imagined { expect: Some(verdict.into()), ..case }));
+            cases.extend(faithful.map(|verdict| TestCase { expect: Some(verdict.into()), ..case }));
         }
         let mut unused = BTreeSet::new();
         for ((agent, resource, _), used) in &self.uses {
@@ -212,12 +212,12 @@ impl Lesson {
             });
             unused.extend(tool.map(|tool| (agent, None, Some(tool))));
         }
-        cases.extend(unused.into_iter().map(|(agent, request, tool)| Imagined {
+        cases.extend(unused.into_iter().map(|(agent, request, tool)| TestCase {
             agent: Some(agent.clone()),
             request,
             tool,
             expect: Some(Expected::Deny),
-            ..Imagined::default()
+            ..TestCase::default()
         }));
         toml::to_string(&BTreeMap::from([("case", cases)])).into_diagnostic()
     }
@@ -234,7 +234,7 @@ fn updates(http: &HttpCall) -> Vec<git::Update> {
     git::read(http).ok().flatten().map(|git| git.commands.updates).unwrap_or_default()
 }
 
-impl Use {
+impl Usage {
     fn add(&mut self, call: &Call) {
         self.calls += 1;
         match call {
@@ -314,9 +314,9 @@ impl Use {
         )
     }
 
-    fn case(&self) -> Imagined {
+    fn case(&self) -> TestCase {
         let call = &*self.sample;
-        let mut case = Imagined::default();
+        let mut case = TestCase::default();
         case.agent = Some(self.actor.agent.clone());
         case.groups = Some(self.actor.groups.clone()).filter(|groups| !groups.is_empty());
         match call {

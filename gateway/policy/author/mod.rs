@@ -3,11 +3,11 @@
 mod cases;
 mod check;
 mod explain;
-mod imagined;
 mod learn;
+mod test_case;
 
 pub use cases::{Outcome, TestReport, run_tests};
 pub use check::{Problem, Severity};
 pub use explain::{Explanation, Reach};
-pub use imagined::{Imagined, Json};
-pub use learn::{Draft, Lesson};
+pub use learn::{Draft, Learner};
+pub use test_case::{Json, TestCase};

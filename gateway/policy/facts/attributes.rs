@@ -3,7 +3,7 @@
 use cedar_policy_core::ast::Value;
 
 use super::node::{self, Node};
-use super::{Facts, Known, Question, Unknown, construct, evaluate, failed, json};
+use super::{Facts, Known, PolicyRequest, Unknown, construct, evaluate, failed, json};
 use crate::policy::destinations::{self, Destination};
 use crate::policy::rule::Source;
 
@@ -22,7 +22,7 @@ impl<'a, 'c: 'a> Facts<'a, 'c> {
     }
 
     fn compute(&mut self, source: Source) -> Known<Option<Value>> {
-        let Question { call, time, history, .. } = self.question;
+        let PolicyRequest { call, time, history, .. } = self.question;
         let http = call.as_http();
         let action = call.as_mcp().map(|mcp| &mcp.action);
         Ok(match source {
@@ -65,7 +65,7 @@ impl<'a, 'c: 'a> Facts<'a, 'c> {
 
     /// What the destination arguments name, and the hosts of links in any argument.
     fn destinations(&mut self) -> Known<Vec<Destination>> {
-        let fields = self.addressed_by.clone()?;
+        let fields = self.destination_fields.clone()?;
         let mut found = Vec::new();
         for field in &fields {
             for node in self.find_all(field)? {
@@ -95,7 +95,7 @@ impl<'a, 'c: 'a> Facts<'a, 'c> {
                 _ => {}
             }
         }
-        if found.len() > destinations::MOST {
+        if found.len() > destinations::MAX_DESTINATIONS {
             return Err(failed("destinations", node::too_many()));
         }
         Ok(found)

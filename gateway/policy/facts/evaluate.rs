@@ -11,18 +11,18 @@ use cedar_policy_core::evaluator::Evaluator;
 use cedar_policy_core::extensions::Extensions;
 use percent_encoding::percent_decode_str;
 
-use super::{Facts, Known, Question, Unknown, failed};
+use super::{Facts, Known, PolicyRequest, Unknown, failed};
 use crate::model::Effect;
 use crate::policy::pattern::NEAR_MISS;
 use crate::policy::rule::{Condition, Input, Shape, Source, Test, Type, action_groups};
 
 /// The principal, action and resource, with the groups and domains that they are in.
-pub(super) struct Parties {
+pub(super) struct RequestEntities {
     uids: [EntityUIDEntry; 3],
     entities: Entities,
 }
 
-static NO_ENTITIES: LazyLock<Parties> = LazyLock::new(|| Parties {
+static NO_ENTITIES: LazyLock<RequestEntities> = LazyLock::new(|| RequestEntities {
     uids: [(); 3].map(|()| EntityUIDEntry::unknown()),
     entities: Entities::new(),
 });
@@ -40,8 +40,8 @@ pub(super) fn effect(effect: Effect) -> Value {
     uid("Effect", effect.as_str()).into()
 }
 
-impl Parties {
-    fn of(Question { actor, call, .. }: Question) -> Known<Self> {
+impl RequestEntities {
+    fn of(PolicyRequest { actor, call, .. }: PolicyRequest) -> Known<Self> {
         let host = call.host();
         let action = call.action();
         let parties: [(_, HashSet<_>); 3] = [
@@ -140,7 +140,7 @@ impl<'a, 'c: 'a> Facts<'a, 'c> {
         let parties = match (test.uses_entities, &mut self.entities) {
             (false, _) => &*NO_ENTITIES,
             (true, Some(parties)) => parties,
-            (true, empty) => empty.insert(Parties::of(self.question)?),
+            (true, empty) => empty.insert(RequestEntities::of(self.question)?),
         };
         let [principal, action, resource] = parties.uids.clone();
         let context = Some(Context::Value(Arc::new(inputs)));

@@ -57,7 +57,7 @@ pub struct Buffers<'c> {
 
 /// What is being decided.
 #[derive(Clone, Copy)]
-pub struct Question<'c> {
+pub struct PolicyRequest<'c> {
     pub actor: &'c Principal,
     pub call: &'c Call,
     pub time: Timestamp,
@@ -65,12 +65,12 @@ pub struct Question<'c> {
 }
 
 pub struct Facts<'a, 'c> {
-    pub question: Question<'c>,
+    pub question: PolicyRequest<'c>,
     rules: &'a Rules,
     buffers: &'a Buffers<'c>,
     pub effect: Known<Effect>,
     /// The arguments that name destinations.
-    pub addressed_by: Known<Vec<&'a Field>>,
+    pub destination_fields: Known<Vec<&'a Field>>,
     /// The call stands for every call of its action, so little about it is known.
     pub hypothetical: bool,
     /// Whether anything has depended on the history.
@@ -80,7 +80,7 @@ pub struct Facts<'a, 'c> {
     roots: Vec<(Source, Known<Option<NodeId>>)>,
     simple: Vec<(Source, Known<Option<Value>>)>,
     readings: Readings,
-    entities: Option<evaluate::Parties>,
+    entities: Option<evaluate::RequestEntities>,
 }
 
 pub(super) fn failed(field: impl std::fmt::Display, flaw: impl std::fmt::Display) -> Unknown {
@@ -98,13 +98,13 @@ fn construct(name: &str, text: &str) -> Option<Value> {
 }
 
 impl<'a, 'c: 'a> Facts<'a, 'c> {
-    pub fn new(rules: &'a Rules, question: Question<'c>, buffers: &'a Buffers<'c>) -> Self {
+    pub fn new(rules: &'a Rules, question: PolicyRequest<'c>, buffers: &'a Buffers<'c>) -> Self {
         Self {
             question,
             rules,
             buffers,
             effect: Err(Unknown::Pending),
-            addressed_by: Ok(Vec::new()),
+            destination_fields: Ok(Vec::new()),
             hypothetical: false,
             consulted: false,
             read_labels: false,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bytesize::ByteSize;
 use cedar_policy_core::ast::{Annotation, Effect, Template};
 
-use super::{Field, Mistake, Role, Source, suggest};
+use super::{Field, Role, RuleError, Source, suggest};
 use crate::base::config::Period;
 use crate::base::text;
 use crate::model::{ApprovalRequirement, Per};
@@ -33,7 +33,7 @@ struct Annotations<'a>(BTreeMap<&'a str, &'a Annotation>);
 pub(super) fn read(
     template: &Template,
     default_id: impl FnOnce() -> String,
-) -> Result<(String, Option<String>, Role), Mistake> {
+) -> Result<(String, Option<String>, Role), RuleError> {
     let all = Annotations(template.annotations().map(|(key, note)| (key.as_ref(), note)).collect());
     for (name, annotation) in &all.0 {
         let checked = all.check_place(name, template.effect());
@@ -51,18 +51,18 @@ pub(super) fn read(
 }
 
 impl Annotations<'_> {
-    fn check_place(&self, name: &str, effect: Effect) -> Result<(), Mistake> {
+    fn check_place(&self, name: &str, effect: Effect) -> Result<(), RuleError> {
         let names = KNOWN.map(|known| known.0);
         match KNOWN.iter().find(|known| known.0 == name) {
-            None => Err(Mistake::new(
+            None => Err(RuleError::new(
                 format!("@{name} is not an annotation"),
                 suggest(name, names, format!("The annotations are @{}.", names.join(", @"))),
             )),
-            Some((_, Some(only), _)) if *only != effect => Err(Mistake::new(
+            Some((_, Some(only), _)) if *only != effect => Err(RuleError::new(
                 format!("@{name} cannot go on a {effect}"),
                 format!("Put it on a {only} rule of its own."),
             )),
-            Some((_, _, Some(needed))) if !self.0.contains_key(needed) => Err(Mistake::new(
+            Some((_, _, Some(needed))) if !self.0.contains_key(needed) => Err(RuleError::new(
                 format!("@{name} needs @{needed} on the same rule"),
                 format!("Add @{needed}(\"…\"), or remove @{name}."),
             )),
@@ -75,22 +75,22 @@ impl Annotations<'_> {
         name: &str,
         expected: &str,
         parse: impl FnOnce(&str) -> Option<T>,
-    ) -> Result<Option<T>, Mistake> {
+    ) -> Result<Option<T>, RuleError> {
         let Some(Annotation { val, loc }) = self.0.get(name) else { return Ok(None) };
         let parsed = Some(val.as_str()).filter(|text| !text.trim().is_empty()).and_then(parse);
         let wrong =
-            || Mistake::new(format!("@{name} cannot be {val:?}"), format!("Give {expected}."));
+            || RuleError::new(format!("@{name} cannot be {val:?}"), format!("Give {expected}."));
         parsed.map(Some).ok_or_else(|| wrong().at(loc.as_ref()))
     }
 
-    fn name(&self, name: &str) -> Result<Option<String>, Mistake> {
+    fn name(&self, name: &str) -> Result<Option<String>, RuleError> {
         self.get(name, "a name of up to 200 characters, with no space around it", |text| {
             let plain = text.len() <= 200 && text.trim() == text && !text.contains(text::is_hidden);
             plain.then(|| text.to_owned())
         })
     }
 
-    fn period(&self, name: &str) -> Result<Option<Period>, Mistake> {
+    fn period(&self, name: &str) -> Result<Option<Period>, RuleError> {
         self.get(name, "a duration above zero, such as \"24h\"", |text| text.parse().ok())
     }
 
@@ -98,7 +98,7 @@ impl Annotations<'_> {
         &self,
         rule: &str,
         reason: &Option<String>,
-    ) -> Result<Option<ApprovalRequirement>, Mistake> {
+    ) -> Result<Option<ApprovalRequirement>, RuleError> {
         let Some(group) = self.name("approval")? else { return Ok(None) };
         let quorum = self.get("quorum", "a number of approvers from 1 to 100", |text| {
             text.parse().ok().filter(|quorum| (1..=100).contains(quorum))
@@ -112,7 +112,7 @@ impl Annotations<'_> {
         }))
     }
 
-    fn budget(&self, rule: &str) -> Result<Option<Arc<Budget>>, Mistake> {
+    fn budget(&self, rule: &str) -> Result<Option<Arc<Budget>>, RuleError> {
         let measure =
             self.get("sum", "\"response_bytes\" or a field like \"args.amount\"", measure)?;
         let measure = measure.unwrap_or(Measure::Calls);
@@ -132,7 +132,7 @@ impl Annotations<'_> {
             _ => None,
         })?;
         let window = self.period("window")?.ok_or_else(|| {
-            Mistake::new(
+            RuleError::new(
                 "@budget needs @window on the same rule",
                 "Add one, as in @window(\"24h\").",
             )

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use cedar_policy_core::ast::{Expr, ExprKind, Pattern, UnaryOp, Var};
 
 use super::infer::links;
-use super::{Field, Mistake, Type, literals};
+use super::{Field, RuleError, Type, literals};
 
 pub enum Condition {
     All(Vec<Condition>),
@@ -60,7 +60,7 @@ impl Condition {
         matches!(self, Self::All(parts) if parts.is_empty())
     }
 
-    pub(super) fn compile(expr: &Expr, types: &BTreeMap<Field, Type>) -> Result<Self, Mistake> {
+    pub(super) fn compile(expr: &Expr, types: &BTreeMap<Field, Type>) -> Result<Self, RuleError> {
         if let Some(field) = Field::tested_by(expr)? {
             return Ok(Self::Has(field));
         }
@@ -100,7 +100,7 @@ impl Shape {
 }
 
 impl Rewriter<'_> {
-    fn rewrite(&mut self, expr: &Expr, shape: Shape) -> Result<Expr, Mistake> {
+    fn rewrite(&mut self, expr: &Expr, shape: Shape) -> Result<Expr, RuleError> {
         if let Some(field) = Field::tested_by(expr)? {
             return Ok(self.input(field, Type::Any, Shape::Free));
         }
@@ -139,7 +139,7 @@ impl Rewriter<'_> {
             ExprKind::Set(items) => Expr::set(self.all(items.iter(), shape)?),
             _ => {
                 let remedy = "Compare fields one by one, with plain values.";
-                let mistake = Mistake::new("a rule cannot use a record literal", remedy);
+                let mistake = RuleError::new("a rule cannot use a record literal", remedy);
                 return Err(mistake.at(expr.source_loc()));
             }
         })
@@ -149,7 +149,7 @@ impl Rewriter<'_> {
         &mut self,
         exprs: impl IntoIterator<Item = &'e Expr>,
         shape: Shape,
-    ) -> Result<Vec<Expr>, Mistake> {
+    ) -> Result<Vec<Expr>, RuleError> {
         exprs.into_iter().map(|expr| self.rewrite(expr, shape)).collect()
     }
 

@@ -4,7 +4,7 @@ use std::fmt;
 
 use cedar_policy_core::ast::{Expr, ExprKind, Var};
 
-use super::{Mistake, suggest};
+use super::{RuleError, suggest};
 
 /// An attribute of `context`, or `principal.claims`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -104,12 +104,12 @@ impl Source {
 
 impl Field {
     /// The field that `expr` reads, if it is a chain of attributes.
-    pub(super) fn read_by(expr: &Expr) -> Result<Option<Self>, Mistake> {
+    pub(super) fn read_by(expr: &Expr) -> Result<Option<Self>, RuleError> {
         Self::below(expr, Vec::new()).map_err(|mistake| mistake.at(expr.source_loc()))
     }
 
     /// The field whose presence `expr` tests, if it is a `has`.
-    pub(super) fn tested_by(expr: &Expr) -> Result<Option<Self>, Mistake> {
+    pub(super) fn tested_by(expr: &Expr) -> Result<Option<Self>, RuleError> {
         let field = match expr.expr_kind() {
             ExprKind::HasAttr { expr, attr } => Self::below(expr, vec![attr]),
             ExprKind::ExtHasAttr { expr, attrs } => {
@@ -120,7 +120,7 @@ impl Field {
         field.map_err(|mistake| mistake.at(expr.source_loc()))
     }
 
-    fn below<'a>(mut expr: &'a Expr, mut names: Vec<&'a str>) -> Result<Option<Self>, Mistake> {
+    fn below<'a>(mut expr: &'a Expr, mut names: Vec<&'a str>) -> Result<Option<Self>, RuleError> {
         while let ExprKind::GetAttr { expr: inner, attr } = expr.expr_kind() {
             names.push(attr);
             expr = inner;
@@ -131,13 +131,13 @@ impl Field {
                 Self::in_context(name, steps).map(Some)
             }
             (ExprKind::Var(Var::Context), []) => {
-                Err(Mistake::new("`context` cannot be used whole", "Read one of its attributes."))
+                Err(RuleError::new("`context` cannot be used whole", "Read one of its attributes."))
             }
             (ExprKind::Var(Var::Principal), ["claims", steps @ ..]) => {
                 Self::new(Source::Claims, steps).map(Some)
             }
             (ExprKind::Record(_), _) | (_, []) => Ok(None),
-            (_, [name, ..]) => Err(Mistake::new(
+            (_, [name, ..]) => Err(RuleError::new(
                 format!("there is no attribute `{name}` here"),
                 "Read attributes directly from `context` or `principal.claims`.",
             )),
@@ -145,25 +145,25 @@ impl Field {
     }
 
     /// A field as annotations and summaries spell it, such as `args.amount`.
-    pub fn parse(dotted: &str) -> Result<Self, Mistake> {
+    pub fn parse(dotted: &str) -> Result<Self, RuleError> {
         let mut names = dotted.strip_prefix("context.").unwrap_or(dotted).split('.');
         Self::in_context(names.next().unwrap_or_default(), &names.collect::<Vec<_>>())
     }
 
-    fn in_context(name: &str, steps: &[&str]) -> Result<Self, Mistake> {
+    fn in_context(name: &str, steps: &[&str]) -> Result<Self, RuleError> {
         let names = CONTEXT.map(|(name, _)| name);
         match CONTEXT.iter().find(|(known, _)| *known == name) {
             Some((_, source)) => Self::new(*source, steps),
-            None => Err(Mistake::new(
+            None => Err(RuleError::new(
                 format!("`context` has no attribute `{name}`"),
                 suggest(name, names, format!("It has {}.", names.join(", "))),
             )),
         }
     }
 
-    pub fn new(source: Source, steps: &[&str]) -> Result<Self, Mistake> {
+    pub fn new(source: Source, steps: &[&str]) -> Result<Self, RuleError> {
         let field = Self { source, steps: steps.iter().map(|step| (*step).to_owned()).collect() };
-        let never = |remedy: String| Err(Mistake::new(format!("`{field}` never exists"), remedy));
+        let never = |remedy: String| Err(RuleError::new(format!("`{field}` never exists"), remedy));
         let bracketed = |step: &&str| Step::of(step).name.contains(['[', ']']);
         match (source, steps) {
             (_, []) => {}

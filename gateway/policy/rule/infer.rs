@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use cedar_policy_core::ast::{BinaryOp, Expr, ExprKind, Literal, UnaryOp};
 
-use super::{Field, Mistake, Source, Step, Type};
+use super::{Field, RuleError, Source, Step, Type};
 
 /// Levels of brackets and operators, not counting the links of an `&&` or `||` chain. Evaluation
 /// recurses this deep on an ordinary stack.
@@ -17,7 +17,7 @@ struct Inference {
     guessing: bool,
 }
 
-pub(super) fn fields(condition: &Expr) -> Result<BTreeMap<Field, Type>, Mistake> {
+pub(super) fn fields(condition: &Expr) -> Result<BTreeMap<Field, Type>, RuleError> {
     let mut inference = Inference::default();
     // Comparing two fields tells nothing until a first pass has typed one of them.
     for guessing in [false, true] {
@@ -60,11 +60,11 @@ fn signature(function: &str) -> (&'static [Type], Type) {
 }
 
 impl Inference {
-    fn visit(&mut self, expr: &Expr, wanted: Option<Type>, depth: usize) -> Result<(), Mistake> {
-        let here = |mistake: Mistake| mistake.at(expr.source_loc());
+    fn visit(&mut self, expr: &Expr, wanted: Option<Type>, depth: usize) -> Result<(), RuleError> {
+        let here = |mistake: RuleError| mistake.at(expr.source_loc());
         if depth > MAX_DEPTH {
             let message = format!("the condition is nested more than {MAX_DEPTH} levels deep");
-            return Err(here(Mistake::new(message, "Split it into several rules.")));
+            return Err(here(RuleError::new(message, "Split it into several rules.")));
         }
         if let Some(field) = Field::tested_by(expr)? {
             return self.note(field, Type::Any).map_err(here);
@@ -169,7 +169,7 @@ impl Inference {
         })
     }
 
-    fn note_read(&mut self, field: Field, wanted: Option<Type>) -> Result<(), Mistake> {
+    fn note_read(&mut self, field: Field, wanted: Option<Type>) -> Result<(), RuleError> {
         let fixed = field.fixed_type();
         let untyped = self.fields.get(&field).is_none_or(|known| *known == Type::Any);
         let guess = (self.guessing && untyped).then_some(Type::String);
@@ -190,20 +190,20 @@ impl Inference {
             _ if field.source == Source::Headers && *scalar != ty => "A header is text.",
             _ => return self.note(field, ty),
         };
-        Err(Mistake::new(format!("`{field}` cannot be read as {ty}"), remedy))
+        Err(RuleError::new(format!("`{field}` cannot be read as {ty}"), remedy))
     }
 
-    fn note(&mut self, field: Field, ty: Type) -> Result<(), Mistake> {
+    fn note(&mut self, field: Field, ty: Type) -> Result<(), RuleError> {
         for parent in field.parents() {
             self.merge(parent, Type::Record)?;
         }
         self.merge(field, ty)
     }
 
-    fn merge(&mut self, field: Field, ty: Type) -> Result<(), Mistake> {
+    fn merge(&mut self, field: Field, ty: Type) -> Result<(), RuleError> {
         let known = self.fields.get(&field).unwrap_or(&Type::Any);
         let Some(both) = common(known, &ty) else {
-            return Err(Mistake::new(
+            return Err(RuleError::new(
                 format!("`{field}` is read both as {known} and as {ty}"),
                 "Use one type. A call whose field has another type makes the rule fail.",
             ));

@@ -7,7 +7,7 @@ use cedar_policy_core::ast::{
 use percent_encoding::{CONTROLS, utf8_percent_encode};
 
 use super::scope::{GROUP_HTTP, GROUP_MCP, Kind, METHODS, OTHER_ACTIONS};
-use super::{Field, Mistake, Source, suggest};
+use super::{Field, RuleError, Source, suggest};
 use crate::model::{Host, Path};
 use crate::policy::destinations::Destination;
 use crate::secrets::finding_kinds;
@@ -21,7 +21,7 @@ pub(super) struct Found {
     pub patterns: Vec<(Field, String)>,
 }
 
-pub(super) fn check(condition: &Expr) -> Result<Found, Mistake> {
+pub(super) fn check(condition: &Expr) -> Result<Found, RuleError> {
     let mut found = Found::default();
     for expr in condition.subexpressions() {
         found.visit(expr).map_err(|mistake| mistake.at(expr.source_loc()))?;
@@ -48,7 +48,7 @@ pub(super) fn pattern_text(pattern: &Pattern) -> String {
 }
 
 impl Found {
-    fn visit(&mut self, expr: &Expr) -> Result<(), Mistake> {
+    fn visit(&mut self, expr: &Expr) -> Result<(), RuleError> {
         match expr.expr_kind() {
             ExprKind::Lit(Literal::EntityUID(uid)) => {
                 check_entity(uid)?;
@@ -84,12 +84,12 @@ impl Found {
     }
 }
 
-fn never(what: impl std::fmt::Display, remedy: impl Into<String>) -> Result<(), Mistake> {
-    Err(Mistake::new(format!("{what} can never match"), remedy))
+fn never(what: impl std::fmt::Display, remedy: impl Into<String>) -> Result<(), RuleError> {
+    Err(RuleError::new(format!("{what} can never match"), remedy))
 }
 
 /// `text` is a value or a pattern that `field` is compared with.
-fn check_text(field: &Field, text: &str) -> Result<(), Mistake> {
+fn check_text(field: &Field, text: &str) -> Result<(), RuleError> {
     let what = format!("\"{text}\" in `{field}`");
     let one_of = |known: &[&str]| match known.contains(&text) || text.contains('*') {
         true => Ok(()),
@@ -147,7 +147,7 @@ pub fn check_path(text: &str) -> Result<(), String> {
     }
 }
 
-pub(super) fn check_single_action(uid: &EntityUID) -> Result<(), Mistake> {
+pub(super) fn check_single_action(uid: &EntityUID) -> Result<(), RuleError> {
     let id: &str = uid.eid().as_ref();
     if [GROUP_HTTP, GROUP_MCP].contains(&id) || id.ends_with("/*") {
         return never(format!("`action == {uid}`"), "It is a group, so write `action in`.");
@@ -155,7 +155,7 @@ pub(super) fn check_single_action(uid: &EntityUID) -> Result<(), Mistake> {
     Ok(())
 }
 
-pub(super) fn check_entity(uid: &EntityUID) -> Result<(), Mistake> {
+pub(super) fn check_entity(uid: &EntityUID) -> Result<(), RuleError> {
     let ty = uid.entity_type().to_string();
     let id: &str = uid.eid().as_ref();
     let remedy = match ty.as_str() {

@@ -55,13 +55,13 @@ pub enum Role {
 
 /// What is wrong with a rule, before it is tied to a file.
 #[derive(Debug)]
-pub struct Mistake {
+pub struct RuleError {
     pub span: Option<Range<usize>>,
     pub message: String,
     pub remedy: String,
 }
 
-impl Mistake {
+impl RuleError {
     pub fn new(message: impl Into<String>, remedy: impl Into<String>) -> Self {
         Self { span: None, message: message.into(), remedy: remedy.into() }
     }
@@ -110,13 +110,13 @@ impl Rule {
         self.scope.actions.iter().chain(&self.actions_tested).filter(|id| id.contains('/'))
     }
 
-    pub fn mistake(&self, message: impl Into<String>, remedy: impl Into<String>) -> Mistake {
-        Mistake { span: Some(self.span.clone()), ..Mistake::new(message, remedy) }
+    pub fn mistake(&self, message: impl Into<String>, remedy: impl Into<String>) -> RuleError {
+        RuleError { span: Some(self.span.clone()), ..RuleError::new(message, remedy) }
     }
 }
 
 /// The rules of one file, in order. Call it within [`with_deep_stack`].
-pub fn parse(file: &str, text: &str, validator: &mut Validator) -> Result<Vec<Rule>, Mistake> {
+pub fn parse(file: &str, text: &str, validator: &mut Validator) -> Result<Vec<Rule>, RuleError> {
     let (_, set) = parse_policyset_and_also_return_policy_text(text, Some(PARSE_DEPTH))
         .map_err(|error| syntax_mistake(&error, text))?;
     let mut templates: Vec<_> = set.all_templates().collect();
@@ -129,12 +129,12 @@ pub fn parse(file: &str, text: &str, validator: &mut Validator) -> Result<Vec<Ru
     rules.collect()
 }
 
-fn syntax_mistake(error: &dyn Diagnostic, text: &str) -> Mistake {
-    let mistake = Mistake::from_cedar(error, "Correct the Cedar syntax here.");
+fn syntax_mistake(error: &dyn Diagnostic, text: &str) -> RuleError {
+    let mistake = RuleError::from_cedar(error, "Correct the Cedar syntax here.");
     let before = mistake.span.as_ref().and_then(|span| text.get(..span.start)?.strip_suffix('.'));
     if before.is_some_and(|before| before.ends_with(|c: char| c.is_ascii_digit())) {
         let remedy = "Cedar's numbers are whole. Write `amount.greaterThan(decimal(\"99.99\"))`.";
-        return Mistake { remedy: remedy.into(), ..mistake };
+        return RuleError { remedy: remedy.into(), ..mistake };
     }
     mistake
 }
@@ -144,7 +144,7 @@ fn compile(
     file: &Arc<str>,
     breaks: &[usize],
     validator: &mut Validator,
-) -> Result<Rule, Mistake> {
+) -> Result<Rule, RuleError> {
     let span = template.loc().map_or(0..0, |loc| loc.start()..loc.end());
     let line = breaks.partition_point(|at| *at < span.start) + 1;
     let (id, reason, role) = annotations::read(template, || format!("{file}:{line}"))?;

@@ -6,7 +6,7 @@ use cedar_policy_core::ast::{
     ActionConstraint, EntityReference, PrincipalOrResourceConstraint as Constraint, Template,
 };
 
-use super::Mistake;
+use super::RuleError;
 use super::literals::{check_entity, check_single_action};
 use crate::base::config::Name;
 
@@ -129,7 +129,7 @@ struct Parts {
     entity: Option<(String, String)>,
 }
 
-fn parts(constraint: &Constraint) -> Result<Parts, Mistake> {
+fn parts(constraint: &Constraint) -> Result<Parts, RuleError> {
     let (is, entity) = match constraint {
         Constraint::Any => (None, None),
         Constraint::Eq(entity) | Constraint::In(entity) => (None, Some(entity)),
@@ -145,21 +145,21 @@ fn parts(constraint: &Constraint) -> Result<Parts, Mistake> {
             Some((uid.entity_type().to_string(), id.to_owned()))
         }
         Some(EntityReference::Slot(_)) => {
-            return Err(Mistake::new("a template can never match", "Fill in its ?slots."));
+            return Err(RuleError::new("a template can never match", "Fill in its ?slots."));
         }
     };
     Ok(Parts { is: is.map(ToString::to_string), equal, entity })
 }
 
 impl Scope {
-    pub(super) fn of(template: &Template) -> Result<Self, Mistake> {
+    pub(super) fn of(template: &Template) -> Result<Self, RuleError> {
         let scope = Self {
             principal: principal(template.principal_constraint().as_inner())?,
             actions: actions(template.action_constraint())?,
             resource: resource(template.resource_constraint().as_inner())?,
         };
         match scope.actions.iter().find(|action| !scope.resource.takes(action)) {
-            Some(action) => Err(Mistake::new(
+            Some(action) => Err(RuleError::new(
                 format!("`Action::\"{action}\"` can never match with this resource"),
                 "HTTP actions go with a Host or Domain, and MCP actions with their own Server.",
             )),
@@ -216,7 +216,7 @@ impl Resource {
     }
 }
 
-fn principal(constraint: &Constraint) -> Result<PrincipalScope, Mistake> {
+fn principal(constraint: &Constraint) -> Result<PrincipalScope, RuleError> {
     let Parts { is, equal, entity } = parts(constraint)?;
     match (is.as_deref(), entity) {
         (None | Some("Agent"), None) => Ok(PrincipalScope::Any),
@@ -224,14 +224,14 @@ fn principal(constraint: &Constraint) -> Result<PrincipalScope, Mistake> {
         (None | Some("Agent"), Some((ty, id))) if ty == "Group" && !equal => {
             Ok(PrincipalScope::Group(id))
         }
-        _ => Err(Mistake::new(
+        _ => Err(RuleError::new(
             "this principal can never match",
             "Write `principal == Agent::\"NAME\"` or `principal in Group::\"NAME\"`.",
         )),
     }
 }
 
-fn resource(constraint: &Constraint) -> Result<Resource, Mistake> {
+fn resource(constraint: &Constraint) -> Result<Resource, RuleError> {
     let Parts { is, equal, entity } = parts(constraint)?;
     let entity = entity.as_ref().map(|(ty, id)| (ty.as_str(), id.clone()));
     match (is.as_deref(), entity) {
@@ -241,7 +241,7 @@ fn resource(constraint: &Constraint) -> Result<Resource, Mistake> {
         (None | Some("Host"), Some(("Host", id))) => Ok(Resource::Host(id)),
         (None | Some("Host"), Some(("Domain", id))) if !equal => Ok(Resource::Domain(id)),
         (None | Some("Server"), Some(("Server", id))) => Ok(Resource::Server(id)),
-        _ => Err(Mistake::new(
+        _ => Err(RuleError::new(
             "this resource can never match",
             "Write `resource == Host::\"NAME\"`, `resource in Domain::\"NAME\"` or \
              `resource == Server::\"NAME\"`.",
@@ -249,11 +249,11 @@ fn resource(constraint: &Constraint) -> Result<Resource, Mistake> {
     }
 }
 
-fn actions(constraint: &ActionConstraint) -> Result<Vec<String>, Mistake> {
+fn actions(constraint: &ActionConstraint) -> Result<Vec<String>, RuleError> {
     match constraint {
         ActionConstraint::Eq(uid) => check_single_action(uid)?,
         ActionConstraint::In(uids) if uids.is_empty() => {
-            return Err(Mistake::new("`action in []` can never match", "List some actions."));
+            return Err(RuleError::new("`action in []` can never match", "List some actions."));
         }
         _ => {}
     }

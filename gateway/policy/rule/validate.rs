@@ -14,7 +14,7 @@ use cedar_policy_core::validator::{ValidationMode, ValidationWarning, ValidatorS
 
 use super::infer::common;
 use super::schema::{self, Fields};
-use super::{Field, Kind, Mistake, Resource, Rule, Scope, Source, Type};
+use super::{Field, Kind, Resource, Rule, RuleError, Scope, Source, Type};
 
 const REMEDY: &str = "Test an optional field with `has` before reading it. For an attribute that \
     only some calls have, narrow the rule, as with `action in Action::\"http\"`.";
@@ -35,7 +35,7 @@ impl Validator {
         template: &Template,
         scope: &Scope,
         fields: &Fields,
-    ) -> Result<(), Mistake> {
+    ) -> Result<(), RuleError> {
         let Some(when) = template.non_scope_constraints_arc() else { return Ok(()) };
         let is_scoped = when.subexpressions().any(|expr| match expr.expr_kind() {
             ExprKind::Var(var) => *var != Var::Context,
@@ -65,7 +65,7 @@ impl Validator {
         template: &Template,
         actions: Actions,
         fields: &Fields,
-    ) -> Result<(), Mistake> {
+    ) -> Result<(), RuleError> {
         if self.schemas.len() >= SCHEMAS_KEPT {
             self.schemas.clear();
         }
@@ -79,7 +79,7 @@ impl Validator {
                     schema::text(open, actions.iter().map(|(id, kind)| (&**id, *kind, open)));
                 let built =
                     ValidatorSchema::from_cedarschema_str(&text, Extensions::all_available());
-                let unusable = |error| Mistake::new(format!("{error}"), "Use simpler names.");
+                let unusable = |error| RuleError::new(format!("{error}"), "Use simpler names.");
                 new.insert(built.map_err(unusable)?.0)
             }
         };
@@ -87,8 +87,8 @@ impl Validator {
         let mut warnings = HashSet::new();
         let checker = Typechecker::new(schema, ValidationMode::Strict);
         checker.typecheck_policy(template, &mut errors, &mut warnings);
-        let mistakes = errors.iter().map(|error| Mistake::from_cedar(error, REMEDY));
-        let order = |mistake: &Mistake| {
+        let mistakes = errors.iter().map(|error| RuleError::from_cedar(error, REMEDY));
+        let order = |mistake: &RuleError| {
             (mistake.span.clone().map(|span| span.start), mistake.message.clone())
         };
         if let Some(first) = mistakes.min_by_key(order) {
@@ -96,7 +96,7 @@ impl Validator {
         }
         if warnings.iter().any(|warning| matches!(warning, ValidationWarning::ImpossiblePolicy(_)))
         {
-            return Err(Mistake::new(
+            return Err(RuleError::new(
                 "this rule can never match",
                 "Its condition is false for every call in its scope. Correct it or remove it.",
             ));
@@ -134,7 +134,7 @@ fn named_actions(template: &Template) -> Actions {
 }
 
 /// Finds a rule that gives a field another type than an earlier rule for the same calls does.
-pub fn check_agreement(rules: &[Rule]) -> Result<(), (&Rule, Mistake)> {
+pub fn check_agreement(rules: &[Rule]) -> Result<(), (&Rule, RuleError)> {
     // Rules that name different hosts or tools never meet, so most are never compared.
     type Readers<'a> = HashMap<Option<&'a str>, Vec<&'a Rule>>;
     let mut readers: HashMap<&Field, HashMap<&Type, Readers>> = HashMap::new();

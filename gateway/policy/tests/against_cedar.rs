@@ -118,22 +118,29 @@ proptest! {
                 let is_mcp = port == 0;
                 let is_tunnel = port == 22;
                 let args = format!("{}.n = {n}", if is_mcp { "args" } else { "json" });
-                let case = imagine(&format!("{keys}\nagent = '{agent}'\ngroups = {groups:?}\n{args}"));
+                let case = test_case(&format!("{keys}\nagent = '{agent}'\ngroups = {groups:?}\n{args}"));
                 let call = case.call().unwrap();
-                let entities = [
-                    entity("Agent", agent, "Group", groups),
-                    entity("Action", &call.action(), "Action", action_groups),
-                    entity(if is_mcp { "Server" } else { "Host" }, call.resource(), "Domain", domains),
-                ];
-                let args = RestrictedExpression::new_record([("n".into(), RestrictedExpression::new_long(n))]).unwrap();
-                let context = [(!is_tunnel).then(|| ("args".into(), args)), (!is_mcp).then(|| ("port".into(), RestrictedExpression::new_long(port)))];
-                let [principal, action, resource] = entities.each_ref().map(Entity::uid);
-                let context = Context::from_pairs(context.into_iter().flatten()).unwrap();
-                let request = Request::new(principal, action, resource, context, None).unwrap();
-                let entities = Entities::from_entities(entities, None).unwrap();
-                let expected = Authorizer::new().is_authorized(&request, &whole, &entities).decision();
+                let ask_cedar = |action: &str, action_groups| {
+                    let entities = [
+                        entity("Agent", agent, "Group", groups),
+                        entity("Action", action, "Action", action_groups),
+                        entity(if is_mcp { "Server" } else { "Host" }, call.resource(), "Domain", domains),
+                    ];
+                    let args = RestrictedExpression::new_record([("n".into(), RestrictedExpression::new_long(n))]).unwrap();
+                    let context = [(!is_tunnel).then(|| ("args".into(), args)), (!is_mcp).then(|| ("port".into(), RestrictedExpression::new_long(port)))];
+                    let [principal, action, resource] = entities.each_ref().map(Entity::uid);
+                    let context = Context::from_pairs(context.into_iter().flatten()).unwrap();
+                    let request = Request::new(principal, action, resource, context, None).unwrap();
+                    Authorizer::new().is_authorized(&request, &whole, &Entities::from_entities(entities, None).unwrap())
+                };
+                let mut allowed = ask_cedar(&call.action(), action_groups).decision() == cedar_policy::Decision::Allow;
+                if call.action() == "websocket" {
+                    // A denial with no reason is for lack of a permit, which the plain GET does not need.
+                    let get = ask_cedar("GET", &["http"]);
+                    allowed &= get.decision() == cedar_policy::Decision::Allow || get.diagnostics().reason().count() == 0;
+                }
                 let got = rules.decide(&case.actor(), &call, Timestamp::UNIX_EPOCH).unwrap();
-                prop_assert_eq!(got.verdict == Allow, expected == cedar_policy::Decision::Allow, "{} {} {:?}", agent, keys, got);
+                prop_assert_eq!(got.verdict == Allow, allowed, "{} {} {:?}", agent, keys, got);
             }
         }
     }

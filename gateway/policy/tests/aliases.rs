@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::super::author::Lesson;
+use super::super::author::Learner;
 use super::*;
 
 const KEEP: &str = r#"@id("keep") forbid (principal, action == Action::"DELETE", resource);"#;
@@ -78,9 +78,9 @@ fn labels_budgets_holds_and_headers_cover_every_alias_once() {
     let rules = rules(&format!(
         r#"{ALL}
         @label("seen") permit (principal, action == Action::"GET", resource);
-        @id("all-calls") @budget("5 calls per 1h") forbid (principal, action, resource);
-        @id("gets") @budget("5 calls per 1h") forbid (principal, action == Action::"GET", resource);
-        @id("ask") @approve("ops") forbid (principal, action, resource);
+        @id("all-calls") @budget("5") @window("1h") forbid (principal, action, resource);
+        @id("gets") @budget("5") @window("1h") forbid (principal, action == Action::"GET", resource);
+        @id("ask") @approval("ops") forbid (principal, action, resource);
         forbid (principal, action == Action::"GET", resource) when {{ context.headers has accept }};"#
     ));
     for keys in ["request = 'websocket https://a.test/'", "headers.x-http-method = 'GET'"] {
@@ -90,7 +90,7 @@ fn labels_budgets_holds_and_headers_cover_every_alias_once() {
         assert_eq!(charged, ["all-calls", "gets"]);
         assert!(update.labels.contains("seen"));
         assert_eq!(decision.needs.len(), 1);
-        let case = imagine(keys);
+        let case = test_case(keys);
         assert_eq!(rules.budgets(&case.actor(), &case.call().unwrap()).len(), 2);
         assert_eq!(rules.headers_read(&case.actor(), &case.call().unwrap()), ["accept"]);
     }
@@ -99,9 +99,9 @@ fn labels_budgets_holds_and_headers_cover_every_alias_once() {
 #[test]
 fn a_draft_admits_the_override_that_it_learned_from() {
     let present = rules(ALL);
-    let case = imagine(TO_DELETE);
-    let mut lesson = Lesson::default();
-    lesson.add(&present, &Arc::new(case.actor()), &Arc::new(case.call().unwrap()), false);
-    let drafted = rules(&lesson.draft(&present).unwrap().files["learned.cedar"]);
+    let case = test_case(TO_DELETE);
+    let mut learner = Learner::default();
+    learner.add(&present, &Arc::new(case.actor()), &Arc::new(case.call().unwrap()), false);
+    let drafted = rules(&learner.draft(&present).unwrap().files["learned.cedar"]);
     expect(&drafted, &[(TO_DELETE, Allow, ""), ("form = '_method=PUT'", Deny, "PUT")]);
 }

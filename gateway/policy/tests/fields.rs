@@ -8,12 +8,12 @@ use crate::model::{Body, HttpCall, Payload};
 const LARGE: &str = "context.args has amount && context.args.amount > 100";
 
 fn http(keys: &str) -> HttpCall {
-    let Call::Http(http) = imagine(keys).call().unwrap() else { panic!() };
+    let Call::Http(http) = test_case(keys).call().unwrap() else { panic!() };
     http
 }
 
 fn decide(rules: &Rules, http: HttpCall) -> Result<Decision, NeedsBody> {
-    rules.decide(&imagine("").actor(), &Call::Http(http), Timestamp::UNIX_EPOCH)
+    rules.decide(&test_case("").actor(), &Call::Http(http), Timestamp::UNIX_EPOCH)
 }
 
 #[test]
@@ -269,7 +269,8 @@ fn a_body_is_read_after_its_content_encoding() {
         encoder.write_all(bytes).unwrap();
         encoder.finish().unwrap()
     };
-    let (small, large) = (br#"{"amount":1}"#, br#"{"amount":500}"#);
+    let small = br#"{"amount":1}"#;
+    let large = br#"{"amount":500}"#;
     let mut brotli = Vec::new();
     brotli::CompressorWriter::new(&mut brotli, 4096, 5, 22).write_all(large).unwrap();
     let mut rules = forbidding(LARGE);

@@ -135,7 +135,7 @@ fn the_strictest_effect_entry_wins_and_gives_the_summary() {
         (String::new(), Irreversible, Some("Refund all")),
     ] {
         assert_eq!(ask(&rules, &keys).effect, effect, "{keys}");
-        let shown = rules.summary(&imagine(&keys).call().unwrap());
+        let shown = rules.summary(&test_case(&keys).call().unwrap());
         assert!(summary.is_none_or(|summary| summary == shown), "{keys}: {shown}");
     }
 }
@@ -176,7 +176,7 @@ fn a_tool_must_be_pinned_and_its_arguments_must_fit() {
     // A schema that refers only to itself must not hang or overflow the stack.
     assert_eq!(ask(&rules, "tool = 'f/loop'").effect, Effect::Read);
     let visible = |name: &&str| {
-        rules.could_permit(&imagine("").actor(), "f", &McpAction::Tool { name: (*name).into() })
+        rules.could_permit(&test_case("").actor(), "f", &McpAction::Tool { name: (*name).into() })
     };
     assert_eq!(Vec::from_iter(["read", "hidden", "new"].into_iter().filter(visible)), ["read"]);
 }
@@ -257,7 +257,7 @@ fn housekeeping_needs_something_that_could_be_allowed() {
            permit (principal, action, resource == Server::"vault");
            forbid (principal, action, resource == Server::"vault");"#,
     );
-    let actor = imagine("").actor();
+    let actor = test_case("").actor();
     for (server, verdict) in [("docs", Allow), ("vault", Deny), ("other", Deny)] {
         let call = Call::Mcp(crate::model::McpCall {
             server: server.into(),

@@ -6,7 +6,7 @@ mod meaning;
 
 use jiff::Timestamp;
 
-use super::author::Imagined;
+use super::author::TestCase;
 use super::*;
 use crate::model::Verdict::{Allow, Deny, Hold};
 
@@ -33,8 +33,8 @@ fn permitting(condition: &str) -> Rules {
 }
 
 /// A case's keys, as TOML. Without a request, it is a POST.
-fn imagine(keys: &str) -> Imagined {
-    let mut case: Imagined = toml::from_str(keys).unwrap();
+fn test_case(keys: &str) -> TestCase {
+    let mut case: TestCase = toml::from_str(keys).unwrap();
     if case.tool.is_none() {
         case.request.get_or_insert("POST https://api.test/x".into());
     }
@@ -42,7 +42,7 @@ fn imagine(keys: &str) -> Imagined {
 }
 
 fn ask(rules: &Rules, keys: &str) -> Decision {
-    let case = imagine(keys);
+    let case = test_case(keys);
     rules.decide(&case.actor(), &case.call().unwrap(), Timestamp::UNIX_EPOCH).unwrap()
 }
 

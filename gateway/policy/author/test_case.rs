@@ -15,7 +15,7 @@ use crate::model::{
 /// A call, who makes it, and for a test what should come of it.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Imagined {
+pub struct TestCase {
     pub name: Option<String>,
     pub agent: Option<String>,
     pub actor: Option<String>,
@@ -46,7 +46,7 @@ pub struct Imagined {
     pub approved: Option<bool>,
     pub response_bytes: Option<u32>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub step: Vec<Imagined>,
+    pub step: Vec<TestCase>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -97,7 +97,7 @@ fn push_body(refs: &[String]) -> String {
     lines.collect::<String>() + "0000"
 }
 
-impl Imagined {
+impl TestCase {
     pub fn call(&self) -> Result<Call, String> {
         let words: Vec<_> = self.request.iter().flat_map(|line| line.split_whitespace()).collect();
         match (self.tool.as_deref(), words.as_slice()) {
