@@ -13,7 +13,10 @@ use crate::base::config::{ConfigFile, FilePath, Name, Template};
 use crate::base::limits::Limits;
 use crate::pipeline::RuleSource;
 use crate::secrets::{self, Secrets};
-use crate::upstream::mcp::ServerConfig;
+use crate::upstream::Upstreams;
+use crate::upstream::mcp::{self, ServerConfig, ServerConfigs, Survey};
+use crate::model::memory::MemoryBudget;
+use crate::pipeline::Operator;
 use crate::{approval, audit, console, identity, net, policy, sandbox, store};
 
 #[derive(Debug, Default, Deserialize)]
@@ -30,7 +33,7 @@ pub struct Config {
     pub egress: net::Config,
     pub effect: Vec<Spanned<policy::EffectEntry>>,
     pub route: BTreeMap<Name, net::RouteConfig>,
-    pub mcp: BTreeMap<Name, Spanned<ServerConfig>>,
+    pub mcp: ServerConfigs,
     pub credential: Vec<Spanned<secrets::CredentialConfig>>,
     pub agent: BTreeMap<String, sandbox::AgentConfig>,
     pub limits: Limits,
@@ -138,7 +141,19 @@ impl Config {
         })
     }
 
-    pub fn sandbox(&self) -> sandbox::Settings {
+    /// `own` lists the gateway's listeners, which are never dialled.
+pub fn upstreams(&self, secrets: Arc<Secrets>, own: &[SocketAddr]) -> Result<Arc<Upstreams>> {
+    Upstreams::new(self.network(), &self.mcp, secrets, own)
+}
+
+/// Asks an MCP server for its tools, with no gateway running.
+pub async fn survey(&self, operator: &Operator, server: &str) -> Result<Survey> {
+    let upstreams = self.upstreams(self.secrets()?, &[self.listen.agents, self.listen.console])?;
+    let runtime = mcp::Runtime::new(upstreams, self.sandbox(), MemoryBudget::new(&self.limits), None);
+    Survey::take(operator, &runtime, &self.mcp, server).await
+}
+
+pub fn sandbox(&self) -> sandbox::Settings {
         let issuers = self.issuer.iter().flat_map(|issuer| issuer.get_ref().files(&self.file));
         let secrets = self.credential.iter().flat_map(|entry| entry.get_ref().files(&self.file));
         let servers = self.mcp.iter().map(|(name, server)| sandbox::ServerProgram {

@@ -5,4 +5,4 @@ mod probes;
 mod server;
 
 pub use config::Config;
-pub use server::Server;
+pub use server::{Core, Server};

@@ -12,12 +12,15 @@ use opentelemetry::KeyValue;
 
 use crate::pipeline::Gateway;
 use crate::store;
+use crate::console::Services;
+use crate::telemetry::Telemetry;
 
 const COUNT_EVERY: Duration = Duration::from_secs(2);
 
-pub fn routes(gateway: &Arc<Gateway>) -> Router {
-    gauges(gateway);
-    let (watched, telemetry) = (gateway.clone(), gateway.telemetry.clone());
+pub fn routes(gateway: &Arc<Gateway>, telemetry: &Arc<Telemetry>, services: &Services) -> Router {
+gauges(gateway, telemetry, services);
+let watched = gateway.clone();
+let telemetry = telemetry.clone();
     let ready = async move || match watched.is_ready() {
         true => (StatusCode::OK, "ready\n"),
         false => (StatusCode::SERVICE_UNAVAILABLE, "stopping, or cannot write to the store\n"),
@@ -30,21 +33,22 @@ pub fn routes(gateway: &Arc<Gateway>) -> Router {
         .route("/metrics", get(metrics))
 }
 
-fn gauges(gateway: &Arc<Gateway>) {
-    let meter = gateway.telemetry.meter();
-    let flag = |name, about, read: fn(&Gateway) -> bool| {
-        let gateway = gateway.clone();
-        let gauge = meter.u64_observable_gauge(name).with_description(about);
-        gauge.with_callback(move |gauge| gauge.observe(read(&gateway).into(), &[])).build();
-    };
-    flag("tollhouse.ready", "Whether calls can be recorded", Gateway::is_ready);
-    flag("tollhouse.rules.stale", "Whether the last reload failed", |g| {
-        g.rules.load_error().is_some()
-    });
+fn gauges(gateway: &Arc<Gateway>, telemetry: &Telemetry, services: &Services) {
+    let meter = telemetry.meter();
+    let watched = gateway.clone();
+    let ready = meter.u64_observable_gauge("tollhouse.ready");
+    let ready = ready.with_description("Whether calls can be recorded");
+    ready.with_callback(move |gauge| gauge.observe(watched.is_ready().into(), &[])).build();
+    let rules = services.rules.clone();
+    let stale = meter.u64_observable_gauge("tollhouse.rules.stale");
+    let stale = stale.with_description("Whether the last reload failed");
+    stale.with_callback(move |gauge| gauge.observe(rules.load_error().is_some().into(), &[])).build();
 
     // Read on a timer, so that scrapes cannot load the store or hang with it.
     let totals = Arc::new(ArcSwap::<Vec<(String, i64)>>::default());
-    let (pending, decided, store) = (totals.clone(), totals.clone(), gateway.state.store.clone());
+    let pending = totals.clone();
+let decided = totals.clone();
+let store = services.state.store.clone();
     let gauge = meter.i64_observable_gauge("tollhouse.holds.pending");
     let gauge = gauge.with_description("Holds that wait for a person, across replicas");
     gauge
@@ -63,7 +67,7 @@ fn gauges(gateway: &Arc<Gateway>) {
             }
         })
         .build();
-    tokio::spawn(async move {
+    gateway.shutdown().spawn_until_finished(async move {
         loop {
             if let Ok(read) = store::within(COUNT_EVERY, store::totals::holds(&store)).await {
                 totals.store(Arc::new(read));

@@ -1,79 +1,155 @@
-//! Starts and stops a whole gateway.
+//! Wires a whole gateway together, and stops it in order.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use miette::{IntoDiagnostic, Result, WrapErr, miette};
 use tokio::net::TcpListener;
+use tokio::sync::mpsc;
 
 use super::{Config, probes};
-use crate::console::{self, Console};
-use crate::doors::listener::sandboxes::{Attachments, Outlet};
-use crate::doors::{self, mcp};
-use crate::pipeline::Gateway;
-use crate::upstream::Upstreams;
+use crate::approval::Holds;
+use crate::audit::Log;
+use crate::audit::sinks::CheckpointSinks;
+use crate::base::shutdown::Shutdown;
+use crate::console::{self, Console, Services};
+use crate::doors::http::HttpDoor;
+use crate::doors::listener::{Attachments, Ca, Listener};
+use crate::doors::mcp::McpDoor;
+use crate::freeze::Freezes;
+use crate::identity::Identity;
+use crate::keys::State;
+use crate::model::memory::MemoryBudget;
+use crate::pipeline::{Gateway, LiveRules, Parts, Recording};
+use crate::secrets::Secrets;
+use crate::telemetry::Telemetry;
+use crate::upstream::mcp;
 
+/// A gateway with its console.
 pub struct Server {
-    pub gateway: Arc<Gateway>,
+    pub config: Config,
+    pub core: Core,
     pub agents: SocketAddr,
     pub console: Console,
     pub runs: Attachments,
-    mcp: Arc<mcp::Servers>,
+}
+
+/// The pipeline and the doors in front of it.
+pub struct Core {
+    pub services: Services,
+    gateway: Arc<Gateway>,
+    telemetry: Arc<Telemetry>,
+    listener: Arc<Listener>,
+    mcp: Arc<mcp::Runtime>,
 }
 
 impl Server {
     pub async fn start(config: Config) -> Result<Self> {
         let (for_agents, agents) = bind("listen.agents", config.listen.agents).await?;
         let (for_people, people) = bind("listen.console", config.listen.console).await?;
-        let gateway = Gateway::start(Arc::new(config)).await?;
-        let doors = async {
-            let upstreams =
-                Upstreams::new(&gateway.config, gateway.secrets.clone(), &[agents, people])?;
-            let mcp = mcp::Servers::new(gateway.clone(), upstreams.clone())?;
-            let console = console::start(
-                for_people,
-                &gateway.config.console(),
-                console::Services {
-                    state: gateway.state.clone(),
-                    log: gateway.log.clone(),
-                    holds: gateway.holds.clone(),
-                    freezes: gateway.freezes.clone(),
-                    rules: gateway.rules.clone(),
-                },
-                probes::routes(&gateway),
-                &Default::default(),
-            )
-            .await?;
-            let doors = doors::start(for_agents, gateway.clone(), upstreams, mcp.clone()).await?;
-            let outlet = Outlet { gateway: gateway.clone(), doors };
-            mcp.lead_out(outlet.clone());
-            let runs = Attachments::listen(outlet)
-                .into_diagnostic()
-                .wrap_err("cannot make a socket in the state folder")?;
-            Ok((mcp, console, runs))
+        let core = Core::start(&config, &[agents, people], None).await?;
+        let opened = async {
+            let probes = probes::routes(&core.gateway, &core.telemetry, &core.services);
+            let services = core.services.clone();
+            let shutdown = core.gateway.shutdown();
+            let console = console::start(for_people, &config.console(), services, probes, shutdown).await?;
+            let runs = core.listener.accept_runs(&config.sandbox()).into_diagnostic();
+            let runs = runs.wrap_err("cannot make a socket in the state folder")?;
+            core.serve(for_agents)?;
+            Ok((console, runs))
         };
-        match doors.await {
-            Ok((mcp, console, runs)) => Ok(Self { gateway, agents, console, runs, mcp }),
-            Err(error) => {
-                gateway.seal().await?;
-                Err(error)
-            }
+        match opened.await {
+            Ok((console, runs)) => Ok(Self { config, core, agents, console, runs }),
+            Err(error) => core.stop().await.and(Err(error)),
         }
     }
 
-    /// Takes no more calls, lets those in flight end, and seals the log.
     pub async fn stop(self) -> Result<()> {
-        let gateway = self.gateway;
-        gateway.stopping.cancel();
-        gateway.tasks.close();
-        let drain = gateway.config.limits.drain;
-        if tokio::time::timeout(drain.0, gateway.tasks.wait()).await.is_err() {
-            tracing::warn!("cutting the calls still open after {drain} (limits.drain)");
-        }
-        self.mcp.stop().await;
-        gateway.seal().await?;
-        Ok(())
+        self.core.stop().await
     }
+}
+
+impl Core {
+    /// `own` lists the gateway's listeners. With a `recording`, no call is forwarded.
+    pub async fn start(config: &Config, own: &[SocketAddr], recording: Option<Arc<dyn Recording>>) -> Result<Self> {
+        // Mistakes in files are reported before anything is created.
+        let secrets = config.secrets()?;
+        let issuers = config.issuers()?;
+        let telemetry = Telemetry::start()?;
+        let state = State::create(&config.store()).await?;
+        let log = Log::open(&state, &config.audit, &config.limits);
+        let shutdown = Shutdown::default();
+        let started = async {
+            let services = start_services(config, &log, &shutdown).await?;
+            let parts = Parts {
+                limits: config.limits.clone(),
+                approval: config.approval.clone(),
+                identity: Identity::new(&state.keys, issuers)?,
+                rules: services.rules.clone(),
+                holds: services.holds.clone(),
+                freezes: services.freezes.clone(),
+                secrets,
+                log: log.clone(),
+                memory: MemoryBudget::new(&config.limits),
+                telemetry,
+                shutdown: shutdown.clone(),
+                recording,
+            };
+            Self::open_doors(config, own, services, parts).await
+        };
+        let started = started.await;
+        if started.is_err() {
+            shutdown.end_loops(config.limits.commit.0).await;
+            log.seal().await?;
+        }
+        started
+    }
+
+    async fn open_doors(
+        config: &Config,
+        own: &[SocketAddr],
+        services: Services,
+        parts: Parts,
+    ) -> Result<Self> {
+        let network = config.network();
+        let telemetry = parts.telemetry.clone();
+        let upstreams = config.upstreams(parts.secrets.clone(), own)?;
+        let (confined, sandboxes) = mpsc::channel(1);
+        let mcp = mcp::Runtime::new(upstreams.clone(), config.sandbox(), parts.memory.clone(), Some(confined));
+        let gateway = Gateway::start(parts).await?;
+        let mcp_door = McpDoor::new(gateway.clone(), &mcp, &config.mcp, &services.state.keys, &network)?;
+        let http_door = HttpDoor::new(gateway.clone(), upstreams);
+        let ca = Ca::open(&network, &services.state).await?;
+        let listener = Listener::new(gateway.clone(), network, config.route.clone(), ca, http_door, mcp_door);
+        listener.accept_servers(sandboxes);
+        Ok(Self { services, gateway, telemetry, listener, mcp })
+    }
+
+    /// Starts taking agents' connections.
+    pub fn serve(&self, socket: TcpListener) -> Result<()> {
+        self.listener.start(socket)
+    }
+
+    /// Takes no more calls, ends those that are open, and seals the log.
+    pub async fn stop(self) -> Result<()> {
+        self.gateway.end_calls().await;
+        self.mcp.stop().await;
+        Ok(self.gateway.seal().await?)
+    }
+}
+
+async fn start_services(config: &Config, log: &Log, shutdown: &Shutdown) -> Result<Services> {
+    let state = log.state();
+    let snapshot = config.snapshot(&config.policies())?;
+    let rules = LiveRules::start(snapshot, config.rule_source(), log, shutdown).await?;
+    log.maintain(&config.audit, CheckpointSinks::new(&config.audit, &config.network())?, shutdown);
+    Ok(Services {
+        state: state.clone(),
+        log: log.clone(),
+        holds: Holds::new(state, log, &config.approval, &config.limits),
+        freezes: Freezes::watch(&state.store, config.limits.commit.0, shutdown).await?,
+        rules,
+    })
 }
 
 async fn bind(key: &str, address: SocketAddr) -> Result<(TcpListener, SocketAddr)> {
@@ -86,3 +162,4 @@ async fn bind(key: &str, address: SocketAddr) -> Result<(TcpListener, SocketAddr
     let bound = listener.local_addr().into_diagnostic()?;
     Ok((listener, bound))
 }
+

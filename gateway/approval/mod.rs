@@ -1,5 +1,6 @@
 //! Human approval: holds and votes.
 
+mod claim;
 mod digest;
 pub mod notify;
 mod stored;
@@ -7,7 +8,7 @@ mod submit;
 mod upkeep;
 mod vote;
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -23,7 +24,8 @@ use crate::keys::State;
 use crate::model::{Call, Hold, Scope};
 use crate::store;
 pub use stored::{drop_lapsed_votes, stored_call, stored_summary, with_reason};
-pub use submit::{Claim, Submission, Submitted};
+pub use claim::Lease;
+pub use submit::{Submission, Submitted};
 pub use vote::{Ballot, Choice, VoteError, Voter};
 
 /// `[approval]`.
@@ -78,7 +80,7 @@ pub struct Holds {
     /// The holds that calls in this process wait on.
     waiting: Mutex<HashMap<String, watch::Sender<()>>>,
     /// The holds whose leases this process renews.
-    running: Mutex<HashSet<String>>,
+    running: Mutex<Vec<String>>,
 }
 
 impl Holds {

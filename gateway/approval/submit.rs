@@ -14,14 +14,14 @@ use crate::model::{
 use crate::store::{self, holds};
 
 pub struct Submission<'a> {
-    pub subject: Subject,
-    pub digest: &'a str,
+    pub subject: &'a Subject,
+    /// From [`Holds::digest`].
+    pub call_key: &'a str,
     pub needs: &'a [ApprovalRequirement],
-    pub summary: String,
     /// The hold whose stored call was decided. No other approval may be claimed.
     pub stored: Option<&'a str>,
-    /// Whether to open a hold if there is none. A call resumed by id opens none.
-    pub may_open: bool,
+    /// The summary with which to open a hold if there is none. A call resumed by id opens none.
+    pub summary: Option<String>,
 }
 
 pub enum Submitted {
@@ -30,7 +30,8 @@ pub enum Submitted {
         ran_before: Option<Timestamp>,
     },
     Rejected(Hold),
-    Claimed(Claim, Committed),
+    /// The approval is spent when the batch commits. [`Holds::lease`] then keeps it.
+    Claimed(Hold),
     Collected(Reply),
     /// Nothing waits under the resumed id any more.
     Gone,
@@ -38,81 +39,61 @@ pub enum Submitted {
     Full(Refusal),
 }
 
-/// The right to run one hold's call. Its lease is renewed until this is dropped.
-pub struct Claim {
-    holds: Arc<Holds>,
-    hold: Hold,
-}
-
 impl Holds {
-    /// The approved hold with this digest, whose stored call is to be decided in the retry's place.
-    pub async fn approved(&self, actor: &str, digest: &str) -> store::Result<Option<Hold>> {
-        let live = holds::live(&mut *self.state.store.connection().await?, actor, digest).await?;
+    /// The approved hold for this call, whose stored call is to be decided in the retry's place.
+    pub async fn approved(&self, actor: &str, call_key: &str) -> store::Result<Option<Hold>> {
+        let mut db = self.state.store.connection().await?;
+        let live = holds::live(&mut db, actor, call_key, None).await?;
         Ok(live.filter(|hold| hold.state == HoldState::Approved))
     }
 
-    /// Moves the call's hold on by one step. `decision` makes the record of that step.
+    /// Moves the call's hold on by one step, in a batch from [`Self::begin`]. `decision` makes the
+    /// record of that step.
     pub async fn submit(
-        self: &Arc<Self>,
+        &self,
+        batch: &mut Batch,
         call: Submission<'_>,
         decision: impl Fn(Disposition, Option<&str>) -> Entry,
     ) -> store::Result<(RecordId, Submitted)> {
-        let mut batch = self.begin(&call.subject.actor).await?;
-        if let Some((hold, reply)) = self.collect(&mut batch, &call).await? {
+        if let Some((hold, reply)) = self.collect(batch, &call).await? {
             let record = batch.push(decision(Disposition::StoredResult, Some(&hold)));
-            batch.commit().await?;
             return Ok((record, Submitted::Collected(reply)));
         }
-        let live = self.live(&mut batch, &call).await?;
-        let (record, submitted) = match live {
-            Some(hold) if !call.may_open && call.stored != Some(&hold.id) => {
-                (batch.push(decision(Disposition::Refused, call.stored)), Submitted::Gone)
-            }
-            None if !call.may_open => {
-                (batch.push(decision(Disposition::Refused, call.stored)), Submitted::Gone)
-            }
-            Some(hold) if hold.state == HoldState::Rejected => {
+        let is_stored = |hold: &Hold| call.stored == Some(&hold.id);
+        let live = self.live(batch, &call).await?;
+        let live = live.filter(|hold| call.summary.is_some() || is_stored(hold));
+        let (record, hold) = match (live, &call.summary) {
+            (Some(hold), _) if hold.state == HoldState::Rejected => {
                 let record = batch.push(decision(Disposition::Rejected, Some(&hold.id)));
-                batch.commit().await?;
-                return Ok((
-                    record,
-                    Submitted::Rejected(super::with_reason(&self.state, hold).await?),
-                ));
+                return Ok((record, Submitted::Rejected(hold)));
             }
-            Some(mut hold)
-                if hold.state == HoldState::Approved && call.stored == Some(&hold.id) =>
-            {
+            (Some(mut hold), _) if hold.state == HoldState::Approved && is_stored(&hold) => {
                 let record = batch.push(decision(Disposition::Forwarded, Some(&hold.id)));
-                self.change(&mut batch, &mut hold, HoldState::Running).await?;
-                let committed = batch.commit_with_proof(record.clone()).await?;
-                self.running.lock().insert(hold.id.clone());
-                let claim = Claim { holds: self.clone(), hold };
-                return Ok((record, Submitted::Claimed(claim, committed)));
+                self.claim(batch, &mut hold, &record).await?;
+                return Ok((record, Submitted::Claimed(hold)));
             }
-            Some(hold) => {
-                let record = batch.push(decision(Disposition::Pending, Some(&hold.id)));
-                let ran_before = holds::last_run(batch.connection(), &hold).await?;
-                (record, Submitted::Pending { hold, ran_before })
+            (Some(hold), _) => (batch.push(decision(Disposition::Pending, Some(&hold.id))), hold),
+            (None, None) => {
+                let record = batch.push(decision(Disposition::Refused, call.stored));
+                return Ok((record, Submitted::Gone));
             }
-            None => match self.over_limit(&mut batch, &call.subject).await? {
-                Some(full) => {
-                    (batch.push(decision(Disposition::Refused, None)), Submitted::Full(full))
+            (None, Some(summary)) => {
+                if let Some(full) = self.over_limit(batch, call.subject).await? {
+                    let record = batch.push(decision(Disposition::Refused, None));
+                    return Ok((record, Submitted::Full(full)));
                 }
-                None => {
-                    let id = format!("h-{}", random_id::<12>());
-                    let record = batch.push(decision(Disposition::Pending, Some(&id)));
-                    let hold = self.open(&mut batch, id, call, record.clone()).await?;
-                    let ran_before = holds::last_run(batch.connection(), &hold).await?;
-                    (record, Submitted::Pending { hold, ran_before })
-                }
-            },
+                let id = format!("h-{}", random_id::<12>());
+                let record = batch.push(decision(Disposition::Pending, Some(&id)));
+                let hold = self.open(batch, id, &call, summary, &record).await?;
+                (record, hold)
+            }
         };
-        batch.commit().await?;
-        Ok((record, submitted))
+        let ran_before = holds::last_run(batch.connection(), &hold).await?;
+        Ok((record, Submitted::Pending { hold, ran_before }))
     }
 
     /// A batch in which no other replica changes this actor's holds.
-    pub(super) async fn begin(&self, actor: &str) -> store::Result<Batch> {
+    pub async fn begin(&self, actor: &str) -> store::Result<Batch> {
         let mut batch = self.log.begin().await?;
         holds::lock(batch.connection(), self.state.store.dialect(), actor).await?;
         Ok(batch)
@@ -126,14 +107,12 @@ impl Holds {
         to: HoldState,
     ) -> store::Result<()> {
         let lasts = match to {
-            HoldState::Pending => Some(self.lifetime(&hold.needs)),
-            HoldState::Approved | HoldState::Done => Some(self.config.lapse.0),
-            HoldState::Running => Some(self.config.lease.0),
-            HoldState::Rejected | HoldState::Expired | HoldState::Unknown => None,
-        };
-        let from = std::mem::replace(&mut hold.state, to);
-        let owner = (to == HoldState::Running).then(|| self.log.id());
-        *hold = holds::update(batch.connection(), hold, from, lasts, owner).await?;
+    HoldState::Pending => Some(self.lifetime(&hold.needs)),
+    HoldState::Approved => Some(self.config.lapse.0),
+    _ => None,
+};
+let from = std::mem::replace(&mut hold.state, to);
+*hold = holds::update(batch.connection(), hold, from, lasts, None).await?;
         self.announce(batch, hold).await
     }
 
@@ -149,8 +128,7 @@ impl Holds {
         call: &Submission<'_>,
     ) -> store::Result<Option<(String, Reply)>> {
         let taken =
-            holds::take_result(batch.connection(), &call.subject.actor, call.digest).await?;
-        let Some((hold, record)) = taken else { return Ok(None) };
+            holds::take_result(batch.connection(), &call.subject.actor, call.call_key).await?; let Some((hold, record)) = taken else { return Ok(None) };
         Ok(match audit::content(&self.state, &record).await? {
             Some(Content::Outcome(outcome)) => outcome.reply.clone().map(|reply| (hold, reply)),
             _ => None,
@@ -159,7 +137,7 @@ impl Holds {
 
     /// The call's live hold, brought in line with the clock and with today's rules.
     async fn live(&self, batch: &mut Batch, call: &Submission<'_>) -> store::Result<Option<Hold>> {
-        let live = holds::live(batch.connection(), &call.subject.actor, call.digest).await?;
+        let live = holds::live(batch.connection(), &call.subject.actor, call.call_key, call.stored).await?;
         let Some(mut hold) = live else { return Ok(None) };
         if hold.state == HoldState::Expired {
             for lapsed in holds::lapse(batch.connection(), Some(&hold.id)).await? {
@@ -211,19 +189,16 @@ impl Holds {
         &self,
         batch: &mut Batch,
         id: String,
-        call: Submission<'_>,
-        record: RecordId,
-    ) -> store::Result<Hold> {
+        call: &Submission<'_>, summary: &str, record: &RecordId) -> store::Result<Hold> {
         let opened = Event::Hold { hold: id.clone(), state: HoldState::Pending };
         let opened = Entry::new(Some(call.subject.clone()), opened);
-        let summary = batch.push(opened.with(Content::Text(call.summary)));
+        let summary = batch.push(opened.with(Content::Text(summary.into())));
         let new = holds::New {
             id: &id,
-            subject: &call.subject,
-            digest: call.digest,
+            subject: call.subject, digest: call.call_key,
             needs: call.needs,
             lasts: self.lifetime(call.needs),
-            call: &record,
+            call: record,
             summary: &summary,
         };
         let hold = holds::insert(batch.connection(), new).await?;
@@ -233,36 +208,4 @@ impl Holds {
     }
 }
 
-impl Claim {
-    pub fn claimed(&self) -> &Hold {
-        &self.hold
-    }
 
-    pub fn hold(&self) -> &str {
-        &self.hold.id
-    }
-
-    /// Records the outcome and ends the hold, keeping a result that the caller missed.
-    pub async fn finish(&self, outcome: &Outcome, entry: Entry) -> store::Result<()> {
-        let mut batch = self.holds.begin(&self.hold.subject.actor).await?;
-        let record = batch.push(entry);
-        let hold = holds::get(batch.connection(), &self.hold.id).await?;
-        if let Some(mut hold) = hold.filter(|hold| hold.state == HoldState::Running) {
-            let answered = matches!(outcome.ending, Ending::Completed | Ending::Failed);
-            let whole = outcome.reply.as_ref().is_some_and(|reply| reply.body.is_whole());
-            hold.result = (answered && whole && !outcome.delivered).then_some(record);
-            hold.reason = matches!(outcome.ending, Ending::Unreachable | Ending::Blocked)
-                .then(|| "It was never sent: the upstream could not be reached.".to_owned());
-            let unknown = outcome.ending == Ending::Unknown;
-            let state = if unknown { HoldState::Unknown } else { HoldState::Done };
-            self.holds.change(&mut batch, &mut hold, state).await?;
-        }
-        batch.commit().await
-    }
-}
-
-impl Drop for Claim {
-    fn drop(&mut self) {
-        self.holds.running.lock().remove(&self.hold.id);
-    }
-}

@@ -9,34 +9,35 @@ use tokio::sync::watch;
 
 use super::Holds;
 use crate::store::{self, holds};
+use crate::base::shutdown::Shutdown;
 
 const WAKE_EVERY: Duration = Duration::from_millis(100);
 const SWEEP_EVERY: Duration = Duration::from_secs(1);
 
 impl Holds {
-    pub fn maintain(self: &Arc<Self>) {
-        let holds = self.clone();
-        tokio::spawn(async move {
-            loop {
-                tokio::time::sleep(WAKE_EVERY).await;
-                if let Err(error) = store::within(holds.limits.commit.0, holds.wake()).await {
-                    tracing::debug!("cannot look for decided holds: {error}");
-                }
-            }
-        });
-        let holds = self.clone();
-        tokio::spawn(async move {
-            loop {
-                tokio::time::sleep(SWEEP_EVERY.min(holds.config.lease.0 / 4)).await;
-                if let Err(error) = store::within(holds.limits.commit.0, holds.sweep()).await {
-                    tracing::debug!("cannot renew or expire holds: {error}");
-                }
-            }
-        });
-    }
+    pub fn maintain(self: &Arc<Self>, shutdown: &Shutdown) {
+    shutdown.spawn_loop(self.clone().keep_waking(shutdown.clone()));
+    shutdown.spawn_loop(self.clone().keep_sweeping(shutdown.clone()));
+}
 
-    /// Waits for a hold that was just seen pending to leave that state. Safe to cancel.
-    pub async fn settled(&self, id: &str, patience: Duration) -> bool {
+async fn keep_waking(self: Arc<Self>, shutdown: Shutdown) {
+    while shutdown.pause(WAKE_EVERY).await {
+        if let Err(error) = store::within(self.limits.commit.0, self.wake()).await {
+            tracing::debug!("cannot look for decided holds: {error}");
+        }
+    }
+}
+
+async fn keep_sweeping(self: Arc<Self>, shutdown: Shutdown) {
+    while shutdown.pause(SWEEP_EVERY.min(self.config.lease.0 / 4)).await {
+        if let Err(error) = store::within(self.limits.commit.0, self.sweep()).await {
+            tracing::debug!("cannot renew or expire holds: {error}");
+        }
+    }
+}
+
+/// Waits for a hold that was just seen pending to leave that state. Safe to cancel.
+    pub async fn settled(&self, id: &str, limit: Duration) -> bool {
         let mut settled = self
             .waiting
             .lock()
@@ -44,7 +45,7 @@ impl Holds {
             .or_insert_with(|| watch::Sender::new(()))
             .subscribe();
         // The sender is dropped to wake its receivers.
-        tokio::time::timeout(patience, settled.changed()).await.is_ok()
+        tokio::time::timeout(limit, settled.changed()).await.is_ok()
     }
 
     async fn wake(&self) -> store::Result<()> {
@@ -66,7 +67,7 @@ impl Holds {
     }
 
     async fn sweep(&self) -> store::Result<()> {
-        let running: Vec<_> = self.running.lock().iter().cloned().collect();
+        let running = self.running.lock().clone();
         for id in running {
             holds::renew(&self.state.store, &id, self.config.lease.0).await?;
         }

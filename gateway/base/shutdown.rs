@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use tokio::task::JoinHandle;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -32,7 +32,21 @@ impl Shutdown {
         &self.cutting
     }
 
-    /// Runs a connection or a call. The drain waits for it, and drops it if it outstays that.
+    /// Runs `work`, unless the shutdown has begun and `grace` has passed since this call.
+pub async fn unless_draining<T>(&self, grace: Duration, work: impl Future<Output = T>) -> Option<T> {
+    let spared_until = Instant::now() + grace;
+    let stopped = async {
+        self.draining.cancelled().await;
+        sleep_until(spared_until).await;
+    };
+    tokio::select! {
+        biased;
+        done = work => Some(done),
+        () = stopped => None,
+    }
+}
+
+/// Runs a connection or a call. The drain waits for it, and drops it if it outstays that.
     pub fn spawn_call(&self, work: impl Future<Output = ()> + Send + 'static) -> JoinHandle<()> {
         let aborting = self.aborting.clone();
         // Boxed, or the task would keep room for the future twice.

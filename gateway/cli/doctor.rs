@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use miette::{IntoDiagnostic, Result, bail, ensure, miette};
 use serde::Serialize;
+use rustls::server::NoClientAuth;
 
 use super::output::{self, print};
 use crate::app::Config;
@@ -17,14 +18,16 @@ use crate::policy::Rules;
 use crate::sandbox;
 use crate::sandbox::attach::Attachment;
 use crate::store::{self, Dialect, Store};
-use crate::upstream::Upstreams;
-use crate::upstream::mcp::survey::Survey;
+use crate::doors::listener;
+use crate::pipeline::Operator;
 
 #[derive(clap::Args)]
 pub struct Args {
     /// Print one JSON object a line
     #[arg(long)]
     json: bool,
+#[command(flatten)]
+operator: Operator,
 }
 
 #[derive(Serialize)]
@@ -43,13 +46,13 @@ struct Report {
 pub async fn run(file: &Path, args: Args) -> Result<ExitCode> {
     let mut report = Report { json: args.json, healthy: true };
     match Config::load(file) {
-        Ok(config) => examine(&Arc::new(config), &mut report).await?,
+        Ok(config) => examine(&args.operator, &config, &mut report).await?,
         Err(error) => report.add("config", "Correct the file.", Err(error))?,
     }
     Ok(if report.healthy { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-async fn examine(config: &Arc<Config>, report: &mut Report) -> Result<()> {
+async fn examine(operator: &Operator, config: &Config, report: &mut Report) -> Result<()> {
     report.add("config", "", Ok(config.file.path().display().to_string()))?;
     let rules = config.snapshot(&config.policies()).and_then(Rules::compile);
     let rules = report.keep("policies", "Correct the file.", rules, "they load")?;
@@ -59,8 +62,8 @@ async fn examine(config: &Arc<Config>, report: &mut Report) -> Result<()> {
         state(config).await,
     )?;
     report.add("listeners", "", listeners(config))?;
-    let egress = config.secrets().and_then(|secrets| Upstreams::new(config, secrets, &[]));
-    let egress = egress.and_then(|_| Ok(()));
+    let egress = config.secrets().and_then(|secrets| config.upstreams(secrets, &[]));
+    let egress = egress.and_then(|_| listener::acceptor(&config.network(), Arc::new(NoClientAuth)));
     report.keep("credentials and egress", "Correct the entry.", egress, "they load")?;
     report.keep(
         "console and notifications",
@@ -85,7 +88,7 @@ async fn examine(config: &Arc<Config>, report: &mut Report) -> Result<()> {
         }
     }
     for name in config.mcp.keys() {
-        let checked = server(config, name.as_str(), rules.as_ref()).await;
+        let checked = server(operator, config, name.as_str(), rules.as_ref()).await;
         report.add(
             &format!("server {name}"),
             "Check its `url` or `command`, and its `sandbox`.",
@@ -153,8 +156,8 @@ fn listeners(config: &Config) -> Result<String> {
     Ok("both addresses are free".into())
 }
 
-async fn server(config: &Arc<Config>, name: &str, rules: Option<&Rules>) -> Result<String> {
-    let live = Survey::take(config, name).await?;
+async fn server(operator: &Operator, config: &Config, name: &str, rules: Option<&Rules>) -> Result<String> {
+    let live = config.survey(operator, name).await?;
     let Some(rules) = rules else { return Ok("it answers".into()) };
     let pin = |tool: &str| rules.pins(name)?.tools.get(tool);
     let hidden = live.tools.iter().filter(|(tool, definition)| {

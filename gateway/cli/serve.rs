@@ -22,14 +22,14 @@ pub async fn run(config: &Path, args: Args) -> Result<()> {
     let server = Server::start(Config::load(config)?).await?;
     print(format_args!("Agents   {}", server.agents));
     print(format_args!("Console  {}", server.console.url));
-    print(format_args!("CA       {}", server.gateway.config.state().join("ca.pem").display()));
+    print(format_args!("CA       {}", server.config.state().join("ca.pem").display()));
     if let Some(link) = &server.console.first_link {
         print(format_args!("Make the first account with this link, which works once:\n  {link}"));
     }
     print(READY);
     tokio::select! {
         () = interrupted => {}
-        () = server.runs.deserted(), if args.for_runs => {}
+        () = server.runs.all_gone(), if args.for_runs => {}
     }
     tracing::info!("stopping");
     server.stop().await

@@ -56,6 +56,7 @@ pub struct Settings<'a> {
 }
 
 /// The parts of a running gateway that people look at and act on.
+#[derive(Clone)]
 pub struct Services {
     pub state: State,
     pub log: Log,

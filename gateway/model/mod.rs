@@ -19,7 +19,7 @@ pub use call::{
 pub use encoding::Payload;
 pub use freeze::{Freeze, Scope};
 pub use hold::{Hold, HoldEvent, HoldState, Vote};
-pub use outcome::{Capture, Captured, Ending, Outcome, Reply};
+pub use outcome::{Capture, Captured, Delivery, Ending, Outcome, Reply};
 pub use person::{PassKind, Person, Role, Token};
 pub use principal::{Claims, Principal};
 pub use record::{

@@ -22,6 +22,15 @@ pub enum Ending {
     Blocked,
 }
 
+/// Whether a call reached its upstream. The agent, the approver and the log are told the same.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Delivery {
+    NotSent,
+    Sent,
+    Unknown,
+}
+
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Outcome {
     pub ending: Ending,
@@ -60,7 +69,24 @@ pub struct Captured {
 #[derive(Default)]
 pub struct Capture(Box<blake3::Hasher>);
 
+impl Ending {
+    pub fn delivery(self) -> Delivery {
+        match self {
+            Self::Completed | Self::Failed | Self::Aborted => Delivery::Sent,
+            Self::Unknown => Delivery::Unknown,
+            Self::Unreachable | Self::Blocked => Delivery::NotSent,
+        }
+    }
+}
+
 impl Outcome {
+/// The reply, if it came in full and all of it was kept.
+pub fn whole_reply(&self) -> Option<&Reply> {
+    let answered = matches!(self.ending, Ending::Completed | Ending::Failed);
+    self.reply.as_ref().filter(|reply| answered && reply.body.is_whole())
+}
+
+
     /// A call that got no reply.
     pub fn unanswered(ending: Ending, detail: impl Into<String>) -> Self {
         Self { ending, detail: Some(detail.into()), sent: None, reply: None, delivered: false }

@@ -3,6 +3,8 @@
 use http::StatusCode;
 use serde::{Deserialize, Serialize};
 
+use super::Delivery;
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Code {
@@ -51,7 +53,12 @@ pub struct Facts {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub hold: Option<String>,
     pub record: Option<String>,
+/// For a call that was let through: whether it reached the upstream.
+#[serde(skip_serializing_if = "Option::is_none")]
+pub delivery: Option<Delivery>,
 }
+
+const CHECK: &str = "It may have taken effect. Check before you repeat it.";
 
 impl Code {
     /// The status, the title, and what the agent should do next.
@@ -60,7 +67,6 @@ impl Code {
         const FIX: &str = "Correct the request and send it again.";
         const LESS: &str = "Send less, or ask the operator to raise the limit.";
         const LATER: &str = "Nothing was sent. Wait a moment and try again.";
-        const CHECK: &str = "It may have taken effect. Check before you repeat it.";
         match self {
             Self::Unauthenticated => (
                 401,
@@ -106,10 +112,39 @@ impl std::ops::Deref for Refusal {
 
 impl Refusal {
     pub fn new(code: Code, reason: impl Into<String>) -> Self {
-        Self(Box::new(Facts { code, reason: reason.into(), rule: None, hold: None, record: None }))
-    }
+        let reason = reason.into();
+Self(Box::new(Facts { code, reason, rule: None, hold: None, record: None, delivery: None })) }
 
-    pub fn by_rule(mut self, rule: Option<&str>) -> Self {
+/// Says how far the call got, and replaces a code whose advice would contradict that.
+pub fn with_delivery(mut self, delivery: Delivery) -> Self {
+    use Code::{Unauthenticated, Unavailable, Throttled, Unreachable, UpstreamFailed, UpstreamTimeout};
+    self.0.code = match (delivery, self.code) {
+        (Delivery::NotSent, UpstreamFailed | UpstreamTimeout) => Unreachable,
+        (Delivery::NotSent, code) => code,
+        // Clients repeat a call that is answered in one of these ways.
+        (_, Unauthenticated | Unavailable | Throttled | Unreachable) => UpstreamFailed,
+        (_, code) => code,
+    };
+    self.0.delivery = Some(delivery);
+    self
+}
+
+/// Adds a sentence to the reason.
+pub fn noting(mut self, sentence: &str) -> Self {
+    self.0.reason = format!("{} {sentence}", self.reason);
+    self
+}
+
+/// Whether repeating the call could make it take effect twice.
+pub fn may_have_been_sent(&self) -> bool {
+    matches!(self.delivery, Some(Delivery::Sent | Delivery::Unknown))
+}
+
+    pub fn upstream_failed(reason: impl Into<String>) -> Self {
+Self::new(Code::UpstreamFailed, reason)
+}
+
+pub fn by_rule(mut self, rule: Option<&str>) -> Self {
         self.0.rule = rule.map(str::to_owned);
         self
     }
@@ -130,8 +165,8 @@ impl Refusal {
 
     /// Seconds for a `Retry-After` header.
     pub fn retry_after(&self) -> Option<u32> {
-        match self.code {
-            Code::Pending => Some(10),
+        match self.code { _ if self.may_have_been_sent() => None,
+Code::Pending => Some(10),
             Code::Throttled | Code::Unavailable => Some(1),
             _ => None,
         }
@@ -147,7 +182,11 @@ impl Refusal {
         let names =
             if names.is_empty() { String::new() } else { format!(" ({})", names.join(", ")) };
         let stop = if self.reason.ends_with(['.', '?', '!']) { "" } else { "." };
-        format!("Tollhouse: {title}{names}. {}{stop} {next}", self.reason)
+        let mut message = format!("Tollhouse: {title}{names}. {}{stop} {next}", self.reason);
+if self.may_have_been_sent() && next != CHECK {
+    message = format!("{message} {CHECK}");
+}
+message
     }
 
     /// The body of an `application/problem+json` response with the given status.
@@ -160,7 +199,8 @@ impl Refusal {
             #[serde(flatten)]
             facts: &'a Facts,
         }
-        let (title, status) = (self.code.meaning().1, status.as_u16());
+        let (_, title, _) = self.code.meaning();
+let status = status.as_u16();
         let problem = Problem { title, status, detail: self.message(), facts: self };
         let mut body = serde_json::to_vec(&problem).unwrap_or_default();
         body.push(b'\n');

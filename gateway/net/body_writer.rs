@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::future::{pending, poll_fn};
+use std::time::Duration;
 
 use bytes::Bytes;
 use h2::SendStream;
@@ -40,9 +41,9 @@ enum End {
 pub struct Gone;
 
 impl BodyWriter {
-    pub fn h1(wire: Wire, chunked: bool) -> Self {
-        Self { to: Stream::H1 { wire, chunked }, queued: 0 }
-    }
+    pub fn h1(wire: Wire) -> Self { Self { to: Stream::H1 { wire, chunked: false }, queued: 0 } }
+
+pub fn h1_chunked(wire: Wire) -> Self { Self { to: Stream::H1 { wire, chunked: true }, queued: 0 } }
 
     pub fn h2(stream: SendStream<Bytes>) -> Self {
         Self { to: Stream::H2 { stream, queue: VecDeque::new(), end: None }, queued: 0 }
@@ -95,7 +96,12 @@ impl BodyWriter {
         Ok(())
     }
 
-    /// Resolves if the reader cancels an HTTP/2 stream.
+    /// The same, taking a reader that stalls for `limit` to have gone.
+pub async fn flush_within(&mut self, limit: Duration) -> Result<(), Gone> {
+tokio::time::timeout(limit, self.flush()).await.unwrap_or(Err(Gone))
+}
+
+/// Resolves if the reader cancels an HTTP/2 stream.
     pub async fn cancelled(&mut self) -> Gone {
         match &mut self.to {
             Stream::H2 { stream, .. } => drop(poll_fn(|cx| stream.poll_reset(cx)).await),

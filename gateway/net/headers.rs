@@ -5,7 +5,7 @@ use http::header::{
     AsHeaderName, CONNECTION, CONTENT_LENGTH, CONTENT_TYPE, PROXY_AUTHENTICATE,
     PROXY_AUTHORIZATION, TE, TRANSFER_ENCODING, UPGRADE,
 };
-use http::{HeaderMap, HeaderName};
+use http::{HeaderMap, HeaderName, HeaderValue};
 
 use super::wire::Wire;
 use crate::base::config::Size;
@@ -38,7 +38,8 @@ pub async fn read_head(wire: &Wire, most: Size) -> Result<Option<BytesMut>, Refu
                 return Err(Refusal::new(Code::BadRequest, reason));
             }
         }
-        let (before, from) = (head.len(), head.len().saturating_sub(2));
+        let before = head.len();
+let from = before.saturating_sub(2);
         head.extend_from_slice(&more);
         let end = blank_line_end(head.get(from..).unwrap_or_default()).map(|end| from + end);
         if end.unwrap_or(head.len()) > most.0 {
@@ -70,6 +71,11 @@ pub fn remove_hop_by_hop(headers: &mut HeaderMap) {
     for name in listed.iter().chain(&HOP_BY_HOP) {
         headers.remove(name);
     }
+}
+
+pub fn add_websocket_upgrade(headers: &mut HeaderMap) {
+    headers.insert(CONNECTION, HeaderValue::from_static("Upgrade"));
+    headers.insert(UPGRADE, HeaderValue::from_static("websocket"));
 }
 
 /// The members of a comma-separated field.

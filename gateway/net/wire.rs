@@ -13,8 +13,6 @@ use std::task::{Context, Poll, ready};
 use bytes::{Buf, Bytes, BytesMut};
 use futures::FutureExt;
 use parking_lot::Mutex;
-use pingora_core::protocols::raw_connect::ProxyDigest;
-use pingora_core::protocols::{self as pingora, SocketDigest, TimingDigest};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 
 /// Writes are gathered up to this size, which is one TLS record.
@@ -42,17 +40,18 @@ struct Shared {
 impl Wire {
     pub fn new(io: impl Io) -> Self {
         static NEXT: AtomicI32 = AtomicI32::new(0);
-        let (unread, unsent) = (Bytes::new(), BytesMut::new());
-        let shared = Shared { io: Box::new(io), unread, unsent, corked: false, stalled: false };
+        
+        let shared = Shared { io: Box::new(io), unread: Bytes::new(), unsent: BytesMut::new(), corked: false, stalled: false };
         Self { shared: Arc::new(Mutex::new(shared)), id: NEXT.fetch_add(1, Ordering::Relaxed) }
     }
 
-    /// The wire under one of Pingora's streams.
-    pub fn of(stream: &pingora::Stream) -> Option<Self> {
-        stream.as_ref().as_any().downcast_ref::<Self>().cloned()
-    }
 
-    /// Puts bytes back, to be read before any others.
+    /// Tells it from every other wire of this process.
+pub fn number(&self) -> i32 {
+self.id
+}
+
+/// Puts bytes back, to be read before any others.
     pub fn unread(&self, bytes: Bytes) {
         let unread = &mut self.shared.lock().unread;
         *unread = if unread.is_empty() { bytes } else { [bytes, unread.clone()].concat().into() };
@@ -198,39 +197,3 @@ impl std::fmt::Debug for Wire {
     }
 }
 
-// What Pingora asks of a stream.
-
-#[async_trait::async_trait]
-impl pingora::Shutdown for Wire {
-    async fn shutdown(&mut self) {
-        let _ = AsyncWriteExt::shutdown(self).await;
-    }
-}
-
-impl pingora::UniqueID for Wire {
-    fn id(&self) -> i32 {
-        self.id
-    }
-}
-
-impl pingora::Ssl for Wire {}
-
-impl pingora::Peek for Wire {}
-
-impl pingora::GetTimingDigest for Wire {
-    fn get_timing_digest(&self) -> Vec<Option<TimingDigest>> {
-        Vec::new()
-    }
-}
-
-impl pingora::GetProxyDigest for Wire {
-    fn get_proxy_digest(&self) -> Option<Arc<ProxyDigest>> {
-        None
-    }
-}
-
-impl pingora::GetSocketDigest for Wire {
-    fn get_socket_digest(&self) -> Option<Arc<SocketDigest>> {
-        None
-    }
-}

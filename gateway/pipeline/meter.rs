@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::Judged;
+use super::decide::DecidedCall;
 use crate::model::{Code, Refusal};
 use crate::policy::history::{Budget, Measure};
 use crate::store::{self, Store, history};
@@ -27,12 +27,12 @@ struct Account {
 
 impl Meter {
     /// `None` if no byte budget applies to the call.
-    pub fn of(judged: &Judged, store: &Store) -> Option<Self> {
-        let charges = judged.decision.history_update.charges.iter();
+    pub fn of(decided: &DecidedCall, store: &Store) -> Option<Self> {
+        let charges = decided.decision.history_update.charges.iter();
         let mut accounts: Vec<_> = charges
             .filter(|charge| matches!(charge.budget.measure, Measure::Bytes))
             .map(|charge| Account {
-                name: charge.budget.account(&judged.actor),
+                name: charge.budget.account(&decided.actor),
                 budget: charge.budget.clone(),
                 excused: charge.excused,
                 slice: 0,

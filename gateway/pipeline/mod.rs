@@ -1,345 +1,211 @@
 //! The one way through: identify, describe, decide, hold, record.
 //!
-//! A door turns its protocol into a [`Call`], asks [`Gateway::admit`], and acts on the answer.
+//! A door turns its protocol into a [`Call`] and asks [`Gateway::admit`]. It gets a [`Permit`], a
+//! stored reply or a [`Refusal`]. All waiting, revoking and ending happens here.
 
-mod held;
-mod history;
+mod authority;
+mod caller;
+mod decide;
+mod ending;
+mod holds;
+mod identify;
 mod meter;
 mod permit;
-pub mod recorder;
+mod playback;
+mod progress;
+mod record;
+mod recorder;
 mod refused;
 mod reload;
-mod rounds;
+#[cfg(test)]
+mod tests;
+mod upkeep;
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use jiff::Timestamp;
-use rustls::pki_types::CertificateDer;
-use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
+use tokio::sync::watch;
 
-use crate::app::Config;
-use crate::approval::Holds;
-use crate::audit::{self, Log};
+use crate::approval::{self, Holds};
+use crate::audit::Log;
+use crate::base::limits::Limits;
 use crate::base::rates::Rates;
+use crate::base::shutdown::Shutdown;
 use crate::freeze::Freezes;
 use crate::identity::{Actor, Identity};
-use crate::keys::State;
-use crate::model::memory::MemoryBudget;
-use crate::model::{
-    Call, Code, Content, Decided, Disposition, Door, Entry, Event, History, Hold, RecordId,
-    Refusal, Reply, Shadow, Verdict,
-};
-use crate::policy::{Decision, NeedsBody, Rules};
+use crate::model::memory::{MemoryBudget, Reservation};
+use crate::model::{Call, Hold, Refusal, Reply};
+use crate::policy::Rules;
 use crate::secrets::Secrets;
 use crate::store;
-use crate::telemetry::{CallSpan, Step, Telemetry};
-pub use held::{Held, Resumable};
+use crate::telemetry::Telemetry;
+pub use authority::{Authority, Operator};
+pub use caller::{Caller, NoCaller, Presence, Waiting};
+pub use holds::{Resumable, Round};
+pub use identify::Credential;
 pub use permit::Permit;
-use refused::Floods;
+pub use playback::{Played, Recording};
+use record::Step;
+use refused::RefusalCounts;
 pub use reload::{LiveRules, RuleSource};
 
-/// The five gates, shared by every door.
-pub struct Gateway {
-    pub config: Arc<Config>,
-    pub state: State,
-    pub log: Log,
+/// What a [`Gateway`] is made of.
+pub struct Parts {
+    pub limits: Limits,
+    pub approval: approval::Config,
     pub identity: Identity,
     pub rules: LiveRules,
     pub holds: Arc<Holds>,
     pub freezes: Freezes,
     pub secrets: Arc<Secrets>,
-    pub budget: Arc<MemoryBudget>,
+    pub log: Log,
+    pub memory: Arc<MemoryBudget>,
     pub telemetry: Arc<Telemetry>,
-    /// Work that a shutdown waits for.
-    pub tasks: TaskTracker,
-    /// Cancelled when a shutdown begins.
-    pub stopping: CancellationToken,
-    /// Set by `replay --serve`. Every call is then answered from it, and none is forwarded.
-    pub playback: std::sync::OnceLock<crate::replay::Playback>,
-    rates: Rates,
-    floods: Arc<Floods>,
+    pub shutdown: Shutdown,
+    /// A past run that answers every call, so that none is forwarded.
+    pub recording: Option<Arc<dyn Recording>>,
 }
 
-/// The pipeline's answer to a call. Every one but `NeedsBody` is already in the log.
-pub enum Admission {
+/// The five gates, shared by every door.
+pub struct Gateway {
+    parts: Parts,
+    rates: Rates,
+    refusals: RefusalCounts,
+}
+
+/// A call that may go on. Its decision is already in the log.
+pub enum Admitted {
     /// Send [`Permit::call`], which may be a stored call rather than the one just made.
     Forward(Permit),
-    /// Wait with [`Held::settled`], then pass it to [`Gateway::after_wait`].
-    Held(Held),
     /// The call has already run, and this is the reply that its caller missed.
     Stored(Reply),
-    /// Buffer the rest of the body and ask again.
-    NeedsBody,
-    Refused(Refusal),
 }
 
-/// A call with its verdict.
-struct Judged {
-    actor: Arc<Actor>,
-    call: Arc<Call>,
-    rules: Arc<Rules>,
-    time: Timestamp,
-    history: History,
-    decision: Decision,
-    began: Instant,
+/// What a call relies on besides policy.
+enum Basis {
+    New,
+    /// It is the stored call of this hold, which its caller named by id.
+    Resumed(Box<Hold>),
+    /// It continues an approved call.
+    Round(Box<Round>),
 }
 
 impl Gateway {
-    pub async fn start(config: Arc<Config>) -> miette::Result<Arc<Self>> {
-        // Mistakes in files are reported before anything is created.
-        let secrets = config.secrets()?;
-        let issuers = config.issuers()?;
-        let telemetry = Telemetry::start()?;
-        let state = State::create(&config.store()).await?;
-        let log = Log::open(&state, &config.audit, &config.limits);
-        let shutdown = crate::base::shutdown::Shutdown::default();
-        let rules = match async {
-            LiveRules::start(
-                config.snapshot(&config.policies())?,
-                config.rule_source(),
-                &log,
-                &shutdown,
-            )
-            .await
+    pub async fn start(parts: Parts) -> store::Result<Arc<Self>> {
+        let limits = &parts.limits;
+        let rates = Rates::new(Duration::from_secs(1) / limits.rate.get(), limits.burst.get());
+        let gateway = Arc::new(Self { parts, rates, refusals: RefusalCounts::new() });
+        gateway.add_missing_call_keys().await?;
+        gateway.start_upkeep();
+        Ok(gateway)
+    }
+
+    /// Decides a call, waits for its approval if it needs one, and records the decision.
+    pub fn admit(
+        self: &Arc<Self>,
+        actor: &Arc<Actor>,
+        call: Call,
+        caller: &mut impl Caller,
+    ) -> impl Future<Output = Result<Admitted, Refusal>> {
+        self.pass(actor, call, Basis::New, caller)
+    }
+
+    async fn pass(
+        self: &Arc<Self>,
+        actor: &Arc<Actor>,
+        call: Call,
+        basis: Basis,
+        caller: &mut impl Caller,
+    ) -> Result<Admitted, Refusal> {
+        if let Some(recording) = &self.parts.recording {
+            return Box::pin(self.play(&**recording, actor, call, caller)).await;
         }
-        .await
-        {
-            Ok(rules) => rules,
-            Err(error) => {
-                log.seal().await?;
-                return Err(error);
+        self.confirm_identity(actor, &call).await?;
+        let mut call = self.describe(actor, call).await?;
+        let mut has_waited = false;
+        loop {
+            let step = match self.decide(actor, &call, &basis).await? {
+                Some(decided) => self.record(decided, &basis).await?,
+                None => Step::NeedsBody,
+            };
+            match step {
+                Step::Done(answer) => return answer,
+                Step::NeedsBody => {
+                    let whole = Box::pin(self.read_whole(actor, &call, caller)).await?;
+                    call = self.describe(actor, whole).await?;
+                }
+                Step::Held(held) => {
+                    if has_waited || !Box::pin(self.wait_for_votes(&held, caller)).await {
+                        return Err(held.refusal);
+                    }
+                    has_waited = true;
+                }
             }
-        };
-        log.maintain(
-            &config.audit,
-            audit::sinks::CheckpointSinks::new(&config.audit, &config.network())?,
-            &shutdown,
-        );
-        let holds = Holds::new(&state, &log, &config.approval, &config.limits);
-        holds.maintain();
-        history::maintain(&state.store);
-        let limits = &config.limits;
-        Ok(Arc::new(Self {
-            identity: Identity::new(&state.keys, issuers)?,
-            freezes: Freezes::watch(&state.store, limits.commit.0, &shutdown).await?,
-            budget: MemoryBudget::new(limits),
-            rates: Rates::new(Duration::from_secs(1) / limits.rate.get(), limits.burst.get()),
-            floods: Floods::start(&log),
-            playback: Default::default(),
-            tasks: TaskTracker::new(),
-            stopping: CancellationToken::new(),
-            config,
-            state,
-            log,
-            rules,
-            holds,
-            secrets,
-            telemetry,
-        }))
-    }
-
-    /// Verifies a token. A failure is recorded.
-    pub async fn identify(&self, door: Door, token: Option<&str>) -> Result<Arc<Actor>, Refusal> {
-        let verified = match token {
-            Some(token) => self.identity.verify(token).await,
-            None => Err(Refusal::new(Code::Unauthenticated, "The request carries no token.")),
-        };
-        self.identified(door, verified).await
-    }
-
-    /// The same for a client's certificate chain.
-    pub async fn identify_certified(
-        &self,
-        door: Door,
-        chain: &[CertificateDer<'_>],
-    ) -> Result<Arc<Actor>, Refusal> {
-        self.identified(door, self.identity.verify_chain(chain).await).await
-    }
-
-    async fn identified(
-        &self,
-        door: Door,
-        verified: Result<Arc<Actor>, Refusal>,
-    ) -> Result<Arc<Actor>, Refusal> {
-        match verified {
-            Ok(actor) => Ok(actor),
-            Err(refusal) => Err(self.refuse(door, None, None, refusal).await),
+            // Time has passed, in which the actor may have been frozen.
+            self.confirm_identity(actor, &call).await?;
         }
     }
 
-    /// Decides a call and records the decision. Run it to its end, even if the caller leaves:
-    /// dropped midway, it may spend an approval on a call that is never sent.
-    pub async fn admit(&self, actor: &Arc<Actor>, call: Call) -> Admission {
-        match self.receive(actor, call).await {
-            Ok(call) => self.pass(actor, call).await,
-            Err(answer) => answer,
-        }
-    }
-
-    /// What comes before policy for every new call. An error is the call's answer.
-    async fn receive(&self, actor: &Actor, mut call: Call) -> Result<Arc<Call>, Admission> {
-        if let Some(played) = self.played(&call).await {
-            return Err(played);
-        }
-        match self.screen(actor, &call).await.and_then(|()| self.secrets.inspect(actor, &mut call))
-        {
+    /// Adds the call's findings, and refuses it if it carries a secret that must not leave.
+    async fn describe(&self, actor: &Actor, mut call: Call) -> Result<Arc<Call>, Refusal> {
+        match self.parts.secrets.inspect(actor, &mut call) {
             Ok(()) => Ok(Arc::new(call)),
             Err(refusal) => Err(self.refuse_call(actor, &call, refusal).await),
         }
     }
 
-    async fn played(&self, call: &Call) -> Option<Admission> {
-        Some(match Box::pin(self.playback.get()?.answer(call)).await {
-            crate::replay::Played::Reply(reply) => Admission::Stored(reply),
-            crate::replay::Played::NeedsBody => Admission::NeedsBody,
-            crate::replay::Played::Refused(refusal) => Admission::Refused(refusal),
-        })
-    }
-
-    async fn pass(&self, actor: &Arc<Actor>, call: Arc<Call>) -> Admission {
-        let judged = match self.judge(actor, call).await {
-            Ok(judged) => judged,
-            Err(answer) => return answer,
-        };
-        let recorded = match judged.decision.verdict {
-            Verdict::Allow if judged.updates_history() => {
-                self.in_time(self.allow_and_mark(judged)).await
-            }
-            Verdict::Allow => self.allow(judged).await,
-            Verdict::Deny => self.deny(judged).await,
-            Verdict::Hold => self.in_time(self.hold(judged)).await,
-        };
-        recorded.unwrap_or_else(|error| Admission::Refused(error.into()))
-    }
-
-    /// What must be true of an actor at every call, even inside a tunnel opened long ago.
-    async fn screen(&self, actor: &Actor, call: &Call) -> Result<(), Refusal> {
-        actor.check_unexpired()?;
-        self.identity.confirm(actor).await?;
-        self.freezes.check(actor)?;
-        actor.check_reach(call)?;
-        self.log.has_room(&actor.id)?;
-        self.pace(actor)
-    }
-
-    fn pace(&self, actor: &Actor) -> Result<(), Refusal> {
-        if !self.rates.take(&actor.id) {
-            let rate = self.config.limits.rate;
-            let reason = format!("This actor makes more than {rate} calls a second (limits.rate).");
-            return Err(Refusal::new(Code::Throttled, reason));
-        }
-        Ok(())
-    }
-
-    /// Asks the store only if a label or a budget turns out to matter.
-    async fn judge(&self, actor: &Arc<Actor>, call: Arc<Call>) -> Result<Judged, Admission> {
-        let (began, rules, time) = (Instant::now(), self.rules.current(), crate::model::now());
-        let decision =
-            rules.decide(actor, &call, time).map_err(|NeedsBody| Admission::NeedsBody)?;
-        let (actor, history) = (actor.clone(), History::default());
-        let mut judged = Judged { actor, call, rules, time, history, decision, began };
-        if !judged.decision.history_update.is_empty() {
-            let recalled = self.in_time(self.recall(&mut judged)).await;
-            let recalled = recalled.map_err(|error| Admission::Refused(error.into()))?;
-            recalled.map_err(|NeedsBody| Admission::NeedsBody)?;
-        }
-        Ok(judged)
-    }
-
-    async fn allow(&self, judged: Judged) -> store::Result<Admission> {
-        let committed = self.log.append(judged.entry(Disposition::Forwarded, None)).await?;
-        Ok(Admission::Forward(Permit::new(self, committed, &judged, None)))
-    }
-
-    async fn deny(&self, judged: Judged) -> store::Result<Admission> {
-        let record = self.log.append(judged.entry(Disposition::Refused, None)).await?.into_record();
-        self.observe(&judged, &record, Disposition::Refused, None, None);
-        Ok(Admission::Refused(judged.refusal(Code::Denied).recorded(record)))
-    }
-
-    fn observe(
+    async fn read_whole(
         &self,
-        judged: &Judged,
-        record: &RecordId,
-        did: Disposition,
-        hold: Option<&str>,
-        approved: Option<&Hold>,
-    ) -> CallSpan {
-        let Judged { actor, call, began, .. } = judged;
-        let decided = &judged.decided(did, hold);
-        self.telemetry.decided(&Step { actor, call, decided, record, approved, began: *began })
+        actor: &Actor,
+        call: &Call,
+        caller: &mut impl Caller,
+    ) -> Result<Call, Refusal> {
+        match caller.read_whole(call).await {
+            Ok(whole) => Ok(whole),
+            Err(refusal) => Err(self.refuse_call(actor, call, refusal).await),
+        }
     }
 
-    /// Boxed, so that the many calls that are never held do not carry the state of one that is.
-    /// An `async fn` would keep room for its argument all the same.
-    fn in_time<T>(
-        &self,
-        work: impl Future<Output = store::Result<T>>,
-    ) -> impl Future<Output = store::Result<T>> {
-        store::within(self.config.limits.commit.0, Box::pin(work))
+    pub fn limits(&self) -> &Limits {
+        &self.parts.limits
+    }
+
+    pub fn shutdown(&self) -> &Shutdown {
+        &self.parts.shutdown
+    }
+
+    /// The rules in force, for showing an agent only what it could be allowed.
+    pub fn rules(&self) -> Arc<Rules> {
+        self.parts.rules.current()
+    }
+
+    pub fn watch_rules(&self) -> watch::Receiver<Arc<Rules>> {
+        self.parts.rules.subscribe()
+    }
+
+    /// An empty share of the memory for bodies, to grow as bytes arrive.
+    pub fn reserve_memory(&self, actor: &Actor) -> Reservation {
+        self.parts.memory.reserve(&actor.agent)
     }
 
     /// Whether a call could be recorded just now.
     pub fn is_ready(&self) -> bool {
-        self.log.is_healthy() && self.freezes.is_current() && !self.stopping.is_cancelled()
+        let Parts { log, freezes, shutdown, .. } = &self.parts;
+        log.is_healthy() && freezes.is_current() && !shutdown.draining().is_cancelled()
     }
 
-    /// Commits what is still queued and closes the log.
-    pub async fn seal(&self) -> store::Result<()> {
-        self.floods.flush();
-        let sealed = self.log.seal().await;
-        self.telemetry.flush().await;
-        sealed
-    }
-}
-
-impl Judged {
-    fn decided(&self, disposition: Disposition, hold: Option<&str>) -> Decided {
-        Decided {
-            door: self.call.door(),
-            action: self.call.action(),
-            resource: self.call.resource().to_owned(),
-            effect: self.decision.effect,
-            verdict: self.decision.verdict,
-            rules: self.decision.rules.clone(),
-            snapshot: self.rules.hash().to_owned(),
-            disposition,
-            hold: hold.map(str::to_owned),
-            shadow: None,
-        }
+    /// Gives up on `work` after `limits.commit`.
+    ///
+    /// Boxed, so that the many calls that never ask the store do not carry the state of one that
+    /// does. An `async fn` would keep room for its argument all the same.
+    fn in_time<T>(
+        &self,
+        work: impl Future<Output = store::Result<T>>,
+    ) -> impl Future<Output = store::Result<T>> {
+        store::within(self.limits().commit.0, Box::pin(work))
     }
 
-    /// What the candidate policy says, if it differs and can tell without more of the body.
-    fn shadow(&self) -> Option<Shadow> {
-        let Self { history, actor, call, time, .. } = self;
-        let candidate = self.rules.shadow()?.decide_after(history, actor, call, *time).ok()?;
-        let Decision { verdict, rules, .. } = candidate;
-        (verdict != self.decision.verdict).then_some(Shadow { verdict, rules })
-    }
-
-    fn entry(&self, disposition: Disposition, hold: Option<&str>) -> Entry {
-        Entry {
-            time: self.time,
-            subject: Some(self.actor.subject().clone()),
-            event: Event::Decision(Decided {
-                shadow: self.shadow(),
-                ..self.decided(disposition, hold)
-            }),
-            content: Some(Content::Call {
-                actor: self.actor.principal().clone(),
-                call: self.call.clone(),
-                history: self.history.clone(),
-            }),
-        }
-    }
-
-    fn refusal(&self, code: Code) -> Refusal {
-        self.refusal_because(code, &self.decision.reason)
-    }
-
-    fn refusal_because(&self, code: Code, reason: &str) -> Refusal {
-        Refusal::new(code, reason).by_rule(self.decision.rules.first().map(String::as_str))
+    fn store(&self) -> &store::Store {
+        &self.parts.log.state().store
     }
 }

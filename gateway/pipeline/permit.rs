@@ -1,66 +1,60 @@
-//! Leave to forward one call, and the duty to record what became of it.
+//! The right to forward one call, and the duty to record what became of it.
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use tokio::sync::Mutex;
-use tokio_util::task::TaskTracker;
+use http::{HeaderMap, StatusCode};
+use parking_lot::Mutex;
 
+use super::Gateway;
+use super::decide::DecidedCall;
+use super::ending::{Approval, Ended};
 use super::meter::Meter;
-use super::{Gateway, Judged};
-use crate::approval::Claim;
-use crate::audit::{Committed, Log};
-use crate::freeze::Freezes;
+use super::progress::{Progress, ReplyBody, ReplySoFar, Stage};
+use super::recorder::{BodyRecorder, Keep};
+use crate::audit::Committed;
 use crate::identity::Actor;
-use crate::model::{
-    Call, Code, Content, Disposition, Ending, Entry, Event, Outcome, RecordId, Refusal,
-};
+use crate::model::{Call, Captured, Code, Delivery, Disposition, Ending, HoldState, RecordId, Refusal};
 use crate::store;
 use crate::telemetry::CallSpan;
 
 /// Only a committed record makes one, and nothing is forwarded without one.
 ///
-/// If it is dropped unfinished, the call's outcome is recorded as unknown.
+/// Whoever carries the call reports its progress here. The one outcome is recorded by
+/// [`Self::fail`], or else when the permit is dropped, with the reply so far.
 pub struct Permit {
+    gateway: Arc<Gateway>,
     record: RecordId,
     actor: Arc<Actor>,
     call: Arc<Call>,
-    claim: Option<Box<Claim>>,
-    meter: Option<Box<Mutex<Meter>>>,
-    outcome: Option<Arc<Outcome>>,
-    flight: CallSpan,
-    log: Log,
-    freezes: Freezes,
-    tasks: TaskTracker,
-    patience: Duration,
+    approval: Option<Box<Approval>>,
+    meter: Option<Box<tokio::sync::Mutex<Meter>>>,
+    progress: Box<Mutex<Progress>>,
+    /// `None` once the outcome is on its way to the log.
+    span: Option<CallSpan>,
 }
 
 impl Permit {
     pub(super) fn new(
-        gateway: &Gateway,
+        gateway: &Arc<Gateway>,
         committed: Committed,
-        judged: &Judged,
-        claim: Option<Claim>,
+        decided: &DecidedCall,
+        approval: Option<Approval>,
     ) -> Self {
         let record = committed.into_record();
-        let approved = claim.as_ref().map(Claim::claimed);
-        let hold = approved.map(|hold| hold.id.as_str());
+        let hold = approval.as_ref().map(|approval| &approval.hold);
         Self {
-            flight: gateway.observe(judged, &record, Disposition::Forwarded, hold, approved),
+            span: Some(gateway.observe(decided, &record, Disposition::Forwarded, hold)),
+            gateway: gateway.clone(),
             record,
-            actor: judged.actor.clone(),
-            call: judged.call.clone(),
-            meter: Meter::of(judged, &gateway.state.store).map(|meter| Box::new(Mutex::new(meter))),
-            claim: claim.map(Box::new),
-            outcome: None,
-            log: gateway.log.clone(),
-            freezes: gateway.freezes.clone(),
-            tasks: gateway.tasks.clone(),
-            patience: gateway.config.limits.commit.0,
+            actor: decided.actor.clone(),
+            call: decided.call.clone(),
+            approval: approval.map(Box::new),
+            meter: Meter::of(decided, gateway.store()).map(|meter| Box::new(meter.into())),
+            progress: Box::default(),
         }
     }
 
-    pub fn call(&self) -> &Arc<Call> {
+    pub fn call(&self) -> &Call {
         &self.call
     }
 
@@ -72,74 +66,176 @@ impl Permit {
         &self.record
     }
 
-    /// The hold whose approval this call spent. Such a call is finished even if its caller
-    /// leaves, and its reply is kept whole, up to `limits.body`.
+    /// The hold whose approval covers this call.
     pub fn hold(&self) -> Option<&str> {
-        self.claim.as_ref().map(|claim| claim.hold())
+        self.approval.as_ref().map(|approval| approval.hold.id.as_str())
     }
 
-    /// Resolves when the call must be cut: its actor is frozen, or the store is lost.
-    pub async fn revoked(&self) -> Refusal {
-        self.freezes.revoked(&self.actor).await
-    }
-
-    /// Await this before writing each piece of the reply to the agent. An error cuts the reply.
-    pub async fn release(&self, bytes: usize) -> Result<(), Refusal> {
-        let Some(meter) = &self.meter else { return Ok(()) };
-        let released = async { meter.lock().await.release(bytes).await };
-        store::within(self.patience, Box::pin(released)).await.map_err(|refusal| {
-            match refusal.code {
-                // The usual advice, to try again, would repeat a call that has run.
-                Code::Unavailable => Refusal::new(
-                    Code::UpstreamFailed,
-                    "The reply could not be charged to its budget.",
-                ),
-                _ => refusal,
+    /// Runs `work` until the actor is frozen, the store is lost or a shutdown cuts the call.
+    ///
+    /// It takes a reference, since an `async fn` would keep room for the future twice.
+    pub async fn unless_revoked<T>(
+        &self,
+        work: std::pin::Pin<&mut impl Future<Output = Result<T, Refusal>>>,
+    ) -> Result<T, Refusal> {
+        let parts = &self.gateway.parts;
+        tokio::select! {
+            biased;
+            refusal = parts.freezes.revoked(&self.actor) => Err(refusal),
+            () = parts.shutdown.cutting().cancelled() => {
+                Err(Refusal::new(Code::Unavailable, "The gateway stopped (limits.drain)."))
             }
+            done = work => done,
+        }
+    }
+
+    /// Notes that the caller has gone. Only an approved call carries on without it.
+    pub fn caller_left(&self) -> Result<(), Refusal> {
+        self.progress.lock().caller_left = true;
+match self.approval {
+            Some(_) => Ok(()),
+            None => Err(Refusal::new(Code::BadRequest, "The caller hung up.")),
+        }
+    }
+
+    /// Notes that all of the reply was written to the caller. An approved call's is otherwise kept.
+pub fn mark_delivered(&self) {
+self.progress.lock().delivered = true;
+}
+
+    pub fn has_caller(&self) -> bool {
+        !self.progress.lock().caller_left
+    }
+
+    pub fn may_have_been_sent(&self) -> bool {
+self.progress.lock().stage != Stage::NotSent
+}
+
+pub(super) fn mark_sent(&self) {
+        self.advance(Stage::Sent);
+    }
+
+    /// Notes that an answer has come, which has yet to be passed on.
+    pub fn mark_answering(&self) {
+        self.advance(Stage::Answering);
+    }
+
+    fn advance(&self, to: Stage) {
+        let stage = &mut self.progress.lock().stage;
+        if matches!(stage, Stage::NotSent | Stage::Sent) {
+            *stage = to;
+        }
+    }
+
+    /// Starts recording a request body that the decision did not see whole.
+    pub fn begin_request_body(&self, headers: &HeaderMap) {
+        let keep = Keep::if_text(headers, self.gateway.limits().content.0);
+        self.progress.lock().request = Some(self.recorder(keep));
+    }
+
+    pub fn record_request(&self, chunk: &[u8]) {
+        if let Some(request) = &mut self.progress.lock().request {
+            request.push(chunk);
+        }
+    }
+
+    /// Starts recording a reply whose body follows through [`Self::release`].
+    pub fn begin_reply(&self, status: StatusCode, headers: HeaderMap) {
+        let limits = self.gateway.limits();
+        let keep = match self.approval {
+            // Its caller may come back for it.
+            Some(_) => Keep::UpTo(limits.body.0),
+            None => Keep::if_text(&headers, limits.content.0),
+        };
+        self.mark_answering();
+        self.progress.lock().reply = Some(self.streaming(status, headers, keep));
+    }
+
+    /// The same for a tunnel or a WebSocket, of which the log keeps only lengths and hashes.
+    pub fn begin_opaque_stream(&self, status: StatusCode, headers: HeaderMap) {
+        self.mark_answering();
+        let mut progress = self.progress.lock();
+        progress.request = Some(self.recorder(Keep::UpTo(0)));
+        progress.reply = Some(self.streaming(status, headers, Keep::UpTo(0)));
+    }
+
+    fn streaming(&self, status: StatusCode, headers: HeaderMap, keep: Keep) -> ReplySoFar {
+        ReplySoFar { status: status.as_u16(), headers, body: ReplyBody::Streaming(self.recorder(keep)) }
+    }
+
+    fn recorder(&self, keep: Keep) -> BodyRecorder {
+        BodyRecorder::new(keep, self.gateway.reserve_memory(&self.actor))
+    }
+
+    /// Charges a piece of the reply to its budgets, and records it. It must come before the piece
+    /// is written to the agent. An error cuts the reply.
+    pub async fn release(&self, chunk: &[u8]) -> Result<(), Refusal> {
+        self.charge(chunk.len()).await?;
+        // An MCP server's messages come ahead of its response, which then takes their place.
+        let ahead = || {
+            self.streaming(StatusCode::OK, HeaderMap::new(), Keep::UpTo(self.gateway.limits().content.0))
+        };
+        if let ReplyBody::Streaming(body) = &mut self.progress.lock().reply.get_or_insert_with(ahead).body {
+            body.push(chunk);
+        }
+        Ok(())
+    }
+
+    /// Charges bytes that are about to reach the agent, without recording them.
+    pub async fn charge(&self, bytes: usize) -> Result<(), Refusal> {
+        let Some(meter) = &self.meter else { return Ok(()) };
+        let charged = async { meter.lock().await.release(bytes).await };
+        store::within(self.gateway.limits().commit.0, Box::pin(charged)).await
+    }
+
+    /// Notes that the reply which went through [`Self::release`] has ended cleanly.
+    pub fn complete(&self) {
+        self.progress.lock().stage = Stage::Answered(Ending::Completed);
+    }
+
+    /// Sets a reply that is all at hand. `ending` is `Completed` or `Failed`.
+    pub fn complete_with(&self, status: StatusCode, body: &[u8], ending: Ending) {
+        let keep = if self.approval.is_some() { usize::MAX } else { self.gateway.limits().content.0 };
+        let body = ReplyBody::Whole(Captured::of(body, keep));
+        let mut progress = self.progress.lock();
+        progress.reply = Some(ReplySoFar { status: status.as_u16(), headers: HeaderMap::new(), body });
+        progress.stage = Stage::Answered(ending);
+    }
+
+    /// Ends a call that `cause` stopped, and gives what to tell the agent.
+    pub async fn fail(mut self, cause: Refusal) -> Refusal {
+        let ending = self.progress.lock().stage.ending(&cause);
+        let mut refusal = cause.clone().with_delivery(ending.delivery());
+        if refusal.record.is_none() {
+            refusal = refusal.recorded(&self.record);
+        }
+        let hold = self.hold().map(str::to_owned);
+        let (Some(stored), Some(hold)) = (self.end(Some(&cause)), hold) else { return refusal };
+        // Whatever the agent does next, it should find the hold as the call left it.
+        let state = tokio::time::timeout(self.gateway.limits().commit.0, stored).await;
+        if ending.delivery() == Delivery::NotSent && state == Ok(Ok(HoldState::Approved)) {
+            refusal = refusal.noting("Its approval still stands.");
+        }
+        if refusal.hold.is_none() { refusal.on_hold(hold) } else { refusal }
+    }
+
+    /// Does nothing the second time. For an approved call, it gives word of the hold's new state.
+    fn end(&mut self, cause: Option<&Refusal>) -> Option<tokio::sync::oneshot::Receiver<HoldState>> {
+        let mut span = self.span.take()?;
+        let outcome = std::mem::take(self.progress.get_mut()).into_outcome(cause);
+        span.finish(&self.call, &outcome);
+        self.gateway.record_ending(Ended {
+            decision: self.record.clone(),
+            subject: self.actor.subject().clone(),
+            outcome: Arc::new(outcome),
+            approval: self.approval.take(),
+            meter: self.meter.take().map(|meter| meter.into_inner()),
         })
-    }
-
-    /// What to record in place of "unknown" if it is never finished.
-    pub(super) fn if_dropped(&mut self, outcome: Option<Outcome>) {
-        self.outcome = outcome.map(Arc::new);
-    }
-
-    pub fn finish(mut self, outcome: Outcome) {
-        self.outcome = Some(Arc::new(outcome));
     }
 }
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        if let Some(meter) = self.meter.take()
-            && let Ok(runtime) = tokio::runtime::Handle::try_current()
-        {
-            // If this fails, the budget stays charged a little too much, which is the safe side.
-            self.tasks.spawn_on(store::within(self.patience, meter.into_inner().close()), &runtime);
-        }
-        let outcome = self.outcome.take().unwrap_or_else(|| {
-            Arc::new(Outcome::unanswered(Ending::Unknown, "The call was abandoned."))
-        });
-        self.flight.finish(&self.call, &outcome);
-        let event = Event::Outcome {
-            call: self.record.clone(),
-            ending: outcome.ending,
-            status: outcome.reply.as_ref().map(|reply| reply.status),
-            bytes: outcome.reply.as_ref().map_or(0, |reply| reply.body.length),
-        };
-        let entry = Entry::new(Some(self.actor.subject().clone()), event)
-            .with(Content::Outcome(outcome.clone()));
-        let Some(claim) = self.claim.take() else { return self.log.enqueue(entry) };
-        // The runtime may be gone if the process is exiting. The lease then lapses to unknown.
-        let Ok(runtime) = tokio::runtime::Handle::try_current() else { return };
-        let (log, patience) = (self.log.clone(), self.patience);
-        let finish = async move {
-            if let Err(error) = store::within(patience, claim.finish(&outcome, entry.clone())).await
-            {
-                tracing::error!(hold = claim.hold(), "cannot end the hold: {error}");
-                log.enqueue(entry);
-            }
-        };
-        self.tasks.spawn_on(finish, &runtime);
+        self.end(None);
     }
 }

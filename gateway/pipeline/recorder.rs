@@ -3,59 +3,60 @@
 use http::HeaderMap;
 use http::header::CONTENT_TYPE;
 
-use super::{Gateway, Permit};
 use crate::model::memory::Reservation;
 use crate::model::{Capture, Captured};
 use crate::secrets::is_text;
 
-/// A body this small is kept without asking the budget.
+/// A body this small is kept without asking for memory.
 const FREE: usize = 64 << 10;
 
-/// Hashes all of a body, and keeps the start of text while the memory budget lasts.
-pub struct Kept<'a> {
+/// Hashes all of a body, and keeps its start while the memory budget lasts.
+pub(super) struct BodyRecorder {
     all: Capture,
     start: Vec<u8>,
-    most: usize,
-    /// Whether the first bytes decide that it is text.
-    unsure: bool,
-    gateway: &'a Gateway,
-    agent: &'a str,
-    room: Option<Reservation>,
+    keep: Keep,
+    memory: Reservation,
 }
 
-impl<'a> Kept<'a> {
-    pub fn text(gateway: &'a Gateway, permit: &'a Permit, headers: &HeaderMap) -> Self {
-        let is_text = headers.contains_key(CONTENT_TYPE) && is_text(headers);
-        Self {
-            all: Capture::default(),
-            start: Vec::new(),
-            most: gateway.config.limits.content.0,
-            unsure: !is_text,
-            gateway,
-            agent: &permit.actor().agent,
-            room: None,
+#[derive(Debug, Clone, Copy)]
+pub(super) enum Keep {
+    UpTo(usize),
+    /// The same, if the first bytes look like text.
+    TextUpTo(usize),
+}
+
+impl Keep {
+    /// Binary bodies are only hashed.
+    pub fn if_text(headers: &HeaderMap, most: usize) -> Self {
+        match headers.contains_key(CONTENT_TYPE) && is_text(headers) {
+            true => Self::UpTo(most),
+            false => Self::TextUpTo(most),
         }
     }
+}
 
-    /// For an approved call's reply, which its caller may come back for.
-    pub fn whole(self) -> Self {
-        Self { most: self.gateway.config.limits.body.0, unsure: false, ..self }
+impl BodyRecorder {
+    pub fn new(keep: Keep, memory: Reservation) -> Self {
+        Self { all: Capture::default(), start: Vec::new(), keep, memory }
     }
 
     pub fn push(&mut self, chunk: &[u8]) {
+        if chunk.is_empty() {
+            return;
+        }
         self.all.push(chunk);
-        if !chunk.is_empty() && std::mem::take(&mut self.unsure) && !is_utf8(chunk) {
-            self.most = 0;
+        let most = match self.keep {
+            Keep::TextUpTo(_) if !is_utf8(chunk) => 0,
+            Keep::UpTo(most) | Keep::TextUpTo(most) => most,
+        };
+        self.keep = Keep::UpTo(most);
+        let part = chunk.get(..most - self.start.len()).unwrap_or(chunk);
+        let is_free = part.is_empty() || self.start.len() + part.len() <= FREE;
+        if is_free || self.memory.grow(part.len()).is_ok() {
+            self.start.extend_from_slice(part);
+        } else {
+            self.keep = Keep::UpTo(self.start.len());
         }
-        let part = chunk.get(..self.most - self.start.len()).unwrap_or(chunk);
-        if !part.is_empty() && self.start.len() + part.len() > FREE {
-            let room = self.room.get_or_insert_with(|| self.gateway.budget.reserve(self.agent));
-            if room.grow(part.len()).is_err() {
-                self.most = self.start.len();
-                return;
-            }
-        }
-        self.start.extend_from_slice(part);
     }
 
     pub fn finish(self) -> Captured {

@@ -1,12 +1,11 @@
-//! Records of requests that were refused before policy could decide.
+//! Records that are not decisions: requests refused before policy could decide, and drift.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::{Admission, Gateway};
+use super::Gateway;
 use crate::audit::Log;
 use crate::base::rates::Rates;
 use crate::base::text;
@@ -14,66 +13,81 @@ use crate::identity::Actor;
 use crate::model::{Call, Code, Content, Door, Entry, Event, Refusal, Subject};
 
 /// Counts refusals that come too fast for a record each, so that a flood cannot fill the disk.
-pub(super) struct Floods {
-    log: Log,
+pub(super) struct RefusalCounts {
     rates: Rates,
-    counts: Mutex<HashMap<Flood, u64>>,
+    counts: Mutex<HashMap<RefusalKind, u64>>,
 }
 
-type Flood = (Option<Subject>, Door, Code);
+#[derive(PartialEq, Eq, Hash)]
+struct RefusalKind {
+    subject: Option<Subject>,
+    door: Door,
+    code: Code,
+}
 
-impl Floods {
-    pub(super) fn start(log: &Log) -> Arc<Self> {
-        let rates = Rates::new(Duration::from_millis(200), 200);
-        let floods = Arc::new(Self { log: log.clone(), rates, counts: Mutex::default() });
-        let flushed = floods.clone();
-        tokio::spawn(async move {
-            loop {
-                tokio::time::sleep(Duration::from_secs(1)).await;
-                flushed.flush();
-            }
-        });
-        floods
+impl RefusalCounts {
+    pub fn new() -> Self {
+        Self { rates: Rates::new(Duration::from_millis(200), 200), counts: Mutex::default() }
     }
 
-    pub(super) fn flush(&self) {
+    pub fn flush(&self, log: &Log) {
         let counts = std::mem::take(&mut *self.counts.lock());
-        for ((subject, door, code), count) in counts {
-            self.log
-                .enqueue(Entry::new(subject, Event::Refused { door, code, resource: None, count }));
+        for (RefusalKind { subject, door, code }, count) in counts {
+            log.enqueue(Entry::new(subject, Event::Refused { door, code, resource: None, count }));
         }
     }
 }
 
 impl Gateway {
-    /// Records a refusal that a door made by itself, and gives it the record's id.
+    /// Records a refusal that was made before policy, and gives it the record's id.
     ///
-    /// `resource` is a canonical host or a configured name, never text as the agent sent it.
-    pub async fn refuse(
+    /// `resource` is a canonical host or a configured name. Boxed, since few calls come here.
+    pub fn refuse(
         &self,
         door: Door,
         actor: Option<&Actor>,
         resource: Option<&str>,
         refusal: Refusal,
+    ) -> impl Future<Output = Refusal> + Send {
+        Box::pin(self.record_refusal(door, actor, resource, refusal))
+    }
+
+    async fn record_refusal(
+        &self,
+        door: Door,
+        actor: Option<&Actor>,
+        resource: Option<&str>,
+        mut refusal: Refusal,
     ) -> Refusal {
-        let (subject, code) = (actor.map(|actor| actor.subject().clone()), refusal.code);
-        self.telemetry.refused(door, code);
-        let countable = matches!(code, Code::Throttled | Code::Unavailable);
-        if countable || !self.floods.rates.take(actor.map_or("", |actor| &actor.id)) {
-            *self.floods.counts.lock().entry((subject, door, code)).or_default() += 1;
+        // The request may not have been inspected, so its host may spell a secret.
+        let holds_secret = |host: &str| self.parts.secrets.mask(host.to_owned().into()) != host.as_bytes();
+        if refusal.code != Code::Leak && resource.is_some_and(holds_secret) {
+            refusal = Refusal::new(Code::Leak, "The request's host holds a credential.");
+        }
+        let code = refusal.code;
+        let subject = actor.map(|actor| actor.subject().clone());
+        self.parts.telemetry.refused(door, code);
+        let is_overload = matches!(code, Code::Throttled | Code::Unavailable);
+        if is_overload || !self.refusals.rates.take(actor.map_or("", |actor| &actor.id)) {
+            *self.refusals.counts.lock().entry(RefusalKind { subject, door, code }).or_default() += 1;
             return refusal;
         }
-        // The host's name may be the very thing that carries the secret.
         let resource = resource.filter(|_| code != Code::Leak).map(str::to_owned);
         let reason = Content::Text(text::shorten(&refusal.reason, 1000).into_owned());
         let event = Event::Refused { door, code, resource, count: 1 };
-        match self.log.append(Entry::new(subject, event).with(reason)).await {
+        match self.parts.log.append(Entry::new(subject, event).with(reason)).await {
             Ok(committed) => refusal.recorded(committed.into_record()),
             Err(error) => error.into(),
         }
     }
 
-    pub(super) async fn refuse_call(&self, actor: &Actor, call: &Call, why: Refusal) -> Admission {
-        Admission::Refused(self.refuse(call.door(), Some(actor), Some(call.resource()), why).await)
+    pub(super) async fn refuse_call(&self, actor: &Actor, call: &Call, why: Refusal) -> Refusal {
+        self.refuse(call.door(), Some(actor), Some(call.resource()), why).await
+    }
+
+    /// Records that an MCP server has departed from its pins.
+    pub fn record_drift(&self, actor: &Actor, server: &str, details: String) {
+        let entry = Entry::new(Some(actor.subject().clone()), Event::Drift { server: server.into() });
+        self.parts.log.enqueue(entry.with(Content::Text(details)));
     }
 }

@@ -15,7 +15,7 @@ use crate::policy::{NeedsBody, Rules};
 use crate::present::sections;
 use crate::replay::past::Past;
 
-pub use playback::{Playback, Played};
+pub use playback::Playback;
 
 pub struct Replay {
     search: Search,

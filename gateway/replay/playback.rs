@@ -17,22 +17,20 @@ use crate::model::{
     Body, Call, Captured, Code, Content, Decided, Disposition, Ending, Event, McpAction, Outcome,
     Principal, RecordId, Refusal, Reply,
 };
+use crate::pipeline::{Played, Recording};
+use crate::model::{Delivery, Subject};
 
 pub struct Playback {
     state: State,
     /// Who made the recorded calls.
     pub actor: Arc<Principal>,
+subject: Subject,
     /// Decisions that cannot be played, because their content was erased.
     pub erased: u64,
     steps: Mutex<Vec<Step>>,
     departure: watch::Sender<Option<String>>,
 }
 
-pub enum Played {
-    Reply(Reply),
-    NeedsBody,
-    Refused(Refusal),
-}
 
 /// One call of the recorded run.
 struct Step {
@@ -209,7 +207,7 @@ impl Playback {
             bail!("this actor has no call to play back; {} were erased", run.erased);
         };
         let (steps, departure) = (run.steps.into(), watch::Sender::new(None));
-        Ok(Self { state: state.clone(), actor, erased: run.erased, steps, departure })
+        Ok(Self { state: state.clone(), subject: Subject::from(&*actor), actor, erased: run.erased, steps, departure })
     }
 
     /// Where the run first departed from the recording, or the recording gave out.
@@ -225,25 +223,6 @@ impl Playback {
         (played.len(), left.into_iter().map(Step::name).collect())
     }
 
-    /// Nothing here can reach an upstream: it makes no [`super::Committed`].
-    pub async fn answer(&self, call: &Call) -> Played {
-        let asked = Asked::of(call);
-        let played = match self.find(&asked, call) {
-            Ok(None) => Ok(Played::NeedsBody),
-            Ok(Some((name, answer))) => self
-                .play(call, answer)
-                .await
-                .map_err(|why| format!("{name} cannot be played: {why}")),
-            Err(departure) => Err(departure),
-        };
-        played.unwrap_or_else(|why| {
-            if !asked.routine {
-                let first = |known: &mut Option<String>| known.get_or_insert(why.clone()) == &why;
-                self.departure.send_if_modified(first);
-            }
-            Played::Refused(Refusal::new(Code::NotFound, format!("This is a replay, and {why}")))
-        })
-    }
 
     /// Takes the first unplayed step that is this call. Calls made side by side may change order.
     fn find(&self, asked: &Asked, call: &Call) -> Result<Option<(String, Answer)>, String> {
@@ -286,7 +265,8 @@ impl Playback {
         let Outcome { ending, reply, detail, .. } = &*outcome;
         let code = match (ending, reply) {
             (Ending::Aborted, _) => return Err("its reply broke off".into()),
-            (_, Some(reply)) if reply.body.is_whole() => return Ok(Played::Reply(reply.clone())),
+            (Ending::Unknown, _) => Code::UpstreamFailed,
+(_, Some(reply)) if reply.body.is_whole() => return Ok(Played::Reply(reply.clone())),
             (_, Some(Reply { body, .. })) => {
                 let kept = body.kept.0.len();
                 return Err(format!("only {kept} of its reply's {} bytes were kept", body.length));
@@ -295,8 +275,36 @@ impl Playback {
             (Ending::Unreachable, None) => Code::Unreachable,
             (_, None) => Code::UpstreamFailed,
         };
-        Ok(Played::Refused(Refusal::new(code, detail.clone().unwrap_or_default())))
+        let refusal = Refusal::new(code, detail.clone().unwrap_or_default());
+Ok(Played::Refused(refusal.with_delivery(ending.delivery())))
     }
+}
+
+#[async_trait::async_trait]
+impl Recording for Playback {
+fn subject(&self) -> &Subject {
+&self.subject
+}
+
+async fn answer(&self, call: &Call) -> Played {
+        let asked = Asked::of(call);
+        let played = match self.find(&asked, call) {
+            Ok(None) => Ok(Played::NeedsBody),
+            Ok(Some((name, answer))) => self
+                .play(call, answer)
+                .await
+                .map_err(|why| format!("{name} cannot be played: {why}")),
+            Err(departure) => Err(departure),
+        };
+        played.unwrap_or_else(|why| {
+            if !asked.routine {
+                let first = |known: &mut Option<String>| known.get_or_insert(why.clone()) == &why;
+                self.departure.send_if_modified(first);
+            }
+            Played::Refused(Refusal::new(Code::NotFound, format!("This is a replay, and {why}")))
+        })
+    }
+
 }
 
 impl Step {

@@ -18,7 +18,7 @@ macro_rules! yielding_holds {
             $before,
             " id, actor, agent, person, digest, state, needs, votes, reason, rejected_by, created,
               changed, expires, call_record, summary_record, result_record, rejection_record,
-              (SELECT now FROM clock) AS now ",
+              coalesce(call_key, digest) AS call_key, (SELECT now FROM clock) AS now ",
             $($after)?
         )
     };
@@ -49,6 +49,7 @@ fn hold(row: AnyRow) -> Result<Hold> {
             person: row.try_get("person")?,
         },
         digest: row.try_get("digest")?,
+call_key: row.try_get("call_key")?,
         state: if due { state.lapsed() } else { state },
         needs: serde_json::from_str(&row.try_get::<String, _>("needs")?)?,
         votes: serde_json::from_str(&row.try_get::<String, _>("votes")?)?,
@@ -90,13 +91,37 @@ pub async fn get(db: &mut Connection, id: &str) -> Result<Option<Hold>> {
     query.bind(id).fetch_optional(db).await?.map(hold).transpose()
 }
 
-pub async fn live(db: &mut Connection, actor: &str, digest: &str) -> Result<Option<Hold>> {
+/// The open hold for a call. Where an upgrade has made several calls the same, `preferred` comes
+/// first, and then a rejection.
+pub async fn live(
+    db: &mut Connection,
+    actor: &str,
+    call_key: &str,
+    preferred: Option<&str>,
+) -> Result<Option<Hold>> {
     let query = sqlx::query(yielding_holds!(
         "SELECT",
         "FROM holds
-         WHERE actor = $1 AND digest = $2 AND state IN ('pending', 'approved', 'rejected')"
+         WHERE actor = $1 AND call_key = $2 AND state IN ('pending', 'approved', 'rejected')
+         ORDER BY id <> $3, state <> 'rejected', state <> 'approved', created LIMIT 1"
     ));
-    query.bind(actor).bind(digest).fetch_optional(db).await?.map(hold).transpose()
+    let query = query.bind(actor).bind(call_key).bind(preferred.unwrap_or_default());
+    query.fetch_optional(db).await?.map(hold).transpose()
+}
+
+/// Some of the unexpired holds that were made before calls had keys.
+pub async fn without_key(store: &Store) -> Result<Vec<Hold>> {
+    let query = sqlx::query(yielding_holds!(
+        "SELECT",
+        "FROM holds WHERE call_key IS NULL AND expires > (SELECT now FROM clock) LIMIT 500"
+    ));
+    holds(query.fetch_all(&store.pool).await?)
+}
+
+pub async fn set_key(db: &mut Connection, id: &str, call_key: &str) -> Result<()> {
+    let query = sqlx::query("UPDATE holds SET call_key = $1 WHERE id = $2");
+    query.bind(call_key).bind(id).execute(db).await?;
+    Ok(())
 }
 
 /// The pending holds, oldest first.
@@ -122,19 +147,20 @@ pub async fn pending_counts(db: &mut Connection, of: &Subject) -> Result<(i64, i
 pub async fn last_run(db: &mut Connection, hold: &Hold) -> Result<Option<Timestamp>> {
     let query = sqlx::query_scalar(
         "SELECT changed FROM holds
-         WHERE actor = $1 AND digest = $2 AND id <> $3
+         WHERE actor = $1 AND call_key = $2 AND id <> $3
            AND state IN ('running', 'done', 'unknown') AND reason IS NULL
          ORDER BY changed DESC LIMIT 1",
     );
-    let query = query.bind(&hold.subject.actor).bind(&hold.digest).bind(&hold.id);
+    let query = query.bind(&hold.subject.actor).bind(&hold.call_key).bind(&hold.id);
     query.fetch_optional(db).await?.map(time).transpose()
 }
 
 pub async fn insert(db: &mut Connection, new: New<'_>) -> Result<Hold> {
     let query = sqlx::query(yielding_holds!(
         "INSERT INTO holds (id, actor, agent, person, digest, state, needs, votes, created, changed,
-                            expires, call_record, summary_record)
-         SELECT $1, $2, $3, $4, $5, 'pending', $6, '[]', now, now, now + $7, $8, $9 FROM clock
+                            expires, call_record, summary_record, call_key)
+         SELECT $1, $2, $3, $4, $5, 'pending', $6, '[]', now, now, now + $7, $8, $9, $5
+         FROM clock
          RETURNING"
     ))
     .bind(new.id)
@@ -183,20 +209,43 @@ pub async fn update(
     hold(query.fetch_optional(db).await?.ok_or(Error::Overtaken)?)
 }
 
+/// Whether the call that the record `decision` let through still has to end this hold.
+pub async fn is_claimed_by(db: &mut Connection, id: &str, decision: &RecordId) -> Result<bool> {
+    let query = sqlx::query("SELECT id FROM holds WHERE id = $1 AND owner = $2");
+    Ok(query.bind(id).bind(decision.to_string()).fetch_optional(db).await?.is_some())
+}
+
+/// Ends a claim with `to`'s state, reason and result, even if its lease has lapsed. The new state
+/// lasts for `lasts`: from now, or for a restored approval from when it was given.
+pub async fn end_claim(db: &mut Connection, to: &Hold, lasts: Duration) -> Result<Hold> {
+    let query = sqlx::query(yielding_holds!(
+        "UPDATE holds
+         SET state = $1, reason = $2, result_record = $3, owner = NULL,
+             changed = (SELECT now FROM clock),
+             expires = $4 + CASE WHEN $1 = 'approved' THEN coalesce(decided, created)
+                                 ELSE (SELECT now FROM clock) END
+         WHERE id = $5 AND state IN ('running', 'unknown')
+         RETURNING"
+    ))
+    .bind(to.state.as_str())
+    .bind(&to.reason)
+    .bind(to.result.as_ref().map(ToString::to_string))
+    .bind(millis(lasts))
+    .bind(&to.id);
+    hold(query.fetch_optional(db).await?.ok_or(Error::Overtaken)?)
+}
+
 /// Gives out, once, the hold and outcome record of a result that its caller missed.
 pub async fn take_result(
     db: &mut Connection,
-    actor: &str,
-    digest: &str,
-) -> Result<Option<(String, RecordId)>> {
+    actor: &str, call_key: &str) -> Result<Option<(String, RecordId)>> {
     let waiting: Option<(String, String)> = sqlx::query_as(
         "SELECT id, result_record FROM holds
-         WHERE actor = $1 AND digest = $2 AND result_record IS NOT NULL
+         WHERE actor = $1 AND call_key = $2 AND result_record IS NOT NULL
            AND expires > (SELECT now FROM clock)
          ORDER BY changed LIMIT 1",
     )
-    .bind(actor)
-    .bind(digest)
+    .bind(actor).bind(call_key)
     .fetch_optional(&mut *db)
     .await?;
     let Some((id, record)) = waiting else { return Ok(None) };

@@ -17,3 +17,9 @@ pub async fn spend(connection: &mut Connection, record: &str, expires: Timestamp
     let insert = sqlx::query(insert).bind(record).bind(expires.as_millisecond());
     Ok(insert.execute(connection).await?.rows_affected() == 1)
 }
+
+/// Lets a round be answered again, because the first answer was never sent.
+pub async fn give_back(connection: &mut Connection, record: &str) -> Result<()> {
+    sqlx::query("DELETE FROM rounds WHERE record = $1").bind(record).execute(connection).await?;
+    Ok(())
+}

@@ -15,19 +15,20 @@ use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsConnector;
 
 use super::guard::{Checked, Hop};
-use crate::app::Config;
 use crate::model::{Code, Refusal, Scheme};
 use crate::net::address::Origin;
 use crate::net::config::ProxyConfig;
 use crate::net::headers::read_head;
 use crate::net::tls::{Clients, H1, H2};
 use crate::net::wire::Wire;
+use crate::net;
+use crate::net::pingora::HttpVersion;
 
 /// How long each of a host's addresses is given before the next is tried beside it.
 const HEAD_START: Duration = Duration::from_millis(250);
 
 pub struct Dialler {
-    config: Arc<Config>,
+    config: Arc<net::Settings>,
     clients: Clients,
     proxy: Option<Proxy>,
 }
@@ -48,25 +49,26 @@ pub enum Versions {
 }
 
 impl Dialler {
-    pub fn new(config: &Arc<Config>) -> miette::Result<Self> {
+    pub fn new(config: &Arc<net::Settings>) -> miette::Result<Self> {
         let proxy = config.egress.proxy.as_ref().map(|proxy| Proxy::load(config, proxy));
         Ok(Self {
             config: config.clone(),
-            clients: Clients::load(&config.network())?,
+            clients: Clients::load(config)?,
             proxy: proxy.transpose()?,
         })
     }
 
-    /// A connection that is ready for HTTP, and whether that is HTTP/2.
+    /// A connection that is ready for HTTP.
     pub async fn http(
         &self,
         checked: &Checked,
         origin: &Origin,
         versions: Versions,
-    ) -> Result<(Wire, bool), Refusal> {
+    ) -> Result<(Wire, HttpVersion), Refusal> {
         let wire = self.connect(checked, origin).await?;
         if origin.scheme == Scheme::Http {
-            return Ok((wire, versions == Versions::Grpc));
+            let is_grpc = versions == Versions::Grpc;
+return Ok((wire, if is_grpc { HttpVersion::Http2 } else { HttpVersion::Http1 }));
         }
         let offered: &[&[u8]] = if versions == Versions::H1 { &[H1] } else { &[H2, H1] };
         let limit = self.config.limits.tls;
@@ -133,7 +135,7 @@ impl Dialler {
 }
 
 impl Proxy {
-    fn load(config: &Config, proxy: &ProxyConfig) -> miette::Result<Self> {
+    fn load(config: &net::Settings, proxy: &ProxyConfig) -> miette::Result<Self> {
         let (url, origin) = proxy.address(&config.file)?;
         let pair = format!("{}:{}", url.username(), url.password().unwrap_or_default());
         let encoded = BASE64_STANDARD.encode(percent_decode_str(&pair).collect::<Vec<_>>());
@@ -153,14 +155,14 @@ async fn secure(
     client: &Arc<ClientConfig>,
     origin: &Origin,
     offered: &[&[u8]],
-) -> io::Result<(Wire, bool)> {
+) -> io::Result<(Wire, HttpVersion)> {
     let name = origin.host.as_str().trim_matches(['[', ']']).to_owned();
     let name = ServerName::try_from(name).map_err(io::Error::other)?;
     let offered = offered.iter().map(|protocol| protocol.to_vec()).collect();
     let connector = TlsConnector::from(client.clone());
     let stream = connector.with_alpn(offered).connect(name, wire).await?;
     let is_h2 = stream.get_ref().1.alpn_protocol() == Some(H2);
-    Ok((Wire::new(stream), is_h2))
+    Ok((Wire::new(stream), if is_h2 { HttpVersion::Http2 } else { HttpVersion::Http1 }))
 }
 
 fn unreachable(reason: String) -> Refusal {

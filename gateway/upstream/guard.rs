@@ -6,18 +6,20 @@ use std::time::Duration;
 
 use percent_encoding::percent_decode_str;
 
-use crate::app::Config;
 use crate::model::{Code, Host, Path, Refusal, Scheme};
 use crate::net::address::{Origin, Pattern, is_web_port, known_addresses, not_public};
+use super::dns::Resolver;
+use super::mcp::ServerConfigs;
+use crate::net;
+use crate::pipeline::Authority;
+use crate::model::{Call, Door};
 
-/// How long the answer to a DNS query is used.
-const REMEMBERED: Duration = Duration::from_secs(30);
 
 pub struct Guard {
-    config: Arc<Config>,
+    config: Arc<net::Settings>,
     own: Vec<SocketAddr>,
     endpoints: Vec<Endpoint>,
-    names: moka::future::Cache<Host, Arc<[IpAddr]>>,
+    resolver: Resolver,
 }
 
 /// A configured MCP server.
@@ -27,16 +29,10 @@ struct Endpoint {
     segments: Vec<Vec<u8>>,
 }
 
-/// Who chose the destination: the agent, or the operator for a route or an MCP server.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Way {
-    Proxy,
-    Route,
-    Mcp,
-}
 
 pub struct Target<'a> {
-    pub way: Way,
+    /// Who chose the destination: the agent, or the operator for a route or an MCP server.
+pub door: Door,
     pub origin: Origin,
     /// `None` for a tunnel, which may carry any path.
     pub path: Option<&'a Path>,
@@ -53,6 +49,17 @@ pub enum Hop {
     Proxied(String),
 }
 
+impl<'a> Target<'a> {
+    /// `None` for an MCP call, whose address is in the config.
+    pub fn of(call: &'a Call) -> Option<Self> {
+        let (host, port) = call.address()?;
+        let http = call.as_http();
+        let scheme = http.map_or(Scheme::Https, |http| http.scheme);
+        let origin = Origin { scheme, host: host.clone(), port };
+        Some(Self { door: call.door(), origin, path: http.map(|http| &http.path) })
+    }
+}
+
 impl Checked {
     pub fn hops(&self) -> &[Hop] {
         &self.0
@@ -60,9 +67,9 @@ impl Checked {
 }
 
 impl Guard {
-    pub fn new(config: &Arc<Config>, own: &[SocketAddr]) -> miette::Result<Self> {
+    pub fn new(config: &Arc<net::Settings>, servers: &ServerConfigs, own: &[SocketAddr]) -> miette::Result<Self> {
         let mut endpoints = Vec::new();
-        for (name, server) in &config.mcp {
+        for (name, server) in servers {
             let Some(url) = server.get_ref().url() else { continue };
             let origin = Origin::of(url).map_err(|error| {
                 config.file.error(server.span(), error, "Correct this server's `url`.")
@@ -73,14 +80,14 @@ impl Guard {
                 segments: segments(url.path()),
             });
         }
-        let names = moka::future::Cache::builder().max_capacity(10_000).time_to_live(REMEMBERED);
-        Ok(Self { config: config.clone(), own: own.to_vec(), endpoints, names: names.build() })
+        Ok(Self { config: config.clone(), own: own.to_vec(), endpoints, resolver: Resolver::new(config.limits.dns) })
     }
 
     /// Refuses what can be refused without asking DNS.
-    pub fn screen(&self, target: &Target) -> Result<(), Refusal> {
+    pub fn check_without_dns(&self, target: &Target) -> Result<(), Refusal> {
         let origin = &target.origin;
-        let (known, port) = (self.known(origin), self.port(origin));
+        let known = self.known(origin);
+let port = self.port(origin);
         for endpoint in self.endpoints_at(target) {
             let theirs = &endpoint.origin;
             let same_name = theirs.host == origin.host && same_service(theirs.port, origin.port);
@@ -92,7 +99,7 @@ impl Guard {
             return self.choose(target, &known).map(drop);
         }
         let listed = || self.config.egress.reach.iter().any(|entry| entry.block(port).is_some());
-        if is_web_port(port) || self.is_vouched_for(target) || listed() {
+        if is_web_port(port) || self.is_configured(target) || listed() {
             Ok(())
         } else {
             Err(other_port(origin))
@@ -101,16 +108,16 @@ impl Guard {
 
     /// Resolves the target and checks its addresses. The query leaves the machine, so this comes
     /// after the decision is recorded.
-    pub async fn check(&self, target: &Target<'_>) -> Result<Checked, Refusal> {
-        self.screen(target)?;
+    pub async fn check(&self, authority: Authority<'_>, target: &Target<'_>) -> Result<Checked, Refusal> {
+        self.check_without_dns(target)?;
         let origin = &target.origin;
         if self.is_left_to_proxy(origin) {
-            if !is_web_port(origin.port) && !self.is_vouched_for(target) {
+            if !is_web_port(origin.port) && !self.is_configured(target) {
                 return Err(other_port(origin));
             }
             return Ok(Checked(vec![Hop::Proxied(origin.to_string())]));
         }
-        let addresses = self.resolve(origin).await?;
+        let addresses = self.resolve(authority, origin).await?;
         for endpoint in self.endpoints_at(target) {
             let theirs = &endpoint.origin;
             let exposed = addresses.iter().any(|ip| !is_told_apart(origin, *ip));
@@ -118,7 +125,7 @@ impl Guard {
                 && same_service(self.port(theirs), self.port(origin))
                 && !self.is_left_to_proxy(theirs)
             {
-                let found = self.resolve(theirs).await?;
+                let found = self.resolve(authority, theirs).await?;
                 if self.shares_address(origin, &addresses, theirs, &found) {
                     return Err(endpoint.refusal());
                 }
@@ -129,10 +136,12 @@ impl Guard {
 
     /// Keeps the addresses that may be dialled.
     fn choose(&self, target: &Target, addresses: &[IpAddr]) -> Result<Checked, Refusal> {
-        let (origin, egress) = (&target.origin, &self.config.egress);
+        let origin = &target.origin;
+let egress = &self.config.egress;
         let port = self.port(origin);
-        let vouched = self.is_vouched_for(target);
-        let (mut hops, mut refusal) = (Vec::new(), None);
+        let configured = self.is_configured(target);
+        let mut hops = Vec::new();
+let mut refusal = None;
         for &ip in addresses {
             let address = SocketAddr::new(ip, port);
             if self.own.iter().any(|own| is_listener(*own, address)) {
@@ -140,7 +149,7 @@ impl Guard {
             }
             let listed =
                 |entry: &Pattern| entry.block(port).is_some_and(|block| block.contains(&ip));
-            let allowed = vouched || egress.reach.iter().any(listed);
+            let allowed = configured || egress.reach.iter().any(listed);
             match not_public(ip) {
                 Some(_) if allowed => hops.push(Hop::Direct(address)),
                 Some(kind) => {
@@ -160,9 +169,9 @@ impl Guard {
     }
 
     /// Whether the operator named this destination, so that any address and port will do.
-    fn is_vouched_for(&self, Target { way, origin, .. }: &Target) -> bool {
+    fn is_configured(&self, Target { door, origin, .. }: &Target) -> bool {
         let egress = &self.config.egress;
-        *way != Way::Proxy
+        *door != Door::Proxy
             || egress.hosts.contains_key(&origin.host)
             || egress.reach.iter().any(|entry| entry.matches(&origin.host, origin.port))
     }
@@ -192,7 +201,7 @@ impl Guard {
 
     /// The MCP endpoints whose path the target's could reach.
     fn endpoints_at(&self, target: &Target) -> impl Iterator<Item = &Endpoint> {
-        let endpoints = if target.way == Way::Mcp { &[] } else { self.endpoints.as_slice() };
+        let endpoints = if target.door == Door::Mcp { &[] } else { self.endpoints.as_slice() };
         let asked = target.path.filter(|_| !endpoints.is_empty()).map(|path| segments(path.raw()));
         endpoints.iter().filter(move |endpoint| {
             asked.as_ref().is_none_or(|asked| asked.starts_with(&endpoint.segments))
@@ -206,27 +215,10 @@ impl Guard {
             && at.iter().any(|ip| !is_told_apart(ours, *ip) && of.iter().any(|b| same(ip, b)))
     }
 
-    async fn resolve(&self, origin: &Origin) -> Result<Arc<[IpAddr]>, Refusal> {
-        let (known, host) = (self.known(origin), &origin.host);
-        if !known.is_empty() {
-            return Ok(known.into());
-        }
-        let query = self.names.try_get_with_by_ref(host, async {
-            let found = tokio::net::lookup_host((host.as_str(), 0)).await?;
-            let mut found: Vec<_> = found.map(|address| address.ip().to_canonical()).collect();
-            // In one order, so that the same answer finds the same pooled connections.
-            found.sort();
-            found.dedup();
-            Ok::<_, std::io::Error>(found.into())
-        });
-        let limit = self.config.limits.dns;
-        let reason = match tokio::time::timeout(limit.0, Box::pin(query)).await {
-            Ok(Ok(addresses)) => return Ok(addresses),
-            Ok(Err(_)) => format!("DNS has no address for {host}."),
-            Err(_) => format!("DNS gave no answer for {host} in {limit} (limits.dns)."),
-        };
-        Err(Refusal::new(Code::Unreachable, reason))
-    }
+    async fn resolve(&self, authority: Authority<'_>, origin: &Origin) -> Result<Arc<[IpAddr]>, Refusal> {
+    let known = self.known(origin);
+    if known.is_empty() { self.resolver.resolve(authority, &origin.host).await } else { Ok(known.into()) }
+}
 }
 
 impl Endpoint {

@@ -12,11 +12,10 @@ use crate::audit::Filter;
 use crate::base::text;
 use crate::cli::output::print;
 use crate::cli::serve::interrupted;
-use crate::doors::{self, mcp};
 use crate::identity::{Builtin, Grant};
-use crate::pipeline::Gateway;
 use crate::replay::Playback;
-use crate::upstream::Upstreams;
+use crate::app::Core;
+use crate::model::Principal;
 
 /// Serves the real doors in front of a pipeline that only ever answers from the recording.
 pub async fn run(site: Site, actor: &str, listen: SocketAddr) -> Result<ExitCode> {
@@ -28,15 +27,15 @@ pub async fn run(site: Site, actor: &str, listen: SocketAddr) -> Result<ExitCode
     let listener = listener.wrap_err_with(|| format!("cannot listen on {listen}"))?;
     let address = listener.local_addr().into_diagnostic()?;
 
-    let gateway = Gateway::start(Arc::new(site.config)).await?;
-    let playback = gateway.playback.get_or_init(|| playback);
-    let upstreams = Upstreams::new(&gateway.config, gateway.secrets.clone(), &[address])?;
-    let servers = mcp::Servers::new(gateway.clone(), upstreams.clone())?;
-    doors::start(listener, gateway.clone(), upstreams, servers).await?;
+    let playback = Arc::new(playback);
+let core = Core::start(&site.config, &[address], Some(playback.clone())).await?;
+if let Err(error) = core.serve(listener) {
+return core.stop().await.and(Err(error));
+}
 
     print(format_args!("Agents   {address}"));
     print(format_args!("Token    {token}"));
-    print(format_args!("CA       {}", gateway.config.state().join("ca.pem").display()));
+    print(format_args!("CA       {}", site.config.state().join("ca.pem").display()));
     if playback.erased > 0 {
         print(format_args!("Calls that were erased, and are left out: {}.", playback.erased));
     }
@@ -53,8 +52,7 @@ pub async fn run(site: Site, actor: &str, listen: SocketAddr) -> Result<ExitCode
         () = async { report.as_mut().await; std::future::pending().await } => {}
         () = interrupted => {}
     }
-    gateway.stopping.cancel();
-    gateway.seal().await?;
+    core.stop().await?;
 
     let (played, left) = playback.progress();
     print(format_args!("Played {played} of {calls} calls."));
@@ -65,7 +63,7 @@ pub async fn run(site: Site, actor: &str, listen: SocketAddr) -> Result<ExitCode
 }
 
 /// A new actor that is shown the same tools as the recorded one.
-fn stand_in(actor: &crate::model::Principal) -> Grant {
+fn stand_in(actor: &Principal) -> Grant {
     const ISSUERS_OWN: [&str; 9] =
         ["iss", "aud", "sub", "actor", "groups", "person", "iat", "nbf", "exp"];
     let mut claims = actor.claims.clone();

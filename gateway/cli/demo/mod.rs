@@ -16,6 +16,8 @@ use super::serve::interrupted;
 use crate::app::{Config, Server};
 use crate::identity::Grant;
 use crate::model::HoldState;
+use crate::console::Services;
+use crate::identity::Builtin;
 use agent::Agent;
 
 const ACTOR: &str = "support-run-1";
@@ -64,9 +66,10 @@ async fn write_files(folder: &Path) -> Result<std::path::PathBuf> {
 }
 
 async fn play(server: &Server, auto: bool) -> Result<()> {
-    let gateway = &server.gateway;
-    let (config, ca) = (gateway.config.file.path(), gateway.config.state().join("ca.pem"));
-    let token = gateway.identity.builtin.issue(&Grant {
+    let Services { state, holds, .. } = &server.core.services;
+let config = server.config.file.path();
+let ca = server.config.state().join("ca.pem");
+    let token = Builtin::new(&state.keys)?.issue(&Grant {
         actor: ACTOR.into(),
         groups: vec!["support".into()],
         lifetime: Duration::from_hours(24),
@@ -93,14 +96,14 @@ async fn play(server: &Server, auto: bool) -> Result<()> {
             "\n   or from another terminal:\n\n   {} approvals approve {hold}",
             binary(config)
         ));
-        while gateway.holds.get(&hold).await?.is_some_and(|hold| hold.state == HoldState::Pending) {
-            gateway.holds.settled(&hold, Duration::from_secs(1)).await;
+        while holds.get(&hold).await?.is_some_and(|hold| hold.state == HoldState::Pending) {
+            holds.settled(&hold, Duration::from_secs(1)).await;
         }
     }
     print("\n5. The agent repeats its call.");
     agent.repeat_refund().await?;
     // The last outcome is committed just after its reply.
-    while gateway.holds.get(&hold).await?.is_some_and(|hold| hold.state == HoldState::Running) {
+    while holds.get(&hold).await?.is_some_and(|hold| hold.state == HoldState::Running) {
         tokio::time::sleep(Duration::from_millis(10)).await;
     }
 
@@ -117,7 +120,7 @@ async fn play(server: &Server, auto: bool) -> Result<()> {
 }
 
 fn print_lines_to_paste(server: &Server, token: &str, ca: &Path) {
-    let (agents, ca, config) = (server.agents, quoted(ca), &server.gateway.config);
+    let (agents, ca, config) = (server.agents, quoted(ca), &server.config);
     print(format_args!(
         r#"
 The gateway stays up until Ctrl-C. Try your own calls from another terminal:

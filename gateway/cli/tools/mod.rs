@@ -12,6 +12,7 @@ use std::sync::Arc;
 use miette::{Result, bail};
 
 use crate::app::Config;
+use crate::pipeline::Operator;
 use review::Review;
 
 /// Top-level commands.
@@ -33,31 +34,35 @@ pub enum Tools {
         /// Print one JSON object a line
         #[arg(long)]
         json: bool,
-    },
+#[command(flatten)]
+operator: Operator,
+},
     /// Write each tool's present definition to policies/tools/, for review
     Pin {
         /// The server's name [default: every server]
         server: Option<String>,
-    },
+#[command(flatten)]
+operator: Operator,
+},
 }
 
 pub async fn run(config: &Path, command: Command) -> Result<ExitCode> {
     match command {
         Command::Stdio(args) => stdio::run(config, args).await.map(|()| ExitCode::SUCCESS),
-        Command::Tools(Tools::List { server, json }) => {
-            each(config, server, |review| review.list(json)).await
+        Command::Tools(Tools::List { server, json, operator }) => {
+            each(&operator, config, server, |review| review.list(json)).await
         }
-        Command::Tools(Tools::Pin { server }) => each(config, server, Review::pin).await,
+        Command::Tools(Tools::Pin { server, operator }) => each(&operator, config, server, Review::pin).await,
     }
 }
 
 /// A server that cannot be reached does not keep the others from their turn.
-async fn each(
+async fn each(operator: &Operator,
     config: &Path,
     server: Option<String>,
     act: impl Fn(Review) -> Result<()>,
 ) -> Result<ExitCode> {
-    let config = Arc::new(Config::load(config)?);
+    let config = Config::load(config)?;
     let all = || config.mcp.keys().map(ToString::to_string).collect();
     let servers: Vec<_> = server.map_or_else(all, |server| vec![server]);
     if servers.is_empty() {
@@ -65,7 +70,7 @@ async fn each(
     }
     let mut code = ExitCode::SUCCESS;
     for server in servers {
-        if let Err(error) = Review::of(&config, server).await.and_then(&act) {
+        if let Err(error) = Review::of(operator, &config, server).await.and_then(&act) {
             eprintln!("{error:?}");
             code = ExitCode::FAILURE;
         }

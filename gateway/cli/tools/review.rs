@@ -15,7 +15,8 @@ use crate::base::text::{self, word};
 use crate::cli::output::{self, print};
 use crate::model::Effect;
 use crate::policy::pins::{self, ServerPins, ToolPin};
-use crate::upstream::mcp::survey::Survey;
+use crate::upstream::mcp::Survey;
+use crate::pipeline::Operator;
 
 pub struct Review {
     server: String,
@@ -60,8 +61,8 @@ fn suggested(definition: &Value) -> Effect {
 }
 
 impl Review {
-    pub async fn of(config: &Arc<Config>, server: String) -> Result<Self> {
-        let live = Survey::take(config, &server).await?;
+    pub async fn of(operator: &Operator, config: &Config, server: String) -> Result<Self> {
+        let live = config.survey(operator, &server).await?;
         let file = config.policies().join(pins::file_name(&server));
         let pinned = match std::fs::read_to_string(&file) {
             Ok(text) => {

@@ -7,13 +7,14 @@ use http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use http::{HeaderMap, HeaderValue, Method, StatusCode};
 use jiff::Timestamp;
 use serde::Serialize;
-use tokio::time::Instant;
+use futures::FutureExt;
 
+use super::context::HttpCaller;
+use super::{HttpDoor, RequestContext};
 use crate::base::config::Wait;
-use crate::doors::listener::router::{Doors, Visit};
 use crate::identity::Actor;
-use crate::model::{Call, Code, Hold, HoldState, HttpCall, Refusal};
-use crate::net::pingora::server::{self, hung_up};
+use crate::model::{Code, Door, Hold, HoldState, Refusal};
+use crate::pipeline::Admitted;
 
 const LONGEST_WAIT: Duration = Duration::from_mins(15);
 
@@ -29,93 +30,74 @@ struct Status<'a> {
     detail: &'static str,
 }
 
-impl Doors {
-    pub async fn hold(&self, mut visit: Visit<'_>, actor: &Arc<Actor>, id: &str, rest: &str) {
-        let (path, query) = rest.split_once('?').unwrap_or((rest, ""));
-        let mut room = self.gateway.budget.reserve(&actor.agent);
-        let read = server::read_body(visit.session, &mut room).await.map(drop);
-        drop(room);
-        let is_id = id.len() <= 64 && id.bytes().all(|byte| byte.is_ascii_graphic());
-        let method = visit.session.req_header().method.clone();
-        let refusal = match (read.and_then(|()| wait(query)), method, path) {
-            (Err(refusal), ..) => refusal,
-            (Ok(wait), Method::GET, "") if is_id => {
-                return self.status(visit, actor, id, wait).await;
-            }
-            (Ok(wait), Method::POST, "/resume") if is_id => {
-                return self.resume(visit, actor, id, wait).await;
-            }
-            _ => Refusal::new(Code::NotFound, "Use GET /holds/<id> or POST /holds/<id>/resume."),
-        };
-        self.turn_away(&mut visit, Some(actor), None, refusal).await;
-    }
+enum Operation {
+    Status,
+    Resume,
+}
 
-    async fn status(&self, mut visit: Visit<'_>, actor: &Actor, id: &str, wait: Duration) {
-        let Some(hold) = self.settled(&mut visit, actor, id, wait).await else { return };
-        let status = Status {
-            id: &hold.id,
-            state: hold.state,
-            reason: hold.reason.as_deref(),
-            created: hold.created,
-            expires: hold.expires,
-            detail: next_step(&hold),
+impl HttpDoor {
+    /// `rest` is what follows the id in the request's target.
+    pub async fn hold(&self, mut context: RequestContext<'_>, actor: &Arc<Actor>, id: &str, rest: &str) {
+        let door = context.door;
+        let mut caller = HttpCaller::new(context.agent, self.gateway.reserve_memory(actor));
+        let (operation, wait) = match read(&mut caller, id, rest).await {
+            Ok(asked) => asked,
+            Err(refusal) => return context.record_refusal(&self.gateway, Some(actor), None, refusal).await,
         };
-        let headers = HeaderMap::from_iter([
-            (CONTENT_TYPE, HeaderValue::from_static("application/json")),
-            (CACHE_CONTROL, HeaderValue::from_static("no-store")),
-        ]);
-        let body = serde_json::to_string(&status).unwrap_or_default() + "\n";
-        server::reply(visit.session, StatusCode::OK, headers, body.into()).await;
-    }
-
-    async fn resume(&self, mut visit: Visit<'_>, actor: &Arc<Actor>, id: &str, wait: Duration) {
-        if !wait.is_zero() && self.settled(&mut visit, actor, id, wait).await.is_none() {
-            return;
+        let hold = self.gateway.own_hold_once_decided(door, actor, id, wait, &mut caller).await;
+        match (hold, operation) {
+            (Ok(hold), Operation::Status) => send_status(context, &hold).await,
+            (Ok(_), Operation::Resume) => {
+                let admitted = self.resume(door, actor, id, &mut caller).await;
+                self.respond(context, admitted).await;
+            }
+            (Err(refusal), _) => context.refuse(&refusal).await,
         }
-        let resumable = match self.gateway.resumable(visit.door, actor, id).await {
-            Ok(resumable) => resumable,
-            Err(refusal) => return visit.refuse(&refusal).await,
-        };
-        if !matches!(resumable.call(), Call::Http(HttpCall { websocket: false, .. })) {
-            let reason =
-                "Only a plain HTTP call resumes here. Repeat this one the way it was made.";
+    }
+
+    async fn resume(&self, door: Door, actor: &Arc<Actor>, id: &str, caller: &mut HttpCaller<'_>) -> Result<Admitted, Refusal> {
+        // An approval is left unspent for a caller who has gone.
+        if caller.agent.hung_up().now_or_never().is_some() {
+            return Err(Refusal::new(Code::BadRequest, "The caller hung up."));
+        }
+        let resumable = self.gateway.resumable(door, actor, id).await?;
+        if resumable.call().as_http().is_none_or(|call| call.websocket) {
+            let reason = "Only a plain HTTP call resumes here. Repeat this one the way it was made.";
             let refusal = Refusal::new(Code::BadRequest, reason).on_hold(id);
-            return self.turn_away(&mut visit, Some(actor), None, refusal).await;
+            return Err(self.gateway.refuse(door, Some(actor), None, refusal).await);
         }
-        let admission = self.gateway.resume(resumable).await;
-        let ruling = self.wait(visit.session, admission).await;
-        self.obey(visit, ruling).await;
+        self.gateway.resume(resumable, caller).await
     }
+}
 
-    /// The hold, once it is no longer pending or `wait` is up. `None` if the caller has been
-    /// refused or has left.
-    async fn settled(
-        &self,
-        visit: &mut Visit<'_>,
-        actor: &Actor,
-        id: &str,
-        wait: Duration,
-    ) -> Option<Hold> {
-        let (gateway, deadline) = (&self.gateway, Instant::now() + wait);
-        loop {
-            let hold = match gateway.own_hold(visit.door, actor, id).await {
-                Ok(hold) => hold,
-                Err(refusal) => {
-                    visit.refuse(&refusal).await;
-                    return None;
-                }
-            };
-            let left = deadline.saturating_duration_since(Instant::now());
-            if hold.state != HoldState::Pending || left.is_zero() {
-                return Some(hold);
-            }
-            tokio::select! {
-                () = hung_up(visit.session) => return None,
-                () = gateway.stopping.cancelled() => return Some(hold),
-                _ = gateway.holds.settled(id, left) => {}
-            }
-        }
+/// What is asked, and how long to wait first.
+async fn read(caller: &mut HttpCaller<'_>, id: &str, rest: &str) -> Result<(Operation, Duration), Refusal> {
+    caller.agent.read_body(&mut caller.memory).await?;
+    let (path, query) = rest.split_once('?').unwrap_or((rest, ""));
+    let wait = wait(query)?;
+    let is_id = id.len() <= 64 && id.bytes().all(|byte| byte.is_ascii_graphic());
+    match (&caller.agent.request().method, path) {
+        (&Method::GET, "") if is_id => Ok((Operation::Status, wait)),
+        (&Method::POST, "/resume") if is_id => Ok((Operation::Resume, wait)),
+        _ => Err(Refusal::new(Code::NotFound, "Use GET /holds/<id> or POST /holds/<id>/resume.")),
     }
+}
+
+async fn send_status(context: RequestContext<'_>, hold: &Hold) {
+    let status = Status {
+        id: &hold.id,
+        state: hold.state,
+        reason: hold.reason.as_deref(),
+        created: hold.created,
+        expires: hold.expires,
+        detail: next_step(hold),
+    };
+    let headers = HeaderMap::from_iter([
+        (CONTENT_TYPE, HeaderValue::from_static("application/json")),
+        (CACHE_CONTROL, HeaderValue::from_static("no-store")),
+    ]);
+    let body = serde_json::to_string(&status).unwrap_or_default() + "\n";
+    context.agent.reply(StatusCode::OK, headers, body.into()).await;
 }
 
 fn wait(query: &str) -> Result<Duration, Refusal> {
@@ -144,9 +126,11 @@ fn next_step(hold: &Hold) -> &'static str {
         HoldState::Done if hold.result.is_some() => {
             "The call has run. POST to this URL with /resume added to collect its result."
         }
-        HoldState::Done => "The call has run.",
+        // An earlier release ended a hold in this way if its call never left.
+HoldState::Done if hold.reason.is_some() => "Not executed. Make the call again to ask anew.",
+HoldState::Done => "The call has run.",
         HoldState::Unknown => {
-            "The call was sent, and may have taken effect. Check before you repeat it."
+            "The call may have been sent, and may have taken effect. Check before you repeat it."
         }
     }
 }

@@ -1,128 +1,100 @@
-//! Puts a call to the pipeline, and acts on each answer that it can give.
+//! The HTTP door: the forward proxy, reverse routes, tunnels and `/holds/<id>`.
 
-pub mod holds;
-pub mod relay;
+mod context;
+mod holds;
+mod relay;
 pub mod request;
-pub mod splice;
-pub mod upload;
+mod stream;
+mod tunnel;
 
 use std::sync::Arc;
 
-use pingora_core::protocols::http::ServerSession;
-
-use super::listener::router::{Doors, Visit};
 use crate::identity::Actor;
 use crate::model::call::git;
-use crate::model::memory::Reservation;
-use crate::model::{Body, Call, Code, HttpCall, Payload, Refusal, Reply};
-use crate::net::headers::content_length;
-use crate::net::pingora::server::{self, hung_up, read_more};
-use crate::pipeline::{Admission, Permit};
+use crate::model::{Call, Code, Refusal, Reply};
+use crate::net::address::Origin;
+use crate::pipeline::{Admitted, Gateway};
+use crate::upstream::Upstreams;
+use context::HttpCaller;
+pub use context::{OWN_HOST, RequestContext};
+pub use tunnel::{ESTABLISHED, Tunnelled, server_name, slow_handshake};
 
-/// What is left to do once any hold has been waited for.
-pub enum Ruling {
-    Forward(Permit),
-    Stored(Reply),
-    Refused(Refusal),
-    /// The caller hung up while its call was held.
-    Left,
+pub struct HttpDoor {
+    gateway: Arc<Gateway>,
+    upstreams: Arc<Upstreams>,
 }
 
-impl Doors {
-    pub async fn admit(
-        &self,
-        visit: Visit<'_>,
-        actor: &Arc<Actor>,
-        call: HttpCall,
-        mut room: Reservation,
-    ) {
-        let is_streamed = matches!(call.body, Body::Streamed(_));
-        let mut copy = (is_streamed || request::is_git(&call)).then(|| Box::new(call.clone()));
-        let mut admission = self.gateway.admit(actor, Call::Http(call)).await;
-        if let (Admission::NeedsBody, Some(call)) = (&admission, &mut copy) {
-            admission = Box::pin(self.admit_whole(visit.session, actor, call, &mut room)).await;
-        }
-        let ruling = self.wait(visit.session, admission).await;
-        if let (Ruling::Refused(refusal), Some(call)) = (&ruling, &copy)
-            && let Some(reply) = git::refusal_reply(call, refusal)
+/// Where a request is addressed.
+pub struct Destination<'a> {
+    pub origin: Origin,
+    /// The reverse route that it came by.
+    pub route: Option<&'a str>,
+    /// Path and query.
+    pub target: &'a str,
+}
+
+impl HttpDoor {
+    pub fn new(gateway: Arc<Gateway>, upstreams: Arc<Upstreams>) -> Self {
+        Self { gateway, upstreams }
+    }
+
+    /// Answers one request in full.
+    pub async fn serve(&self, mut context: RequestContext<'_>, actor: &Arc<Actor>, to: &Destination<'_>) {
+        let mut caller = HttpCaller::new(context.agent, self.gateway.reserve_memory(actor));
+        let call = match self.read(&mut caller, to).await {
+            Ok(call) => call,
+            Err(refusal) => {
+                let host = Some(to.origin.host.as_str());
+                return context.record_refusal(&self.gateway, Some(actor), host, refusal).await;
+            }
+        };
+        let git_call = call.as_http().filter(|call| request::is_git(call)).cloned().map(Box::new);
+        let admitted = self.gateway.admit(actor, call, &mut caller).await;
+        // The body stays in memory until the call has ended.
+        let _memory = caller.into_memory();
+        if let (Err(refusal), Some(call)) = (&admitted, git_call)
+            && let Some(reply) = git::refusal_reply(&call, refusal)
         {
             // git reads no answer until it has sent its pack.
-            let patience = self.gateway.config.limits.idle_stream.0;
-            let _ = tokio::time::timeout(patience, visit.session.drain_request_body()).await;
-            return self.obey(visit, Ruling::Stored(reply)).await;
+            Box::pin(context.agent.discard_body()).await;
+            return self.respond(context, Ok(Admitted::Stored(reply))).await;
         }
-        self.obey(visit, ruling).await;
+        self.respond(context, admitted).await;
     }
 
-    async fn admit_whole(
-        &self,
-        session: &mut ServerSession,
-        actor: &Arc<Actor>,
-        call: &mut HttpCall,
-        room: &mut Reservation,
-    ) -> Admission {
-        let read = async {
-            let most = self.gateway.config.limits.body.0;
-            if content_length(&call.headers).is_some_and(|length| length > most as u64) {
-                room.grow(most + 1)?;
-            }
-            let mut body = call.body.bytes().to_vec();
-            while read_more(session, room, &mut body).await? {}
-            call.body = Body::Whole(Payload(body.into()));
-            request::check_body(call, self.gateway.config.limits.content)
-        };
-        let read = read.await;
-        let call = Call::Http(call.clone());
-        match read {
-            Ok(()) => self.gateway.admit(actor, call).await,
-            Err(refusal) => {
-                let host = Some(call.resource());
-                Admission::Refused(
-                    self.gateway.refuse(call.door(), Some(actor), host, refusal).await,
-                )
-            }
+    async fn read(&self, caller: &mut HttpCaller<'_>, to: &Destination<'_>) -> Result<Call, Refusal> {
+        let mut call = Call::Http(request::call(caller.agent.request(), to)?);
+        self.upstreams.check_address(&call)?;
+        if let Call::Http(http) = &mut call {
+            let limits = self.gateway.limits();
+            let most = limits.content.min(limits.body);
+            http.body = request::first_bytes(caller.agent, http, &mut caller.memory, most).await?;
+            request::check_body(http, most)?;
         }
+        Ok(call)
     }
 
-    /// Gives a held call `approval.wait` on its connection.
-    pub async fn wait(&self, session: &mut ServerSession, mut admission: Admission) -> Ruling {
-        loop {
-            admission = match admission {
-                Admission::Held(mut held) => {
-                    tokio::select! {
-                        biased;
-                        () = hung_up(session) => return Ruling::Left,
-                        () = held.settled(self.gateway.config.approval.wait()) => {}
-                    }
-                    Box::pin(self.gateway.after_wait(held)).await
-                }
-                Admission::Forward(permit) => return Ruling::Forward(permit),
-                Admission::Stored(reply) => return Ruling::Stored(reply),
-                Admission::Refused(refusal) => return Ruling::Refused(refusal),
-                Admission::NeedsBody => {
-                    let reason = "The rules asked for more of a body that had ended.";
-                    return Ruling::Refused(Refusal::new(Code::Unavailable, reason));
-                }
-            }
-        }
-    }
-
-    pub async fn obey(&self, mut visit: Visit<'_>, ruling: Ruling) {
-        self.close_if_stopping(visit.session);
-        match ruling {
-            Ruling::Forward(permit) => self.relay(visit, permit).await,
-            Ruling::Stored(Reply { status, headers, body }) => match status.try_into() {
+    async fn respond(&self, mut context: RequestContext<'_>, admitted: Result<Admitted, Refusal>) {
+        self.close_if_draining(context.agent);
+        match admitted {
+            Ok(Admitted::Forward(permit)) => self.relay(context, permit).await,
+            Ok(Admitted::Stored(Reply { status, headers, body })) => match status.try_into() {
                 Ok(code) if status >= 200 && body.is_whole() => {
-                    Box::pin(server::reply(visit.session, code, headers, body.kept.0)).await;
+                    Box::pin(context.agent.reply(code, headers, body.kept.0)).await;
                 }
-                _ => visit.refuse(&spent()).await,
+                _ => context.refuse(&answer_not_kept()).await,
             },
-            Ruling::Refused(refusal) => visit.refuse(&refusal).await,
-            Ruling::Left => {}
+            Err(refusal) => context.refuse(&refusal).await,
+        }
+    }
+
+    fn close_if_draining(&self, agent: &mut crate::net::pingora::Downstream) {
+        if self.gateway.shutdown().draining().is_cancelled() {
+            agent.close_after_response();
         }
     }
 }
 
-pub fn spent() -> Refusal {
+fn answer_not_kept() -> Refusal {
     Refusal::new(Code::Spent, "The call has run, and its answer could not be kept.")
 }

@@ -8,19 +8,16 @@ use http::header::{
 };
 use http::{HeaderValue, Method, Version};
 use memchr::memmem;
-use pingora_core::protocols::http::ServerSession;
-use pingora_http::RequestHeader;
 use tokio::time::{Instant, timeout_at};
+use http::request::Parts;
 
 use crate::base::config::Size;
-use crate::doors::listener::connection::Tunnel;
 use crate::model::call::overrides;
 use crate::model::memory::Reservation;
 use crate::model::{Body, Code, HttpCall, Path, Payload, Refusal, Scheme};
-use crate::net::address::{Authority, Origin};
 use crate::net::headers::{content_length, is_grpc, lists, remove_hop_by_hop};
-use crate::net::pingora::server::{invite_body, read_more};
-use crate::upstream::guard::{Target, Way};
+use super::Destination;
+use crate::net::pingora::Downstream;
 
 /// Headers by which frameworks let a request claim another method or path.
 const OVERRIDES: [&str; 5] = [
@@ -37,83 +34,15 @@ const STEP: usize = 64 << 10;
 const STEP_TIME: Duration = Duration::from_secs(2);
 const GRPC_STEP_TIME: Duration = Duration::from_millis(50);
 
-/// What a request line asks for.
-pub struct Asked {
-    /// `None` if it is addressed to the gateway itself.
-    pub origin: Option<Origin>,
-    /// Path and query.
-    pub target: String,
-}
 
-impl Asked {
-    pub fn read(request: &RequestHeader, tunnel: Option<&Tunnel>) -> Result<Self, Refusal> {
-        let redirected = tunnel.is_some_and(|tunnel| tunnel.redirected);
-        if redirected
-            && (request.method == Method::CONNECT || request.headers.contains_key(UPGRADE))
-        {
-            let reason = "A redirected connection carries neither an upgrade nor a tunnel.";
-            return Err(Refusal::new(Code::Blocked, reason));
-        }
-        // A method in lower case could pass for another kind of action, such as `tunnel`.
-        let is_plain = |byte: u8| byte.is_ascii_uppercase() || byte == b'-';
-        if !request.method.as_str().bytes().all(is_plain) {
-            return Err(malformed("The method must be in capital letters."));
-        } else if request.method == Method::CONNECT {
-            return Err(malformed("CONNECT works only over HTTP/1, and not inside a tunnel."));
-        }
-        let raw = str::from_utf8(request.raw_path());
-        let raw = raw.map_err(|_| malformed("The URL has bytes that must be escaped."))?;
-        let (named, target) = match raw.split_once("://").filter(|_| !raw.starts_with('/')) {
-            Some((scheme, rest)) => {
-                let scheme = match scheme.to_ascii_lowercase().as_str() {
-                    "http" | "ws" => Scheme::Http,
-                    "https" | "wss" => Scheme::Https,
-                    _ => return Err(malformed("Only http and https URLs can be fetched.")),
-                };
-                let (authority, target) =
-                    rest.split_at(rest.find(['/', '?']).unwrap_or(rest.len()));
-                let slash = if target.starts_with('/') { "" } else { "/" };
-                (Some(authority.parse::<Authority>()?.at(scheme)), format!("{slash}{target}"))
-            }
-            None => (None, raw.to_owned()),
-        };
-        let Some(tunnel) = tunnel else { return Ok(Self { origin: named, target }) };
-        let stated = match (request.uri.authority(), request.headers.get(HOST)) {
-            (Some(authority), _) => Some(authority.as_str()),
-            (None, host) => host.map(|host| host.to_str().unwrap_or_default()),
-        };
-        let stated = stated.map(str::parse::<Authority>).transpose()?;
-        let mut tunnel = tunnel.origin.clone();
-        if redirected && tunnel.scheme == Scheme::Http {
-            tunnel.host = stated.clone().ok_or_else(|| malformed("The request has no Host."))?.host;
-        }
-        let agrees = |stated: Authority| {
-            stated.host == tunnel.host && stated.port.is_none_or(|port| port == tunnel.port)
-        };
-        if !stated.is_none_or(agrees) || named.is_some_and(|named| named != tunnel) {
-            let reason =
-                format!("This tunnel leads to {tunnel}, and the request names another host.");
-            return Err(Refusal::new(Code::Misdirected, reason));
-        }
-        Ok(Self { origin: Some(tunnel), target })
-    }
-}
 
-/// A route's path, followed by what came after `/route/<name>`.
-pub fn under(base: &Path, rest: &str) -> String {
-    let base = if rest.starts_with('/') { base.raw().trim_end_matches('/') } else { base.raw() };
-    format!("{base}{rest}")
-}
 
 /// The call, with its body still unread.
 pub fn call(
-    request: &RequestHeader,
-    origin: &Origin,
-    route: Option<&str>,
-    target: &str,
-) -> Result<HttpCall, Refusal> {
+    request: &Parts, to: &Destination) -> Result<HttpCall, Refusal> {
+let Destination { origin, route, target } = to;
     let (path, query) =
-        target.split_once('?').map_or((target, None), |(path, query)| (path, Some(query)));
+        target.split_once('?').map_or((*target, None), |(path, query)| (path, Some(query)));
     let path = path.parse().map_err(|error| malformed(format!("The URL is refused: {error}.")))?;
     let mut headers = request.headers.clone();
     let websocket = request.version == Version::HTTP_11 && lists(&headers, UPGRADE, "websocket");
@@ -157,13 +86,6 @@ pub fn call(
     })
 }
 
-pub fn target(call: &HttpCall) -> Target<'_> {
-    Target {
-        way: if call.route.is_some() { Way::Route } else { Way::Proxy },
-        origin: Origin { scheme: call.scheme, host: call.host.clone(), port: call.port },
-        path: Some(&call.path),
-    }
-}
 
 pub fn is_git(call: &HttpCall) -> bool {
     is_push(call) || call.path.raw().ends_with("/info/refs")
@@ -176,18 +98,19 @@ fn is_push(call: &HttpCall) -> bool {
 /// Reads what should be seen before the decision: all of a body that may be text and is no
 /// larger than `most`, and otherwise its start.
 pub async fn first_bytes(
-    session: &mut ServerSession,
+    agent: &mut Downstream,
     call: &HttpCall,
-    room: &mut Reservation,
+    memory: &mut Reservation,
     most: Size,
 ) -> Result<Body, Refusal> {
-    let length = content_length(&session.req_header().headers);
+    let length = content_length(agent.headers());
     let step_time = if is_grpc(&call.headers) { GRPC_STEP_TIME } else { STEP_TIME };
-    let (mut body, mut next_step) = (Vec::new(), STEP);
+    let mut body = Vec::new();
+let mut next_step = STEP;
     let mut deadline = length.is_none().then(|| Instant::now() + step_time);
-    invite_body(session).await;
+    agent.invite_body().await;
     loop {
-        let more = read_more(session, room, &mut body);
+        let more = agent.read_more(memory, &mut body);
         let more = match deadline {
             Some(deadline) => timeout_at(deadline, more).await,
             None => Ok(more.await),
@@ -229,6 +152,6 @@ fn overridden(by: &str) -> Refusal {
     malformed(format!("Overriding the method or path, as {by} does, hides what a request means."))
 }
 
-fn malformed(reason: impl Into<String>) -> Refusal {
+pub fn malformed(reason: impl Into<String>) -> Refusal {
     Refusal::new(Code::BadRequest, reason)
 }

@@ -22,11 +22,12 @@ use x509_parser::oid_registry::{
 };
 use x509_parser::prelude::{FromDer, X509Certificate};
 
-use crate::app::Config;
 use crate::keys::State;
 use crate::model::Host;
 use crate::net::config::KeyFiles;
 use crate::net::tls::{self, H1, H2, PROVIDER};
+use crate::base::config::ConfigFile;
+use crate::net;
 
 pub struct Ca {
     issuer: Issuer<'static, KeyPair>,
@@ -40,9 +41,9 @@ pub struct Ca {
 
 impl Ca {
     /// Loads the operator's CA or the gateway's own, and writes `<state>/ca.pem`.
-    pub async fn open(config: &Config, state: &State) -> Result<Self> {
+    pub async fn open(config: &net::Settings, state: &State) -> Result<Self> {
         let ca = match &config.egress.authority {
-            Some(files) => Self::supplied(config, files)?,
+            Some(files) => Self::supplied(&config.file, files)?,
             None => {
                 let stored = state.keys.stored(&state.store, "ca", generate).await?;
                 let stored = stored.expose_secret();
@@ -51,7 +52,7 @@ impl Ca {
                 Self::new(vec![certificate], &key)?
             }
         };
-        let file = config.state().join("ca.pem");
+        let file = state.folder.join("ca.pem");
         let pem = ca.pem();
         if fs::read_to_string(&file).ok().as_ref() != Some(&pem) {
             crate::base::files::write_private(&file, pem.as_bytes())
@@ -79,11 +80,11 @@ impl Ca {
         })
     }
 
-    fn supplied(config: &Config, files: &KeyFiles) -> Result<Self> {
-        let chain = tls::certificates(&config.file, &files.cert)?;
-        let key = tls::private_key(&config.file, &files.key)?;
+    fn supplied(config: &ConfigFile, files: &KeyFiles) -> Result<Self> {
+        let chain = tls::certificates(config, &files.cert)?;
+        let key = tls::private_key(config, &files.key)?;
         Self::new(chain, &key).and_then(|ca| ca.check().map(|()| ca)).map_err(|error| {
-            config.file.error(
+            config.error(
                 files.cert.span(),
                 format!("clients would refuse this CA: {error}"),
                 "Supply a current certificate with critical basicConstraints CA:TRUE, keyUsage \
@@ -168,11 +169,13 @@ fn generate() -> Result<Vec<u8>> {
 }
 
 fn params(name: &str, life: Duration) -> CertificateParams {
-    let (mut params, now) = (CertificateParams::default(), OffsetDateTime::now_utc());
+    let mut params = CertificateParams::default();
+let now = OffsetDateTime::now_utc();
     params.distinguished_name = DistinguishedName::new();
     params.distinguished_name.push(DnType::CommonName, name);
     // A sandbox that was suspended may have a clock that is behind.
-    (params.not_before, params.not_after) = (now - Duration::days(7), now + life);
+    params.not_before = now - Duration::days(7);
+params.not_after = now + life;
     params.serial_number = Some(crate::base::random::random::<16>().to_vec().into());
     params
 }

@@ -1,4 +1,4 @@
-//! Counts connections: in all, for each actor, and those that nobody has vouched for yet.
+//! Counts connections: in all, for each actor, and those that are not identified yet.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -25,7 +25,7 @@ struct Taken {
 
 /// One connection's place, given back when dropped.
 pub struct ConnectionSlot {
-    seats: Arc<ConnectionLimiter>,
+    limiter: Arc<ConnectionLimiter>,
     number: u64,
     evicted: CancellationToken,
 }
@@ -38,7 +38,8 @@ impl ConnectionLimiter {
     /// Room is made by closing the oldest unidentified connection, so that idle strangers
     /// cannot keep agents out.
     pub fn take(self: &Arc<Self>) -> Result<ConnectionSlot, Refusal> {
-        let (all, anonymous) = (self.limits.connections, self.limits.connections_unauthenticated);
+        let all = self.limits.connections;
+let anonymous = self.limits.connections_unauthenticated;
         let mut taken = self.taken.lock();
         let waiting = taken.anonymous.len();
         if waiting + taken.owners.len() >= all.get() as usize || waiting >= anonymous.get() as usize
@@ -49,20 +50,21 @@ impl ConnectionLimiter {
             oldest.cancel();
         }
         taken.next += 1;
-        let (number, evicted) = (taken.next, CancellationToken::new());
+        let number = taken.next;
+let evicted = CancellationToken::new();
         taken.anonymous.insert(number, evicted.clone());
-        Ok(ConnectionSlot { seats: self.clone(), number, evicted })
+        Ok(ConnectionSlot { limiter: self.clone(), number, evicted })
     }
 }
 
 impl ConnectionSlot {
     /// Counts the connection as the first actor's that is identified on it.
     pub fn claim(&self, actor: &str) -> Result<(), Refusal> {
-        let mut taken = self.seats.taken.lock();
+        let mut taken = self.limiter.taken.lock();
         if taken.owners.contains_key(&self.number) {
             return Ok(());
         }
-        let most = self.seats.limits.connections_per_actor;
+        let most = self.limiter.limits.connections_per_actor;
         if taken.by_actor.get(actor).is_some_and(|count| *count >= most.get()) {
             return Err(throttled(format!(
                 "This actor has {most} connections (limits.connections_per_actor)."
@@ -90,7 +92,7 @@ impl ConnectionSlot {
 
 impl Drop for ConnectionSlot {
     fn drop(&mut self) {
-        let mut taken = self.seats.taken.lock();
+        let mut taken = self.limiter.taken.lock();
         taken.anonymous.remove(&self.number);
         if let Some(actor) = taken.owners.remove(&self.number)
             && let Some(count) = taken.by_actor.remove(&actor)

@@ -1,105 +1,138 @@
 //! Accepts agents' connections.
 
-pub mod ca;
-pub mod connect;
-pub mod connection;
-pub mod limiter;
-pub mod router;
-pub mod sandboxes;
-pub mod token;
+mod ca;
+mod connect;
+mod connection;
+mod limiter;
+mod router;
+mod sandboxes;
+mod target;
+mod token;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustls::server::danger::ClientCertVerifier;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
-use super::listener::connection::{BEGUN, Link, farewell};
-use super::listener::router::Doors;
+use super::http::HttpDoor;
+use super::mcp::McpDoor;
+use crate::base::config::Name;
 use crate::identity::Actor;
 use crate::model::Door;
-use crate::net::wire::{Io, Wire};
+use crate::net::tls::{self, H1, H2};
+use crate::net::wire::Wire;
+use crate::net::{self, RouteConfig};
+use crate::pipeline::Gateway;
+pub use ca::Ca;
+use connection::{ConnectionContext, HEAD_AT_SHUTDOWN, write_error};
+use limiter::ConnectionLimiter;
+pub use sandboxes::Attachments;
 
-impl Doors {
-    pub async fn listen(self: Arc<Self>, listener: TcpListener, tls: Option<TlsAcceptor>) {
+pub struct Listener {
+    gateway: Arc<Gateway>,
+    network: Arc<net::Settings>,
+    routes: BTreeMap<Name, RouteConfig>,
+    ca: Ca,
+    limiter: Arc<ConnectionLimiter>,
+    http: HttpDoor,
+    mcp: Arc<McpDoor>,
+}
+
+/// What the agents' listener speaks, if `egress.tls` is set.
+pub fn acceptor(network: &net::Settings, clients: Arc<dyn ClientCertVerifier>) -> miette::Result<Option<TlsAcceptor>> {
+    // CONNECT needs HTTP/1.1, so only a client that offers nothing else gets HTTP/2.
+    let load = |files| tls::listener(&network.file, files, clients, [H1, H2]);
+    network.egress.tls.as_ref().map(load).transpose()
+}
+
+impl Listener {
+    pub fn new(
+        gateway: Arc<Gateway>,
+        network: Arc<net::Settings>,
+        routes: BTreeMap<Name, RouteConfig>,
+        ca: Ca,
+        http: HttpDoor,
+        mcp: Arc<McpDoor>,
+    ) -> Arc<Self> {
+        let limiter = ConnectionLimiter::new(gateway.limits());
+        Arc::new(Self { gateway, network, routes, ca, limiter, http, mcp })
+    }
+
+    /// Serves `socket` until the shutdown begins.
+    pub fn start(self: &Arc<Self>, socket: TcpListener) -> miette::Result<()> {
+        let tls = acceptor(&self.network, self.gateway.identity().client_verifier())?;
         // The usual allowance of 1,024 open files is far below `limits.connections`.
         let files = getrlimit(Resource::Nofile);
         let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
-        let gateway = &self.gateway;
-        let take_up = |stream: TcpStream| {
+        self.gateway.shutdown().spawn_call(self.clone().accept_all(socket, tls, None));
+        Ok(())
+    }
+
+    /// With `actor`, whatever connects is that actor, and needs no token.
+    async fn accept_all(self: Arc<Self>, mut socket: TcpListener, tls: Option<TlsAcceptor>, actor: Option<Arc<Actor>>) {
+        let shutdown = self.gateway.shutdown();
+        let serve = |stream: TcpStream| {
             let _ = stream.set_nodelay(true);
-            gateway.tasks.spawn(self.clone().attend(Wire::new(stream), tls.clone(), None));
+            shutdown.spawn_call(self.clone().admit_connection(Wire::new(stream), tls.clone(), actor.clone()));
         };
-        while let Some(accepted) = gateway.stopping.run_until_cancelled(listener.accept()).await {
-            match accepted {
-                Ok((stream, _)) => take_up(stream),
-                Err(error) => {
-                    tracing::warn!("cannot accept a connection: {error}");
-                    tokio::time::sleep(Duration::from_millis(100)).await;
-                }
-            }
+        // axum's `accept` logs and waits out errors such as a full table of files.
+        let accept = axum::serve::Listener::accept;
+        while let Some((stream, _)) = shutdown.draining().run_until_cancelled(accept(&mut socket)).await {
+            serve(stream);
         }
-        // Closing the listener would reset the connections that the kernel has queued.
-        let Ok(listener) = listener.into_std() else { return };
-        let queued: Vec<_> = listener.incoming().map_while(Result::ok).take(4096).collect();
-        drop(listener);
+        // Closing the socket would reset the connections that the kernel has queued.
+        let Ok(socket) = socket.into_std() else { return };
+        let queued: Vec<_> = socket.incoming().map_while(Result::ok).take(4096).collect();
+        drop(socket);
         for stream in queued {
-            if let Ok(stream) =
-                stream.set_nonblocking(true).and_then(|()| TcpStream::from_std(stream))
-            {
-                take_up(stream);
+            if let Ok(stream) = stream.set_nonblocking(true).and_then(|()| TcpStream::from_std(stream)) {
+                serve(stream);
             }
         }
     }
 
-    /// Serves a connection to its end. With `actor`, its requests need no token.
-    pub async fn serve(self: Arc<Self>, stream: impl Io, actor: Option<Arc<Actor>>) {
-        self.attend(Wire::new(stream), None, actor).await;
-    }
-
-    async fn attend(
-        self: Arc<Self>,
-        mut wire: Wire,
-        tls: Option<TlsAcceptor>,
-        actor: Option<Arc<Actor>>,
-    ) {
+    /// Counts a new connection against the limits, secures it, and serves it to its end.
+    async fn admit_connection(self: Arc<Self>, mut wire: Wire, tls: Option<TlsAcceptor>, actor: Option<Arc<Actor>>) {
         let gateway = &self.gateway;
-        let seat = self.seats.take().map(Arc::new);
+        let slot = self.limiter.take().map(Arc::new);
         let mut chain = None;
         if let Some(tls) = tls {
-            let handshake = Box::pin(timeout(gateway.config.limits.tls.0, tls.accept(wire)));
-            let unwanted = async {
-                match &seat {
-                    Ok(seat) => seat.evicted().await,
+            let handshake = Box::pin(timeout(gateway.limits().tls.0, tls.accept(wire)));
+            let over_limit = async {
+                match &slot {
+                    Ok(slot) => slot.evicted().await,
                     Err(refusal) => refusal.clone(),
                 }
             };
             wire = tokio::select! {
-                secured = self.unless_stopped(BEGUN, handshake) => match secured {
+                secured = gateway.shutdown().unless_draining(HEAD_AT_SHUTDOWN, handshake) => match secured {
                     Some(Ok(Ok(secured))) => {
                         chain = secured.get_ref().1.peer_certificates().map(Arc::from);
                         Wire::new(secured)
                     }
                     _ => return,
                 },
-                refusal = unwanted => return drop(gateway.refuse(Door::Proxy, None, None, refusal).await),
+                refusal = over_limit => return drop(gateway.refuse(Door::Proxy, None, None, refusal).await),
             };
         }
-        let refusal = match seat {
-            Ok(seat) => {
-                let link = Link { seat: seat.clone(), actor, chain, tunnel: None };
+        let refusal = match slot {
+            Ok(slot) => {
+                let connection = ConnectionContext { slot: slot.clone(), actor, chain, tunnel: None };
                 tokio::select! {
                     biased;
-                    () = self.converse(wire.clone(), link) => return,
-                    refusal = seat.evicted() => refusal,
+                    () = self.serve_connection(wire.clone(), connection) => return,
+                    refusal = slot.evicted() => refusal,
                 }
             }
             Err(refusal) => refusal,
         };
-        farewell(&wire, &gateway.refuse(Door::Proxy, None, None, refusal).await);
-        // It has no seat, so it may not linger for long.
+        write_error(&wire, &gateway.refuse(Door::Proxy, None, None, refusal).await);
+        // It has no slot, so it may not linger for long.
         let _ = timeout(Duration::from_millis(100), self.linger(wire)).await;
     }
 }

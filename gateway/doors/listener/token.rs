@@ -5,7 +5,8 @@ use std::borrow::Cow;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use http::header::{AUTHORIZATION, PROXY_AUTHORIZATION};
 use http::{HeaderMap, HeaderName};
-use pingora_http::RequestHeader;
+
+use crate::net::pingora::Downstream;
 
 /// Where clients of routes and MCP put it: the usual places, then those of SDKs' API keys.
 static PLACES: [HeaderName; 5] = [
@@ -28,9 +29,9 @@ pub fn for_gateway(headers: &HeaderMap) -> Option<Cow<'_, str>> {
 }
 
 /// Removes each header that presents this token.
-pub fn remove(request: &mut RequestHeader, token: &str) {
+pub fn remove(request: &mut Downstream, token: &str) {
     for place in &PLACES {
-        let values = request.headers.get_all(place);
+        let values = request.headers().get_all(place);
         if values.iter().any(|value| value.to_str().ok().and_then(read).as_deref() == Some(token)) {
             request.remove_header(place);
         }

@@ -9,11 +9,12 @@ use bytes::Bytes;
 use serde_json::value::RawValue;
 use tokio::sync::watch;
 
-use super::Caller;
-use super::outlet::frame;
+use super::Context;
+use super::response::frame;
 use crate::base::json::Json;
 use crate::identity::Actor;
-use crate::model::memory::{MemoryBudget, Reservation};
+use crate::model::memory::Reservation;
+use crate::pipeline::Gateway;
 
 const MOST_EVENTS: usize = 128;
 const KEPT_FOR: Duration = Duration::from_mins(5);
@@ -23,13 +24,13 @@ pub struct Backlog {
     request: Json,
     /// Whether the client's version expects an empty first event, for its id alone.
     pub primed: bool,
-    budget: Arc<MemoryBudget>,
+    gateway: Arc<Gateway>,
     actor: Arc<Actor>,
-    kept: watch::Sender<Kept>,
+    kept: watch::Sender<Events>,
 }
 
 #[derive(Default)]
-pub struct Kept {
+pub struct Events {
     count: u64,
     events: VecDeque<(u64, Bytes, Reservation)>,
     /// Whether the last event was written to the request's own connection.
@@ -47,44 +48,45 @@ pub struct Position {
 impl Position {
     pub fn read(id: &str) -> Option<Self> {
         let mut parts = id.strip_prefix("call.")?.split('.');
-        let (serial, event) = (parts.next()?.parse().ok()?, parts.next()?.parse().ok()?);
+        let serial = parts.next()?.parse().ok()?;
+let event = parts.next()?.parse().ok()?;
         let request = serde_json::from_slice(&BASE64.decode(parts.next()?).ok()?).ok()?;
         Some(Self { serial, event, request })
     }
 }
 
 impl Backlog {
-    pub fn new(caller: Caller, serial: u64, request: &RawValue, primed: bool) -> Self {
-        let (budget, actor) = (caller.gateway.budget.clone(), caller.actor.clone());
+    pub fn new(context: Context, serial: u64, request: &RawValue, primed: bool) -> Self {
+        let gateway = context.gateway.clone();
+let actor = context.actor.clone();
         Self {
             serial,
             request: request.to_owned(),
-            primed,
-            budget,
+            primed, gateway,
             actor,
             kept: Default::default(),
         }
     }
 
-    /// Frames a message as the next event, and keeps it if there is room.
+    /// Frames a message as the next event, and keeps it if there is memory.
     pub fn push(&self, line: &[u8]) -> Bytes {
         let number = self.kept.borrow().count + 1;
         let id = format!("call.{}.{number}.{}", self.serial, BASE64.encode(self.request.get()));
         let event = frame(Some(&id), line);
-        let mut room = self.budget.reserve(&self.actor.agent);
+        let mut memory = self.gateway.reserve_memory(&self.actor);
         self.kept.send_modify(|kept| {
             kept.count = number;
             if kept.events.len() == MOST_EVENTS {
                 kept.events.pop_front();
             }
-            if room.grow(line.len()).is_ok() {
-                kept.events.push_back((number, event.clone(), room));
+            if memory.grow(line.len()).is_ok() {
+                kept.events.push_back((number, event.clone(), memory));
             }
         });
         event
     }
 
-    pub fn follow(&self) -> watch::Receiver<Kept> {
+    pub fn follow(&self) -> watch::Receiver<Events> {
         self.kept.subscribe()
     }
 
@@ -109,7 +111,7 @@ impl Backlog {
     }
 }
 
-impl Kept {
+impl Events {
     /// The first event after this one, with its number.
     pub fn after(&self, seen: u64) -> Option<(u64, Bytes)> {
         let next = self.events.iter().find(|(number, ..)| *number > seen);

@@ -3,7 +3,7 @@
 use http::StatusCode;
 use serde_json::value::RawValue;
 
-use super::turn::Turn;
+use super::request::McpRequest;
 use crate::base::json::{Json, Object, raw};
 use crate::base::text;
 use crate::model::Ending;
@@ -11,23 +11,25 @@ use crate::net::mcp::envelope::Response;
 use crate::net::mcp::protocol::{
     self, INVALID_REQUEST, LAST_LEGACY, LEGACY, MODERN, SERVER_INFO, TASKS,
 };
+use crate::upstream::mcp::is_unusable;
 
-impl Turn<'_, '_> {
+impl McpRequest<'_, '_> {
     pub async fn initialize(&mut self, params: &Object<'_>) {
-        let (link, hello) = (self.caller.new_link(), raw(params));
+        let client = self.context.new_client();
+let hello = raw(params);
         // The session's id goes in a header, so no heartbeat can come before it.
-        self.outlet.streams = false;
-        let (over, receipt) = match self.attend(None, link.greet(self.caller.asker(), &hello)).await
+        self.writer.streams = false;
+        let (connection, permit) = match self.with_heartbeat(None, client.greet(self.context.requester(), &hello)).await
         {
             Ok(opened) => opened,
-            Err(failure) => return self.refuse(&failure.refusal).await,
+            Err(refusal) => return self.refuse(&refusal).await,
         };
         let wanted = params.text("protocolVersion");
         let wanted = LEGACY.into_iter().find(|version| Some(*version) == wanted.as_deref());
-        let version = wanted.unwrap_or(LAST_LEGACY).min(over.version());
-        let greeting = self.presented(&over.greeting);
+        let version = wanted.unwrap_or(LAST_LEGACY).min(connection.version());
+        let greeting = self.filter_greeting(&connection.greeting);
         let mut result = Object::of(&greeting).unwrap_or_default();
-        if over.modern {
+        if connection.era.is_modern() {
             let info: Option<Json> = result.object("_meta").and_then(|meta| meta.read(SERVER_INFO));
             result.retain(|member| matches!(member, "capabilities" | "instructions"));
             result.set("serverInfo", &info.unwrap_or_else(|| raw(&protocol::own_info())));
@@ -36,38 +38,39 @@ impl Turn<'_, '_> {
             });
         }
         result.set("protocolVersion", version);
-        self.outlet.new_session = Some(self.caller.open_session(link, &over, hello, version));
-        self.tell(Response::new(self.id, Ok(raw(&result))), receipt).await;
+        self.writer.new_session = Some(self.context.open_session(client, Some(&connection), hello, version));
+        self.send_housekeeping_response(Response::new(self.id, Ok(raw(&result))), permit).await;
     }
 
     pub async fn discover(&mut self, params: &Object<'_>) {
-        let (link, params) = (self.link, raw(params));
+        let client = self.client;
+let params = raw(params);
         // A client learns from the status that it should fall back.
-        self.outlet.streams = false;
-        match self.attend(None, link.probe(self.caller.asker(), &params)).await {
-            Ok((over, receipt)) => {
-                let greeting = self.presented(&over.greeting);
+        self.writer.streams = false;
+        match self.with_heartbeat(None, client.probe(self.context.requester(), &params)).await {
+            Ok((connection, permit)) => {
+                let greeting = self.filter_greeting(&connection.greeting);
                 let mut result = Object::of(&greeting).unwrap_or_default();
                 result.set("supportedVersions", &[MODERN]);
                 result.edit("capabilities", |offered| {
                     offered.edit("extensions", |all| all.edit(TASKS, |_| {}));
                 });
-                self.tell(Response::new(self.id, Ok(raw(&result))), receipt).await;
+                self.send_housekeeping_response(Response::new(self.id, Ok(raw(&result))), permit).await;
             }
-            Err(failure) if failure.ending == Ending::Failed => {
-                let message = format!("Begin with `initialize`. {}", failure.refusal.reason);
+            Err(refusal) if is_unusable(&refusal) => {
+                let message = format!("Begin with `initialize`. {}", refusal.reason);
                 let error = protocol::error(INVALID_REQUEST, &message, None);
                 let line = Response::new(self.id, Err(error)).line();
-                self.outlet.finish(StatusCode::BAD_REQUEST, line.into()).await;
+                self.writer.finish(StatusCode::BAD_REQUEST, line.into()).await;
             }
-            Err(failure) => self.refuse(&failure.refusal).await,
+            Err(refusal) => self.refuse(&refusal).await,
         }
     }
 
     /// A server's greeting with only pinned instructions, and the capabilities that the door has.
-    fn presented(&self, greeting: &RawValue) -> Json {
+    fn filter_greeting(&self, greeting: &RawValue) -> Json {
         let mut greeting = Object::of(greeting).unwrap_or_default();
-        let pins = self.rules.pins(&self.caller.server.name);
+        let pins = self.rules.pins(&self.context.server.name);
         let pinned = pins.and_then(|pins| pins.instructions.as_deref());
         let spelt_once = greeting.spells(&["instructions"]).is_ok();
         let said = greeting.get("instructions").map(|_| greeting.text("instructions"));
@@ -76,7 +79,7 @@ impl Turn<'_, '_> {
         {
             let said = text::shorten(greeting.get("instructions").map_or("", RawValue::get), 2000);
             let drift = "The server's instructions differ from their pin.";
-            self.link.report(self.caller.asker(), &self.rules, drift, &said);
+            self.client.report(self.context.requester(), &self.rules, drift, &said);
             greeting
                 .retain(|member| member.is_ascii() && !member.eq_ignore_ascii_case("instructions"));
             pinned.inspect(|pinned| greeting.set("instructions", pinned));

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use serde_json::json;
 use serde_json::value::RawValue;
 
-use super::turn::Turn;
+use super::request::McpRequest;
 use crate::base::json::{Json, Object, raw};
 use crate::model::McpAction;
 use crate::net::mcp::protocol::RESUME;
-use crate::upstream::Failure;
 use crate::upstream::mcp::{Answer, Connection, unusable};
+use crate::model::Refusal;
+use super::signed::looks_signed;
 
 pub const PROMPTS_CHANGED: &str = "notifications/prompts/list_changed";
 pub const RESOURCES_CHANGED: &str = "notifications/resources/list_changed";
@@ -32,44 +33,47 @@ fn resume_tool() -> Json {
     }))
 }
 
-impl Turn<'_, '_> {
+impl McpRequest<'_, '_> {
     fn could_permit(&self, action: &McpAction) -> bool {
-        self.rules.could_permit(self.caller.actor, &self.caller.server.name, action)
+        self.rules.could_permit(self.context.actor, &self.context.server.name, action)
     }
 
     /// Does housekeeping, and does it again if it found that the server had lost its session.
-    async fn mending<T, F>(
+    async fn with_reconnect<T, F>(
         &mut self,
         work: impl Fn(Arc<Connection>) -> F,
-    ) -> Result<(Arc<Connection>, T), Failure>
+    ) -> Result<(Arc<Connection>, T), Refusal>
     where
-        F: Future<Output = Result<T, Failure>>,
+        F: Future<Output = Result<T, Refusal>>,
     {
-        let (link, asker, modern) = (self.link, self.caller.asker(), self.modern);
-        self.attend(None, async {
-            let mut over = link.connect(asker, modern).await?;
-            let mut done = work(over.clone()).await;
-            if !over.is_alive() {
-                over = link.connect(asker, modern).await?;
-                done = work(over.clone()).await;
+        let Self { client, era, .. } = *self;
+let requester = self.context.requester();
+        self.with_heartbeat(None, async {
+            let mut connection = client.connect(requester, era).await?;
+            let mut done = work(connection.clone()).await;
+            if !connection.is_alive() {
+                connection = client.connect(requester, era).await?;
+                done = work(connection.clone()).await;
             }
-            Ok((over, done?))
+            Ok((connection, done?))
         })
         .await
     }
 
     /// The server's pages come as one, since any of them might be left empty.
     pub async fn list_tools(&mut self, params: &Object<'_>) {
-        let (link, asker, params) = (self.link, self.caller.asker(), &raw(params));
-        let list = |over: Arc<Connection>| async move {
-            link.list_tools(asker, &over, Some(params)).await
+        let client = self.client;
+let requester = self.context.requester();
+let params = &raw(params);
+        let list = |connection: Arc<Connection>| async move {
+            client.list_tools(requester, &connection, Some(params)).await
         };
-        let (over, mut listing) = match self.mending(list).await {
+        let (connection, mut listing) = match self.with_reconnect(list).await {
             Ok(listed) => listed,
-            Err(failure) => return self.refuse(&failure.refusal).await,
+            Err(refusal) => return self.refuse(&refusal).await,
         };
         if listing.first.body.is_ok() {
-            link.vet(asker, &over, &self.rules, &mut listing);
+            client.check_pins(requester, &connection, &self.rules, &mut listing);
         }
         if let Ok(first) = &mut listing.first.body {
             let permitted = |name: &str| self.could_permit(&McpAction::Tool { name: name.into() });
@@ -83,34 +87,35 @@ impl Turn<'_, '_> {
             result.remove("nextCursor");
             *first = raw(&result);
         }
-        self.tell(listing.first, listing.receipt).await;
+        self.send_housekeeping_response(listing.first, listing.permit).await;
     }
 
     pub async fn pass_on(&mut self, params: &Object<'_>) {
-        let (link, asker, method, sent) =
-            (self.link, self.caller.asker(), self.method, &raw(params));
-        let ask = |over: Arc<Connection>| async move {
+        let Self { client, method, .. } = *self;
+let requester = self.context.requester();
+let sent = &raw(params);
+        let ask = |connection: Arc<Connection>| async move {
             // A modern server has no session for the others to act on.
-            if over.modern && !method.ends_with("/list") {
+            if connection.era.is_modern() && !method.ends_with("/list") {
                 return Ok(None);
             }
-            link.ask(asker, &over, method, sent).await.map(Some)
+            client.ask(requester, &connection, method, sent).await.map(Some)
         };
-        let answer = self.mending(ask).await.and_then(|(_, mut answer)| {
+        let answer = self.with_reconnect(ask).await.and_then(|(_, mut answer)| {
             if let Some(Ok(result)) = answer.as_mut().map(|answer| &mut answer.response.body) {
                 *result = self.filtered(result, params)?;
             }
             Ok(answer)
         });
         match answer {
-            Ok(Some(Answer { response, receipt, .. })) => self.tell(response, receipt).await,
-            Ok(None) => self.say(raw(&Object::default())).await,
-            Err(failure) => self.refuse(&failure.refusal).await,
+            Ok(Some(Answer { response, permit, .. })) => self.send_housekeeping_response(response, permit).await,
+            Ok(None) => self.send_result(raw(&Object::default())).await,
+            Err(refusal) => self.refuse(&refusal).await,
         }
     }
 
     /// One page of a list of prompts, resources or templates. These may be long, so pages stay.
-    fn filtered(&self, result: &RawValue, params: &Object) -> Result<Json, Failure> {
+    fn filtered(&self, result: &RawValue, params: &Object) -> Result<Json, Refusal> {
         let (member, key, changed) = match self.method {
             "prompts/list" => ("prompts", "name", PROMPTS_CHANGED),
             "resources/list" => ("resources", "uri", RESOURCES_CHANGED),
@@ -138,6 +143,10 @@ impl Turn<'_, '_> {
         });
         let items = raw(&items);
         page.set(member, &items);
+// A recorded page's cursor is signed already.
+if let Some(next) = page.read::<String>("nextCursor").filter(|next| !next.is_empty() && !looks_signed(next)) {
+    page.set("nextCursor", &self.context.sign_cursor(&next));
+}
         if let Some(session) = self.session {
             session.lists.lock().insert(changed);
         }

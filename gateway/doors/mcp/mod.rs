@@ -1,11 +1,14 @@
-//! The gateway as a server: from an HTTP request to the handler of its method.
+//! The MCP door, `/mcp/<name>`: from an HTTP request to the handler of its method.
+//!
+//! The gateway is a server to agents here, and a client to servers in `upstream::mcp`.
 
 mod backlog;
 mod calls;
 mod greeting;
 mod lists;
 mod metadata;
-mod outlet;
+mod response;
+mod housekeeping;
 mod relay;
 mod rounds;
 mod servers;
@@ -13,7 +16,7 @@ mod session;
 mod signed;
 mod streams;
 mod tasks;
-mod turn;
+mod request;
 
 use std::sync::Arc;
 
@@ -21,7 +24,6 @@ use aws_lc_rs::hmac;
 use bytes::Bytes;
 use http::header::ORIGIN;
 use http::{HeaderMap, Method, StatusCode};
-use pingora_core::protocols::http::ServerSession;
 use serde_json::value::RawValue;
 use url::{Host, Url};
 
@@ -33,23 +35,24 @@ use crate::net::mcp::headers::{self, Mirrors, SESSION};
 use crate::net::mcp::protocol::{
     self, CANCELLED, INVALID_REQUEST, NO_SUCH_METHOD, PROGRESS, Violation,
 };
-use crate::net::pingora::server;
 use crate::pipeline::Gateway;
-use crate::upstream::mcp::{Asker, Server};
-pub use outlet::Outlet;
-pub use servers::Servers;
-pub use session::Tenants;
-use session::{Session, Tenant};
-pub use tasks::Tasks;
-use turn::Turn;
+use crate::upstream::mcp::{Requester, Server};
+use crate::net::pingora::Downstream;
+use crate::net::mcp::protocol::Era;
+use response::ResponseWriter;
+pub use servers::McpDoor;
+
+use session::{Session, ActorState};
+use tasks::Tasks;
+use request::McpRequest;
 
 /// One actor at one server's door.
 #[derive(Clone, Copy)]
-pub struct Caller<'a> {
-    pub gateway: &'a Gateway,
+struct Context<'a> {
+    pub gateway: &'a Arc<Gateway>,
     pub actor: &'a Arc<Actor>,
     pub server: &'a Arc<Server>,
-    pub tenant: &'a Tenant,
+    pub state: &'a ActorState,
     pub key: &'a hmac::Key,
     pub tasks: &'a Tasks,
 }
@@ -75,24 +78,32 @@ impl From<Violation> for Rejection {
     }
 }
 
-impl<'a> Caller<'a> {
-    fn asker(self) -> Asker<'a> {
-        Asker::Agent(self.gateway, self.actor)
+impl Rejection {
+    /// A legacy client takes an HTTP error for the end of its session, so it is told with a 200.
+    fn in_band(violation: Violation, era: Era) -> Self {
+        let rejection = Self::from(violation);
+        if era.is_modern() { rejection } else { Self { status: StatusCode::OK, ..rejection } }
+    }
+}
+
+impl<'a> Context<'a> {
+    fn requester(self) -> Requester<'a> {
+        Requester::Agent(self.gateway, self.actor)
     }
 
     /// Records a refusal that the door makes by itself.
     async fn refuse(self, refusal: Refusal) -> Refusal {
         let server = Some(&*self.server.name);
-        Box::pin(self.gateway.refuse(Door::Mcp, Some(self.actor), server, refusal)).await
+        self.gateway.refuse(Door::Mcp, Some(self.actor), server, refusal).await
     }
 
-    async fn reject(self, outlet: &mut Outlet<'_>, id: &RawValue, rejection: Rejection) {
+    async fn reject(self, writer: &mut ResponseWriter<'_>, id: &RawValue, rejection: Rejection) {
         let Rejection { status, code, data, refusal } = rejection;
         let refusal = self.refuse(refusal).await;
         let status = if refusal.code == Code::Unavailable { refusal.status() } else { status };
         let data = data.unwrap_or_else(|| raw(&*refusal));
         let error = protocol::error(code, &refusal.message(), Some(&data));
-        outlet.finish(status, Response::new(id, Err(error)).line().into()).await;
+        writer.finish(status, Response::new(id, Err(error)).line().into()).await;
     }
 
     /// A web page may call only from loopback or from an origin that the config lists.
@@ -120,27 +131,26 @@ impl<'a> Caller<'a> {
     }
 }
 
-pub async fn serve(caller: Caller<'_>, http: &mut ServerSession) {
-    let mut outlet = Outlet::new(http);
-    let served = match caller.check_origin(outlet.headers()) {
-        Ok(()) if outlet.http.req_header().method == Method::POST => {
-            post(caller, &mut outlet).await
+async fn serve(context: Context<'_>, agent: &mut Downstream) { let mut writer = ResponseWriter::new(agent);
+    let served = match context.check_origin(writer.headers()) {
+        Ok(()) if writer.agent.request().method == Method::POST => {
+            post(context, &mut writer).await
         }
-        Ok(()) => Box::pin(without_body(caller, &mut outlet)).await,
+        Ok(()) => Box::pin(without_body(context, &mut writer)).await,
         Err(rejection) => Err(rejection),
     };
     if let Err(rejection) = served {
-        Box::pin(caller.reject(&mut outlet, RawValue::NULL, rejection)).await;
+        Box::pin(context.reject(&mut writer, RawValue::NULL, rejection)).await;
     }
 }
 
-async fn without_body(caller: Caller<'_>, outlet: &mut Outlet<'_>) -> Result<(), Rejection> {
-    let method = outlet.http.req_header().method.clone();
-    match (method, caller.named_session(outlet.headers())?) {
-        (Method::GET, Some(session)) => streams::get(caller, &session, outlet).await,
+async fn without_body(context: Context<'_>, writer: &mut ResponseWriter<'_>) -> Result<(), Rejection> {
+    let method = writer.agent.request().method.clone();
+    match (method, context.named_session(writer.headers())?) {
+        (Method::GET, Some(session)) => streams::get(context, &session, writer).await,
         (Method::DELETE, Some(session)) => {
-            caller.end_session(&session).await;
-            outlet.finish(StatusCode::OK, Bytes::new()).await;
+            context.end_session(&session).await;
+            writer.finish(StatusCode::OK, Bytes::new()).await;
             Ok(())
         }
         _ => {
@@ -151,99 +161,90 @@ async fn without_body(caller: Caller<'_>, outlet: &mut Outlet<'_>) -> Result<(),
     }
 }
 
-async fn post(caller: Caller<'_>, outlet: &mut Outlet<'_>) -> Result<(), Rejection> {
-    let coded = outlet.headers().get("content-encoding").is_some_and(|coding| coding != "identity");
-    if coded || !headers::has_type(outlet.headers(), "application/json") {
+async fn post(context: Context<'_>, writer: &mut ResponseWriter<'_>) -> Result<(), Rejection> {
+    let coded = writer.headers().get("content-encoding").is_some_and(|coding| coding != "identity");
+    if coded || !headers::has_type(writer.headers(), "application/json") {
         let reason = "Send uncompressed JSON, with Content-Type: application/json.";
         return Err(Refusal::new(Code::UnsupportedMedia, reason).into());
     }
-    let mut room = caller.gateway.budget.reserve(&caller.actor.agent);
-    let body = server::read_body(outlet.http, &mut room).await?;
-    let message = Message::from_client(&body, caller.gateway.config.limits.json_depth.get());
+    let mut memory = context.gateway.reserve_memory(context.actor);
+    let body = writer.agent.read_body( &mut memory).await?;
+    let message = Message::from_client(&body, context.gateway.limits().json_depth.get());
     let message = match message {
         Ok(message) => message,
         Err(Malformed { code, reason }) => {
             let id = salvage_id(&body).unwrap_or_default();
-            Box::pin(caller.reject(outlet, &id, Violation::new(code, reason).into())).await;
+            Box::pin(context.reject(writer, &id, Violation::new(code, reason).into())).await;
             return Ok(());
         }
     };
     drop(body);
     match message {
         Message::Request(Request { id: Some(id), method, params }) => {
-            if let Err(rejection) = request(caller, outlet, (&id, &method, params)).await {
-                Box::pin(caller.reject(outlet, &id, rejection)).await;
+            if let Err(rejection) = request(context, writer, &id, &method, params).await {
+                Box::pin(context.reject(writer, &id, rejection)).await;
             }
             Ok(())
         }
-        message => Box::pin(one_way(caller, outlet, message)).await,
+        message => Box::pin(one_way(context, writer, message)).await,
     }
 }
 
 async fn request(
-    caller: Caller<'_>,
-    outlet: &mut Outlet<'_>,
-    (id, method, raw_params): (&RawValue, &str, Json),
+    context: Context<'_>,
+    writer: &mut ResponseWriter<'_>,
+    id: &RawValue, method: &str, raw_params: Json,
 ) -> Result<(), Rejection> {
     let too_wide = || Violation::new(INVALID_REQUEST, "`params` has too many members.");
     let params = Object::of(&raw_params).ok_or_else(too_wide)?;
     let meta = params.object("_meta").unwrap_or_default();
-    let modern = headers::is_modern(outlet.headers(), &meta)?;
-    let rules = caller.gateway.rules.current();
-    if modern {
+    let era = headers::era(writer.headers(), &meta)?;
+if era.is_modern() {
+let rules = context.gateway.rules();
         let tool = params.text("name").filter(|_| method == "tools/call");
-        let schema = tool.and_then(|tool| turn::input_schema(&rules, &caller.server.name, &tool));
-        Mirrors::of(method, &params, schema).check(outlet.headers())?;
+        let schema = tool.and_then(|tool| request::input_schema(&rules, &context.server.name, &tool));
+        Mirrors::of(method, &params, schema).check(writer.headers())?;
     }
-    let action = protocol::action(method, &params, modern).map_err(|violation| {
-        // To a legacy client, 404 means that its session is over.
-        let in_band = !modern && violation.code == NO_SUCH_METHOD;
-        let rejection = Rejection::from(violation);
-        Rejection { status: if in_band { StatusCode::OK } else { rejection.status }, ..rejection }
-    })?;
-    let session = match modern || method == "initialize" {
+    let action = protocol::action(method, &params, era).map_err(|violation| match violation.code {
+NO_SUCH_METHOD => Rejection::in_band(violation, era),
+_ => violation.into(),
+})?;
+    let session = match era.is_modern() || method == "initialize" {
         true => None,
-        false => caller.named_session(outlet.headers())?,
+        false => context.named_session(writer.headers())?,
     };
-    let _running = session.as_ref().map(|session| session.begin(caller, id, outlet));
-    let mut turn = Turn::new(caller, outlet, session.as_deref(), rules, (id, method));
-    turn.describe(modern, &meta);
+    let _running = session.as_ref().map(|session| session.begin(context, id, writer));
+    let mut request = McpRequest::new(context, writer, session.as_deref(), id, method);
+    request.describe(era, &meta);
     if action == McpAction::Housekeeping {
-        return Box::pin(housekeeping(&mut turn, &params)).await;
+        return Box::pin(request.housekeeping(&params)).await;
     }
-    let admitted = match rounds::is_special(&action, &params) {
-        true => Box::pin(turn.admit_special(action, &params)).await?,
-        false => turn.admit(action, raw_params).await,
+    let subscribed = if let McpAction::SubscribeResource { uri } = &action { Some(uri.clone()) } else { None };
+let admitted = match rounds::is_continuation(&action, &params) {
+        true => Box::pin(request.admit_continuation(action, &params)).await?,
+        false => request.admit(action, raw_params).await,
     };
-    turn.see_through(admitted).await;
+    if let (Some(uri), Some(session), Ok(_)) = (subscribed, &session, &admitted) {
+session.subscribe(&uri);
+}
+request.respond(admitted).await;
     Ok(())
 }
 
-async fn housekeeping(turn: &mut Turn<'_, '_>, params: &Object<'_>) -> Result<(), Rejection> {
-    match turn.method {
-        "initialize" => turn.initialize(params).await,
-        "server/discover" => turn.discover(params).await,
-        "subscriptions/listen" => turn.subscribe(params).await?,
-        "tools/list" => turn.list_tools(params).await,
-        method if method.starts_with("tasks/") => turn.task(params).await?,
-        _ => turn.pass_on(params).await,
-    }
-    Ok(())
-}
 
 /// A notification, or the response to a server's request.
 async fn one_way(
-    caller: Caller<'_>,
-    outlet: &mut Outlet<'_>,
+    context: Context<'_>,
+    writer: &mut ResponseWriter<'_>,
     message: Message,
 ) -> Result<(), Rejection> {
     let modern =
-        outlet.headers().get(headers::PROTOCOL).is_some_and(|sent| sent == protocol::MODERN);
-    let session = if modern { None } else { caller.named_session(outlet.headers())? };
-    let link = session.as_ref().map_or(&caller.tenant.link, |session| &session.link);
+        writer.headers().get(headers::PROTOCOL).is_some_and(|sent| sent == protocol::MODERN);
+    let session = if modern { None } else { context.named_session(writer.headers())? };
+    let client = session.as_ref().map_or(&context.state.client, |session| &session.client);
     let sent = match message {
-        Message::Response(response) => relay::answer(caller, link, response).await?,
-        Message::Request(Request { method, params, .. }) => match (method.as_str(), link.live()) {
+        Message::Response(response) => relay::answer(context, client, response).await?,
+        Message::Request(Request { method, params, .. }) => match (method.as_str(), client.live()) {
             (CANCELLED, _) => {
                 let params = Object::of(&params).unwrap_or_default();
                 if let (Some(session), Some(id)) = (&session, params.get("requestId")) {
@@ -251,10 +252,16 @@ async fn one_way(
                 }
                 Ok(())
             }
-            (PROGRESS | "notifications/roots/list_changed", Some(over)) if !over.modern => {
-                link.notify(caller.asker(), &over, &method, params).await
-            }
-            // The gateway ends each handshake with the server itself.
+            (PROGRESS, Some(connection)) if !connection.era.is_modern() => {
+    match housekeeping::progress(context, &Object::of(&params).unwrap_or_default()) {
+        Some(params) => client.notify(context.requester(), &connection, &method, params).await,
+        None => Ok(()),
+    }
+}
+("notifications/roots/list_changed", Some(connection)) if !connection.era.is_modern() => {
+    client.notify(context.requester(), &connection, &method, raw(&Object::default())).await
+}
+// The gateway ends each handshake with the server itself.
             (PROGRESS | "notifications/roots/list_changed" | "notifications/initialized", _) => {
                 Ok(())
             }
@@ -267,11 +274,11 @@ async fn one_way(
         },
     };
     match sent {
-        Ok(()) => outlet.finish(StatusCode::ACCEPTED, Bytes::new()).await,
-        Err(failure) => {
+        Ok(()) => writer.finish(StatusCode::ACCEPTED, Bytes::new()).await,
+        Err(refusal) => {
             let response =
-                Response::new(RawValue::NULL, Err(turn::refusal_error(&failure.refusal)));
-            outlet.finish(failure.refusal.status(), response.line().into()).await
+                Response::new(RawValue::NULL, Err(request::refusal_error(&refusal)));
+            writer.finish(refusal.status(), response.line().into()).await
         }
     };
     Ok(())

@@ -6,6 +6,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
+use std::collections::HashSet;
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -14,37 +15,39 @@ use serde_json::value::RawValue;
 use tokio_util::sync::CancellationToken;
 
 use super::backlog::Backlog;
-use super::{Caller, Outlet};
+use super::{Context, ResponseWriter};
 use crate::base::json::{Json, raw};
 use crate::base::random::random_id;
 use crate::identity::Actor;
 use crate::net::mcp::protocol;
-use crate::upstream::mcp::{Connection, Link, Server};
+use crate::upstream::mcp::{Connection, Client, Server};
+use crate::model::Subject;
 
 const SESSIONS_PER_ACTOR: usize = 128;
-/// A session's id travels in a header.
-const LONGEST_HELLO: usize = 1024;
+const MOST_SUBSCRIPTIONS: usize = 1024;
 
 /// The actors that use one server.
-pub struct Tenants {
+pub struct ServerActors {
     pub server: Arc<Server>,
-    by_actor: Mutex<HashMap<String, (Arc<Tenant>, Instant)>>,
+    by_actor: Mutex<HashMap<Subject, (Arc<ActorState>, Instant)>>,
 }
 
-pub struct Tenant {
+pub struct ActorState {
     /// For requests outside a session, and for every request to a stdio server.
-    pub link: Arc<Link>,
+    pub client: Arc<Client>,
     /// Whether any came outside a session, and so may rely on the process living on.
     pub sessionless: AtomicBool,
     sessions: Mutex<HashMap<String, (Arc<Session>, Instant)>>,
 }
 
 pub struct Session {
-    pub link: Arc<Link>,
+    pub client: Arc<Client>,
     pub ended: CancellationToken,
     /// The notifications that say that a list which this client has read has changed.
     pub lists: Mutex<BTreeSet<&'static str>>,
-    /// The version that its client was told.
+    /// The hashes of the URIs that it was allowed to subscribe to, and so may unsubscribe from.
+subscriptions: Mutex<HashSet<blake3::Hash>>,
+/// The version that its client was told.
     version: String,
     serial: AtomicU64,
     requests: Mutex<HashMap<u64, Pending>>,
@@ -73,31 +76,31 @@ struct Ticket {
     settled: Option<(String, Option<String>)>,
 }
 
-impl Tenants {
+impl ServerActors {
     pub fn new(server: Arc<Server>) -> Self {
         Self { server, by_actor: Mutex::default() }
     }
 
-    pub fn of(&self, actor: &Actor) -> Arc<Tenant> {
+    pub fn of(&self, actor: &Actor) -> Arc<ActorState> {
         let mut by_actor = self.by_actor.lock();
-        if let Some((tenant, used)) = by_actor.get_mut(&actor.id) {
+        if let Some((state, used)) = by_actor.get_mut(actor.subject()) {
             *used = Instant::now();
-            return tenant.clone();
+            return state.clone();
         }
-        let link = Arc::new(Link::new(&self.server));
-        let tenant =
-            Arc::new(Tenant { link, sessionless: false.into(), sessions: Mutex::default() });
-        by_actor.insert(actor.id.clone(), (tenant.clone(), Instant::now()));
-        tenant
+        let client = Arc::new(Client::new(&self.server));
+        let state =
+            Arc::new(ActorState { client, sessionless: false.into(), sessions: Mutex::default() });
+        by_actor.insert(actor.subject().clone(), (state.clone(), Instant::now()));
+        state
     }
 
     pub fn sweep(&self, idle: Duration) {
-        self.by_actor.lock().retain(|_, (tenant, used)| {
-            tenant.link.stop_if_idle(idle);
-            for (session, _) in tenant.sessions.lock().values() {
+        self.by_actor.lock().retain(|_, (state, used)| {
+            state.client.stop_if_idle(idle);
+            for (session, _) in state.sessions.lock().values() {
                 session.requests.lock().retain(|_, request| !request.backlog.is_stale());
             }
-            if Arc::strong_count(tenant) > 1 {
+            if Arc::strong_count(state) > 1 {
                 *used = Instant::now();
             }
             used.elapsed() < idle
@@ -105,57 +108,51 @@ impl Tenants {
     }
 }
 
-impl Caller<'_> {
-    /// The link for a session that is about to begin.
-    pub fn new_link(self) -> Arc<Link> {
+impl Context<'_> {
+    /// The client for a session that is about to begin.
+    pub fn new_client(self) -> Arc<Client> {
         match self.server.is_stdio() {
-            true => self.tenant.link.clone(),
-            false => Arc::new(Link::new(self.server)),
+            true => self.state.client.clone(),
+            false => Arc::new(Client::new(self.server)),
         }
     }
 
     /// Begins a session, and returns its id.
     pub fn open_session(
         self,
-        link: Arc<Link>,
-        over: &Connection,
+        client: Arc<Client>,
+        connection: Option<&Connection>,
         hello: Json,
         version: &str,
     ) -> String {
-        let hello = if hello.get().len() <= LONGEST_HELLO {
-            hello
-        } else {
-            let info = protocol::own_info();
-            raw(&json!({"protocolVersion": version, "capabilities": {}, "clientInfo": info}))
-        };
-        let settled = (!over.modern && !self.server.is_stdio()).then(|| {
-            (over.version().to_owned(), over.session.as_ref().map(|_| over.name().to_owned()))
+        let settled = connection.filter(|connection| !connection.era.is_modern() && !self.server.is_stdio()).map(|connection| {
+            (connection.version().to_owned(), connection.session.as_ref().map(|_| connection.name().to_owned()))
         });
         let ticket = Ticket { nonce: random_id::<16>(), version: version.into(), hello, settled };
         let id = self.sign("session", &ticket);
-        remember(&mut self.tenant.sessions.lock(), &id, link, ticket.version);
+        remember(&mut self.state.sessions.lock(), &id, client, ticket.version);
         id
     }
 
     /// `None` if it is another actor's, made up, or ended.
     pub fn session(self, id: &str) -> Option<Arc<Session>> {
-        let mut sessions = self.tenant.sessions.lock();
+        let mut sessions = self.state.sessions.lock();
         if let Some((session, used)) = sessions.get_mut(id) {
             *used = Instant::now();
             return (!session.ended.is_cancelled()).then(|| session.clone());
         }
         let Ticket { version, hello, settled, .. } = self.verify("session", id)?;
-        let link = self.new_link();
-        link.restore(hello, settled);
-        Some(remember(&mut sessions, id, link, version))
+        let client = self.new_client();
+        client.restore(hello, settled);
+        Some(remember(&mut sessions, id, client, version))
     }
 
     pub async fn end_session(self, session: &Session) {
         session.ended.cancel();
-        session.link.hang_up(self.asker()).await;
-        let last = self.tenant.sessions.lock().values().all(|(s, _)| s.ended.is_cancelled());
-        if last && !self.tenant.sessionless.load(Ordering::Relaxed) {
-            self.tenant.link.stop_if_idle(Duration::ZERO);
+        session.client.end_session(self.requester()).await;
+        let last = self.state.sessions.lock().values().all(|(s, _)| s.ended.is_cancelled());
+        if last && !self.state.sessionless.load(Ordering::Relaxed) {
+            self.state.client.stop_if_idle(Duration::ZERO);
         }
     }
 }
@@ -163,7 +160,7 @@ impl Caller<'_> {
 fn remember(
     sessions: &mut HashMap<String, (Arc<Session>, Instant)>,
     id: &str,
-    link: Arc<Link>,
+    client: Arc<Client>,
     version: String,
 ) -> Arc<Session> {
     if sessions.len() >= SESSIONS_PER_ACTOR {
@@ -173,10 +170,11 @@ fn remember(
         }
     }
     let session = Arc::new(Session {
-        link,
+        client,
         version,
         ended: CancellationToken::new(),
         lists: Mutex::default(),
+subscriptions: Mutex::default(),
         // A stream of an earlier life of this session must not be taken for one of this.
         serial: (u64::from_be_bytes(crate::base::random::random()) >> 16).into(),
         requests: Mutex::default(),
@@ -186,17 +184,29 @@ fn remember(
 }
 
 impl Session {
-    pub fn begin(&self, caller: Caller, id: &RawValue, outlet: &mut Outlet) -> Running<'_> {
+    pub fn begin(&self, context: Context, id: &RawValue, writer: &mut ResponseWriter) -> Running<'_> {
         let serial = self.serial.fetch_add(1, Ordering::Relaxed);
         let primed = self.version.as_str() >= protocol::LAST_LEGACY;
-        let backlog = Arc::new(Backlog::new(caller, serial, id, primed));
+        let backlog = Arc::new(Backlog::new(context, serial, id, primed));
         let cancelled = self.ended.child_token();
-        outlet.in_session(backlog.clone(), cancelled.clone());
+        writer.in_session(backlog.clone(), cancelled.clone());
         self.requests.lock().insert(serial, Pending { id: id.to_owned(), cancelled, backlog });
         Running { session: self, serial }
     }
 
-    pub fn cancel(&self, id: &RawValue) {
+    pub fn subscribe(&self, uri: &str) {
+    let mut subscriptions = self.subscriptions.lock();
+    if subscriptions.len() < MOST_SUBSCRIPTIONS {
+        subscriptions.insert(blake3::hash(uri.as_bytes()));
+    }
+}
+
+/// Says whether it was subscribed.
+pub fn unsubscribe(&self, uri: &str) -> bool {
+    self.subscriptions.lock().remove(&blake3::hash(uri.as_bytes()))
+}
+
+pub fn cancel(&self, id: &RawValue) {
         for request in self.requests.lock().values().filter(|request| request.id.get() == id.get())
         {
             request.cancelled.cancel();

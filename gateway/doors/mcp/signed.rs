@@ -5,7 +5,7 @@ use base64::prelude::{BASE64_URL_SAFE_NO_PAD as BASE64, Engine};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::Caller;
+use super::Context;
 
 const PREFIX: &str = "tollhouse.";
 
@@ -14,22 +14,38 @@ pub fn looks_signed(text: &str) -> bool {
     text.starts_with(PREFIX)
 }
 
-impl Caller<'_> {
-    /// A ticket that is good for this purpose, actor and server alone. It is not secret.
-    pub fn sign(self, purpose: &str, content: &impl Serialize) -> String {
-        let content = BASE64.encode(serde_json::to_vec(content).unwrap_or_default());
-        let tag = hmac::sign(self.key, &self.bound(purpose, &content));
-        format!("{PREFIX}{content}.{}", BASE64.encode(tag))
+impl Context<'_> {
+    /// A ticket that is good for this purpose, server, actor, agent and person alone. It is not secret.
+    pub(super) fn sign(self, purpose: &str, content: &impl Serialize) -> String {
+        sign(self.key, &(purpose, &self.server.name, self.actor.subject()), content)
     }
 
-    pub fn verify<T: DeserializeOwned>(self, purpose: &str, ticket: &str) -> Option<T> {
-        let (content, tag) = ticket.strip_prefix(PREFIX)?.split_once('.')?;
-        hmac::verify(self.key, &self.bound(purpose, content), &BASE64.decode(tag).ok()?).ok()?;
-        serde_json::from_slice(&BASE64.decode(content).ok()?).ok()
+    pub(super) fn verify<T: DeserializeOwned>(self, purpose: &str, ticket: &str) -> Option<T> {
+        verify(self.key, &(purpose, &self.server.name, self.actor.subject()), ticket)
     }
 
-    fn bound(self, purpose: &str, content: &str) -> Vec<u8> {
-        serde_json::to_vec(&[purpose, &self.actor.id, &self.server.name, content])
-            .unwrap_or_default()
+    /// A cursor is the server's own text, so it is good for any actor, such as one in a playback.
+    pub(super) fn sign_cursor(self, cursor: &str) -> String {
+        sign(self.key, &("cursor", &self.server.name), &cursor)
     }
+
+    pub(super) fn verify_cursor(self, ticket: &str) -> Option<String> {
+        verify(self.key, &("cursor", &self.server.name), ticket)
+    }
+}
+
+fn sign(key: &hmac::Key, scope: &impl Serialize, content: &impl Serialize) -> String {
+    let content = BASE64.encode(serde_json::to_vec(content).unwrap_or_default());
+    let tag = hmac::sign(key, &signed_bytes(scope, &content));
+    format!("{PREFIX}{content}.{}", BASE64.encode(tag))
+}
+
+fn verify<T: DeserializeOwned>(key: &hmac::Key, scope: &impl Serialize, ticket: &str) -> Option<T> {
+    let (content, tag) = ticket.strip_prefix(PREFIX)?.split_once('.')?;
+    hmac::verify(key, &signed_bytes(scope, content), &BASE64.decode(tag).ok()?).ok()?;
+    serde_json::from_slice(&BASE64.decode(content).ok()?).ok()
+}
+
+fn signed_bytes(scope: &impl Serialize, content: &str) -> Vec<u8> {
+    serde_json::to_vec(&(scope, content)).unwrap_or_default()
 }

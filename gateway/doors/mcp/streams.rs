@@ -10,21 +10,19 @@ use serde_json::json;
 use serde_json::value::RawValue;
 
 use super::backlog::Position;
+use super::housekeeping::only_meta;
 use super::lists::{PROMPTS_CHANGED, RESOURCES_CHANGED};
-use super::turn::{Answered, Turn, abandoned, refusal_error};
-use super::{Caller, Outlet, Rejection, Session};
-use crate::base::json::{Object, raw};
-use crate::model::{Code, Ending, McpAction, Refusal};
+use super::request::{Answered, McpRequest, refusal_error};
+use super::{Context, ResponseWriter, Rejection, Session};
+use crate::base::json::{Json, Object, raw};
+use crate::model::{Code, Door, Ending, McpAction, Refusal};
 use crate::net::mcp::envelope::{Message, Request, Response};
 use crate::net::mcp::headers::LAST_EVENT;
-use crate::net::mcp::protocol::{
-    ACKNOWLEDGED, INVALID_PARAMS, SUBSCRIPTION, TOOLS_CHANGED, Violation,
-};
-use crate::pipeline::{Admission, Permit};
+use crate::net::mcp::protocol::{ACKNOWLEDGED, Era, INVALID_PARAMS, SUBSCRIPTION, TOOLS_CHANGED, Violation};
+use crate::pipeline::{Admitted, Authority, Permit};
 use crate::policy::Rules;
 use crate::policy::pins::ToolPin;
-use crate::upstream::mcp::{self, Connection, Exchange, Role};
-use crate::upstream::{Failure, Warrant};
+use crate::upstream::mcp::{Connection, Exchange, Role, SendOptions, is_unusable};
 
 /// The filters of `subscriptions/listen` that the gateway serves itself, on a reload.
 const LISTS: [(&str, &str); 3] = [
@@ -34,77 +32,35 @@ const LISTS: [(&str, &str); 3] = [
 ];
 const MOST_SUBSCRIPTIONS: usize = 256;
 
-pub async fn get(
-    caller: Caller<'_>,
-    session: &Session,
-    outlet: &mut Outlet<'_>,
-) -> Result<(), Rejection> {
-    if !outlet.streams {
+pub async fn get(context: Context<'_>, session: &Session, writer: &mut ResponseWriter<'_>) -> Result<(), Rejection> {
+    if !writer.streams {
         let refusal = Refusal::new(Code::BadRequest, "A GET must accept text/event-stream.");
         return Err(Rejection { status: StatusCode::NOT_ACCEPTABLE, ..refusal.into() });
     }
-    let last = outlet.headers().get(LAST_EVENT).and_then(|id| id.to_str().ok()).map(str::to_owned);
-    if let Some(position) = last.as_deref().and_then(Position::read) {
-        caller.gateway.freezes.check(caller.actor)?;
-        follow(caller, session, outlet, position).await;
+    let last = writer.headers().get(LAST_EVENT).and_then(|id| id.to_str().ok());
+    if let Some(position) = last.and_then(Position::read) {
+        match context.gateway.check_not_frozen(Door::Mcp, context.actor).await {
+            Ok(()) => follow(context, session, writer, position).await,
+            Err(refusal) => writer.end(refusal.status()).await,
+        }
         return Ok(());
     }
-    let after = last.as_deref().and_then(|last| last.strip_prefix("server."));
-    let rules = caller.gateway.rules.current();
-    let mut turn = Turn::new(caller, outlet, Some(session), rules, (RawValue::NULL, "listen"));
-    let permit = match turn.admit(McpAction::Housekeeping, raw(&json!({"after": after}))).await {
-        Admission::Forward(permit) => permit,
-        other => {
-            let status = match other {
-                Admission::Refused(refusal) => refusal.status(),
-                _ => StatusCode::METHOD_NOT_ALLOWED,
-            };
-            outlet.end(status).await;
-            return Ok(());
-        }
-    };
-    let (link, asker) = (&*session.link, caller.asker());
-    // Listening alone starts no process.
-    let opened = async {
-        if caller.server.is_stdio() { Ok(Arc::default()) } else { link.connect(asker, false).await }
-    };
-    let listened = async {
-        let over = turn.attend(Some(&permit), opened).await?;
-        let exchange = match over.modern {
-            true => None,
-            false => match turn.attend(Some(&permit), link.listen(&permit, &over, after)).await {
-                Ok(exchange) => Some(exchange),
-                // The server offers no stream, and the gateway still has its own news.
-                Err(failure) if failure.ending == Ending::Failed => None,
-                Err(failure) => {
-                    turn.session_lost = !over.is_alive();
-                    return Err(failure);
-                }
-            },
-        };
-        turn.outlet.heartbeat().await;
-        turn.listen(&permit, exchange, &[]).await
-    };
-    match caller.gateway.stopping.run_until_cancelled(listened).await {
-        Some(Err(failure)) => {
-            let refusal = Turn::fail(permit, failure);
-            let status = if turn.session_lost { StatusCode::NOT_FOUND } else { refusal.status() };
-            outlet.end(status).await;
-        }
-        _ => {
-            permit.finish(mcp::outcome(StatusCode::OK, b"", false, 0));
-            outlet.close().await;
-        }
+    let after: Option<String> = last.and_then(|last| context.verify("event", last));
+    let mut request = McpRequest::new(context, writer, Some(session), RawValue::NULL, "listen");
+    match request.session_stream(raw(&json!({"after": after}))).await {
+        Ok(()) => writer.close().await,
+        Err(status) => writer.end(status).await,
     }
     Ok(())
 }
 
 /// Sends the rest of a request's stream. A client whose request is lost is told, or it would hang.
-async fn follow(caller: Caller<'_>, session: &Session, outlet: &mut Outlet<'_>, from: Position) {
-    outlet.heartbeat().await;
+async fn follow(context: Context<'_>, session: &Session, writer: &mut ResponseWriter<'_>, from: Position) {
+    writer.heartbeat().await;
     if let Some(backlog) = session.backlog(from.serial) {
-        let (mut kept, mut seen) = (backlog.follow(), from.event);
-        while !outlet.is_abandoned() {
+        let mut kept = backlog.follow();
+let mut seen = from.event;
+        while !writer.is_abandoned() {
             let (next, ended) = {
                 let kept = kept.borrow_and_update();
                 (kept.after(seen), kept.ends_with(seen))
@@ -112,146 +68,193 @@ async fn follow(caller: Caller<'_>, session: &Session, outlet: &mut Outlet<'_>, 
             match (next, ended) {
                 (Some((number, event)), _) => {
                     seen = number;
-                    outlet.write(event).await;
+                    writer.write(event).await;
                 }
                 (None, Some(true)) => {
                     backlog.mark_delivered();
-                    return outlet.close().await;
+                    return writer.close().await;
                 }
                 (None, Some(false)) => break,
                 (None, None) => tokio::select! {
                     _ = kept.changed() => {}
-                    stir = outlet.stirred() => outlet.heed(stir).await,
+                    event = writer.next_event() => writer.handle(event).await,
                 },
             }
         }
     }
-    if !outlet.is_abandoned() {
+    if !writer.is_abandoned() {
         let lost = Refusal::new(Code::UpstreamFailed, "The rest of this request's stream is lost.");
-        let response = Response::new(&from.request, Err(refusal_error(&caller.refuse(lost).await)));
-        outlet.finish(StatusCode::OK, response.line().into()).await;
+        let response = Response::new(&from.request, Err(refusal_error(&context.refuse(lost).await)));
+        writer.finish(StatusCode::OK, response.line().into()).await;
     }
 }
 
-impl Turn<'_, '_> {
+impl McpRequest<'_, '_> {
+    /// An error is the status with which to answer the GET.
+    async fn session_stream(&mut self, params: Json) -> Result<(), StatusCode> {
+        if !self.has_access() {
+            self.record_no_access(params).await.map_err(|refusal| refusal.status())?;
+            self.writer.heartbeat().await;
+            self.await_access(&LISTS.map(|(_, changed)| changed)).await;
+            return Ok(());
+        }
+        let permit = match self.admit(McpAction::Housekeeping, params).await {
+            Ok(Admitted::Forward(permit)) => permit,
+            Ok(Admitted::Stored(_)) => return Err(StatusCode::METHOD_NOT_ALLOWED),
+            Err(refusal) => return Err(refusal.status()),
+        };
+        let draining = self.context.gateway.shutdown().draining();
+        let listened = async { draining.run_until_cancelled(self.listen_in_session(&permit)).await.unwrap_or(Ok(())) };
+        let listened = permit.unless_revoked(pin!(listened)).await;
+        if let Err(cause) = listened {
+            let refusal = permit.fail(cause).await;
+            return Err(if self.session_lost { StatusCode::NOT_FOUND } else { refusal.status() });
+        }
+        permit.complete_with(StatusCode::OK, b"", Ending::Completed);
+        permit.mark_delivered();
+        Ok(())
+    }
+
+    async fn listen_in_session(&mut self, permit: &Permit) -> Result<(), Refusal> {
+        let client = self.client;
+        let connection = match client.server.is_stdio() {
+            // Listening alone starts no process.
+            true => Arc::default(),
+            false => self.with_heartbeat(Some(permit), client.connect(self.context.requester(), Era::Legacy)).await?,
+        };
+        let mut exchange = None;
+        if !connection.era.is_modern() {
+            match self.with_heartbeat(Some(permit), client.listen(permit, &connection)).await {
+                Ok(opened) => exchange = Some(opened),
+                // The server offers no stream, and the gateway still has its own notifications.
+                Err(refusal) if is_unusable(&refusal) && connection.is_alive() => {}
+                Err(refusal) => {
+                    self.session_lost = !connection.is_alive();
+                    return Err(refusal);
+                }
+            }
+        }
+        self.writer.heartbeat().await;
+        self.listen(permit, exchange, &[]).await
+    }
+
     pub async fn subscribe(&mut self, params: &Object<'_>) -> Result<(), Rejection> {
         let invalid = |reason: &str| Rejection::from(Violation::new(INVALID_PARAMS, reason));
-        let mut filter =
-            params.object("notifications").ok_or_else(|| invalid("It needs `notifications`."))?;
-        // What is not understood is not subscribed to, as the acknowledgement will show.
-        filter.retain(|key| {
-            key == "resourceSubscriptions" || LISTS.iter().any(|(list, _)| key == *list)
-        });
-        let uris = filter.read::<Vec<String>>("resourceSubscriptions");
-        let readable = uris.is_some() || filter.get("resourceSubscriptions").is_none();
-        let uris = uris.unwrap_or_default();
-        if !readable || uris.len() > MOST_SUBSCRIPTIONS || !self.outlet.streams {
+        let asked = params.object("notifications").ok_or_else(|| invalid("It needs `notifications`."))?;
+        let uris = asked.read::<Vec<String>>("resourceSubscriptions");
+        let is_readable = uris.is_some() || asked.get("resourceSubscriptions").is_none();
+        if !is_readable || uris.iter().flatten().count() > MOST_SUBSCRIPTIONS || !self.writer.streams {
             return Err(invalid(&format!(
                 "It must accept text/event-stream, and may list up to {MOST_SUBSCRIPTIONS} URIs."
             )));
         }
-        for uri in uris {
-            if let Err(refusal) = self.admit_subscription(uri).await {
-                self.refuse(&refusal).await;
-                return Ok(());
-            }
-        }
-        let asked = |(list, _): &(&str, &str)| filter.read(list) == Some(true);
-        let lists: Vec<_> = LISTS.into_iter().filter(asked).collect();
-        let sent = raw(&json!({"_meta": params.get("_meta"), "notifications": filter}));
-        let ended = match self.admit(McpAction::Housekeeping, sent.clone()).await {
-            Admission::Forward(permit) => match self.subscription(&permit, &sent, &lists).await {
-                Ok(()) => {
-                    let result =
-                        json!({"resultType": "complete", "_meta": {SUBSCRIPTION: self.id}});
-                    let response = Response::new(self.id, Ok(raw(&result)));
-                    Ok(Answered {
-                        status: StatusCode::OK,
-                        response,
-                        failed: false,
-                        permit: Some(permit),
-                    })
-                }
-                Err(failure) => Err(Self::fail(permit, failure)),
-            },
-            other => self.carry_out(other).await,
-        };
-        match ended {
-            Ok(answered) => self.conclude(answered, None).await,
+        // What is not understood is not subscribed to, as the acknowledgement will show.
+        let lists: Vec<_> = LISTS.into_iter().filter(|(list, _)| asked.read(list) == Some(true)).collect();
+        let mut clean = only_meta(params);
+        clean.edit("notifications", |filter| {
+            lists.iter().for_each(|(list, _)| filter.set(list, &true));
+            uris.as_ref().inspect(|uris| filter.set("resourceSubscriptions", uris));
+        });
+        match self.subscription(raw(&clean), uris.unwrap_or_default(), &lists).await {
+            Ok(answered) => self.send_response(answered, None).await,
             Err(refusal) => self.refuse(&refusal).await,
         }
         Ok(())
     }
 
-    async fn admit_subscription(&mut self, uri: String) -> Result<(), Refusal> {
-        let params = raw(&json!({"uri": uri}));
-        match self.admit(McpAction::SubscribeResource { uri }, params).await {
-            Admission::Forward(permit) => {
-                permit.finish(mcp::outcome(StatusCode::ACCEPTED, b"", false, 0));
-                Ok(())
+    async fn subscription(&mut self, params: Json, uris: Vec<String>, lists: &[(&str, &'static str)]) -> Result<Answered, Refusal> {
+        for uri in uris {
+            let params = raw(&json!({"uri": uri}));
+            if let Admitted::Forward(permit) = self.admit(McpAction::SubscribeResource { uri }, params).await? {
+                permit.complete_with(StatusCode::ACCEPTED, b"", Ending::Completed);
+                permit.mark_delivered();
             }
-            Admission::Stored(_) => Ok(()),
-            other => self.carry_out(other).await.map(drop),
+        }
+        let result = json!({"resultType": "complete", "_meta": {SUBSCRIPTION: self.id}});
+        let response = Response::new(self.id, Ok(raw(&result)));
+        let ended = Answered { status: StatusCode::OK, response, ending: Ending::Completed, permit: None };
+        if !self.has_access() {
+            self.record_no_access(params).await?;
+            self.announce(&acknowledgement(None, lists)).await;
+            self.await_access(&Vec::from_iter(lists.iter().map(|(_, changed)| *changed))).await;
+            return Ok(ended);
+        }
+        let permit = match self.admit(McpAction::Housekeeping, params).await? {
+            Admitted::Forward(permit) => permit,
+            stored @ Admitted::Stored(_) => return self.execute(Ok(stored)).await,
+        };
+        let listened = permit.unless_revoked(pin!(self.listen_to_subscription(&permit, lists))).await;
+        match listened {
+            Ok(()) => Ok(Answered { permit: Some(permit), ..ended }),
+            Err(cause) => Err(permit.fail(cause).await),
         }
     }
 
-    async fn subscription(
-        &mut self,
-        permit: &Permit,
-        params: &RawValue,
-        lists: &[(&str, &'static str)],
-    ) -> Result<(), Failure> {
-        let (link, asker) = (self.link, self.caller.asker());
-        let over = self.attend(Some(permit), link.connect(asker, true)).await?;
-        let id = link.server.next_id();
-        let agreed = self.attend(Some(permit), async {
-            if !over.modern {
+    async fn listen_to_subscription(&mut self, permit: &Permit, lists: &[(&str, &'static str)]) -> Result<(), Refusal> {
+        let client = self.client;
+        let connection = self.with_heartbeat(Some(permit), client.connect(self.context.requester(), Era::Modern)).await?;
+        let id = client.server.next_id();
+        let agreed = self.with_heartbeat(Some(permit), async {
+            if !connection.era.is_modern() {
                 return Ok(None);
             }
-            let request = (id, "subscriptions/listen", params);
-            let warrant = Warrant::Permit(permit);
-            let mut exchange = link.send(warrant, &over, request, None, Role::Subscription).await?;
+            let options = SendOptions { id, era: Era::Modern, schema: None, role: Role::Subscription };
+            let mut exchange = client.send(Authority::Permit(permit), &connection, options).await?;
             Ok(match exchange.next().await? {
-                Message::Request(first) if first.method == ACKNOWLEDGED => {
-                    Some((exchange, first.params))
-                }
+                Message::Request(first) if first.method == ACKNOWLEDGED => Some((exchange, first.params)),
                 _ => None,
             })
         });
         let (exchange, agreed) = agreed.await?.unzip();
-        let mut agreed = agreed.as_deref().and_then(Object::of).unwrap_or_default();
-        agreed.edit("notifications", |all| lists.iter().for_each(|(list, _)| all.set(list, &true)));
-        let first = Request { id: None, method: ACKNOWLEDGED.into(), params: raw(&agreed) };
-        self.relay(permit, None, first, None).await?;
+        self.relay(permit, None, acknowledgement(agreed.as_deref(), lists), None).await?;
+
         let lists: Vec<_> = lists.iter().map(|(_, changed)| *changed).collect();
-        let subscribed = exchange.is_some();
+        let is_subscribed = exchange.is_some();
         let listened = self.listen(permit, exchange, &lists).await;
-        if subscribed {
-            self.give_up(&over, id, &abandoned()).await;
+        if is_subscribed {
+            self.cancel_upstream(&connection, id).await;
         }
         listened
     }
 
+    /// Resolves when the session ends, the credential expires or the shutdown begins.
+    fn stream_end(&self) -> impl Future<Output = ()> + use<> {
+        let left = self.context.actor.expires.duration_since(Timestamp::now());
+        let draining = self.context.gateway.shutdown().draining().clone();
+        let ended = self.session.map_or(&draining, |session| &session.ended).clone();
+        let stopped = draining.run_until_cancelled_owned(ended.cancelled_owned());
+        async move { drop(tokio::time::timeout(Duration::try_from(left).unwrap_or_default(), stopped).await) }
+    }
+
+    /// Keeps a stream open with no server behind it. Once new rules give the actor access, it says
+    /// that these lists have changed and ends, so that the client opens one that reaches the server.
+    async fn await_access(&mut self, lists: &[&str]) {
+        let Context { gateway, actor, server, .. } = self.context;
+        let mut reloads = gateway.watch_rules();
+        let stream_end = self.stream_end();
+        let granted = async {
+            Ok(tokio::select! {
+                () = stream_end => false,
+                granted = reloads.wait_for(|rules| rules.could_use(actor, &server.name)) => granted.is_ok(),
+            })
+        };
+        if self.with_heartbeat(None, granted).await == Ok(true) {
+            for changed in lists {
+                self.announce(&list_changed(changed)).await;
+            }
+        }
+    }
+
     /// Relays the server's messages and announces reloads, until either side or the gateway stops.
-    async fn listen(
-        &mut self,
-        permit: &Permit,
-        mut exchange: Option<Exchange<'_>>,
-        lists: &[&'static str],
-    ) -> Result<(), Failure> {
-        let (Caller { gateway, actor, .. }, session) = (self.caller, self.session);
-        let mut reloads = gateway.rules.subscribe();
+    async fn listen(&mut self, permit: &Permit, mut exchange: Option<Exchange<'_>>, lists: &[&'static str]) -> Result<(), Refusal> {
+        let mut reloads = self.context.gateway.watch_rules();
         reloads.mark_changed();
-        let valid = Duration::try_from(actor.expires.duration_since(Timestamp::now()));
-        let mut over = pin!(tokio::time::timeout(valid.unwrap_or_default(), async {
-            let ended = session.map(|session| &session.ended).unwrap_or(&gateway.stopping);
-            gateway.stopping.run_until_cancelled(ended.cancelled()).await
-        }));
+        let mut stream_end = pin!(self.stream_end());
         loop {
             let heard = {
                 let mut next = pin!(async {
                     match &mut exchange {
-                        Some(exchange) => exchange.next().await,
+                        Some(exchange) => exchange.next().await.ok(),
                         None => std::future::pending().await,
                     }
                 });
@@ -259,35 +262,34 @@ impl Turn<'_, '_> {
                     let event = async {
                         Ok(tokio::select! {
                             biased;
-                            _ = &mut over => Some(Err(abandoned())),
-                            Ok(()) = reloads.changed() => None,
-                            heard = &mut next => Some(heard),
+                            () = &mut stream_end => StreamEvent::Heard(None),
+                            Ok(()) = reloads.changed() => StreamEvent::Reloaded,
+                            heard = &mut next => StreamEvent::Heard(heard),
                         })
                     };
-                    match self.attend(Some(permit), event).await {
-                        Ok(Some(heard)) => break heard,
-                        Ok(None) => self.announce(permit, lists).await?,
-                        Err(_) if self.outlet.is_abandoned() => return Ok(()),
-                        Err(failure) => return Err(failure),
+                    match self.with_heartbeat(Some(permit), event).await {
+                        Ok(StreamEvent::Heard(heard)) => break heard,
+                        Ok(StreamEvent::Reloaded) => self.announce_reload(lists).await,
+                        // The client has left, which is how such a stream usually ends.
+                        Err(_) => return Ok(()),
                     }
                 }
             };
             // The client opens another stream if it still wants one.
-            let Ok(Message::Request(request)) = heard else { return Ok(()) };
-            let event =
-                exchange.as_ref().and_then(Exchange::last_event).filter(|_| session.is_some());
-            let event = event.map(|id| format!("server.{id}"));
+            let Some(Message::Request(request)) = heard else { return Ok(()) };
+            let event = exchange.as_ref().and_then(Exchange::last_event).filter(|_| self.session.is_some());
+            let event = event.map(|id| self.context.sign("event", &id));
             let asking: Option<Arc<Connection>> =
-                if request.id.is_some() { self.link.settled().await } else { None };
+                if request.id.is_some() { self.client.settled().await } else { None };
             self.relay(permit, asking.as_deref(), request, event.as_deref()).await?;
         }
     }
 
     /// Tells the client of the lists that new rules may have changed.
-    async fn announce(&mut self, permit: &Permit, lists: &[&'static str]) -> Result<(), Failure> {
-        let before = std::mem::replace(&mut self.rules, self.caller.gateway.rules.current());
+    async fn announce_reload(&mut self, lists: &[&'static str]) {
+        let before = std::mem::replace(&mut self.rules, self.context.gateway.rules());
         if before.hash() == self.rules.hash() {
-            return Ok(());
+            return;
         }
         let mut lists = lists.to_vec();
         if let Some(session) = self.session {
@@ -297,19 +299,42 @@ impl Turn<'_, '_> {
             lists.retain(|changed| *changed != TOOLS_CHANGED);
         }
         for changed in lists {
-            let changed =
-                Request { id: None, method: changed.into(), params: raw(&Object::default()) };
-            self.relay(permit, None, changed, None).await?;
+            self.announce(&list_changed(changed)).await;
         }
-        Ok(())
+    }
+
+    /// Sends a notification of the gateway's own.
+    async fn announce(&mut self, notification: &Request) {
+        if let Some(line) = self.notification(notification) {
+            self.writer.send(None, line.as_bytes()).await;
+        }
     }
 
     fn visible<'r>(&self, rules: &'r Rules) -> Vec<&'r serde_json::Value> {
-        let (actor, server) = (self.caller.actor, &self.caller.server.name);
+        let actor = self.context.actor;
+let server = &self.context.server.name;
         let permitted = |(name, _): &(&String, &ToolPin)| {
             rules.could_permit(actor, server, &McpAction::Tool { name: name.to_string() })
         };
         let pinned = rules.pins(server).into_iter().flat_map(|pins| &pins.tools);
         pinned.filter(permitted).map(|(_, pin)| &pin.definition).collect()
     }
+
+}
+
+enum StreamEvent {
+    /// `None` at the end of the stream.
+    Heard(Option<Message>),
+    Reloaded,
+}
+
+fn list_changed(method: &str) -> Request {
+    Request { id: None, method: method.into(), params: raw(&Object::default()) }
+}
+
+/// What the server `agreed` to, with the lists that the gateway serves itself.
+fn acknowledgement(agreed: Option<&RawValue>, lists: &[(&str, &str)]) -> Request {
+    let mut agreed = agreed.and_then(Object::of).unwrap_or_default();
+    agreed.edit("notifications", |all| lists.iter().for_each(|(list, _)| all.set(list, &true)));
+    Request { id: None, method: ACKNOWLEDGED.into(), params: raw(&agreed) }
 }

@@ -1,17 +1,23 @@
 //! Tasks: a hold as a task for clients that take one, and a server's own tasks bound to their actor.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::Rejection;
-use super::turn::{Turn, refusal_result};
-use crate::app::Config;
+use super::request::{McpRequest, refusal_result};
 use crate::base::json::{Json, Object, raw};
 use crate::model::{Code, Door, Hold, HoldState, McpAction, Refusal};
 use crate::net::mcp::protocol::{INVALID_PARAMS, Violation};
-use crate::pipeline::{Admission, Held};
+use crate::pipeline::Admitted;
+use crate::base::config::Size;
+use super::Context;
+use super::housekeeping::only_meta;
+use super::rounds::governed_inputs;
+use crate::net::mcp::protocol::Era;
+use crate::model::Delivery;
 
 const POLL_MS: u32 = 1000;
 const RELATED: &str = "io.modelcontextprotocol/related-task";
@@ -35,7 +41,7 @@ enum Ticket {
 }
 
 impl Tasks {
-    pub fn new(config: &Config) -> Self {
+    pub fn new(capacity: Size, lifetime: Duration) -> Self {
         let weight = |_: &String, progress: &Progress| match progress {
             Progress::Answered(body) => {
                 let (Ok(body) | Err(body)) = &**body;
@@ -44,17 +50,17 @@ impl Tasks {
             Progress::Working | Progress::Cancelled => 256,
         };
         let cache =
-            moka::sync::Cache::builder().weigher(weight).max_capacity(config.limits.body.0 as u64);
-        Self(cache.time_to_live(config.approval.lapse.0).build())
+            moka::sync::Cache::builder().weigher(weight).max_capacity(capacity.0 as u64);
+        Self(cache.time_to_live(lifetime).build())
     }
 }
 
-impl Turn<'_, '_> {
+impl McpRequest<'_, '_> {
     /// Binds the ids of the server's tasks to this actor, wherever a message has them.
-    pub fn claim_tasks(&self, message: &mut Object) {
+    pub fn sign_task_ids(&self, message: &mut Object) {
         let claim = |task: &mut Object| {
             if let Some(id) = task.read("taskId") {
-                task.set("taskId", &self.caller.sign("task", &Ticket::Server(id)));
+                task.set("taskId", &self.context.sign("task", &Ticket::Server(id)));
             }
         };
         claim(message);
@@ -62,34 +68,36 @@ impl Turn<'_, '_> {
         message.amend("_meta", |meta| meta.amend(RELATED, claim));
     }
 
-    pub async fn begin_task(&mut self, held: &Held) {
-        match self.caller.gateway.own_hold(Door::Mcp, self.caller.actor, held.id()).await {
+    pub async fn begin_task(&mut self, hold: &str) {
+        match self.context.gateway.own_hold(Door::Mcp, self.context.actor, hold).await {
             Ok(hold) => {
                 // The client has made the call anew, whatever it said of an earlier task.
-                self.caller.tasks.0.invalidate(&hold.id);
-                self.say(self.view(&hold, &Progress::Working, "task")).await;
+                self.context.tasks.0.invalidate(&hold.id);
+                self.send_result(self.view(&hold, &Progress::Working, "task")).await;
             }
             Err(refusal) => self.refuse(&refusal).await,
         }
     }
 
     pub async fn task(&mut self, params: &Object<'_>) -> Result<(), Rejection> {
-        let ticket = params.text("taskId").and_then(|id| self.caller.verify("task", &id));
+        let ticket = params.text("taskId").and_then(|id| self.context.verify("task", &id));
         let unknown = || Violation::new(INVALID_PARAMS, "This actor has no task with that id.");
         let ticket = ticket
             .ok_or_else(unknown)
             .map_err(|violation| Rejection { status: http::StatusCode::OK, ..violation.into() })?;
-        if let Err(refusal) = self.screen_input(params).await {
+        if let Err(refusal) = self.check_inputs(params).await {
             self.refuse(&refusal).await;
             return Ok(());
         }
         match ticket {
             Ticket::Server(id) => {
-                let params = raw(params);
-                let mut params = Object::of(&params).unwrap_or_default();
-                params.set("taskId", &id);
-                let admission = self.admit(McpAction::Housekeeping, raw(&params)).await;
-                self.see_through(admission).await;
+                let mut clean = only_meta(params);
+clean.set("taskId", &id);
+if let Some(inputs) = governed_inputs(params).filter(|_| self.method == "tasks/update") {
+    clean.set("inputResponses", &inputs);
+}
+let admitted = self.admit(McpAction::Housekeeping, raw(&clean)).await;
+self.respond(admitted).await;
             }
             Ticket::Hold(id) => {
                 if let Err(refusal) = self.hold_task(&id, params).await {
@@ -101,52 +109,49 @@ impl Turn<'_, '_> {
     }
 
     async fn hold_task(&mut self, id: &str, params: &Object<'_>) -> Result<(), Refusal> {
-        let (gateway, actor, tasks) =
-            (self.caller.gateway, self.caller.actor, &self.caller.tasks.0);
-        if let Err(refusal) = gateway.freezes.check(actor) {
-            return Err(self.caller.refuse(refusal).await);
-        }
-        let hold = gateway.own_hold(Door::Mcp, actor, id).await?;
+        let Context { gateway, actor, tasks: Tasks(tasks), .. } = self.context;
+gateway.check_not_frozen(Door::Mcp, actor).await?;
+let hold = gateway.own_hold(Door::Mcp, actor, id).await?;
         let known = tasks.get(id);
         let unstarted = matches!(hold.state, HoldState::Pending | HoldState::Approved);
         let round = self.open_round(known.as_ref());
-        let admission = match (self.method, known, round) {
+        let admitted = match (self.method, known, round) {
             ("tasks/get", None, _)
                 if !matches!(hold.state, HoldState::Pending | HoldState::Running) =>
             {
                 self.resume(id).await
             }
             ("tasks/get", known, _) => {
-                self.say(self.view(&hold, &known.unwrap_or(Progress::Working), "complete")).await;
+                self.send_result(self.view(&hold, &known.unwrap_or(Progress::Working), "complete")).await;
                 return Ok(());
             }
-            ("tasks/update", _, Some(round)) => self.next_round(round, None, params).await?,
+            ("tasks/update", _, Some(round)) => self.next_round(round, None, params).await,
             (method, _, round) => {
                 if method == "tasks/cancel" && (unstarted || round.is_some()) {
                     tasks.insert(hold.id, Progress::Cancelled);
                 }
-                self.say(raw(&Object::default())).await;
+                self.send_result(raw(&Object::default())).await;
                 return Ok(());
             }
         };
-        self.advance(&hold, admission).await
+        self.advance(&hold, admitted).await
     }
 
     /// The round that a task's last result left open.
-    fn open_round(&self, known: Option<&Progress>) -> Option<super::rounds::Round> {
+    fn open_round(&self, known: Option<&Progress>) -> Option<super::rounds::RoundTicket> {
         let Progress::Answered(body) = known? else { return None };
         let result = Object::of(body.as_ref().as_ref().ok()?)?;
-        self.caller.verify("round", &result.text("requestState")?)
+        self.context.verify("round", &result.text("requestState")?)
     }
 
     /// Runs the call within the poll that finds it approved, or the update that continues it.
-    async fn advance(&mut self, hold: &Hold, admission: Admission) -> Result<(), Refusal> {
-        let (gateway, tasks) = (self.caller.gateway, &self.caller.tasks.0);
-        let sent = matches!(admission, Admission::Forward(_));
-        if sent {
+    async fn advance(&mut self, hold: &Hold, admitted: Result<Admitted, Refusal>) -> Result<(), Refusal> {
+        let Context { gateway, tasks: Tasks(tasks), .. } = self.context;
+let mut sent = matches!(admitted, Ok(Admitted::Forward(_)));
+if sent {
             tasks.insert(hold.id.clone(), Progress::Working);
         }
-        let (progress, answered) = match self.carry_out(admission).await {
+        let (progress, answered) = match self.execute(admitted).await {
             Ok(answered) => {
                 (Progress::Answered(answered.response.body.clone().into()), Some(answered))
             }
@@ -156,12 +161,17 @@ impl Turn<'_, '_> {
                 return Err(refusal);
             }
             Err(refusal) => {
-                // Another poll may have claimed it, or a new rule may ask for more votes.
-                let now = gateway.own_hold(Door::Mcp, self.caller.actor, &hold.id).await?.state;
+                if refusal.delivery == Some(Delivery::NotSent) {
+    // Its approval stands, so the same task can be asked for again.
+    tasks.invalidate(&hold.id);
+    sent = false;
+}
+// Another poll may have claimed it, or a new rule may ask for more votes.
+                let now = gateway.own_hold(Door::Mcp, self.context.actor, &hold.id).await?.state;
                 let progress = if !sent && matches!(now, HoldState::Pending | HoldState::Running) {
                     Progress::Working
                 } else {
-                    Progress::Answered(Ok(refusal_result(&refusal, true)).into())
+                    Progress::Answered(Ok(refusal_result(&refusal, Era::Modern)).into())
                 };
                 (progress, None)
             }
@@ -174,8 +184,8 @@ impl Turn<'_, '_> {
             _ => raw(&serde_json::json!({"resultType": "complete"})),
         };
         match answered {
-            Some(answered) => self.conclude(answered, Some(result)).await,
-            None => self.say(result).await,
+            Some(answered) => self.send_response(answered, Some(result)).await,
+            None => self.send_result(result).await,
         }
         Ok(())
     }
@@ -184,7 +194,7 @@ impl Turn<'_, '_> {
         let time = |time: Timestamp| format!("{time:.3}");
         let mut task = Object::default();
         task.set("resultType", result_type);
-        task.set("taskId", &self.caller.sign("task", &Ticket::Hold(hold.id.clone())));
+        task.set("taskId", &self.context.sign("task", &Ticket::Hold(hold.id.clone())));
         task.set("createdAt", &time(hold.created));
         task.set("lastUpdatedAt", &time(hold.changed));
         task.set("ttlMs", &());

@@ -188,7 +188,15 @@ impl McpCall {
 }
 
 impl Call {
-    pub fn door(&self) -> Door {
+    pub fn as_http(&self) -> Option<&HttpCall> {
+    if let Self::Http(http) = self { Some(http) } else { None }
+}
+
+pub fn as_mcp(&self) -> Option<&McpCall> {
+    if let Self::Mcp(mcp) = self { Some(mcp) } else { None }
+}
+
+pub fn door(&self) -> Door {
         match self {
             Self::Http(HttpCall { route: Some(_), .. }) => Door::Route,
             Self::Http(_) | Self::Tunnel(_) => Door::Proxy,

@@ -11,6 +11,7 @@ use super::protocol::{
     Violation,
 };
 use crate::base::json::{Object, raw};
+use super::protocol::Era;
 
 pub const PROTOCOL: HeaderName = HeaderName::from_static("mcp-protocol-version");
 pub const SESSION: HeaderName = HeaderName::from_static("mcp-session-id");
@@ -30,10 +31,10 @@ enum Mirrored<'a> {
 pub struct Mirrors<'a>(Vec<Mirror<'a>>);
 
 /// Whether a request is modern. If so, its version and its description of the client are sound.
-pub fn is_modern(headers: &HeaderMap, meta: &Object) -> Result<bool, Violation> {
+pub fn era(headers: &HeaderMap, meta: &Object) -> Result<Era, Violation> {
     let header = headers.get(PROTOCOL);
     if meta.get(VERSION).is_none() && header.is_none_or(|sent| LEGACY.iter().any(|v| sent == v)) {
-        return Ok(false);
+        return Ok(Era::Legacy);
     }
     let (Some(version), Some(_)) = (meta.text(VERSION), meta.object(CAPABILITIES)) else {
         let reason = format!(
@@ -49,8 +50,7 @@ pub fn is_modern(headers: &HeaderMap, meta: &Object) -> Result<bool, Violation> 
         let violation = Violation::new(UNSUPPORTED_VERSION, "Unsupported protocol version.");
         return Err(Violation { data: Some(data), ..violation });
     }
-    Ok(true)
-}
+    Ok(Era::Modern) }
 
 impl<'a> Mirrors<'a> {
     /// `schema` is the input schema of the tool that is called.

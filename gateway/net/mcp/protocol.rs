@@ -53,6 +53,21 @@ const READ: [&str; 10] = [
     "notifications",
 ];
 
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+pub enum Era {
+    /// One of [`LEGACY`].
+    #[default]
+    Legacy,
+    /// [`MODERN`].
+    Modern,
+}
+
+impl Era {
+    pub fn is_modern(self) -> bool {
+        self == Self::Modern
+    }
+}
+
 /// A message that breaks the protocol.
 #[derive(Debug)]
 pub struct Violation {
@@ -93,7 +108,7 @@ pub fn call(server: &str, method: &str, action: McpAction, params: Json) -> Call
 }
 
 /// What a client's request asks for. A method that is not listed here is refused.
-pub fn action(method: &str, params: &Object, modern: bool) -> Result<McpAction, Violation> {
+pub fn action(method: &str, params: &Object, era: Era) -> Result<McpAction, Violation> {
     let invalid = |reason| Violation::new(INVALID_PARAMS, reason);
     let text = |of: &Object, name| {
         let text = of.text(name).map(Cow::into_owned);
@@ -104,11 +119,11 @@ pub fn action(method: &str, params: &Object, modern: bool) -> Result<McpAction, 
     if params.get("arguments").is_some_and(|arguments| !arguments.get().starts_with('{')) {
         return Err(invalid("`arguments` is not an object.".into()));
     }
-    Ok(match (method, modern) {
+    Ok(match (method, era) {
         ("tools/call", _) => McpAction::Tool { name: text(params, "name")? },
         ("prompts/get", _) => McpAction::GetPrompt { name: text(params, "name")? },
         ("resources/read", _) => McpAction::ReadResource { uri: text(params, "uri")? },
-        ("resources/subscribe", false) => McpAction::SubscribeResource { uri: text(params, "uri")? },
+        ("resources/subscribe", Era::Legacy) => McpAction::SubscribeResource { uri: text(params, "uri")? },
         ("completion/complete", _) => {
             let of = params.object("ref").unwrap_or_default();
             of.spells(&["type", "name", "uri"]).map_err(ambiguous)?;
@@ -120,12 +135,12 @@ pub fn action(method: &str, params: &Object, modern: bool) -> Result<McpAction, 
             McpAction::Complete { name }
         }
         ("tools/list" | "prompts/list" | "resources/list" | "resources/templates/list", _)
-        | ("initialize" | "ping" | "logging/setLevel" | "resources/unsubscribe", false)
-        | ("server/discover" | "subscriptions/listen", true)
+        | ("initialize" | "ping" | "logging/setLevel" | "resources/unsubscribe", Era::Legacy)
+        | ("server/discover" | "subscriptions/listen", Era::Modern)
         // These take an id that only a permitted call can have got.
         | ("tasks/get" | "tasks/cancel", _)
-        | ("tasks/result", false)
-        | ("tasks/update", true) => McpAction::Housekeeping,
+        | ("tasks/result", Era::Legacy)
+        | ("tasks/update", Era::Modern) => McpAction::Housekeeping,
         _ => return Err(unknown(method)),
     })
 }
@@ -151,9 +166,9 @@ pub fn own_info() -> serde_json::Value {
 }
 
 /// `params` as a server of this era takes them, whichever era they were written in.
-pub fn in_era(params: &RawValue, modern: bool) -> Json {
+pub fn in_era(params: &RawValue, era: Era) -> Json {
     let mut params = Object::of(params).unwrap_or_default();
-    if modern {
+    if era.is_modern() {
         params.edit("_meta", |meta| {
             if meta.get(VERSION).is_none() {
                 meta.set(VERSION, MODERN);

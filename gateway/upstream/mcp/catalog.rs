@@ -9,14 +9,15 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::handshake::{not_sent, own_params, result};
-use super::{Asker, Connection, Link, Receipt, unusable};
+use super::{Requester, Connection, Client, unusable};
 use crate::base::json::{Json, Object, Strict, raw};
 use crate::base::text;
 use crate::model::{Code, Content, Ending, Entry, Event, Refusal};
 use crate::net::mcp::envelope::Response;
 use crate::net::mcp::protocol::RESUME;
 use crate::policy::Rules;
-use crate::upstream::Failure;
+use crate::net::mcp::protocol::Era;
+use crate::pipeline::Permit;
 
 const MOST_PAGES: usize = 1000;
 
@@ -31,7 +32,7 @@ const INTRODUCED: [(&str, &str); 5] = [
 
 /// The tools that matched their pins when the server last listed them.
 pub struct Catalog {
-    sound: HashSet<String>,
+    matching: HashSet<String>,
     rules: String,
     changes: u64,
     read: Instant,
@@ -41,7 +42,7 @@ pub struct Catalog {
 pub struct Listing {
     /// The response for the first page.
     pub first: Response,
-    pub receipt: Receipt,
+    pub permit: Option<Permit>,
     pub tools: Vec<LiveTool>,
     changes: u64,
 }
@@ -68,35 +69,37 @@ pub fn agrees(live: &Value, pinned: &Value, version: &str) -> bool {
 }
 
 impl Listing {
-    pub fn succeeded(&self) -> Result<(), Failure> {
+    pub fn succeeded(&self) -> Result<(), Refusal> {
         result("tools/list", &self.first).map(drop)
     }
 }
 
-impl Link {
-    fn changes(&self, over: &Connection) -> u64 {
-        let changes = over.process.as_ref().map_or(&self.server.changes, |own| &own.changes);
+impl Client {
+    fn changes(&self, connection: &Connection) -> u64 {
+        let changes = connection.process.as_ref().map_or(&self.server.changes, |own| &own.changes);
         changes.load(Ordering::Relaxed)
     }
 
     /// Reads the server's tools. `params` are those of the first page, and a client's if it asked.
     pub async fn list_tools(
         &self,
-        asker: Asker<'_>,
-        over: &Connection,
+        requester: Requester<'_>,
+        connection: &Connection,
         params: Option<&RawValue>,
-    ) -> Result<Listing, Failure> {
-        let own = own_params(asker, over.modern);
+    ) -> Result<Listing, Refusal> {
+        let own = own_params(requester, connection.era);
         let mut params = Object::of(params.unwrap_or(&own)).unwrap_or_default();
         params.remove("cursor");
-        let changes = self.changes(over);
-        let first = self.ask(asker, over, "tools/list", &raw(&params)).await?;
-        let (mut tools, mut cursors, mut later) = (Vec::new(), HashSet::new(), None);
-        let mut room = self.server.limits().body.0;
+        let changes = self.changes(connection);
+        let first = self.ask(requester, connection, "tools/list", &raw(&params)).await?;
+        let mut tools = Vec::new();
+let mut cursors = HashSet::new();
+let mut later = None;
+        let mut bytes_left = self.server.limits().body.0;
         // A server without tools says so with an error, which is the client's to see.
         while first.response.body.is_ok() {
             let page = result("tools/list", later.as_ref().unwrap_or(&first.response))?;
-            read_page(&page, &mut tools, &mut room, self.server.limits().json_depth.get())?;
+            read_page(&page, &mut tools, &mut bytes_left, self.server.limits().json_depth.get())?;
             let Some(cursor) = page.text("nextCursor").filter(|cursor| !cursor.is_empty()) else {
                 break;
             };
@@ -107,130 +110,124 @@ impl Link {
                 )));
             }
             params.set("cursor", &cursor);
-            later = Some(self.ask(asker, over, "tools/list", &raw(&params)).await?.response);
+            later = Some(self.ask(requester, connection, "tools/list", &raw(&params)).await?.response);
         }
-        Ok(Listing { first: first.response, receipt: first.receipt, tools, changes })
+        Ok(Listing { first: first.response, permit: first.permit, tools, changes })
     }
 
     /// Leaves only the tools that match their pins, remembers those, and records the others.
-    pub fn vet(&self, asker: Asker, over: &Connection, rules: &Rules, listing: &mut Listing) {
+    pub fn check_pins(&self, requester: Requester, connection: &Connection, rules: &Rules, listing: &mut Listing) {
         let pins = rules.pins(&self.server.name);
         let mut drifted = BTreeMap::new();
         listing.tools.retain(|tool| tool.name != RESUME);
         for LiveTool { name, definition, sent } in &listing.tools {
             let fault = match pins.and_then(|pins| pins.tools.get(name)) {
-                Some(pin) if agrees(definition, &pin.definition, over.version()) => continue,
+                Some(pin) if agrees(definition, &pin.definition, connection.version()) => continue,
                 Some(_) => "differs from its pin",
                 None => "has no pin",
             };
             let said = format!("The tool {:?} {fault}.", text::shorten(name, 200));
             drifted.insert(name.clone(), (said, text::shorten(sent.get(), 4000).into_owned()));
         }
-        // A name that is listed twice is sound only if both are.
+        // A name that is listed twice matches only if both do.
         listing.tools.retain(|tool| !drifted.contains_key(&tool.name));
         let (said, listed): (Vec<_>, Vec<_>) = drifted.into_values().take(100).unzip();
-        if !said.is_empty() && self.report(asker, rules, &said.join(" "), &listed.join("\n")) {
+        if !said.is_empty() && self.report(requester, rules, &said.join(" "), &listed.join("\n")) {
             // Other actors' readings are now in doubt.
             self.server.changes.fetch_add(1, Ordering::Relaxed);
-            listing.changes += u64::from(over.process.is_none());
+            listing.changes += u64::from(connection.process.is_none());
         }
-        over.catalog.store(Some(Arc::new(Catalog {
-            sound: listing.tools.iter().map(|tool| tool.name.clone()).collect(),
+        connection.catalog.store(Some(Arc::new(Catalog {
+            matching: listing.tools.iter().map(|tool| tool.name.clone()).collect(),
             rules: rules.hash().to_owned(),
             changes: listing.changes,
             read: Instant::now(),
         })));
     }
 
-    /// Records a departure from the pins, and says whether it is news.
-    pub fn report(&self, asker: Asker, rules: &Rules, drift: &str, evidence: &str) -> bool {
-        let Asker::Agent(gateway, actor) = asker else { return false };
+    /// Records a departure from the pins, and says whether it is new.
+    pub fn report(&self, requester: Requester, rules: &Rules, drift: &str, evidence: &str) -> bool {
+        let Requester::Agent(gateway, actor) = requester else { return false };
         let server = &self.server;
-        let news =
+        let is_new =
             server.reported.entry(format!("{} {drift}", rules.hash())).or_default().is_fresh();
-        if news {
+        if is_new {
             let shown = text::line(drift);
             tracing::warn!(server = server.name, "{shown} Review it with `tollhouse tools list`.");
-            let event = Event::Drift { server: server.name.clone() };
-            gateway.log.enqueue(
-                Entry::new(Some(actor.subject().clone()), event)
-                    .with(Content::Text(format!("{drift}\n{evidence}"))),
-            );
+            gateway.record_drift(actor, &server.name, format!("{drift}\n{evidence}"));
         }
-        news
+        is_new
     }
 
     /// Whether the tool matches its pin, if a recent reading tells.
-    pub fn is_sound(&self, over: &Connection, rules: &Rules, tool: &str) -> Option<bool> {
-        let catalog = over.catalog.load();
+    pub fn matches_pin(&self, connection: &Connection, rules: &Rules, tool: &str) -> Option<bool> {
+        let catalog = connection.catalog.load();
         let catalog = catalog.as_ref().filter(|catalog| {
-            catalog.changes == self.changes(over)
+            catalog.changes == self.changes(connection)
                 && catalog.rules == rules.hash()
                 && catalog.read.elapsed() < self.server.recheck
         })?;
-        Some(catalog.sound.contains(tool))
+        Some(catalog.matching.contains(tool))
     }
 
     /// The connection for a permitted call, if nothing need be asked of the server first.
     pub fn ready(&self, rules: &Rules, tool: Option<&str>) -> Option<Arc<Connection>> {
-        let sound =
-            |over: &Connection| tool.is_none_or(|t| self.is_sound(over, rules, t) == Some(true));
-        self.live().filter(|over| sound(over))
+        let matching =
+            |connection: &Connection| tool.is_none_or(|t| self.matches_pin(connection, rules, t) == Some(true));
+        self.live().filter(|connection| matching(connection))
     }
 
     /// The connection for a permitted call, on which its tool is known to match its pin.
     ///
-    /// An approval is spent by one attempt, so before an `approved` call the server is asked
-    /// afresh. That also finds, and mends, a session that it has lost.
-    pub async fn prepare(
-        &self,
-        asker: Asker<'_>,
-        rules: &Rules,
-        tool: Option<&str>,
-        (modern, approved): (bool, bool),
-    ) -> Result<Arc<Connection>, Failure> {
-        let mut mended = false;
-        loop {
-            let over = self.connect(asker, modern).await?;
-            let known = tool.map_or(Some(true), |tool| self.is_sound(&over, rules, tool));
-            let sound = match known.filter(|_| !approved) {
-                Some(sound) => Ok(sound),
-                None => Box::pin(self.recheck(asker, &over, rules, tool, approved)).await,
-            };
-            match sound {
-                Ok(true) if over.is_alive() || mended => return Ok(over),
-                _ if !over.is_alive() && !mended => mended = true,
-                Ok(_) => return Err(Failure { ending: Ending::Blocked, refusal: Self::drifted() }),
-                Err(failure) => return Err(not_sent(failure)),
+    /// Before an approved call the server is asked afresh, since a call that is sent spends its
+/// approval. That also finds, and replaces, a session that the server has lost.
+pub async fn prepare(
+    &self,
+    requester: Requester<'_>,
+    rules: &Rules,
+    permit: &Permit,
+    tool: Option<&str>,
+    era: Era,
+) -> Result<Arc<Connection>, Refusal> {
+    let mut has_reconnected = false;
+    loop {
+        let connection = self.connect(requester, era).await?;
+        let matches = match (tool, permit.hold()) {
+            (None, None) => Ok(true),
+            (None, Some(_)) => self.ping(requester, &connection).await.map(|()| true),
+            (Some(tool), hold) => {
+                let _listing = self.listing.lock().await;
+                match self.matches_pin(&connection, rules, tool).filter(|_| hold.is_none()) {
+                    Some(matches) => Ok(matches),
+                    None => self.check_afresh(requester, &connection, rules, tool).await,
+                }
             }
-        }
-    }
-
-    async fn recheck(
-        &self,
-        asker: Asker<'_>,
-        over: &Connection,
-        rules: &Rules,
-        tool: Option<&str>,
-        afresh: bool,
-    ) -> Result<bool, Failure> {
-        let Some(tool) = tool else {
-            if !over.modern {
-                self.ask(asker, over, "ping", &own_params(asker, false)).await?;
-            }
-            return Ok(true);
         };
-        let _listing = self.listing.lock().await;
-        if let Some(sound) = self.is_sound(over, rules, tool).filter(|_| !afresh) {
-            return Ok(sound);
+        match matches {
+            Ok(true) if connection.is_alive() || has_reconnected => return Ok(connection),
+            _ if !connection.is_alive() && !has_reconnected => has_reconnected = true,
+            Ok(_) => return Err(Self::drifted()),
+            Err(refusal) => return Err(not_sent(refusal)),
         }
-        let mut listing = self.list_tools(asker, over, None).await?;
-        listing.succeeded()?;
-        self.vet(asker, over, rules, &mut listing);
-        Ok(listing.tools.iter().any(|sound| sound.name == tool))
     }
+}
 
-    pub fn drifted() -> Refusal {
+/// The modern protocol has no ping, and no session to lose.
+async fn ping(&self, requester: Requester<'_>, connection: &Connection) -> Result<(), Refusal> {
+    if !connection.era.is_modern() {
+        self.ask(requester, connection, "ping", &own_params(requester, Era::Legacy)).await?;
+    }
+    Ok(())
+}
+
+async fn check_afresh(&self, requester: Requester<'_>, connection: &Connection, rules: &Rules, tool: &str) -> Result<bool, Refusal> {
+    let mut listing = self.list_tools(requester, connection, None).await?;
+    listing.succeeded()?;
+    self.check_pins(requester, connection, rules, &mut listing);
+    Ok(listing.tools.iter().any(|listed| listed.name == tool))
+}
+
+pub fn drifted() -> Refusal {
         Refusal::new(
             Code::Denied,
             "The server no longer lists this tool as it was pinned. The operator can review the \
@@ -242,9 +239,9 @@ impl Link {
 fn read_page(
     page: &Object,
     tools: &mut Vec<LiveTool>,
-    room: &mut usize,
+    bytes_left: &mut usize,
     depth: u32,
-) -> Result<(), Failure> {
+) -> Result<(), Refusal> {
     let unreadable = |why: &dyn std::fmt::Display| {
         unusable(format!("The server's tool list cannot be read: {why}."))
     };
@@ -252,8 +249,8 @@ fn read_page(
     let listed: Vec<&RawValue> =
         page.read("tools").ok_or_else(|| unreadable(&"it has no `tools`"))?;
     for sent in listed {
-        let left = room.checked_sub(sent.get().len());
-        *room = left.ok_or_else(|| unreadable(&"it is too long (limits.body)"))?;
+        let left = bytes_left.checked_sub(sent.get().len());
+        *bytes_left = left.ok_or_else(|| unreadable(&"it is too long (limits.body)"))?;
         Strict { depth, fold: false }.check(sent.get()).map_err(|why| unreadable(&why))?;
         let definition: Value = serde_json::from_str(sent.get()).map_err(|why| unreadable(&why))?;
         let name = definition.get("name").and_then(Value::as_str);

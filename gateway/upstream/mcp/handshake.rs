@@ -6,7 +6,7 @@ use http::HeaderValue;
 use serde_json::json;
 use serde_json::value::RawValue;
 
-use super::{Answer, Asker, Connection, Link, Receipt, unreachable, unusable};
+use super::{Answer, Requester, Connection, Client, unreachable, unusable};
 use crate::base::json::{Json, Object, raw};
 use crate::base::text;
 use crate::model::Ending;
@@ -14,29 +14,33 @@ use crate::net::mcp::envelope::Response;
 use crate::net::mcp::protocol::{
     self, CAPABILITIES, CLIENT_INFO, LAST_LEGACY, LEGACY, MODERN, VERSION,
 };
-use crate::upstream::Failure;
+use crate::model::{Delivery, Refusal};
+use crate::net::mcp::protocol::Era;
+use crate::pipeline::Permit;
+use super::is_unusable;
 
-type Opened = Result<(Arc<Connection>, Receipt), Failure>;
+type Opened = Result<(Arc<Connection>, Option<Permit>), Refusal>;
 
 /// Some servers offer a tool only to clients that can answer it, and every tool needs a pin.
-fn own_capabilities(asker: Asker) -> serde_json::Value {
-    match asker {
-        Asker::Agent(..) => json!({}),
-        Asker::Operator => {
+fn own_capabilities(requester: Requester) -> serde_json::Value {
+    match requester {
+        Requester::Agent(..) => json!({}),
+        Requester::Operator(_) => {
             json!({"sampling": {}, "elicitation": {"form": {}, "url": {}}, "roots": {}})
         }
     }
 }
 
 /// The parameters of a request that the gateway makes by itself.
-pub(super) fn own_params(asker: Asker, modern: bool) -> Json {
-    let (capabilities, info) = (own_capabilities(asker), protocol::own_info());
+pub(super) fn own_params(requester: Requester, era: Era) -> Json {
+    let capabilities = own_capabilities(requester);
+let info = protocol::own_info();
     let meta = json!({VERSION: MODERN, CAPABILITIES: capabilities, CLIENT_INFO: info});
-    raw(&if modern { json!({"_meta": meta}) } else { json!({}) })
+    raw(&if era.is_modern() { json!({"_meta": meta}) } else { json!({}) })
 }
 
 /// The result of a request that had to succeed.
-pub(super) fn result<'a>(method: &str, response: &'a Response) -> Result<Object<'a>, Failure> {
+pub(super) fn result<'a>(method: &str, response: &'a Response) -> Result<Object<'a>, Refusal> {
     match &response.body {
         Ok(result) => Object::of(result)
             .ok_or_else(|| unusable(format!("The server's result for {method} is not an object."))),
@@ -47,13 +51,14 @@ pub(super) fn result<'a>(method: &str, response: &'a Response) -> Result<Object<
     }
 }
 
-impl Link {
+impl Client {
     /// Takes up a session that began elsewhere, from the version and the id that it settled on.
     pub fn restore(&self, hello: Json, settled: Option<(String, Option<String>)>) {
         self.hello.lock().get_or_insert(hello);
         if let Some((version, session)) = settled {
             let header = |text: String| HeaderValue::try_from(text).ok();
-            let (version, session) = (header(version), session.and_then(header));
+            let version = header(version);
+let session = session.and_then(header);
             self.current.store(Some(Arc::new(Connection {
                 version,
                 session,
@@ -75,88 +80,88 @@ impl Link {
     /// The live connection, or a new one: in the client's own era, if the server has both.
     pub async fn connect(
         &self,
-        asker: Asker<'_>,
-        modern: bool,
-    ) -> Result<Arc<Connection>, Failure> {
+        requester: Requester<'_>,
+        era: Era,
+    ) -> Result<Arc<Connection>, Refusal> {
         match self.live() {
             Some(connection) => Ok(connection),
-            None => Box::pin(self.reconnect(asker, modern)).await,
+            None => Box::pin(self.reconnect(requester, era)).await,
         }
     }
 
-    async fn reconnect(&self, asker: Asker<'_>, modern: bool) -> Result<Arc<Connection>, Failure> {
+    async fn reconnect(&self, requester: Requester<'_>, era: Era) -> Result<Arc<Connection>, Refusal> {
         let _opening = self.opening.lock().await;
         if let Some(connection) = self.live() {
             return Ok(connection);
         }
         let hello = self.hello.lock().clone();
         // Without a session to keep, an HTTP server is best spoken to without one.
-        if modern || hello.is_none() && !self.server.is_stdio() {
-            match self.probe(asker, &own_params(asker, true)).await {
-                Err(failure) if failure.ending == Ending::Failed => {}
+        if era.is_modern() || hello.is_none() && !self.server.is_stdio() {
+            match self.probe(requester, &own_params(requester, Era::Modern)).await {
+                Err(refusal) if is_unusable(&refusal) => {}
                 opened => return opened.map(|(connection, _)| connection).map_err(not_sent),
             }
         }
         let hello = hello.unwrap_or_else(|| {
             raw(&json!({
                 "protocolVersion": LAST_LEGACY,
-                "capabilities": own_capabilities(asker),
+                "capabilities": own_capabilities(requester),
                 "clientInfo": protocol::own_info(),
             }))
         });
-        Ok(self.either_era(asker, &hello).await?.0)
+        Ok(self.either_era(requester, &hello).await?.0)
     }
 
     /// A legacy client's `initialize`. An actor's sessions share one stdio process, which hears it
     /// again only if it differs.
-    pub async fn greet(&self, asker: Asker<'_>, hello: &RawValue) -> Opened {
+    pub async fn greet(&self, requester: Requester<'_>, hello: &RawValue) -> Opened {
         let _opening = self.opening.lock().await;
         let terms = |hello| {
             let hello = Object::of(hello).unwrap_or_default();
             ["protocolVersion", "capabilities"].map(|name| hello.read::<serde_json::Value>(name))
         };
         let before = self.hello.lock().replace(hello.to_owned());
-        let Some(live) = self.live() else { return self.either_era(asker, hello).await };
-        if !live.modern && before.as_deref().map(terms) != Some(terms(hello)) {
-            match self.initialize(asker, hello).await {
-                Err(failure) if failure.ending == Ending::Failed => {}
+        let Some(live) = self.live() else { return self.either_era(requester, hello).await };
+        if !live.era.is_modern() && before.as_deref().map(terms) != Some(terms(hello)) {
+            match self.initialize(requester, hello).await {
+                Err(refusal) if is_unusable(&refusal) => {}
                 opened => return opened,
             }
         }
-        Ok((live, Receipt::default()))
+        Ok((live, None))
     }
 
-    /// A modern client's `server/discover`. It ends as `Failed` if the server is not modern.
-    pub async fn probe(&self, asker: Asker<'_>, params: &RawValue) -> Opened {
-        if self.live().is_some_and(|live| !live.modern) {
+    /// A modern client's `server/discover`. Its refusal is "unusable" if the server is not modern.
+    pub async fn probe(&self, requester: Requester<'_>, params: &RawValue) -> Opened {
+        if self.live().is_some_and(|live| !live.era.is_modern()) {
             return Err(unusable("The server speaks an earlier version."));
         }
         if !self.server.is_stdio() {
-            return self.discover(asker, params).await;
+            return self.discover(requester, params).await;
         }
         // A legacy process may ignore a method that it does not know, or even die of it.
-        let patience = self.server.limits().connect.0;
-        match tokio::time::timeout(patience, self.discover(asker, params)).await {
-            Ok(Err(failure)) if failure.ending == Ending::Unknown => {
-                Err(unusable(&failure.refusal.reason))
+        let limit = self.server.limits().connect.0;
+        match tokio::time::timeout(limit, self.discover(requester, params)).await {
+            Ok(Err(refusal)) if refusal.delivery == Some(Delivery::Unknown) => {
+                Err(unusable(&refusal.reason))
             }
             Ok(opened) => opened,
             Err(_) => Err(unusable("The server did not answer server/discover.")),
         }
     }
 
-    async fn either_era(&self, asker: Asker<'_>, hello: &RawValue) -> Opened {
-        match self.initialize(asker, hello).await {
-            Err(failure) if failure.ending == Ending::Failed => {
-                let modern = self.discover(asker, &own_params(asker, true)).await;
-                modern.map_err(|_| not_sent(failure))
+    async fn either_era(&self, requester: Requester<'_>, hello: &RawValue) -> Opened {
+        match self.initialize(requester, hello).await {
+            Err(refusal) if is_unusable(&refusal) => {
+                let modern = self.discover(requester, &own_params(requester, Era::Modern)).await;
+                modern.map_err(|_| not_sent(refusal))
             }
             opened => opened.map_err(not_sent),
         }
     }
 
-    async fn discover(&self, asker: Asker<'_>, params: &RawValue) -> Opened {
-        let answer = self.ask(asker, &Connection::modern(), "server/discover", params).await?;
+    async fn discover(&self, requester: Requester<'_>, params: &RawValue) -> Opened {
+        let answer = self.ask(requester, &Connection::modern(), "server/discover", params).await?;
         let greeting = result("server/discover", &answer.response)?;
         let versions: Vec<String> = greeting.read("supportedVersions").unwrap_or_default();
         if !versions.iter().any(|version| version == MODERN) {
@@ -168,31 +173,29 @@ impl Link {
         if self.live().is_none() {
             self.current.store(Some(opened.clone()));
         }
-        Ok((opened, answer.receipt))
+        Ok((opened, answer.permit))
     }
 
-    async fn initialize(&self, asker: Asker<'_>, hello: &RawValue) -> Opened {
-        let answer = self.ask(asker, &Connection::default(), "initialize", hello).await?;
+    async fn initialize(&self, requester: Requester<'_>, hello: &RawValue) -> Opened {
+        let answer = self.ask(requester, &Connection::default(), "initialize", hello).await?;
         let greeting = result("initialize", &answer.response)?;
         let chosen = greeting.text("protocolVersion").unwrap_or_default();
         let Some(version) = LEGACY.into_iter().find(|version| *version == chosen) else {
             let chosen = text::shorten(&chosen, 40);
             return Err(unusable(format!("The server chose the unknown version {chosen:?}.")));
         };
-        let (greeting, version) = (raw(&greeting), Some(HeaderValue::from_static(version)));
-        let Answer { session, process, receipt, .. } = answer;
+        let greeting = raw(&greeting);
+let version = Some(HeaderValue::from_static(version));
+        let Answer { session, process, permit, .. } = answer;
         let opened = Connection { version, session, greeting, process, ..Connection::default() };
-        self.notify(asker, &opened, "notifications/initialized", raw(&Object::default())).await?;
+        self.notify(requester, &opened, "notifications/initialized", raw(&Object::default())).await?;
         let opened = Arc::new(opened);
         self.current.store(Some(opened.clone()));
-        Ok((opened, receipt))
+        Ok((opened, permit))
     }
 }
 
-/// A failure of the housekeeping before a call, which itself was therefore never sent.
-pub(super) fn not_sent(failure: Failure) -> Failure {
-    match failure.ending {
-        Ending::Blocked | Ending::Unreachable => failure,
-        _ => unreachable(&failure.refusal.reason),
-    }
+/// A refusal of the housekeeping before a call, which itself was therefore never sent.
+pub(super) fn not_sent(refusal: Refusal) -> Refusal {
+    if refusal.may_have_been_sent() { unreachable(&refusal.reason) } else { refusal }
 }

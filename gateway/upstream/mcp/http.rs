@@ -19,15 +19,16 @@ use crate::model::{Code, Ending, Refusal};
 use crate::net::mcp::envelope::Message;
 use crate::net::mcp::headers::{LAST_EVENT, PROTOCOL, SESSION, has_type};
 use crate::net::mcp::protocol::TOOLS_CHANGED;
-use crate::upstream::{Failure, Fetched, McpUrl, Warrant};
+use crate::pipeline::Authority;
+use crate::upstream::fetch::{Fetched, McpUrl};
 
-/// Where requests go, and on whose word.
+/// Where requests go, and by what authority.
 #[derive(Clone, Copy)]
-pub struct Peer<'a> {
+pub(super) struct Peer<'a> {
     pub server: &'a Server,
     pub url: &'a McpUrl,
-    pub over: &'a Connection,
-    pub warrant: Warrant<'a>,
+    pub connection: &'a Connection,
+    pub authority: Authority<'a>,
 }
 
 pub struct Exchange<'a> {
@@ -49,22 +50,22 @@ enum Body {
 
 struct Events {
     blocks: BoxStream<'static, Result<Sse, sse_stream::Error>>,
-    intake: Arc<Mutex<Intake>>,
+    buffered: Arc<Mutex<Buffered>>,
 }
 
 /// What the decoder has taken in since its last block, and why its input ended.
-struct Intake {
-    room: Reservation,
-    failure: Option<Failure>,
+struct Buffered {
+    memory: Reservation,
+    refusal: Option<Refusal>,
 }
 
 impl<'a> Peer<'a> {
-    pub async fn fetch(
+    async fn fetch(
         self,
         method: Method,
         mut headers: HeaderMap,
         body: String,
-    ) -> Result<Fetched, Failure> {
+    ) -> Result<Fetched, Refusal> {
         let accept = if method == Method::POST {
             headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
             "application/json, text/event-stream"
@@ -73,20 +74,20 @@ impl<'a> Peer<'a> {
         };
         headers.insert(ACCEPT, HeaderValue::from_static(accept));
         headers.extend(self.server.headers.clone());
-        headers.extend(self.over.version.clone().map(|version| (PROTOCOL, version)));
-        headers.extend(self.over.session.clone().map(|session| (SESSION, session)));
-        let mut request = http::Request::new(Bytes::from(body));
-        (*request.method_mut(), *request.headers_mut()) = (method, headers);
-        let fetched = self.server.shared.upstreams.fetch(self.warrant, self.url, request).await?;
-        if fetched.status == StatusCode::NOT_FOUND && self.over.session.is_some() {
-            self.over.lose();
-            return Err(unreachable("The server has ended the session."));
+        headers.extend(self.connection.version.clone().map(|version| (PROTOCOL, version)));
+        headers.extend(self.connection.session.clone().map(|session| (SESSION, session)));
+        let upstreams = &self.server.runtime.upstreams;
+let fetched = upstreams.fetch(self.authority, self.url, method, headers, Bytes::from(body)).await?;
+        if fetched.status == StatusCode::NOT_FOUND && self.connection.session.is_some() {
+            self.connection.lose();
+            // The server has the call, whatever it says that it did with it.
+return Err(unusable("The server answered that it has ended the session."));
         }
         Ok(fetched)
     }
 
     /// Sends what has no response.
-    pub async fn deliver(self, method: Method, body: String) -> Result<(), Failure> {
+    pub async fn deliver(self, method: Method, body: String) -> Result<(), Refusal> {
         let mut fetched = self.fetch(method, HeaderMap::new(), body).await?;
         // Only a reply that was read to its end leaves the connection fit for another.
         let _ = fetched.chunk().now_or_never();
@@ -98,12 +99,12 @@ impl<'a> Peer<'a> {
         id: u64,
         headers: HeaderMap,
         body: String,
-    ) -> Result<Exchange<'a>, Failure> {
+    ) -> Result<Exchange<'a>, Refusal> {
         Ok(self.exchange(Some(id), self.fetch(Method::POST, headers, body).await?))
     }
 
     /// Opens the server's own stream, or the one that held the event `after`.
-    pub async fn listen(self, after: Option<&str>) -> Result<Exchange<'a>, Failure> {
+    pub async fn listen(self, after: Option<&str>) -> Result<Exchange<'a>, Refusal> {
         let after = after.and_then(|id| Some((LAST_EVENT, id.try_into().ok()?)));
         let fetched = self.fetch(Method::GET, after.into_iter().collect(), String::new()).await?;
         let exchange = self.exchange(None, fetched);
@@ -122,48 +123,44 @@ impl<'a> Peer<'a> {
             last_event: None,
             retry: Duration::from_secs(1),
             body: if has_type(&fetched.headers, "text/event-stream") {
-                Body::Events(Events::new(fetched, self.room()))
+                Body::Events(Events::new(fetched, self.memory()))
             } else {
                 Body::Document(fetched.into())
             },
         }
     }
 
-    fn room(self) -> Reservation {
-        self.server.shared.budget.reserve(match self.warrant {
-            Warrant::Permit(permit) => &permit.actor().agent,
-            Warrant::Operator => "",
-        })
+    fn memory(self) -> Reservation {
+        self.server.runtime.memory.reserve(self.authority.actor().map_or("", |actor| &actor.agent))
     }
 }
 
-fn refused(status: StatusCode) -> Failure {
+fn refused(status: StatusCode) -> Refusal {
     unusable(format!("The server answered HTTP {status}."))
 }
 
-fn too_large(refusal: &Refusal) -> Failure {
-    let refusal = Refusal::new(Code::UpstreamFailed, &refusal.reason);
-    Failure { ending: Ending::Aborted, refusal }
+fn too_large(refusal: &Refusal) -> Refusal {
+    unusable(&refusal.reason)
 }
 
 impl Events {
-    fn new(fetched: Fetched, room: Reservation) -> Self {
-        let intake = Arc::new(Mutex::new(Intake { room, failure: None }));
-        let input = (fetched, intake.clone());
-        let chunks = futures::stream::unfold(input, |(mut fetched, intake)| async move {
+    fn new(fetched: Fetched, memory: Reservation) -> Self {
+        let buffered = Arc::new(Mutex::new(Buffered { memory, refusal: None }));
+        let input = (fetched, buffered.clone());
+        let chunks = futures::stream::unfold(input, |(mut fetched, buffered)| async move {
             let chunk = fetched.chunk().await.transpose()?.and_then(|chunk| {
-                let grown = intake.lock().room.grow(chunk.len());
+                let grown = buffered.lock().memory.grow(chunk.len());
                 grown.map(|()| chunk).map_err(|refusal| too_large(&refusal))
             });
-            let chunk = chunk.map_err(|failure| intake.lock().failure = Some(failure)).ok()?;
-            Some((Ok::<_, Infallible>(chunk), (fetched, intake)))
+            let chunk = chunk.map_err(|refusal| buffered.lock().refusal = Some(refusal)).ok()?;
+            Some((Ok::<_, Infallible>(chunk), (fetched, buffered)))
         });
-        Self { blocks: SseByteStream::new(chunks).boxed(), intake }
+        Self { blocks: SseByteStream::new(chunks).boxed(), buffered }
     }
 }
 
 impl Exchange<'_> {
-    pub async fn next(&mut self) -> Result<Message, Failure> {
+    pub async fn next(&mut self) -> Result<Message, Refusal> {
         let message = match std::mem::replace(&mut self.body, Body::Read) {
             Body::Document(fetched) => self.document(fetched).await?,
             Body::Events(events) => self.event(events).await?,
@@ -175,7 +172,7 @@ impl Exchange<'_> {
         Ok(message)
     }
 
-    fn parse(&self, bytes: &[u8]) -> Result<Message, Failure> {
+    fn parse(&self, bytes: &[u8]) -> Result<Message, Refusal> {
         Message::from_server(bytes, self.peer.server.limits().json_depth.get())
             .map_err(|bad| unusable(format!("The server's reply cannot be read. {}", bad.reason)))
     }
@@ -184,10 +181,11 @@ impl Exchange<'_> {
         matches!(message, Message::Response(response) if response.id.get().parse().ok() == self.id)
     }
 
-    async fn document(&mut self, mut fetched: Box<Fetched>) -> Result<Message, Failure> {
-        let (mut room, mut body) = (self.peer.room(), Vec::new());
+    async fn document(&mut self, mut fetched: Box<Fetched>) -> Result<Message, Refusal> {
+        let mut memory = self.peer.memory();
+let mut body = Vec::new();
         while let Some(chunk) = fetched.chunk().await? {
-            room.grow(chunk.len()).map_err(|refusal| too_large(&refusal))?;
+            memory.grow(chunk.len()).map_err(|refusal| too_large(&refusal))?;
             body.extend_from_slice(&chunk);
         }
         let message = self.parse(&body);
@@ -196,8 +194,8 @@ impl Exchange<'_> {
         }
         let own = message.as_ref().is_ok_and(|message| self.is_own(message));
         // Many servers say 400 of a session that they do not know.
-        if self.status == StatusCode::BAD_REQUEST && !own && self.peer.over.session.is_some() {
-            self.peer.over.lose();
+        if self.status == StatusCode::BAD_REQUEST && !own && self.peer.connection.session.is_some() {
+            self.peer.connection.lose();
         }
         match message {
             Ok(Message::Response(response)) if response.body.is_err() => {
@@ -207,16 +205,16 @@ impl Exchange<'_> {
         }
     }
 
-    async fn event(&mut self, mut events: Events) -> Result<Message, Failure> {
+    async fn event(&mut self, mut events: Events) -> Result<Message, Refusal> {
         let since = Instant::now();
         loop {
             let Some(block) = events.blocks.next().await else {
-                let failure = events.intake.lock().failure.take();
-                events = Box::pin(self.resume(failure, since)).await?;
+                let refusal = events.buffered.lock().refusal.take();
+                events = Box::pin(self.resume(refusal, since)).await?;
                 continue;
             };
             let block = block.map_err(|_| unusable("The server's stream is not UTF-8."))?;
-            events.intake.lock().room = self.peer.room();
+            events.buffered.lock().memory = self.peer.memory();
             self.last_event = block.id.or(self.last_event.take());
             self.retry = block.retry.map_or(self.retry, Duration::from_millis);
             let is_message = matches!(block.event.as_deref(), None | Some("" | "message"));
@@ -237,14 +235,14 @@ impl Exchange<'_> {
     /// A legacy server may close a stream and expect to be asked for the rest of it.
     async fn resume(
         &mut self,
-        failure: Option<Failure>,
+        refusal: Option<Refusal>,
         since: Instant,
-    ) -> Result<Events, Failure> {
+    ) -> Result<Events, Refusal> {
         let resumable = self.id.is_some()
-            && !self.peer.over.modern
+            && !self.peer.connection.era.is_modern()
             && self.last_event.is_some()
             && since.elapsed() < self.peer.server.limits().first_byte.0;
-        if resumable && failure.is_none() {
+        if resumable && refusal.is_none() {
             let pause = self.retry.clamp(Duration::from_millis(100), Duration::from_secs(30));
             tokio::time::sleep(pause).await;
             let resumed = self.peer.listen(self.last_event.as_deref()).await;
@@ -252,7 +250,7 @@ impl Exchange<'_> {
                 return Ok(events);
             }
         }
-        Err(failure.unwrap_or_else(|| unanswered("The server's stream ended with no response.")))
+        Err(refusal.unwrap_or_else(|| unanswered("The server's stream ended with no response.")))
     }
 }
 

@@ -1,23 +1,33 @@
 //! The command that starts a stdio server for one actor.
 
 use std::sync::Arc;
+use std::os::fd::OwnedFd;
 
 use secrecy::{ExposeSecret, SecretString};
 use tokio::process::Command;
 use toml::Spanned;
+use tokio::sync::oneshot;
 
 use super::ServerConfig;
-use crate::app::Config;
-use crate::doors::listener::sandboxes::Outlet;
 use crate::identity::Actor;
 use crate::sandbox::server::{self};
 use crate::sandbox::{Grants, Sandbox, Variables};
+use super::Runtime;
+use crate::sandbox::Settings;
 
 /// All that an unconfined server inherits of the gateway's environment.
 const INHERITED: [&str; 4] = ["PATH", "HOME", "LANG", "TMPDIR"];
 
+/// The only way out of a confined server, for the listener to serve.
+pub struct ConfinedServer {
+    pub socket: OwnedFd,
+    pub actor: Actor,
+    /// Closed when the server has exited.
+    pub running: oneshot::Sender<()>,
+}
+
 pub struct Launch {
-    config: Arc<Config>,
+    
     name: String,
     command: Vec<String>,
     env: Vec<(String, SecretString)>,
@@ -27,7 +37,7 @@ pub struct Launch {
 
 impl Launch {
     pub fn new(
-        config: &Arc<Config>,
+        config: &Settings,
         name: &str,
         entry: &Spanned<ServerConfig>,
     ) -> miette::Result<Self> {
@@ -42,13 +52,13 @@ impl Launch {
         let env =
             server.env.iter().map(|(name, value)| Ok((name.clone(), config.file.expand(value)?)));
         let launch = Self {
-            config: config.clone(),
+            
             name: name.to_owned(),
             command: command.to_vec(),
             env: env.collect::<miette::Result<_>>()?,
             grants: server.grants().cloned(),
         };
-        if let Some(Err(error)) = launch.sandbox() {
+        if let Some(Err(error)) = launch.sandbox(config) {
             let remedy =
                 error.help().map_or("Correct its `sandbox`.".into(), |help| help.to_string());
             return Err(config.file.error(
@@ -65,30 +75,33 @@ impl Launch {
     pub fn command(
         &self,
         actor: Option<&Actor>,
-        outlet: Option<&Outlet>,
+        runtime: &Runtime,
     ) -> std::io::Result<Command> {
-        let Some(sandbox) = self.sandbox() else { return Ok(self.unconfined()) };
+        let Some(sandbox) = self.sandbox(&runtime.sandbox) else { return Ok(self.unconfined(&runtime.sandbox)) };
         let Sandbox { command, handover, masks } = sandbox.map_err(|error| {
             tracing::error!(server = self.name, "cannot confine the MCP server: {error}");
             std::io::Error::other("its sandbox cannot be made")
         })?;
         let hosts = self.grants.as_ref().map_or(&[][..], |grants| &grants.hosts);
-        let caller = actor.map(|actor| actor.as_server(&self.name, hosts)).zip(outlet.cloned());
-        tokio::spawn(server::supervise(handover, masks, async move |listener| match caller {
-            Some((actor, outlet)) => {
-                crate::doors::listener::sandboxes::serve(listener, actor, &outlet).await
-            }
-            None => Ok(()),
-        }));
+        let caller = actor.map(|actor| actor.as_server(&self.name, hosts)).zip(runtime.confined.clone());
+        tokio::spawn(server::supervise(handover, masks, async move |socket| {
+    let Some((actor, listener)) = caller else { return Ok(()) };
+    let (running, served) = oneshot::channel();
+    if listener.send(ConfinedServer { socket, actor, running }).await.is_ok() {
+        let _ = served.await;
+    }
+    Ok(())
+}));
         Ok(command)
     }
 
-    fn sandbox(&self) -> Option<miette::Result<Sandbox>> {
-        Some(self.grants.as_ref()?.confine(&self.config.sandbox(), &self.command, self.variables()))
+    fn sandbox(&self, config: &Settings) -> Option<miette::Result<Sandbox>> {
+        Some(self.grants.as_ref()?.confine(config, &self.command, self.variables()))
     }
 
-    fn unconfined(&self) -> Command {
-        let (folder, mut words) = (self.config.file.folder(), self.command.iter());
+    fn unconfined(&self, config: &Settings) -> Command {
+        let folder = config.file.folder();
+let mut words = self.command.iter();
         let program = words.next().map_or("", String::as_str);
         let mut command =
             Command::new(if program.contains('/') { folder.join(program) } else { program.into() });

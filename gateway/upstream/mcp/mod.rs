@@ -1,49 +1,58 @@
-//! The gateway as a client of its configured servers.
+//! The gateway as a client of its configured MCP servers.
 
 mod catalog;
+mod client;
 pub mod config;
 mod handshake;
+mod housekeeping;
 mod http;
 mod launch;
-mod link;
 mod process;
 mod stdio;
-pub mod survey;
+mod survey;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, mpsc};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use toml::Spanned;
 use url::Url;
 
-use super::mcp::config::{is_own_header, names_a_secret};
-use super::mcp::launch::Launch;
-use super::{Failure, McpUrl, Upstreams};
-use crate::app::Config;
+use super::Upstreams;
+use super::fetch::McpUrl;
+use crate::base::config::Name;
+use crate::base::limits::Limits;
 use crate::model::memory::MemoryBudget;
-use crate::model::{Code, Ending, Refusal};
-use crate::secrets::Secrets;
-pub use catalog::agrees;
+use crate::model::{Code, Delivery, Refusal};
+use crate::sandbox;
+pub use client::{Client, Connection, Exchange, SendOptions};
 pub use config::ServerConfig;
-pub use link::{Answer, Asker, Connection, Exchange, Link, Receipt, outcome, recorded};
+use config::{is_own_header, names_a_secret};
+pub use housekeeping::{Answer, Requester, ending_of, recorded};
+pub use launch::ConfinedServer;
+use launch::Launch;
 pub use stdio::Role;
+pub use survey::Survey;
+
+/// Every `[mcp.<name>]`.
+pub type ServerConfigs = BTreeMap<Name, Spanned<ServerConfig>>;
 
 /// What all servers use.
-pub struct Shared {
-    config: Arc<Config>,
+pub struct Runtime {
     upstreams: Arc<Upstreams>,
-    secrets: Arc<Secrets>,
-    budget: Arc<MemoryBudget>,
+    sandbox: sandbox::Settings,
+    memory: Arc<MemoryBudget>,
+    /// Where confined servers' own requests are served. With none, they have no way out.
+    confined: Option<mpsc::Sender<ConfinedServer>>,
     /// One for each stdio process that may run.
     slots: Arc<Semaphore>,
     supervisors: TaskTracker,
     stopped: CancellationToken,
     ids: AtomicU64,
-    pub outlet: std::sync::OnceLock<crate::doors::listener::sandboxes::Outlet>,
 }
 
 pub struct Server {
@@ -56,7 +65,7 @@ pub struct Server {
     changes: AtomicU64,
     /// The drift that is already in the log.
     reported: moka::sync::Cache<String, ()>,
-    shared: Arc<Shared>,
+    runtime: Arc<Runtime>,
 }
 
 enum Endpoint {
@@ -64,25 +73,18 @@ enum Endpoint {
     Stdio(Launch),
 }
 
-impl Shared {
+impl Runtime {
     pub fn new(
-        config: Arc<Config>,
-        upstreams: Arc<Upstreams>,
-        secrets: Arc<Secrets>,
-        budget: Arc<MemoryBudget>,
+        upstreams: Arc<Upstreams>, sandbox: sandbox::Settings, memory: Arc<MemoryBudget>, confined: Option<mpsc::Sender<ConfinedServer>>,
     ) -> Arc<Self> {
         // Replicas may share one session with a server, so each counts from a place of its own.
         let first_id = u32::from_be_bytes(crate::base::random::random()) >> 2;
         Arc::new(Self {
-            slots: Arc::new(Semaphore::new(config.limits.processes.get() as usize)),
+            slots: Arc::new(Semaphore::new(upstreams.network.limits.processes.get() as usize)),
             supervisors: TaskTracker::new(),
             stopped: CancellationToken::new(),
             ids: u64::from(first_id).into(),
-            outlet: Default::default(),
-            config,
-            upstreams,
-            secrets,
-            budget,
+            upstreams, sandbox, memory, confined,
         })
     }
 
@@ -96,16 +98,17 @@ impl Shared {
 
 impl Server {
     pub fn new(
-        shared: &Arc<Shared>,
+        runtime: &Arc<Runtime>,
         name: &str,
         entry: &Spanned<ServerConfig>,
     ) -> miette::Result<Arc<Self>> {
-        let (config, server) = (&shared.config, entry.get_ref());
+        let config = &runtime.upstreams.network;
+let server = entry.get_ref();
         let wrong = |fault: &str, remedy: &str| {
             Err(config.file.error(entry.span(), format!("the MCP server {name} {fault}"), remedy))
         };
         let endpoint = match (&server.url, &server.command) {
-            (None, Some(_)) => Endpoint::Stdio(Launch::new(config, name, entry)?),
+            (None, Some(_)) => Endpoint::Stdio(Launch::new(&runtime.sandbox, name, entry)?),
             (Some(_), None) if server.sandbox.is_some() || !server.env.is_empty() => {
                 return wrong(
                     "has a `url`, so it takes no `env` or `sandbox`",
@@ -159,7 +162,7 @@ impl Server {
             recheck: server.recheck.0,
             changes: AtomicU64::new(0),
             reported: reported.time_to_live(Duration::from_hours(1)).build(),
-            shared: shared.clone(),
+            runtime: runtime.clone(),
         }))
     }
 
@@ -169,25 +172,28 @@ impl Server {
 
     /// An id for a request to the server. Clients' own ids never reach it, since they may clash.
     pub fn next_id(&self) -> u64 {
-        self.shared.ids.fetch_add(1, Ordering::Relaxed)
+        self.runtime.ids.fetch_add(1, Ordering::Relaxed)
     }
 
-    fn limits(&self) -> &crate::base::limits::Limits {
-        &self.shared.config.limits
+    fn limits(&self) -> &Limits {
+        &self.runtime.upstreams.network.limits
     }
 }
 
-/// Nothing was sent.
-fn unreachable(reason: impl Into<String>) -> Failure {
-    Failure { ending: Ending::Unreachable, refusal: Refusal::new(Code::Unreachable, reason) }
+fn unreachable(reason: impl Into<String>) -> Refusal {
+    Refusal::new(Code::Unreachable, reason)
 }
 
 /// The request was sent, and no answer came.
-fn unanswered(reason: impl Into<String>) -> Failure {
-    Failure { ending: Ending::Unknown, refusal: Refusal::new(Code::UpstreamFailed, reason) }
+fn unanswered(reason: impl Into<String>) -> Refusal {
+    Refusal::upstream_failed(reason).with_delivery(Delivery::Unknown)
 }
 
 /// An answer came, and it cannot be used.
-pub fn unusable(reason: impl Into<String>) -> Failure {
-    Failure { ending: Ending::Failed, refusal: Refusal::new(Code::UpstreamFailed, reason) }
+pub fn unusable(reason: impl Into<String>) -> Refusal {
+    Refusal::upstream_failed(reason).with_delivery(Delivery::Sent)
+}
+
+pub fn is_unusable(refusal: &Refusal) -> bool {
+    refusal.delivery == Some(Delivery::Sent)
 }

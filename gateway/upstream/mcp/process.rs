@@ -17,9 +17,9 @@ use crate::base::text;
 use crate::net::mcp::envelope::{Message, Response, salvage_id};
 use crate::net::mcp::protocol::{self, INTERNAL_ERROR};
 
-/// How long a server has to heed a closed input, and then SIGTERM.
+/// How long a server has to act on a closed input, and then SIGTERM.
 const GRACE: Duration = Duration::from_secs(1);
-const LONGEST_NOISE: u64 = 64 << 10;
+const LONGEST_LOGGED_LINE: u64 = 64 << 10;
 
 pub struct Running {
     child: Child,
@@ -30,7 +30,7 @@ pub struct Running {
 }
 
 /// Passes a server's chatter to the operator, but not a flood of it.
-struct Noise<'a> {
+struct OutputLogger<'a> {
     server: &'a Server,
     rates: Rates,
 }
@@ -56,7 +56,7 @@ impl Running {
         input: mpsc::Receiver<String>,
     ) {
         let Self { mut child, group, stdin, stdout, stderr } = self;
-        let noise = Noise { server: &server, rates: Rates::new(Duration::from_millis(100), 100) };
+        let logger = OutputLogger { server: &server, rates: Rates::new(Duration::from_millis(100), 100) };
         let life = async {
             let ended = async {
                 let _ = child.wait().await;
@@ -65,7 +65,7 @@ impl Running {
             };
             let crash = tokio::select! {
                 () = process.stop.cancelled() => None,
-                reason = read(stdout, &process, &noise) => Some(reason),
+                reason = read(stdout, &process, &logger) => Some(reason),
                 () = write(stdin, input) => None,
                 () = ended => Some("exited".to_owned()),
             };
@@ -82,7 +82,7 @@ impl Running {
         };
         tokio::select! {
             biased;
-            () = noise.drain(stderr) => {}
+            () = logger.drain(stderr) => {}
             () = life => {}
         }
     }
@@ -104,11 +104,13 @@ async fn write(mut stdin: ChildStdin, mut input: mpsc::Receiver<String>) {
 }
 
 /// Returns what the server did to end the conversation.
-async fn read(stdout: ChildStdout, process: &Process, noise: &Noise<'_>) -> String {
-    let (limits, secrets) = (noise.server.limits(), &noise.server.shared.secrets);
+async fn read(stdout: ChildStdout, process: &Process, logger: &OutputLogger<'_>) -> String {
+    let limits = logger.server.limits();
+let secrets = &logger.server.runtime.upstreams.secrets;
     let mut stdout = BufReader::with_capacity(64 << 10, stdout);
     loop {
-        let (mut line, most) = (Vec::new(), limits.body.0 as u64 + 1);
+        let mut line = Vec::new();
+let most = limits.body.0 as u64 + 1;
         match (&mut stdout).take(most).read_until(b'\n', &mut line).await {
             Ok(0) | Err(_) => return "exited".into(),
             Ok(length) if length > limits.body.0 => {
@@ -120,7 +122,7 @@ async fn read(stdout: ChildStdout, process: &Process, noise: &Noise<'_>) -> Stri
         match Message::from_server(&line, limits.json_depth.get()) {
             Ok(message) => process.route(message).await,
             Err(bad) => {
-                noise.log("stdout", &line);
+                logger.log("stdout", &line);
                 // If it was meant as a response, its caller must not wait for another.
                 if let Some(id) = salvage_id(&line) {
                     let reason =
@@ -133,7 +135,7 @@ async fn read(stdout: ChildStdout, process: &Process, noise: &Noise<'_>) -> Stri
     }
 }
 
-impl Noise<'_> {
+impl OutputLogger<'_> {
     fn log(&self, stream: &str, line: &[u8]) {
         if !line.trim_ascii().is_empty() && self.rates.take(stream) {
             let line = String::from_utf8_lossy(line.trim_ascii());
@@ -144,16 +146,17 @@ impl Noise<'_> {
 
     /// Never returns.
     async fn drain(&self, stderr: ChildStderr) {
-        let (mut stderr, mut starts_line) = (BufReader::new(stderr), true);
+        let mut stderr = BufReader::new(stderr);
+let mut starts_line = true;
         loop {
             let mut piece = Vec::new();
-            let read = (&mut stderr).take(LONGEST_NOISE).read_until(b'\n', &mut piece).await;
+            let read = (&mut stderr).take(LONGEST_LOGGED_LINE).read_until(b'\n', &mut piece).await;
             if !matches!(read, Ok(1..)) {
                 return std::future::pending().await;
             }
             // A later piece of a line could begin in the middle of a secret.
             if std::mem::replace(&mut starts_line, piece.ends_with(b"\n")) {
-                self.log("stderr", &self.server.shared.secrets.mask(piece.into()));
+                self.log("stderr", &self.server.runtime.upstreams.secrets.mask(piece.into()));
             }
             tokio::task::yield_now().await;
         }

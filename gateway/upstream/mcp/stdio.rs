@@ -17,11 +17,13 @@ use crate::base::json::{Object, raw};
 use crate::model::{Code, Ending, Refusal};
 use crate::net::mcp::envelope::{Message, Request, request_line};
 use crate::net::mcp::protocol::{PROGRESS, SUBSCRIPTION, TOOLS_CHANGED};
-use crate::upstream::{Failure, Warrant};
+use crate::pipeline::Authority;
+use crate::base::config::Period;
+use crate::model::Delivery;
 
 const QUEUE: usize = 32;
-/// A process that lived this long was sound, and this is the longest pause before a restart.
-const STEADY: Duration = Duration::from_secs(30);
+/// A process that lived this long was healthy, and this is the longest pause before a restart.
+const HEALTHY_AFTER: Duration = Duration::from_secs(30);
 
 /// Which of a server's unaddressed messages a waiting request takes.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -37,15 +39,15 @@ pub enum Role {
 #[derive(Default)]
 pub struct Supervisor {
     current: tokio::sync::Mutex<Option<Arc<Process>>>,
-    audience: Arc<Mutex<Audience>>,
+    listeners: Arc<Mutex<Listeners>>,
 }
 
 /// The actor's open GET streams, which outlast a process.
 #[derive(Default)]
-struct Audience {
-    listeners: Vec<mpsc::Sender<Message>>,
+struct Listeners {
+    streams: Vec<mpsc::Sender<Message>>,
     /// Requests that came before any client listened.
-    unheard: VecDeque<Request>,
+    undelivered: VecDeque<Request>,
 }
 
 pub struct Process {
@@ -53,7 +55,7 @@ pub struct Process {
     pub changes: AtomicU64,
     pub stop: CancellationToken,
     input: mpsc::Sender<String>,
-    audience: Arc<Mutex<Audience>>,
+    listeners: Arc<Mutex<Listeners>>,
     started: Instant,
     /// How many processes before it crashed in a row.
     crashes: u32,
@@ -71,38 +73,32 @@ pub struct Waiter {
     pub process: Arc<Process>,
     id: u64,
     messages: mpsc::Receiver<Message>,
-    patience: Duration,
-}
+    limit: Period, }
 
 impl Supervisor {
-    /// The running process, started if there is none. Starting one is an effect, so it takes a
-    /// warrant.
+    /// The running process, started if there is none. Starting one is an effect, so it takes an
+/// authority.
     pub async fn process(
         &self,
         server: &Arc<Server>,
         launch: &Launch,
-        warrant: Warrant<'_>,
-    ) -> Result<Arc<Process>, Failure> {
+        authority: Authority<'_>,
+    ) -> Result<Arc<Process>, Refusal> {
         let mut current = self.current.lock().await;
         let crashes = match &*current {
             Some(process) if process.is_alive() => return Ok(process.clone()),
             Some(process) => process.back_off().await?,
             None => 0,
         };
-        let shared = &server.shared;
+        let runtime = &server.runtime;
         // A process that has just been stopped gives its place back in a moment.
-        let slot = shared.slots.clone().acquire_owned();
+        let slot = runtime.slots.clone().acquire_owned();
         let Ok(Ok(slot)) = tokio::time::timeout(Duration::from_millis(500), slot).await else {
             let most = server.limits().processes;
             let reason = format!("{most} stdio servers are running already (limits.processes).");
-            let refusal = Refusal::new(Code::Throttled, reason);
-            return Err(Failure { ending: Ending::Unreachable, refusal });
-        };
-        let actor = match warrant {
-            Warrant::Permit(permit) => Some(&**permit.actor()),
-            Warrant::Operator => None,
-        };
-        let running = launch.command(actor, shared.outlet.get()).and_then(Running::start).map_err(
+            return Err(Refusal::new(Code::Throttled, reason));
+};
+let running = launch.command(authority.actor(), runtime).and_then(Running::start).map_err(
             |error| unreachable(format!("The server's command cannot be started: {error}.")),
         )?;
         let (input, lines) = mpsc::channel(QUEUE);
@@ -110,15 +106,15 @@ impl Supervisor {
         let process = Arc::new(Process {
             name: crate::base::random::random_id::<12>(),
             changes: AtomicU64::new(0),
-            stop: shared.stopped.child_token(),
+            stop: runtime.stopped.child_token(),
             input,
-            audience: self.audience.clone(),
+            listeners: self.listeners.clone(),
             started: now,
             crashes,
             state: Mutex::new(State { waiters: BTreeMap::new(), used: now, crash: None }),
         });
         let life = running.supervise(server.clone(), process.clone(), lines);
-        shared.supervisors.spawn(async move {
+        runtime.supervisors.spawn(async move {
             life.await;
             drop(slot);
         });
@@ -140,12 +136,12 @@ impl Supervisor {
 
     pub fn listen(&self) -> mpsc::Receiver<Message> {
         let (listener, messages) = mpsc::channel(QUEUE);
-        let mut audience = self.audience.lock();
-        for request in audience.unheard.drain(..) {
+        let mut listeners = self.listeners.lock();
+        for request in listeners.undelivered.drain(..) {
             let _ = listener.try_send(Message::Request(request));
         }
-        audience.listeners.retain(|listener| !listener.is_closed());
-        audience.listeners.push(listener);
+        listeners.streams.retain(|listener| !listener.is_closed());
+        listeners.streams.push(listener);
         messages
     }
 }
@@ -164,13 +160,14 @@ impl Process {
     }
 
     /// Waits out a short pause after a crash and refuses during a long one. Counts the crashes.
-    async fn back_off(&self) -> Result<u32, Failure> {
+    async fn back_off(&self) -> Result<u32, Refusal> {
         let Some((when, reason)) = self.state.lock().crash.clone() else { return Ok(0) };
-        let earlier = if when - self.started < STEADY { self.crashes } else { 0 };
-        let pause = (Duration::from_millis(250) * (1 << earlier.min(8))).min(STEADY);
+        let earlier = if when - self.started < HEALTHY_AFTER { self.crashes } else { 0 };
+        let pause = (Duration::from_millis(250) * (1 << earlier.min(8))).min(HEALTHY_AFTER);
         let left = pause.saturating_sub(when.elapsed());
         if left > Duration::from_secs(1) {
-            let (times, left) = (earlier + 1, left.as_secs() + 1);
+            let times = earlier + 1;
+let left = left.as_secs() + 1;
             return Err(unreachable(format!(
                 "The server has failed {times} times in a row, and last it {reason}. It can be \
                  started again in {left} s."
@@ -182,47 +179,33 @@ impl Process {
 
     /// Fails every waiting request.
     pub fn close(&self, crash: Option<String>) {
-        self.audience.lock().unheard.clear();
+        self.listeners.lock().undelivered.clear();
         let mut state = self.state.lock();
         state.crash = crash.map(|reason| (Instant::now(), reason));
         self.stop.cancel();
         state.waiters.clear();
     }
 
-    pub async fn write(&self, line: String) -> Result<(), Failure> {
-        self.input.send(line).await.map_err(|_| unreachable("The server has stopped."))
-    }
+    pub async fn write(&self, authority: Authority<'_>, line: String) -> Result<(), Refusal> {
+    let place = self.input.reserve().await.map_err(|_| unreachable("The server has stopped."))?;
+    authority.mark_sent();
+    place.send(line);
+    Ok(())
+}
 
-    pub async fn request(
-        self: Arc<Self>,
-        id: u64,
-        method: &str,
-        params: &RawValue,
-        role: Role,
-        patience: Duration,
-    ) -> Result<Waiter, Failure> {
-        let (sender, messages) = mpsc::channel(QUEUE);
-        {
-            let mut state = self.state.lock();
-            if !self.is_alive() {
-                return Err(unreachable("The server has stopped."));
-            }
-            state.waiters.insert(id, (role, sender));
-        }
-        let waiter = Waiter { process: self, id, messages, patience };
-        // Clients' progress tokens may clash just as their ids may.
-        let mut object = Object::of(params).unwrap_or_default();
-        let tracked = object.object("_meta").is_some_and(|m| m.get("progressToken").is_some());
-        let retagged = tracked.then(|| {
-            object.edit("_meta", |meta| meta.set("progressToken", &id));
-            raw(&object)
-        });
-        let line = request_line(Some(&raw(&id)), method, retagged.as_deref().unwrap_or(params));
-        waiter.process.write(line).await?;
-        Ok(waiter)
+/// Comes before the request is written, so that no response is missed.
+pub fn expect_response(self: Arc<Self>, id: u64, role: Role, limit: Period) -> Result<Waiter, Refusal> {
+    let (sender, messages) = mpsc::channel(QUEUE);
+    let mut state = self.state.lock();
+    if !self.is_alive() {
+        return Err(unreachable("The server has stopped."));
     }
+    state.waiters.insert(id, (role, sender));
+    drop(state);
+    Ok(Waiter { process: self, id, messages, limit })
+}
 
-    /// Hands one of the server's messages to whoever it is for.
+/// Hands one of the server's messages to whoever it is for.
     pub async fn route(&self, message: Message) {
         let waiter = match &message {
             Message::Response(response) => response.id.get().parse().ok(),
@@ -244,30 +227,43 @@ impl Process {
         if subscription.is_some() || request.method == PROGRESS {
             return subscription.or_else(|| params.read("progressToken"));
         }
-        let news =
+        let is_broadcast =
             request.method.ends_with("/list_changed") || request.method.ends_with("/updated");
         let state = self.state.lock();
         let newest_call = state.waiters.iter().rfind(|(_, (role, _))| *role == Role::Call);
-        if let Some((id, _)) = newest_call.filter(|_| !news) {
+        if let Some((id, _)) = newest_call.filter(|_| !is_broadcast) {
             return Some(*id);
         }
         drop(state);
-        let mut audience = self.audience.lock();
+        let mut listeners = self.listeners.lock();
         let tell = |to: &mpsc::Sender<_>| to.try_send(Message::Request(request.clone())).is_ok();
         if request.id.is_none() {
-            for listener in &audience.listeners {
+            for listener in &listeners.streams {
                 tell(listener);
             }
-        } else if !audience.listeners.iter().rev().any(tell) && audience.unheard.len() < QUEUE {
-            audience.unheard.push_back(request.clone());
+        } else if !listeners.streams.iter().rev().any(tell) && listeners.undelivered.len() < QUEUE {
+            listeners.undelivered.push_back(request.clone());
         }
         None
     }
 }
 
 impl Waiter {
-    pub async fn next(&mut self) -> Result<Message, Failure> {
-        match tokio::time::timeout(self.patience, self.messages.recv()).await {
+pub async fn send(&self, authority: Authority<'_>, method: &str, params: &RawValue) -> Result<(), Refusal> {
+    // Clients' progress tokens may clash just as their ids may.
+    let mut object = Object::of(params).unwrap_or_default();
+    let tracked = object.object("_meta").is_some_and(|m| m.get("progressToken").is_some());
+    let retagged = tracked.then(|| {
+        object.edit("_meta", |meta| meta.set("progressToken", &self.id));
+        raw(&object)
+    });
+    let line = request_line(Some(&raw(&self.id)), method, retagged.as_deref().unwrap_or(params));
+    self.process.write(authority, line).await
+}
+
+
+    pub async fn next(&mut self) -> Result<Message, Refusal> {
+        match tokio::time::timeout(self.limit.0, self.messages.recv()).await {
             Ok(Some(message)) => Ok(message),
             Ok(None) => {
                 let crash = self.process.state.lock().crash.clone();
@@ -275,11 +271,8 @@ impl Waiter {
                 Err(unanswered(format!("The server {reason} before it answered.")))
             }
             Err(_) => {
-                let period = humantime::format_duration(self.patience);
-                let reason = format!("The server was silent for {period} (limits.first_byte).");
-                let refusal = Refusal::new(Code::UpstreamTimeout, reason);
-                Err(Failure { ending: Ending::Unknown, refusal })
-            }
+                let reason = format!("The server was silent for {} (limits.first_byte).", self.limit);
+Err(Refusal::new(Code::UpstreamTimeout, reason).with_delivery(Delivery::Unknown)) }
         }
     }
 }

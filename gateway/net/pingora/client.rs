@@ -1,6 +1,5 @@
 //! One request and its response on a pooled connection. Nothing here ever sends one twice.
 
-use std::hash::{BuildHasher, RandomState};
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,25 +15,28 @@ use pingora_core::protocols::http::v2::client::Http2Session;
 use pingora_core::protocols::l4::socket::SocketAddr;
 use pingora_core::upstreams::peer::Peer;
 
-use super::dial::{Dialler, Versions};
-use super::guard::Checked;
 use super::idle::Idle;
 use crate::model::{Code, Refusal};
 use crate::net::address::Origin;
 use crate::net::body_writer::BodyWriter;
 use crate::net::wire::Wire;
 
+
 const IDLE_H2: Duration = Duration::from_secs(30);
 const IDLE_CONNECTIONS: usize = 1024;
 const STREAMS: u32 = 100;
 const STREAM_WINDOW: u32 = 1 << 20;
 
-pub struct Pool {
-    /// Only its pools of HTTP/2 are used. The [`Dialler`] makes every connection.
-    pingora: v2::Connector,
-    idle: Arc<Idle>,
-    pub dialler: Dialler,
-    keys: RandomState,
+/// Open connections to upstreams. It opens none itself.
+pub struct Connections {
+    http2: v2::Connector,
+    http1: Arc<Idle>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum HttpVersion {
+    Http1,
+    Http2,
 }
 
 /// Names the connections that can stand in for each other.
@@ -42,7 +44,7 @@ pub struct Pool {
 struct Key(u64);
 
 pub struct Exchange {
-    pool: Arc<Pool>,
+    pool: Arc<Connections>,
     key: Key,
     session: Option<Session>,
 }
@@ -52,54 +54,42 @@ enum Session {
     H2(Box<Http2Session>),
 }
 
-impl Pool {
-    pub fn new(dialler: Dialler) -> Arc<Self> {
+impl Connections {
+    pub fn new() -> Arc<Self> {
         let mut options = ConnectorOptions::new(IDLE_CONNECTIONS);
         // It would otherwise load the system's roots, which it never needs.
         options.ca_file = Some("/dev/null".into());
-        let pingora = v2::Connector::new(Some(options));
-        Arc::new(Self { pingora, idle: Arc::default(), dialler, keys: RandomState::new() })
+        Arc::new(Self { http2: v2::Connector::new(Some(options)), http1: Arc::default() })
     }
 
-    /// An idle connection or a new one. Nothing has been sent on it.
-    pub async fn exchange(
-        self: &Arc<Self>,
-        checked: &Checked,
-        origin: &Origin,
-        versions: Versions,
-    ) -> Result<Exchange, Refusal> {
-        let key = Key(self.keys.hash_one((checked, origin, versions)));
-        let session = if let Some(wire) = self.idle.take(key.0) {
-            Session::h1(wire)
-        } else if let Ok(Some(session)) = self.pingora.reused_http_session(&key).await {
-            Session::H2(session.into())
-        } else {
-            Box::pin(self.connect(&key, checked, origin, versions)).await?
+    /// An exchange on an open connection. Those with one `key` can stand in for each other.
+    pub async fn reuse(self: &Arc<Self>, key: u64) -> Option<Exchange> {
+        let session = match self.http1.take(key) {
+            Some(wire) => Session::h1(wire),
+            None => Session::H2(self.http2.reused_http_session(&Key(key)).await.ok()??.into()),
         };
-        Ok(Exchange { pool: self.clone(), key, session: Some(session) })
+        Some(Exchange { pool: self.clone(), key: Key(key), session: Some(session) })
     }
 
-    async fn connect(
-        &self,
-        key: &Key,
-        checked: &Checked,
-        origin: &Origin,
-        versions: Versions,
-    ) -> Result<Session, Refusal> {
-        let (wire, is_h2) = self.dialler.http(checked, origin, versions).await?;
-        if !is_h2 {
-            return Ok(Session::h1(wire));
-        }
+    /// An exchange on a new connection. `None` if the server breaks off HTTP/2.
+    pub async fn add(self: &Arc<Self>, key: u64, wire: Wire, version: HttpVersion) -> Option<Exchange> {
+        let session = match version {
+            HttpVersion::Http1 => Session::h1(wire),
+            HttpVersion::Http2 => self.start_http2(key, wire).await?,
+        };
+        Some(Exchange { pool: self.clone(), key: Key(key), session: Some(session) })
+    }
+
+    async fn start_http2(&self, key: u64, wire: Wire) -> Option<Session> {
         let mut settings = H2HandshakeSettings::new();
         settings.max_streams = STREAMS as usize;
         settings.stream_window_size = Some(STREAM_WINDOW);
         // Room for every stream, so that one agent's slow reading stalls no other's.
         settings.connection_window_size = Some(STREAM_WINDOW * STREAMS);
-        let failed = || Refusal::new(Code::Unreachable, format!("{origin} broke off HTTP/2."));
-        let connection = v2::handshake(Box::new(wire), settings).await.map_err(|_| failed())?;
-        let session = connection.spawn_stream().await.ok().flatten().ok_or_else(failed)?;
-        self.pingora.in_use_pool().insert(key.0, connection);
-        Ok(Session::H2(session.into()))
+        let connection = v2::handshake(Box::new(wire), settings).await.ok()?;
+let session = connection.spawn_stream().await.ok()??;
+self.http2.in_use_pool().insert(key, connection);
+Some(Session::H2(session.into()))
     }
 }
 
@@ -111,7 +101,7 @@ impl Session {
 
 impl Exchange {
     fn session(&mut self) -> Result<&mut Session, Refusal> {
-        self.session.as_mut().ok_or_else(|| failed("The exchange has ended."))
+        self.session.as_mut().ok_or_else(|| Refusal::upstream_failed("The exchange has ended."))
     }
 
     /// Queues the request's head, whose URI is a path, and gives the place for its body.
@@ -138,7 +128,8 @@ impl Exchange {
                     .write_request_header(Box::new(head.into()))
                     .await
                     .map_err(|_| malformed())?;
-                Ok(BodyWriter::h1(wire.clone(), length.is_none()))
+                let writer = if length.is_none() { BodyWriter::h1_chunked } else { BodyWriter::h1 };
+Ok(writer(wire.clone()))
             }
             Session::H2(session) => {
                 let target = head.uri.path_and_query().cloned().ok_or_else(malformed)?;
@@ -167,7 +158,7 @@ impl Exchange {
                 session.response_header()
             }
         };
-        let head = head.ok_or_else(|| failed("The upstream sent no response."))?;
+        let head = head.ok_or_else(|| Refusal::upstream_failed("The upstream sent no response."))?;
         Ok(head.as_owned_parts())
     }
 
@@ -216,7 +207,7 @@ impl Exchange {
         if let Some(Session::H1(mut session, wire)) = self.session.take_if(is_h1) {
             session.respect_keepalive();
             if let Some(Some(_)) = session.reuse().now_or_never() {
-                self.pool.idle.keep(self.key.0, wire);
+                self.pool.http1.keep(self.key.0, wire);
             }
         }
     }
@@ -228,20 +219,18 @@ impl Drop for Exchange {
         if let Some(Session::H2(session)) = self.session.take()
             && tokio::runtime::Handle::try_current().is_ok()
         {
-            self.pool.pingora.release_http_session(*session, &self.key, Some(IDLE_H2));
+            self.pool.http2.release_http_session(*session, &self.key, Some(IDLE_H2));
         }
     }
 }
 
-pub fn failed(reason: &str) -> Refusal {
-    Refusal::new(Code::UpstreamFailed, reason)
-}
+
 
 /// Pingora's own words may quote the response, secrets and all.
 #[expect(clippy::boxed_local, reason = "Pingora's errors come boxed")]
 fn broken(error: Box<pingora_core::Error>) -> Refusal {
     use pingora_core::ErrorType::{ConnectionClosed, H2Error, ReadError};
-    failed(match error.etype() {
+    Refusal::upstream_failed(match error.etype() {
         ConnectionClosed | ReadError | H2Error => {
             "The upstream broke off before it had answered in full."
         }

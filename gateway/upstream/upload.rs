@@ -1,19 +1,19 @@
 //! Carries a request's body upstream.
 
-use pingora_core::protocols::http::ServerSession;
-
-use crate::model::{Body, Captured, HttpCall, Refusal};
+use crate::model::{Body, HttpCall, Refusal};
 use crate::net::activity::Activity;
 use crate::net::body_writer::BodyWriter;
-use crate::net::pingora::server::broken_body;
-use crate::pipeline::recorder::Kept;
-use crate::pipeline::{Gateway, Permit};
-use crate::secrets::Filter;
+use crate::net::pingora::Downstream;
+use crate::pipeline::Permit;
+use crate::secrets::{Filter, Secrets};
+
+
 
 pub struct Upload<'a> {
-    sink: BodyWriter,
-    /// Only for a body that the decision did not see whole.
-    streamed: Option<Box<(Filter, Kept<'a>)>>,
+    permit: &'a Permit,
+writer: BodyWriter,
+/// Only for a body that the decision did not see whole.
+    streamed: Option<Box<Filter>>,
     stage: Stage,
 }
 
@@ -29,23 +29,22 @@ enum Stage {
 }
 
 impl<'a> Upload<'a> {
-    pub fn new(
-        gateway: &'a Gateway,
+    pub(super) fn new(secrets: &Secrets,
         permit: &'a Permit,
         call: &HttpCall,
-        mut sink: BodyWriter,
+        mut writer: BodyWriter,
     ) -> Self {
         match &call.body {
             Body::Whole(body) => {
-                sink.push(body.0.clone());
-                sink.end(None);
-                Self { sink, streamed: None, stage: Stage::Queued }
+                writer.push(body.0.clone());
+                writer.end(None);
+                Self { permit, writer, streamed: None, stage: Stage::Queued }
             }
             Body::Streamed(start) => {
-                let mut filter = gateway.secrets.request_filter(permit.actor(), permit.call());
+                let mut filter = secrets.request_filter(permit.actor(), permit.call());
                 filter.push(start.0.clone());
-                let kept = Kept::text(gateway, permit, &call.headers);
-                Self { sink, streamed: Some(Box::new((filter, kept))), stage: Stage::Reading }
+                permit.begin_request_body(&call.headers);
+                Self { permit, writer, streamed: Some(Box::new(filter)), stage: Stage::Reading }
             }
         }
     }
@@ -53,29 +52,29 @@ impl<'a> Upload<'a> {
     /// Runs until the body is sent or the upstream takes no more. Safe to cancel.
     pub async fn run(
         &mut self,
-        session: &mut ServerSession,
+        agent: &mut Downstream,
         activity: &Activity,
     ) -> Result<(), Refusal> {
         while !matches!(self.stage, Stage::Sent | Stage::Unwanted) {
-            if self.sink.flush().await.is_err() {
+            if self.writer.flush().await.is_err() {
                 self.stage = Stage::Unwanted;
                 break;
             }
             activity.note();
-            let (Some(streamed), Stage::Reading | Stage::Read) = (&mut self.streamed, self.stage)
+            let (Some(filter), Stage::Reading | Stage::Read) = (&mut self.streamed, self.stage)
             else {
                 self.stage = Stage::Sent;
                 break;
             };
-            let (filter, kept) = &mut **streamed;
+            
             if let Some(chunk) = filter.pull()? {
-                kept.push(&chunk);
-                self.sink.push(chunk);
+                self.permit.record_request(&chunk);
+                self.writer.push(chunk);
             } else if self.stage == Stage::Read {
-                self.sink.end(None);
+                self.writer.end(None);
                 self.stage = Stage::Queued;
             } else if let Some(chunk) =
-                session.read_request_body().await.map_err(|_| broken_body(session))?
+                agent.chunk().await?
             {
                 filter.push(chunk);
             } else {
@@ -90,11 +89,13 @@ impl<'a> Upload<'a> {
         self.stage == Stage::Sent
     }
 
-    /// Breaks off a body that is unfinished, and gives what the log keeps of it.
-    pub fn finish(mut self) -> Option<Captured> {
-        if !self.is_sent() {
-            self.sink.abort();
-        }
-        self.streamed.map(|streamed| streamed.1.finish())
-    }
+}
+
+impl Drop for Upload<'_> {
+fn drop(&mut self) {
+// The upstream must not take an unfinished body for a whole one.
+if !self.is_sent() {
+self.writer.abort();
+}
+}
 }

@@ -1,0 +1,107 @@
+//! A tunnel to a host in `egress.tunnel`, whose TLS is not intercepted.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{HeaderMap, StatusCode};
+use tokio::time::timeout;
+
+use super::context::HttpCaller;
+use super::stream::End;
+use super::{HttpDoor, RequestContext, answer_not_kept};
+use crate::base::config::Period;
+use crate::identity::Actor;
+use crate::model::{Call, Code, Host, Refusal, TunnelCall};
+use crate::net::address::Origin;
+use crate::net::wire::Wire;
+use crate::pipeline::{Admitted, Permit};
+
+pub const ESTABLISHED: &[u8] = b"HTTP/1.1 200 Connection established\r\n\r\n";
+/// How long a shutdown waits for a ClientHello that may be on its way.
+const HELLO_AT_SHUTDOWN: Duration = Duration::from_millis(500);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Tunnelled {
+    /// The CONNECT was answered with a refusal, after which the connection may go on.
+    Refused,
+    Established,
+}
+
+impl HttpDoor {
+    pub async fn tunnel(&self, mut context: RequestContext<'_>, wire: &Wire, actor: &Arc<Actor>, origin: Origin) -> Tunnelled {
+        let call = Call::Tunnel(TunnelCall { host: origin.host, port: origin.port });
+        if let Err(refusal) = self.upstreams.check_address(&call) {
+            context.record_refusal(&self.gateway, Some(actor), Some(call.resource()), refusal).await;
+            return Tunnelled::Refused;
+        }
+        let mut caller = HttpCaller::new(context.agent, self.gateway.reserve_memory(actor));
+        let mut state = Tunnelled::Refused;
+        let refusal = match self.gateway.admit(actor, call, &mut caller).await {
+            Ok(Admitted::Forward(permit)) => {
+                let carried = permit.unless_revoked(pin!(self.carry_tunnel(&permit, wire.clone(), &mut state))).await;
+                let Err(cause) = carried else { return state };
+                permit.fail(cause).await
+            }
+            Ok(Admitted::Stored(_)) => answer_not_kept(),
+            Err(refusal) => refusal,
+        };
+        if state == Tunnelled::Refused {
+            context.refuse(&refusal).await;
+        }
+        state
+    }
+
+    /// Dials only once the agent's TLS has named the host that policy permitted.
+    async fn carry_tunnel(&self, permit: &Permit, mut agent: Wire, state: &mut Tunnelled) -> Result<(), Refusal> {
+        let tunnel = self.upstreams.tunnel(permit).await?;
+        agent.queue(&[ESTABLISHED]);
+        *state = Tunnelled::Established;
+        // If that fails, so does reading the hello.
+        let _ = agent.send().await;
+
+        let limit = self.gateway.limits().tls;
+        let hello = timeout(limit.0, server_name(&agent));
+        let hello = self.gateway.shutdown().unless_draining(HELLO_AT_SHUTDOWN, hello).await;
+        let hello = hello.ok_or_else(|| Refusal::new(Code::Unavailable, "The gateway stopped."))?;
+        let named = hello.map_err(|_| slow_handshake(limit))??;
+        let origin = tunnel.origin();
+        if named.as_ref() != Some(&origin.host).filter(|host| host.ip().is_none()) {
+            let reason = format!("The tunnel leads to {origin}, and its TLS names another host or none.");
+            return Err(Refusal::new(Code::Misdirected, reason));
+        }
+        let upstream = End { wire: tunnel.connect().await?, filter: Ok };
+        permit.begin_opaque_stream(StatusCode::OK, HeaderMap::new());
+        self.carry_both_ways(permit, End { wire: agent, filter: Ok }, upstream).await
+    }
+}
+
+pub fn slow_handshake(limit: Period) -> Refusal {
+    Refusal::new(Code::RequestTimeout, format!("The agent's TLS took over {limit} (limits.tls)."))
+}
+
+/// The name in the ClientHello, which is left unread.
+pub async fn server_name(wire: &Wire) -> Result<Option<Host>, Refusal> {
+    let not_tls = || Refusal::new(Code::BadRequest, "The tunnel does not start with TLS.");
+    let mut acceptor = rustls::server::Acceptor::default();
+let mut seen = Vec::new();
+    loop {
+        let bytes = wire.receive().await;
+        seen.extend_from_slice(&bytes);
+        let mut rest = &bytes[..];
+        loop {
+            if acceptor.read_tls(&mut rest).map_err(|_| not_tls())? == 0 {
+                return Err(not_tls());
+            }
+            if let Some(accepted) = acceptor.accept().map_err(|_| not_tls())? {
+                wire.unread(Bytes::from(seen));
+                let name = accepted.client_hello().server_name().map(str::parse).transpose();
+                return name.map_err(|_| not_tls());
+            } else if rest.is_empty() {
+                break;
+            }
+        }
+    }
+}
+

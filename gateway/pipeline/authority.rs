@@ -1,0 +1,45 @@
+//! What it takes to resolve a name, open or reuse a connection, or write to a stdio server.
+
+use super::Permit;
+use crate::identity::Actor;
+use crate::model::Call;
+
+// Parsing a command line is the only way to make one, so no agent's request can come by it.
+// This is not a doc comment, because clap would show that as the command's help.
+#[derive(Debug, clap::Args)]
+pub struct Operator {
+    #[arg(skip)]
+    _private: (),
+}
+
+/// The right to send one call.
+#[derive(Clone, Copy)]
+pub enum Authority<'a> {
+    Permit(&'a Permit),
+    /// For a command that the operator runs by hand, such as `tollhouse tools`.
+    Operator(&'a Operator, &'a Call),
+}
+
+impl<'a> Authority<'a> {
+    /// All that may be sent.
+    pub fn call(self) -> &'a Call {
+        match self {
+            Self::Permit(permit) => permit.call(),
+            Self::Operator(_, call) => call,
+        }
+    }
+
+    pub fn actor(self) -> Option<&'a Actor> {
+        match self {
+            Self::Permit(permit) => Some(permit.actor()),
+            Self::Operator(..) => None,
+        }
+    }
+
+    /// Must come before the call's first byte can leave.
+    pub fn mark_sent(self) {
+        if let Self::Permit(permit) = self {
+            permit.mark_sent();
+        }
+    }
+}

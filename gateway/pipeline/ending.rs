@@ -1,0 +1,148 @@
+//! Records a forwarded call's one outcome, and ends or restores its approval to match.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::oneshot;
+
+use super::Gateway;
+use super::decide::Charge;
+use super::meter::Meter;
+use crate::approval::Lease;
+use crate::model::{Content, Delivery, Entry, Event, Hold, HoldState, Outcome, RecordId, Subject};
+use crate::store::{self, Connection, holds};
+
+const RETRY_AFTER: Duration = Duration::from_millis(500);
+
+/// The approval that covers a forwarded call.
+pub(super) struct Approval {
+    pub hold: Hold,
+    pub used: ApprovalUse,
+    /// Given back if the call is never sent, or its own retry could find the budget used up.
+    pub charges: Vec<Charge>,
+}
+
+pub(super) enum ApprovalUse {
+    Claim { _lease: Lease },
+    Round { after: RecordId },
+}
+
+/// A call that has ended.
+pub(super) struct Ended {
+    /// The record that let it through.
+    pub decision: RecordId,
+    pub subject: Subject,
+    pub outcome: Arc<Outcome>,
+    pub approval: Option<Box<Approval>>,
+    pub meter: Option<Meter>,
+}
+
+impl Gateway {
+    /// For an approved call, it gives word of the hold's state once that is stored.
+    pub(super) fn record_ending(self: &Arc<Self>, mut ended: Ended) -> Option<oneshot::Receiver<HoldState>> {
+        // The runtime is gone only if the process is exiting. A lease then lapses to unknown.
+        tokio::runtime::Handle::try_current().ok()?;
+        if let Some(meter) = ended.meter.take() {
+            let closed = store::within(self.limits().commit.0, meter.close());
+            // If this fails, the budget stays charged a little too much, which is the safe side.
+            self.shutdown().spawn_loop(async { drop(closed.await) });
+        }
+        let Some(approval) = ended.approval.take() else {
+            self.parts.log.enqueue(ended.into_entry());
+            return None;
+        };
+        let (report, stored) = oneshot::channel();
+        let gateway = self.clone();
+        self.shutdown().spawn_loop(async move {
+            let state = match &approval.used {
+                ApprovalUse::Claim { .. } => gateway.end_claim(ended, &approval).await,
+                ApprovalUse::Round { after } => gateway.end_round(ended, after, &approval).await,
+            };
+            state.map(|state| report.send(state));
+        });
+        Some(stored)
+    }
+
+    /// Tries for as long as the gateway runs, so that the hold and the log come to agree.
+    async fn end_claim(&self, ended: Ended, approval: &Approval) -> Option<HoldState> {
+        let mut is_last_try = false;
+        loop {
+            let error = match self.in_time(self.try_ending_claim(&ended, approval)).await {
+                Ok(state) => return state,
+                Err(error) => error,
+            };
+            if is_last_try {
+                tracing::error!(hold = approval.hold.id, "cannot end the hold: {error}");
+                self.parts.log.enqueue(ended.into_entry());
+                return None;
+            }
+            tracing::debug!(hold = approval.hold.id, "cannot end the hold yet: {error}");
+            is_last_try = !self.shutdown().pause(RETRY_AFTER).await;
+        }
+    }
+
+    async fn try_ending_claim(&self, ended: &Ended, approval: &Approval) -> store::Result<Option<HoldState>> {
+        let id = &approval.hold.id;
+        let mut batch = self.parts.holds.begin(&ended.subject.actor).await?;
+        let Some(hold) = holds::get(batch.connection(), id).await? else {
+            // The hold was erased while its call ran.
+            self.parts.log.enqueue(ended.entry());
+            return Ok(None);
+        };
+        if !holds::is_claimed_by(batch.connection(), id, &ended.decision).await? {
+            // An earlier try did commit, though it seemed to fail.
+            return Ok(Some(hold.state));
+        }
+        let record = batch.push(ended.entry());
+        let state = self.parts.holds.end_claim(&mut batch, hold, &ended.outcome, record).await?;
+        if ended.outcome.ending.delivery() == Delivery::NotSent {
+            approval.give_back_charges(batch.connection()).await?;
+        }
+        batch.commit().await.map(|()| Some(state))
+    }
+
+    /// A round that was never sent may be sent again. If that cannot be stored, it stays spent.
+    async fn end_round(&self, ended: Ended, after: &RecordId, approval: &Approval) -> Option<HoldState> {
+        let delivery = ended.outcome.ending.delivery();
+        self.parts.log.enqueue(ended.into_entry());
+        if delivery != Delivery::NotSent {
+            return None;
+        }
+        let restore = async {
+            let mut db = self.store().begin().await?;
+            store::rounds::give_back(&mut db, &after.to_string()).await?;
+            approval.give_back_charges(&mut db).await?;
+            Ok(db.commit().await?)
+        };
+        self.in_time(restore).await.ok().map(|()| HoldState::Approved)
+    }
+}
+
+impl Approval {
+    async fn give_back_charges(&self, db: &mut Connection) -> store::Result<()> {
+        for charge in &self.charges {
+            charge.give_back(db).await?;
+        }
+        Ok(())
+    }
+}
+
+impl Ended {
+    fn entry(&self) -> Entry {
+        outcome_entry(self.decision.clone(), self.subject.clone(), self.outcome.clone())
+    }
+
+    fn into_entry(self) -> Entry {
+        outcome_entry(self.decision, self.subject, self.outcome)
+    }
+}
+
+fn outcome_entry(decision: RecordId, subject: Subject, outcome: Arc<Outcome>) -> Entry {
+    let event = Event::Outcome {
+        call: decision,
+        ending: outcome.ending,
+        status: outcome.reply.as_ref().map(|reply| reply.status),
+        bytes: outcome.reply.as_ref().map_or(0, |reply| reply.body.length),
+    };
+    Entry::new(Some(subject), event).with(Content::Outcome(outcome))
+}

@@ -1,0 +1,182 @@
+//! An actor and its own holds: waiting for one, asking after it, and going on with its call.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use tokio::time::Instant;
+
+use super::{Admitted, Basis, Caller, Gateway, Presence, Waiting};
+use crate::identity::Actor;
+use crate::model::{Call, Code, Door, Hold, HoldState, RecordId, Refusal, Verdict};
+use crate::policy::Decision;
+
+/// A call whose hold was pending.
+pub(super) struct Held {
+    pub id: String,
+    pub is_decided: bool,
+    /// What to tell the agent if nobody decides in time.
+    pub refusal: Refusal,
+}
+
+/// An actor's own hold with its stored call, ready for [`Gateway::resume`].
+pub struct Resumable {
+    actor: Arc<Actor>,
+    hold: Box<Hold>,
+    call: Arc<Call>,
+}
+
+/// The one further round of an approved call, in which the server gets the input that it asked for.
+pub struct Round {
+    pub(super) hold: Hold,
+    /// The record of the round that asked.
+    pub(super) after: RecordId,
+    pub(super) expires: Timestamp,
+    actor: Arc<Actor>,
+    first: Arc<Call>,
+}
+
+impl Resumable {
+    pub fn call(&self) -> &Call {
+        &self.call
+    }
+}
+
+impl Round {
+    /// The call that was approved.
+    pub fn first(&self) -> &Call {
+        &self.first
+    }
+
+    /// The hold's votes stand. A rule that they do not meet opens a new hold.
+    pub(super) fn covers(&self, decision: &Decision) -> bool {
+        decision.verdict != Verdict::Deny
+            && decision.needs.iter().all(|need| self.hold.meets(need))
+            && matches!(self.hold.state, HoldState::Running | HoldState::Done)
+    }
+}
+
+impl Gateway {
+    /// Says whether the hold was decided while its caller was still there to hear of it.
+    pub(super) async fn wait_for_votes(&self, held: &Held, caller: &mut impl Caller) -> bool {
+        let limit = match caller.waiting() {
+            Waiting::Never => return false,
+            Waiting::Plain => self.parts.approval.wait(),
+            Waiting::WithProgress => self.parts.approval.wait_with_progress(),
+        };
+        held.is_decided || self.wait(&held.id, limit, caller).await
+    }
+
+    async fn wait(&self, hold: &str, limit: Duration, caller: &mut impl Caller) -> bool {
+        if limit.is_zero() {
+            return false;
+        }
+        let mut is_decided = false;
+        let over = async {
+            let settled = self.parts.holds.settled(hold, limit);
+            is_decided = self.shutdown().draining().run_until_cancelled(settled).await == Some(true);
+        };
+        // An approval is left unspent for a caller who would not hear the result.
+        caller.stay(hold, over).await == Presence::Listening && is_decided
+    }
+
+    /// One of this actor's holds. A refusal is recorded.
+    ///
+    /// A hold of another actor, agent or person is as good as none.
+    pub async fn own_hold(&self, door: Door, actor: &Actor, id: &str) -> Result<Hold, Refusal> {
+        let recording = self.parts.recording.as_ref();
+        let owner = recording.map_or(actor.subject(), |recording| recording.subject());
+        let refusal = match self.check_rate(actor) {
+            Err(refusal) => refusal,
+            Ok(()) => match self.in_time(self.parts.holds.get(id)).await? {
+                Some(hold) if hold.subject == *owner => return Ok(hold),
+                _ => Refusal::new(Code::NotFound, "This actor has no hold with that id."),
+            },
+        };
+        Err(self.refuse(door, Some(actor), None, refusal).await)
+    }
+
+    /// The same, once it is no longer pending, `limit` is up or the caller has left.
+    pub async fn own_hold_once_decided(
+        &self,
+        door: Door,
+        actor: &Actor,
+        id: &str,
+        limit: Duration,
+        caller: &mut impl Caller,
+    ) -> Result<Hold, Refusal> {
+        let deadline = Instant::now() + limit;
+        loop {
+            let hold = self.own_hold(door, actor, id).await?;
+            let left = deadline.saturating_duration_since(Instant::now());
+            if hold.state != HoldState::Pending || !self.wait(id, left, caller).await {
+                return Ok(hold);
+            }
+        }
+    }
+
+    /// Finds a hold that its actor names by id. A refusal is recorded.
+    pub async fn resumable(&self, door: Door, actor: &Arc<Actor>, id: &str) -> Result<Resumable, Refusal> {
+        let hold = self.own_hold(door, actor, id).await?;
+        let is_open =
+            matches!(hold.state, HoldState::Pending | HoldState::Approved | HoldState::Rejected);
+        if (is_open || hold.result.is_some() || self.parts.recording.is_some())
+            && let Some(call) = self.in_time(self.parts.holds.call(&hold)).await?
+        {
+            return Ok(Resumable { actor: actor.clone(), hold: hold.into(), call });
+        }
+        Err(self.refuse(door, Some(actor), None, ended(&hold)).await)
+    }
+
+    /// Like [`Self::admit`], for the stored call of a hold. It never opens a new hold.
+    pub async fn resume(self: &Arc<Self>, resumable: Resumable, caller: &mut impl Caller) -> Result<Admitted, Refusal> {
+        let Resumable { actor, hold, call } = resumable;
+        self.pass(&actor, Arc::unwrap_or_clone(call), Basis::Resumed(hold), caller).await
+    }
+
+    /// How long an approval waits to be claimed, and a round to be answered.
+pub fn approval_lapse(&self) -> Duration {
+self.parts.approval.lapse.0
+}
+
+    /// Finds the round that may follow the record `after`. A refusal is recorded.
+    pub async fn round(
+        &self,
+        actor: &Arc<Actor>,
+        hold: &str,
+        after: RecordId,
+        expires: Timestamp,
+    ) -> Result<Round, Refusal> {
+        let hold = self.own_hold(Door::Mcp, actor, hold).await?;
+        if Timestamp::now() < expires
+            && let Some(first) = self.in_time(self.parts.holds.call(&hold)).await?
+        {
+            return Ok(Round { hold, after, expires, actor: actor.clone(), first });
+        }
+        let reason = "The approval no longer covers another round of its call.";
+        Err(self.refuse(Door::Mcp, Some(actor), None, Refusal::new(Code::Expired, reason)).await)
+    }
+
+    /// Like [`Self::admit`], for the call of a later round. It is decided again.
+    pub async fn admit_round(self: &Arc<Self>, round: Round, call: Call, caller: &mut impl Caller) -> Result<Admitted, Refusal> {
+        let actor = round.actor.clone();
+        self.pass(&actor, call, Basis::Round(round.into()), caller).await
+    }
+
+    /// Whether two calls would share a hold.
+    pub fn is_same_call(&self, actor: &Actor, one: &Call, other: &Call) -> bool {
+        let key = |call| self.parts.holds.digest(actor.subject(), call, &[]);
+        key(one) == key(other)
+    }
+}
+
+/// Why a hold cannot be resumed.
+pub(super) fn ended(hold: &Hold) -> Refusal {
+    let (code, usual) = match hold.state {
+        HoldState::Running => (Code::Spent, "Its call is running now."),
+        HoldState::Done => (Code::Spent, "Its call has run, and there is no result to collect."),
+        HoldState::Unknown => (Code::Spent, "Its call may have been sent, and no answer came."),
+        _ => (Code::Expired, "Its call was not executed."),
+    };
+    Refusal::new(code, hold.reason.as_deref().unwrap_or(usual)).on_hold(&hold.id)
+}

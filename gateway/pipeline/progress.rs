@@ -1,0 +1,89 @@
+//! How far a forwarded call has got. Its ending follows from that alone, whichever door it took.
+
+use http::HeaderMap;
+
+use super::recorder::BodyRecorder;
+use crate::model::{Captured, Code, Delivery, Ending, Outcome, Refusal, Reply};
+
+#[derive(Default)]
+pub(super) struct Progress {
+    pub stage: Stage,
+    /// The request's body, if it streamed past after the decision.
+    pub request: Option<BodyRecorder>,
+    pub reply: Option<ReplySoFar>,
+    pub caller_left: bool,
+pub delivered: bool,
+}
+
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Stage {
+    #[default]
+    NotSent,
+    /// Some of it may have left.
+    Sent,
+    /// The answer has begun.
+    Answering,
+    Answered(Ending),
+}
+
+pub(super) struct ReplySoFar {
+    pub status: u16,
+    pub headers: HeaderMap,
+    pub body: ReplyBody,
+}
+
+pub(super) enum ReplyBody {
+    Streaming(BodyRecorder),
+    Whole(Captured),
+}
+
+impl Stage {
+    /// How a call ends that `cause` stops at this stage.
+    pub fn ending(self, cause: &Refusal) -> Ending {
+        use Code::{Throttled, Unavailable, Unreachable, UpstreamFailed, UpstreamTimeout};
+        match (self, cause.code) {
+            (Self::NotSent, Unreachable | Unavailable | Throttled | UpstreamFailed | UpstreamTimeout) => {
+                Ending::Unreachable
+            }
+            (Self::NotSent, _) => Ending::Blocked,
+            (Self::Answered(ending), _) => ending,
+            // An answer came whole, and could not be used.
+            _ if cause.delivery == Some(Delivery::Sent) => Ending::Failed,
+            (Self::Sent, _) => Ending::Unknown,
+            (Self::Answering, _) => Ending::Aborted,
+        }
+    }
+}
+
+impl Progress {
+    /// `cause` is why the call stopped, unless it was answered in full.
+    pub fn into_outcome(self, cause: Option<&Refusal>) -> Outcome {
+        let ending = match (self.stage, cause) {
+            (Stage::Answered(ending), _) => ending,
+            (stage, Some(cause)) => stage.ending(cause),
+            (stage, None) => return self.into_outcome(Some(&abandoned(stage))),
+        };
+        let reply = self.reply.map(|ReplySoFar { status, headers, body }| {
+            let body = match body {
+                ReplyBody::Streaming(recorder) => recorder.finish(),
+                ReplyBody::Whole(captured) => captured,
+            };
+            Reply { status, headers, body }
+        });
+        Outcome {
+            ending,
+            detail: cause.map(|cause| cause.reason.clone()),
+            sent: self.request.map(BodyRecorder::finish),
+            reply,
+            delivered: self.delivered,
+        }
+    }
+}
+
+fn abandoned(stage: Stage) -> Refusal {
+    let reason = match stage {
+        Stage::NotSent => "The call was abandoned before it was sent.",
+        _ => "The call was abandoned.",
+    };
+    Refusal::upstream_failed(reason)
+}

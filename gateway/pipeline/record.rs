@@ -1,0 +1,218 @@
+//! Commits a decision, in one transaction with its approval, its labels and its spending.
+
+use std::sync::Arc;
+
+use super::decide::DecidedCall;
+use super::ending::{Approval, ApprovalUse};
+use super::holds::{Held, ended};
+use super::{Admitted, Basis, Gateway, Permit, Round};
+use crate::approval::{self, Submission, Submitted};
+use crate::audit::Batch;
+use crate::base::text;
+use crate::model::{Code, Disposition, Hold, HoldState, RecordId, Refusal, Verdict};
+use crate::store::{self, history};
+use crate::telemetry::{self, CallSpan};
+
+const LONGEST_SUMMARY: usize = 300;
+
+/// Where a call stands after one decision.
+pub(super) enum Step {
+    Done(Result<Admitted, Refusal>),
+    Held(Held),
+    /// Nothing was recorded.
+    NeedsBody,
+}
+
+/// What a transaction does with a call.
+enum Action<'a> {
+    Deny,
+    Forward,
+    Hold(Box<Submitted>),
+    ForwardRound(&'a Round),
+    RoundAlreadySent(&'a Round),
+}
+
+impl Gateway {
+    pub(super) async fn record(self: &Arc<Self>, decided: DecidedCall, basis: &Basis) -> store::Result<Step> {
+        let log = &self.parts.log;
+        match decided.decision.verdict {
+            // Most calls change nothing else, and so share a commit with others.
+            Verdict::Deny => {
+                let record = log.append(decided.entry(Disposition::Refused, None)).await?;
+                Ok(self.denied(&decided, record.into_record()))
+            }
+            Verdict::Allow if !decided.may_use_approval(basis) && !decided.updates_history() => {
+                let committed = log.append(decided.entry(Disposition::Forwarded, None)).await?;
+                Ok(Step::Done(Ok(Admitted::Forward(Permit::new(self, committed, &decided, None)))))
+            }
+            Verdict::Allow | Verdict::Hold => self.in_time(self.transact(decided, basis)).await,
+        }
+    }
+
+    async fn transact(self: &Arc<Self>, mut decided: DecidedCall, basis: &Basis) -> store::Result<Step> {
+        // Even an allowed call may meet a hold, if another takes what is left of its budget.
+        let mut batch = self.parts.holds.begin(&decided.actor.id).await?;
+        if decided.updates_history() {
+            self.lock_budgets(&mut batch, &decided).await?;
+            if decided.again_with_history(batch.connection()).await?.is_err() {
+                return Ok(Step::NeedsBody);
+            }
+        }
+        let (record, action) = self.choose(&mut batch, &decided, basis).await?;
+        let charges = match action.forwards() {
+            true => decided.update_history(batch.connection()).await?,
+            false => Vec::new(),
+        };
+        let committed = batch.commit_with_proof(record.clone()).await?;
+
+        let approval = match action {
+            Action::Deny => return Ok(self.denied(&decided, record)),
+            Action::Forward => None,
+            Action::ForwardRound(round) => {
+                let used = ApprovalUse::Round { after: round.after.clone() };
+                Some(Approval { hold: round.hold.clone(), used, charges })
+            }
+            Action::RoundAlreadySent(round) => {
+                self.observe(&decided, &record, Disposition::Refused, Some(&round.hold));
+                let refusal = decided.refusal(Code::Spent, "This round was already sent.");
+                return Ok(Step::Done(Err(refusal.on_hold(&round.hold.id).recorded(record))));
+            }
+            Action::Hold(submitted) => match *submitted {
+                Submitted::Claimed(hold) => {
+                    let used = ApprovalUse::Claim { _lease: self.parts.holds.lease(&hold.id) };
+                    Some(Approval { hold, used, charges })
+                }
+                other => return self.not_claimed(&decided, record, other).await,
+            },
+        };
+        Ok(Step::Done(Ok(Admitted::Forward(Permit::new(self, committed, &decided, approval)))))
+    }
+
+    /// Keeps other calls and replicas from spending. One order of locks rules out a deadlock.
+    async fn lock_budgets(&self, batch: &mut Batch, decided: &DecidedCall) -> store::Result<()> {
+        let budgets = decided.rules.budgets(&decided.actor, &decided.call);
+        let mut accounts: Vec<_> = budgets.iter().map(|one| one.account(&decided.actor)).collect();
+        accounts.sort();
+        for account in accounts {
+            history::lock(batch.connection(), self.store().dialect(), &account).await?;
+        }
+        Ok(())
+    }
+
+    /// Adds the decision's record to the batch, with what it does to a hold or a round.
+    async fn choose<'a>(
+        &self,
+        batch: &mut Batch,
+        decided: &DecidedCall,
+        basis: &'a Basis,
+    ) -> store::Result<(RecordId, Action<'a>)> {
+        let verdict = decided.decision.verdict;
+        if verdict == Verdict::Deny {
+            return Ok((batch.push(decided.entry(Disposition::Refused, None)), Action::Deny));
+        }
+        if let Some(round) = decided.round(basis) {
+            let after = round.after.to_string();
+            let (disposition, action) =
+                match store::rounds::spend(batch.connection(), &after, round.expires).await? {
+                    true => (Disposition::Forwarded, Action::ForwardRound(round)),
+                    false => (Disposition::Refused, Action::RoundAlreadySent(round)),
+                };
+            return Ok((batch.push(decided.entry(disposition, Some(&round.hold.id))), action));
+        }
+        // A stored call claims its hold even if no rule holds it any more, and so runs once.
+        if verdict == Verdict::Allow && decided.stored_in.is_none() {
+            return Ok((batch.push(decided.entry(Disposition::Forwarded, None)), Action::Forward));
+        }
+        let may_open = verdict == Verdict::Hold && !matches!(basis, Basis::Resumed(_));
+        let summary = || text::shorten(&decided.rules.summary(&decided.call), LONGEST_SUMMARY).into();
+        let submission = Submission {
+            subject: decided.actor.subject(),
+            call_key: &self.call_key(decided),
+            needs: &decided.decision.needs,
+            stored: decided.stored_in.as_ref().map(|hold| hold.id.as_str()),
+            summary: may_open.then(summary),
+        };
+        let entry = |disposition, hold: Option<&str>| decided.entry(disposition, hold);
+        let (record, submitted) = self.parts.holds.submit(batch, submission, entry).await?;
+        Ok((record, Action::Hold(submitted.into())))
+    }
+
+    fn denied(&self, decided: &DecidedCall, record: RecordId) -> Step {
+        self.observe(decided, &record, Disposition::Refused, None);
+        Step::Done(Err(decided.refusal(Code::Denied, &decided.decision.reason).recorded(record)))
+    }
+
+    /// The answer to a held call that did not spend an approval.
+    async fn not_claimed(&self, decided: &DecidedCall, record: RecordId, submitted: Submitted) -> store::Result<Step> {
+        let observe = |disposition, hold| drop(self.observe(decided, &record, disposition, hold));
+        let refusal = match submitted {
+            Submitted::Collected(reply) => {
+                observe(Disposition::StoredResult, None);
+                return Ok(Step::Done(Ok(Admitted::Stored(reply))));
+            }
+            Submitted::Pending { ref hold, ran_before } => {
+                observe(Disposition::Pending, Some(hold));
+                let mut refusal = decided.refusal(Code::Pending, &decided.decision.reason);
+                if let Some(time) = ran_before {
+                    refusal = refusal.noting(&format!("An identical call already ran, at {time:.0}."));
+                }
+                return Ok(Step::Held(Held {
+                    id: hold.id.clone(),
+                    is_decided: hold.state != HoldState::Pending,
+                    refusal: refusal.on_hold(&hold.id).recorded(&record),
+                }));
+            }
+            Submitted::Rejected(ref hold) => {
+                observe(Disposition::Rejected, Some(hold));
+                let hold = approval::with_reason(self.parts.log.state(), hold.clone()).await?;
+                let reason = hold.reason.as_deref().unwrap_or("No reason was given.");
+                decided.refusal(Code::Rejected, reason).on_hold(&hold.id)
+            }
+            Submitted::Full(ref refusal) => {
+                observe(Disposition::Refused, None);
+                refusal.clone()
+            }
+            Submitted::Gone | Submitted::Claimed(_) => {
+                let id = decided.stored_in.as_ref().map_or("", |hold| &hold.id);
+                let erased = || Refusal::new(Code::NotFound, "The hold was erased.");
+                self.parts.holds.get(id).await?.as_ref().map_or_else(erased, ended)
+            }
+        };
+        Ok(Step::Done(Err(refusal.recorded(&record))))
+    }
+
+    /// Counts a committed decision, and starts its span.
+    pub(super) fn observe(
+        &self,
+        decided: &DecidedCall,
+        record: &RecordId,
+        disposition: Disposition,
+        hold: Option<&Hold>,
+    ) -> CallSpan {
+        let is_claim = disposition == Disposition::Forwarded && decided.stored_in.is_some();
+        self.parts.telemetry.decided(&telemetry::Step {
+            actor: &decided.actor,
+            call: &decided.call,
+            decided: &decided.event(disposition, hold.map(|hold| hold.id.as_str())),
+            record,
+            approved: hold.filter(|_| is_claim),
+            began: decided.began,
+        })
+    }
+}
+
+impl DecidedCall {
+    fn may_use_approval(&self, basis: &Basis) -> bool {
+        self.stored_in.is_some() || self.round(basis).is_some()
+    }
+}
+
+impl Action<'_> {
+    fn forwards(&self) -> bool {
+        match self {
+            Self::Forward | Self::ForwardRound(_) => true,
+            Self::Hold(submitted) => matches!(**submitted, Submitted::Claimed(_)),
+            Self::Deny | Self::RoundAlreadySent(_) => false,
+        }
+    }
+}

@@ -1,0 +1,1 @@
+//! The pipeline on a real store, with no door and no upstream.
