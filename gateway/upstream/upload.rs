@@ -34,6 +34,8 @@ impl<'a> Upload<'a> {
         call: &HttpCall,
         mut writer: BodyWriter,
     ) -> Self {
+        let watch = OverrideWatch::for_call(call);
+        permit.call().release_reading();
         match &call.body {
             Body::Whole(body) => {
                 writer.push(body.0.clone());

@@ -3,7 +3,7 @@
 use http::header::{LOCATION, PROXY_AUTHENTICATE, WWW_AUTHENTICATE};
 use http::{HeaderMap, HeaderValue, StatusCode};
 
-use super::request;
+
 use crate::identity::Actor;
 use crate::model::memory::Reservation;
 use crate::model::{Body, Call, Code, Door, Payload, Refusal, Scheme};
@@ -89,7 +89,7 @@ impl Caller for HttpCaller<'_> {
         while self.agent.read_more(&mut self.memory, &mut body).await? {}
         let mut whole = call.clone();
         whole.body = Body::Whole(Payload(body.into()));
-        request::check_body(&whole, crate::base::config::Size::mib(8))?;
+        
         Ok(Call::Http(whole))
     }
 }

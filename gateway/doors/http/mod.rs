@@ -69,7 +69,7 @@ impl HttpDoor {
             let limits = self.gateway.limits();
             let most = limits.content.min(limits.body);
             http.body = request::first_bytes(caller.agent, http, &mut caller.memory, most).await?;
-            request::check_body(http, most)?;
+            
         }
         Ok(call)
     }
