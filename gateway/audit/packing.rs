@@ -48,7 +48,7 @@ pub enum Body {
 }
 
 pub fn commitment(salt: &[u8], content: &[u8]) -> String {
-    faster_hex::hex_string(&sha256(&[salt, content]))
+    hex::encode(sha256(&[salt, content]))
 }
 
 pub fn decompress(compressed: &[u8]) -> io::Result<Vec<u8>> {

@@ -1,43 +1,50 @@
 //! Rate limits, by key.
 
-use std::collections::HashMap;
-use std::time::{Duration, Instant};
+use std::hash::{BuildHasher, RandomState};
+use std::num::NonZeroU32;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
-use parking_lot::Mutex;
+use governor::{DefaultKeyedRateLimiter, Quota, RateLimiter};
 
-/// A token bucket for each key, kept as the time at which it will be full again.
+/// Fewer keys than this are not worth a sweep.
+const MIN_SWEEP: usize = 1024;
+
+/// A token bucket for each key.
 pub struct Rates {
-    interval: Duration,
-    capacity: Duration,
-    full_at: Mutex<HashMap<String, Instant>>,
+    /// By the key's hash, so that no key is copied, however long it is.
+    limiter: DefaultKeyedRateLimiter<u64>,
+    /// Seeded at random, so that nobody can choose a key that shares another's bucket.
+    hasher: RandomState,
+    /// The number of keys at which the idle ones are dropped.
+    sweep_at: AtomicUsize,
 }
 
 impl Rates {
     /// One token every `interval`, and `burst` at once.
     pub fn new(interval: Duration, burst: u32) -> Self {
-        Self { interval, capacity: interval * burst, full_at: Mutex::default() }
+        let quota = Quota::with_period(interval).unwrap_or(Quota::per_second(NonZeroU32::MAX));
+        let burst = NonZeroU32::new(burst).unwrap_or(NonZeroU32::MIN);
+        Self {
+            limiter: RateLimiter::keyed(quota.allow_burst(burst)),
+            hasher: RandomState::new(),
+            sweep_at: MIN_SWEEP.into(),
+        }
     }
 
     /// Takes a token, if there is one.
     pub fn take(&self, key: &str) -> bool {
-        let now = Instant::now();
-        let mut buckets = self.full_at.lock();
-        let Some(full_at) = buckets.get_mut(key) else {
-            // Sweeping only when the map would grow keeps the cost constant for each call.
-            if buckets.len() == buckets.capacity() {
-                buckets.retain(|_, full_at| *full_at > now);
-                let live = buckets.len();
-                buckets.reserve(live);
-            }
-            buckets.insert(key.to_owned(), now + self.interval);
-            return true;
-        };
-        let next = (*full_at).max(now) + self.interval;
-        let allowed = next <= now + self.capacity;
-        if allowed {
-            *full_at = next;
+        if self.limiter.len() >= self.sweep_at.load(Ordering::Relaxed) {
+            self.sweep();
         }
-        allowed
+        self.limiter.check_key(&self.hasher.hash_one(key)).is_ok()
+    }
+
+    /// The next sweep waits until the keys have doubled, which keeps the cost of a call constant.
+    fn sweep(&self) {
+        self.limiter.retain_recent();
+        self.limiter.shrink_to_fit();
+        self.sweep_at.store(MIN_SWEEP.max(2 * self.limiter.len()), Ordering::Relaxed);
     }
 }
 
@@ -45,10 +52,29 @@ impl Rates {
 mod tests {
     use super::*;
 
+    fn take_for_many_keys(rates: &Rates) {
+        assert!((0..10 * MIN_SWEEP).all(|key| rates.take(&key.to_string())));
+    }
+
     #[test]
     fn each_key_gets_its_own_burst() {
         let rates = Rates::new(Duration::from_hours(1), 3);
         assert_eq!([(); 4].map(|()| rates.take("a")), [true, true, true, false]);
         assert!(rates.take("b"));
+    }
+
+    #[test]
+    fn idle_keys_are_dropped() {
+        let rates = Rates::new(Duration::from_nanos(1), 1);
+        take_for_many_keys(&rates);
+        assert!(rates.limiter.len() <= MIN_SWEEP);
+    }
+
+    #[test]
+    fn a_sweep_refills_no_bucket() {
+        let rates = Rates::new(Duration::from_hours(1), 1);
+        assert!(rates.take("a"));
+        take_for_many_keys(&rates);
+        assert!(!rates.take("a"));
     }
 }

@@ -7,6 +7,8 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use bytesize::ByteSize;
+use jiff::fmt::friendly::SpanParser;
+use jiff::{Span, SpanRelativeTo, SpanRound, Unit};
 use secrecy::{ExposeSecret, SecretString};
 use serde::Deserialize;
 
@@ -52,6 +54,11 @@ pub struct Name(String);
 #[derive(Debug, Clone, Deserialize)]
 pub struct Template(SecretString);
 
+/// 365.25 days.
+const YEAR: Duration = Duration::from_secs(31_557_600);
+/// 30.44 days.
+const MONTH: Duration = Duration::from_secs(2_630_016);
+
 /// Keeps sums of a time and a period far from overflow.
 const LONGEST: Duration = Duration::from_hours(100 * 366 * 24);
 
@@ -59,14 +66,26 @@ impl TryFrom<String> for Wait {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        match humantime::parse_duration(&text) {
-            Ok(duration) if duration <= LONGEST => Ok(Self(duration)),
-            Ok(_) => Err(format!("{text:?} is longer than 100 years")),
-            Err(_) => {
-                Err(format!("{text:?} is not a duration such as \"30s\", \"15m\" or \"24h\""))
-            }
+        match parse_duration(&text) {
+            Some(duration) if duration <= LONGEST => Ok(Self(duration)),
+            Some(_) => Err(format!("{text:?} is longer than 100 years")),
+            None => Err(format!("{text:?} is not a duration such as \"30s\", \"15m\" or \"24h\"")),
         }
     }
+}
+
+fn parse_duration(text: &str) -> Option<Duration> {
+    let text = text.trim();
+    if text == "0" {
+        return Some(Duration::ZERO);
+    }
+    // `18M` is 18 months. jiff has no such unit.
+    let span = SpanParser::new().parse_span(text.replace('M', "mo")).ok()?;
+    // A period has no start date, so years and months have their average lengths.
+    let years = YEAR * u32::try_from(span.get_years()).ok()?;
+    let months = MONTH * u32::try_from(span.get_months()).ok()?;
+    let rest = span.years(0).months(0).to_duration(SpanRelativeTo::days_are_24_hours()).ok()?;
+    Some(years + months + Duration::try_from(rest).ok()?)
 }
 
 impl TryFrom<String> for Period {
@@ -97,7 +116,11 @@ impl Period {
 
 impl fmt::Display for Period {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        humantime::format_duration(self.0).fmt(f)
+        let in_days = SpanRound::new().largest(Unit::Day).days_are_24_hours();
+        match Span::try_from(self.0).and_then(|span| span.round(in_days)) {
+            Ok(span) => write!(f, "{span:#}"),
+            Err(_) => write!(f, "{}s", self.0.as_secs()),
+        }
     }
 }
 
@@ -177,5 +200,56 @@ impl Template {
             expanded.push_str(rest);
         }
         Ok(expanded.into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const DAY: u64 = 86_400_000;
+
+    fn milliseconds(text: &str) -> Result<u64, String> {
+        Wait::try_from(text.to_owned()).map(|Wait(duration)| duration.as_millis() as u64)
+    }
+
+    #[test]
+    fn durations_have_fixed_lengths() {
+        for (text, wanted) in [
+            ("0", 0),
+            ("0s", 0),
+            ("250ms", 250),
+            ("1.5s", 1500),
+            ("90s", 90_000),
+            ("18m", 18 * 60_000),
+            ("1h 30m", 90 * 60_000),
+            ("1h30min", 90 * 60_000),
+            ("30 days", 30 * DAY),
+            ("2w", 14 * DAY),
+            ("3650d", 3650 * DAY),
+            ("6months", 6 * 3044 * DAY / 100),
+            ("18M", 18 * 3044 * DAY / 100),
+            ("1y", 36525 * DAY / 100),
+            ("1year 1day", 36625 * DAY / 100),
+        ] {
+            assert_eq!(milliseconds(text), Ok(wanted), "{text}");
+        }
+    }
+
+    #[test]
+    fn what_is_no_duration_is_refused() {
+        for text in ["", "5", "soon", "-1s", "-1y", "1h ago", "1MS", "1H", "PT1H"] {
+            assert!(milliseconds(text).unwrap_err().contains("is not a duration"), "{text}");
+        }
+        assert!(milliseconds("101y").unwrap_err().contains("longer than 100 years"));
+    }
+
+    #[test]
+    fn a_period_is_shown_as_it_can_be_written() {
+        for (text, shown) in [("90s", "1m 30s"), ("1500ms", "1s 500ms"), ("1y", "365d 6h")] {
+            let period: Period = text.parse().unwrap();
+            assert_eq!(period.to_string(), shown);
+            assert_eq!(shown.parse(), Ok(period));
+        }
     }
 }

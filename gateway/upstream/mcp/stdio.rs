@@ -275,7 +275,7 @@ impl Waiter {
                 Err(unanswered(format!("The server {reason} before it answered.")))
             }
             Err(_) => {
-                let period = humantime::format_duration(self.patience);
+                let period = crate::base::config::Period(self.patience);
                 let reason = format!("The server was silent for {period} (limits.first_byte).");
                 let refusal = Refusal::new(Code::UpstreamTimeout, reason);
                 Err(Failure { ending: Ending::Unknown, refusal })
