@@ -13,7 +13,7 @@ use crate::model::{Host, Path};
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct CredentialConfig {
-    pub(super) host: Authority,
+    pub(super) host: HostAndPort,
     pub(super) port: Option<NonZeroU16>,
     pub(super) path: Option<Prefix>,
     pub(super) agents: Option<Vec<String>>,
@@ -49,7 +49,10 @@ pub(super) enum ClientAuth {
 /// A host, perhaps with a port.
 #[derive(Debug, Deserialize)]
 #[serde(try_from = "String")]
-pub(super) struct Authority(pub Host, pub Option<NonZeroU16>);
+pub(super) struct HostAndPort {
+    pub host: Host,
+    pub port: Option<NonZeroU16>,
+}
 
 /// A path and all below it, kept without a final `/`.
 #[derive(Debug, Clone, Deserialize)]
@@ -71,14 +74,14 @@ impl CredentialConfig {
     }
 }
 
-impl TryFrom<String> for Authority {
+impl TryFrom<String> for HostAndPort {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
         let split = text.rsplit_once(':').and_then(|(host, port)| Some((host, port.parse().ok()?)));
         let (host, port) = split.map_or((text.as_str(), None), |(host, port)| (host, Some(port)));
         match host.parse() {
-            Ok(host) => Ok(Self(host, port)),
+            Ok(host) => Ok(Self { host, port }),
             Err(_) => Err(format!("{text:?} is not one host, such as \"api.example.com\"")),
         }
     }

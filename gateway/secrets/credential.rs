@@ -11,7 +11,7 @@ use toml::Spanned;
 
 use super::config::{CredentialConfig, Prefix};
 use super::oauth::OAuth;
-use super::source::{Reading, fill};
+use super::source::{SecretHeader, expand};
 use super::vault::{Owner, Vault};
 use super::{Destination, Settings};
 use crate::base::config::Template;
@@ -33,18 +33,19 @@ pub struct Credential {
 enum Value {
     Fixed(HeaderValue),
     /// Read for each call, so that a rotation counts at once.
-    FromFiles(Written),
+    FromFiles(HeaderSource),
     OAuth(Box<OAuth>),
 }
 
-struct Written {
-    form: Form,
+/// How to build a header whose secrets are in the environment or in files.
+struct HeaderSource {
+    template: HeaderTemplate,
     folder: PathBuf,
     owner: Owner,
     vault: Arc<Vault>,
 }
 
-enum Form {
+enum HeaderTemplate {
     Header(Template),
     Basic(Template, Option<Template>),
 }
@@ -57,8 +58,9 @@ impl Credential {
         vault: &Arc<Vault>,
     ) -> miette::Result<Self> {
         let config = &*settings.network.file;
-        let (span, entry) = (entry.span(), entry.get_ref());
-        let host = &entry.host.0;
+        let span = entry.span();
+        let entry = entry.get_ref();
+        let host = &entry.host.host;
         let error = |cause: &str, remedy: &str| {
             config.error(span.clone(), format!("the credential for {host}: {cause}"), remedy)
         };
@@ -71,7 +73,7 @@ impl Credential {
         if entry.agents.as_ref().is_some_and(Vec::is_empty) {
             return Err(error("`agents` is empty", "Name an agent, or remove the key for all."));
         }
-        let port = match (entry.host.1, entry.port) {
+        let port = match (entry.host.port, entry.port) {
             (Some(_), Some(_)) => return Err(error("it has two ports", "Remove one of them.")),
             (in_host, own) => in_host.or(own).map(NonZeroU16::get),
         };
@@ -84,21 +86,23 @@ impl Credential {
                     return Err(error(cause, "Add `port`, to say which of them gets it."));
                 }
             };
-        let written = |form| {
-            let (folder, owner) = (config.folder().to_owned(), Owner::Credential(index));
-            let written = Written { form, folder, owner, vault: vault.clone() };
-            let value = written.read().map_err(unusable)?;
+        let from_template = |template| -> miette::Result<Value> {
+            let source = HeaderSource {
+                template,
+                folder: config.folder().to_owned(),
+                owner: Owner::Credential(index),
+                vault: vault.clone(),
+            };
+            let value = source.read().map_err(unusable)?;
             let rotates = !entry.files(config).is_empty();
-            miette::Result::<_>::Ok(if rotates {
-                Value::FromFiles(written)
-            } else {
-                Value::Fixed(value)
-            })
+            Ok(if rotates { Value::FromFiles(source) } else { Value::Fixed(value) })
         };
         let value = match (&entry.value, &entry.username, &entry.password, &entry.oauth) {
-            (Some(value), None, None, None) => written(Form::Header(value.clone()))?,
+            (Some(value), None, None, None) => {
+                from_template(HeaderTemplate::Header(value.clone()))?
+            }
             (None, Some(user), password, None) => {
-                written(Form::Basic(user.clone(), password.clone()))?
+                from_template(HeaderTemplate::Basic(user.clone(), password.clone()))?
             }
             (None, None, None, Some(oauth)) => {
                 if oauth.token_url.scheme() != "https" {
@@ -158,7 +162,7 @@ impl Credential {
     pub async fn value(&self) -> Result<HeaderValue, Refusal> {
         let value = match &self.value {
             Value::Fixed(value) => Ok(value.clone()),
-            Value::FromFiles(written) => written.read(),
+            Value::FromFiles(source) => source.read(),
             Value::OAuth(oauth) => Box::pin(oauth.value()).await,
         };
         value.map_err(|cause| {
@@ -169,13 +173,13 @@ impl Credential {
     }
 }
 
-impl Written {
+impl HeaderSource {
     fn read(&self) -> Result<HeaderValue, String> {
-        let fill = |template| fill(template, &self.folder);
-        let Reading { value, secrets } = match &self.form {
-            Form::Header(value) => Reading::header(fill(value)?),
-            Form::Basic(user, pass) => {
-                Reading::basic(fill(user)?, pass.as_ref().map(fill).transpose()?)
+        let expand = |template| expand(template, &self.folder);
+        let SecretHeader { value, secrets } = match &self.template {
+            HeaderTemplate::Header(value) => SecretHeader::header(expand(value)?),
+            HeaderTemplate::Basic(user, pass) => {
+                SecretHeader::basic(expand(user)?, pass.as_ref().map(expand).transpose()?)
             }
         }?;
         self.vault.learn(self.owner, secrets);

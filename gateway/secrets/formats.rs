@@ -5,8 +5,8 @@ use std::sync::LazyLock;
 use regex_automata::meta::Regex;
 use regex_automata::util::syntax;
 
-/// No shape that is still incomplete needs more of a stream held back than this.
-pub const LONGEST: usize = 512;
+/// Every format is recognised within this many bytes.
+pub const MAX_LENGTH: usize = 512;
 
 /// Each begins with fixed text, so that one SIMD search skips whatever has none of it.
 const FORMATS: &[(&str, &str)] = &[
@@ -54,7 +54,8 @@ pub fn kinds() -> impl Iterator<Item = &'static str> {
 pub fn find(text: &[u8]) -> impl Iterator<Item = (&'static str, usize)> {
     SEARCHER.find_iter(text).filter_map(|hit| {
         let (kind, _) = FORMATS.get(hit.pattern().as_usize())?;
-        let (before, after) = (text.get(..hit.start())?, text.get(hit.end()..)?);
+        let before = text.get(..hit.start())?;
+        let after = text.get(hit.end()..)?;
         let real = match *kind {
             PRIVATE_KEY => true,
             _ if is_placeholder(text.get(hit.range())?) => false,
@@ -66,9 +67,9 @@ pub fn find(text: &[u8]) -> impl Iterator<Item = (&'static str, usize)> {
     })
 }
 
-/// How many bytes at the end of `text` could be a token that goes on, up to [`LONGEST`].
-pub fn open_word(text: &[u8]) -> usize {
-    let end = text.iter().rev().take(LONGEST);
+/// How many bytes at the end of `text` could be a token that goes on, up to [`MAX_LENGTH`].
+pub fn trailing_word(text: &[u8]) -> usize {
+    let end = text.iter().rev().take(MAX_LENGTH);
     end.take_while(|byte| is_word(**byte) || **byte == b'\\').count()
 }
 

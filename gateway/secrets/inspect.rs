@@ -9,7 +9,6 @@ use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderValue};
 use percent_encoding::percent_decode;
 
-use super::filter::Side;
 use super::matcher::SecretMatcher;
 use super::scan::{Leak, Scanner};
 use super::tokens::is_for_gateway;
@@ -99,7 +98,7 @@ impl Secrets {
     ) -> Filter {
         let coding = Coding::of(headers).filter(|_| !findings.contains(UNREADABLE));
         let scanner = self.scanner(actor, is_text(headers));
-        Filter::watch(Side::Request(findings.clone()), coding.unwrap_or(Coding::Identity), scanner)
+        Filter::upload(headers, coding.unwrap_or(Coding::Identity), scanner, findings.clone())
     }
 
     fn scanner(&self, actor: &Actor, formats: bool) -> Scanner {

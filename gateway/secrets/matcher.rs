@@ -1,121 +1,110 @@
-//! Known secrets, in every spelling that is looked for.
+//! Finds known secrets in text, in every spelling.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
 
 use aho_corasick::{AhoCorasick, AhoCorasickKind, Input, MatchKind};
-use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+
+use super::holdback::{WINDOW, is_line_break};
+use super::spellings::spellings;
 
 /// A shorter secret could not be told from ordinary text.
-pub const SHORTEST: usize = 8;
+pub const MIN_SECRET_LENGTH: usize = 8;
 
-/// A stream waits for more only if it ends in this much of a secret. Any shorter, and one message
-/// in a few dozen would stall by chance, which a protocol that awaits an answer cannot survive.
-pub const MIN_HELD_PREFIX: usize = 4;
-
-const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
-const RESERVED_IN_PATH: &AsciiSet = &RESERVED.remove(b'/');
+/// A shorter start of a secret, such as `[default]`, could turn up in ordinary text.
+const MIN_FIRST_STEP: usize = 16;
 
 pub struct SecretMatcher {
+    /// Finds the first step of each spelling, which for most is all of it.
     searcher: AhoCorasick,
-    /// Sorted.
-    spellings: Vec<Vec<u8>>,
-    starts: [bool; 256],
+    /// The spellings of more than one step.
+    long: Vec<Spelling>,
+    longest: usize,
+}
+
+/// A stream is passed on at each line break, and beyond the window. So a spelling that spans
+/// either is matched in steps, each before it would be passed on.
+struct Spelling {
+    bytes: Vec<u8>,
+    /// Ascending. The last is the spelling's length.
+    step_ends: Vec<usize>,
 }
 
 impl SecretMatcher {
     /// `None` if no secret is long enough to look for.
     pub fn new<'a>(secrets: impl IntoIterator<Item = &'a str>) -> Option<Self> {
-        let secrets = secrets.into_iter().filter(|secret| secret.len() >= SHORTEST);
-        let spellings: BTreeSet<_> = secrets.flat_map(spellings).map(String::into_bytes).collect();
-        let spellings = Vec::from_iter(spellings);
-        spellings.first()?;
-        let mut starts = [false; 256];
-        for first in spellings.iter().filter_map(|spelling| spelling.first()) {
-            *starts.get_mut(usize::from(*first))? = true;
-        }
+        let secrets = secrets.into_iter().filter(|secret| secret.len() >= MIN_SECRET_LENGTH);
+        let distinct: BTreeSet<_> = secrets.flat_map(spellings).collect();
+        let mut all: Vec<_> = distinct.into_iter().map(Spelling::new).collect();
+        let longest = all.iter().map(|spelling| spelling.bytes.len()).max()?;
         // Leftmost matching gets the SIMD prefilter, and a DFA of long tokens would take megabytes.
         let mut builder = AhoCorasick::builder();
         builder.match_kind(MatchKind::LeftmostLongest).kind(Some(AhoCorasickKind::ContiguousNFA));
+        let first_steps = all.iter().filter_map(Spelling::first_step);
         #[expect(clippy::expect_used, reason = "it fails only past two billion states")]
-        let searcher = builder.build(&spellings).expect("too many secrets");
-        Some(Self { searcher, spellings, starts })
+        let searcher = builder.build(first_steps).expect("too many secrets");
+        all.retain(|spelling| spelling.step_ends.len() > 1);
+        Some(Self { searcher, long: all, longest })
     }
 
-    pub fn occur_in(&self, text: &[u8]) -> bool {
+    pub fn is_match(&self, text: &[u8]) -> bool {
         self.searcher.is_match(text)
     }
 
-    /// Every place where a secret is, even where two overlap.
-    pub fn places<'a>(&'a self, text: &'a [u8]) -> impl Iterator<Item = Range<usize>> + 'a {
-        let from = |start| self.searcher.find(Input::new(text).range(start..));
-        std::iter::successors(from(0), move |last| from(last.start() + 1)).map(|hit| hit.range())
+    /// Every match, even where two overlap.
+    pub fn find_all<'a>(&'a self, text: &'a [u8]) -> impl Iterator<Item = Range<usize>> + 'a {
+        let find_from = |start| self.searcher.find(Input::new(text).range(start..));
+        let hits = std::iter::successors(find_from(0), move |last| find_from(last.start() + 1));
+        hits.map(|hit| {
+            let rest = text.get(hit.start()..).unwrap_or_default();
+            let lengths = self.long.iter().filter_map(|spelling| spelling.matched_steps(rest));
+            hit.start()..hit.start() + lengths.fold(hit.len(), usize::max)
+        })
     }
 
-    /// The length of the longest end of `text` with which a secret begins, and does not end.
-    pub fn begun(&self, text: &[u8]) -> usize {
-        let begins = |end: &&[u8]| {
-            end.first().and_then(|first| self.starts.get(usize::from(*first))) == Some(&true) && {
-                let next = self.spellings.partition_point(|spelling| spelling.as_slice() <= *end);
-                self.spellings.get(next).is_some_and(|spelling| spelling.starts_with(end))
+    /// How much of a stream's end must be searched again with the next piece.
+    pub fn overlap(&self) -> usize {
+        self.longest - 1
+    }
+}
+
+impl Spelling {
+    fn new(text: String) -> Self {
+        let bytes = text.into_bytes();
+        let mut step_ends = Vec::new();
+        let mut end = 0;
+        let mut step_length = 0;
+        let lines = bytes.split_inclusive(|byte| is_line_break(*byte));
+        for part in lines.flat_map(|line| line.chunks(WINDOW)) {
+            end += part.len();
+            step_length += distinctive_length(part);
+            // A step that is too short could be guessed, so it joins the next.
+            let shortest = if step_ends.is_empty() { MIN_FIRST_STEP } else { MIN_SECRET_LENGTH };
+            if step_length >= shortest || end == bytes.len() {
+                step_ends.push(end);
+                step_length = 0;
             }
-        };
-        let earliest = text.len().saturating_sub(self.searcher.max_pattern_len());
-        let mut ends = (earliest..text.len()).filter_map(|start| text.get(start..));
-        ends.find(begins).map_or(0, <[u8]>::len)
+        }
+        Self { bytes, step_ends }
+    }
+
+    fn first_step(&self) -> Option<&[u8]> {
+        self.bytes.get(..*self.step_ends.first()?)
+    }
+
+    /// The length of the whole steps with which `text` starts.
+    fn matched_steps(&self, text: &[u8]) -> Option<usize> {
+        let common = self.bytes.iter().zip(text).take_while(|(own, other)| own == other).count();
+        self.step_ends.iter().copied().rfind(|end| *end <= common)
     }
 }
 
-pub(super) fn spellings(secret: &str) -> Vec<String> {
-    let hex = hex::encode(secret);
-    let mut all = vec![
-        secret.to_owned(),
-        // As in a host name or a header's name.
-        secret.to_lowercase(),
-        form_urlencoded::byte_serialize(secret.as_bytes()).collect(),
-        secret.bytes().map(|byte| format!("%{byte:02X}")).collect(),
-        secret.bytes().map(|byte| format!("%{byte:02x}")).collect(),
-        hex.to_uppercase(),
-        hex,
-    ];
-    for set in [RESERVED, RESERVED_IN_PATH, NON_ALPHANUMERIC] {
-        let pieces = || utf8_percent_encode(secret, set);
-        let lower = |piece: &str| match piece.starts_with('%') {
-            true => piece.to_lowercase(),
-            false => piece.to_owned(),
-        };
-        all.extend([pieces().collect(), pieces().map(lower).collect()]);
+/// Leaves out what many texts share: PEM's `-----BEGIN` line, white space and UTF-16's zeros.
+fn distinctive_length(line: &[u8]) -> usize {
+    let visible: Vec<_> = line.iter().copied().filter(|byte| *byte > b' ').collect();
+    if visible.starts_with(b"-----BEGIN") && visible.ends_with(b"-----") {
+        0
+    } else {
+        visible.len()
     }
-    // ASCII in UTF-16 and UTF-32, of either byte order.
-    let characters: Vec<String> = secret.chars().map(String::from).collect();
-    all.extend([characters.join("\0"), characters.join("\0\0\0")]);
-    let html = secret.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
-    all.push(html.replace('"', "&quot;").replace('\'', "&#39;"));
-    all.extend(in_json(secret));
-    for base64 in (0..3).map(|offset| base64_at(secret, offset)) {
-        all.push(base64.replace('+', "-").replace('/', "_"));
-        all.push(utf8_percent_encode(&base64, RESERVED).collect());
-        all.extend(in_json(&base64));
-    }
-    // As the `base64` command and MIME break it into lines.
-    let base64 = base64_at(secret, 0);
-    let lines: Vec<_> = base64.as_bytes().chunks(76).map(String::from_utf8_lossy).collect();
-    all.extend(["\n", "\r\n", "\\n"].map(|line_break| lines.join(line_break)));
-    all
-}
-
-/// As most encoders write it in a string, then as PHP's, Go's and .NET's do.
-fn in_json(text: &str) -> [String; 4] {
-    let quoted = serde_json::Value::from(text).to_string();
-    let plain = quoted.get(1..quoted.len() - 1).unwrap_or_default();
-    let go = plain.replace('&', "\\u0026").replace('<', "\\u003c").replace('>', "\\u003e");
-    [plain.to_owned(), plain.replace('/', "\\/"), go, plain.replace('+', "\\u002B")]
-}
-
-/// The characters of base64 that the secret alone decides, when `offset` bytes come before it.
-fn base64_at(secret: &str, offset: usize) -> String {
-    let encoded = BASE64_STANDARD_NO_PAD.encode("\0".repeat(offset) + secret);
-    let (start, end) = ((offset * 8).div_ceil(6), (offset + secret.len()) * 8 / 6);
-    encoded.get(start..end).unwrap_or_default().to_owned()
 }

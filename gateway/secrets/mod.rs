@@ -1,15 +1,20 @@
 //! Upstream credentials: attached on the way out, masked on the way back, and kept from leaking.
 
 mod config;
+mod content_type;
 mod credential;
 mod filter;
 mod formats;
+mod grant;
+mod holdback;
 mod inspect;
 mod mask;
 mod matcher;
 mod oauth;
 mod scan;
+mod scanned_stream;
 mod source;
+mod spellings;
 #[cfg(test)]
 mod tests;
 mod tokens;
@@ -21,8 +26,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::header::{
-    ACCEPT_ENCODING, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_RANGE, CONTENT_TYPE, IF_RANGE,
-    RANGE, WWW_AUTHENTICATE,
+    ACCEPT_ENCODING, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_RANGE, IF_RANGE, RANGE,
+    WWW_AUTHENTICATE,
 };
 use http::{HeaderMap, HeaderValue};
 
@@ -31,13 +36,17 @@ use crate::identity::Actor;
 use crate::model::{Host, Path, Refusal, Scheme};
 use crate::net;
 pub use config::CredentialConfig;
+use content_type::framing;
+pub use content_type::is_text;
 use credential::Credential;
 pub use filter::Filter;
-use filter::{Side, unreadable_reply};
+use filter::unreadable_reply;
+use holdback::{Holdback, OnPause};
 pub use inspect::finding_kinds;
 use mask::{Masker, masked};
 use matcher::SecretMatcher;
 use scan::Scanner;
+use scanned_stream::Side;
 use secrecy::SecretString;
 use toml::Spanned;
 use url::Url;
@@ -46,7 +55,7 @@ use vault::{Owner, Vault};
 pub struct Secrets {
     credentials: Vec<Credential>,
     vault: Arc<Vault>,
-    /// What to look for of each agent's token, by the token's end.
+    /// A matcher for each agent's token, keyed by the token's end.
     tokens: moka::sync::Cache<String, Arc<SecretMatcher>>,
     /// How much of a compressed request is decoded before the decision.
     most_decoded: usize,
@@ -116,15 +125,15 @@ impl Secrets {
 
     /// Masks a response's headers or trailers.
     pub fn mask_headers(&self, headers: &mut HeaderMap) {
-        let needles = self.vault.needles();
-        let Some(needles) = needles.as_deref() else { return };
+        let matcher = self.vault.matcher();
+        let Some(matcher) = matcher.as_deref() else { return };
         for value in headers.values_mut() {
-            if let Some(masked) = masked(needles, value.as_bytes()) {
+            if let Some(masked) = masked(matcher, value.as_bytes()) {
                 *value = masked.try_into().unwrap_or(HeaderValue::from_static("*"));
             }
         }
-        let telling = headers.keys().filter(|name| needles.occur_in(name.as_str().as_bytes()));
-        for name in telling.cloned().collect::<Vec<_>>() {
+        let revealing = headers.keys().filter(|name| matcher.is_match(name.as_str().as_bytes()));
+        for name in revealing.cloned().collect::<Vec<_>>() {
             headers.remove(name);
         }
     }
@@ -139,7 +148,7 @@ impl Secrets {
         from: &Destination<'_>,
         headers: &mut HeaderMap,
     ) -> Result<Filter, Refusal> {
-        if self.vault.needles().is_none() {
+        if self.vault.matcher().is_none() {
             return Ok(Filter::default());
         }
         // RFC 6750's word for an access token that was revoked.
@@ -147,22 +156,28 @@ impl Secrets {
         if challenge.is_some_and(|challenge| challenge.contains("invalid_token")) {
             self.credentials.iter().filter(|one| one.covers(from)).for_each(Credential::rejected);
         }
-        let trusted = self.credentials.iter().any(|credential| credential.host() == from.host);
-        let watch = |side, coding| {
-            Ok(Filter::watch(side, coding, Scanner::new(self.vault.clone(), None, false)))
-        };
+        let has_credential = self.credentials.iter().any(|one| one.host() == from.host);
+        // A host with a credential may pause inside an echo of it. Only an open-ended binary
+        // stream can have a message that ends where the gateway cannot tell.
+        let is_binary_stream = !is_text(headers) && !headers.contains_key(CONTENT_LENGTH);
+        let on_pause =
+            if has_credential && !is_binary_stream { OnPause::Keep } else { OnPause::Release };
+        let holdback = Holdback::new(framing(headers), on_pause);
         // Part of a compressed body cannot be decoded.
-        let partial = headers.contains_key(CONTENT_RANGE);
+        let is_partial = headers.contains_key(CONTENT_RANGE);
         match Coding::of(headers) {
-            None if trusted => Err(unreadable_reply()),
-            None | Some(Coding::Identity) => Ok(self.masking(Coding::Identity)),
-            Some(coding) if partial || !trusted => watch(Side::StrangersReply, coding),
+            None if has_credential => Err(unreadable_reply()),
+            None | Some(Coding::Identity) => Ok(self.masking(Coding::Identity, holdback)),
+            Some(coding) if is_partial || !has_credential => {
+                Ok(self.scanning(Side::OtherReply, coding, holdback))
+            }
             Some(_) if is_text(headers) => self.decoding_filter(headers),
-            Some(coding) => watch(Side::Reply, coding),
+            Some(coding) => Ok(self.scanning(Side::CredentialedReply, coding, holdback)),
         }
     }
 
     /// For a response body that is wanted decoded as well as masked. It corrects `headers`.
+    /// A pause releases nothing, so the body must be lines of text or end by itself.
     pub fn decoding_filter(&self, headers: &mut HeaderMap) -> Result<Filter, Refusal> {
         let coding = Coding::of(headers).ok_or_else(unreadable_reply)?;
         if coding != Coding::Identity {
@@ -172,27 +187,22 @@ impl Secrets {
                 headers.remove(checksum);
             }
         }
-        Ok(self.masking(coding))
+        Ok(self.masking(coding, Holdback::new(framing(headers), OnPause::Keep)))
     }
 
-    fn masking(&self, coding: Coding) -> Filter {
-        Filter::mask(coding, Masker::new(self.vault.clone()))
+    fn masking(&self, coding: Coding, holdback: Holdback) -> Filter {
+        Filter::masking(coding, Masker::new(self.vault.clone(), holdback))
+    }
+
+    fn scanning(&self, side: Side, coding: Coding, holdback: Holdback) -> Filter {
+        Filter::scanning(side, coding, Scanner::new(self.vault.clone(), None, false), holdback)
     }
 
     /// Masks a whole message, such as a line from a stdio server.
     pub fn mask(&self, bytes: Bytes) -> Bytes {
-        let needles = self.vault.needles();
-        needles.as_deref().and_then(|needles| masked(needles, &bytes)).map_or(bytes, Bytes::from)
+        let matcher = self.vault.matcher();
+        matcher.as_deref().and_then(|matcher| masked(matcher, &bytes)).map_or(bytes, Bytes::from)
     }
-}
-
-/// Whether a body may be text, going by its `Content-Type` or the lack of one.
-pub fn is_text(headers: &HeaderMap) -> bool {
-    const MARKS: [&str; 7] = ["text/", "json", "xml", "form", "yaml", "graphql", "javascript"];
-    let Some(kind) = headers.get(CONTENT_TYPE) else { return true };
-    let kind = String::from_utf8_lossy(kind.as_bytes()).to_ascii_lowercase();
-    let kind = kind.split(';').next().unwrap_or_default();
-    !kind.starts_with("application/grpc") && MARKS.iter().any(|mark| kind.contains(mark))
 }
 
 fn accept_only_known_codings(headers: &mut HeaderMap) {

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::formats;
-use super::matcher::{MIN_HELD_PREFIX, SecretMatcher};
+use super::matcher::SecretMatcher;
 use super::tokens::has_live_builtin;
 use super::vault::Vault;
 
@@ -33,20 +33,20 @@ impl Scanner {
         self.kinds.iter().flatten().copied()
     }
 
-    /// Scans a piece, and says how many bytes at the end of the stream are still in doubt.
-    pub fn feed(&mut self, piece: &[u8]) -> Result<usize, Leak> {
-        let mut text = std::mem::take(&mut self.tail);
-        let known = text.len();
-        text.extend_from_slice(piece);
-        let word = if self.kinds.is_some() { formats::open_word(&text) } else { 0 };
-        self.search(&text, known, if word < formats::LONGEST { word } else { 0 })?;
-        let needles = self.vault.needles();
-        let begun = needles.iter().chain(&self.token).map(|needles| needles.begun(&text)).max();
-        let begun = begun.unwrap_or_default();
-        let keep = if self.kinds.is_some() { begun.max(3 * formats::LONGEST) } else { begun };
-        text.drain(..text.len().saturating_sub(keep));
-        self.tail = text;
-        Ok(word.max(if begun < MIN_HELD_PREFIX { 0 } else { begun }))
+    /// Scans a piece. A word at its end may go on, so its format is judged later.
+    pub fn feed(&mut self, piece: &[u8]) -> Result<(), Leak> {
+        let text = [&self.tail, piece].concat();
+        let word = if self.kinds.is_some() { formats::trailing_word(&text) } else { 0 };
+        let unfinished = if word < formats::MAX_LENGTH { word } else { 0 };
+        self.search(&text, self.tail.len(), unfinished)?;
+        self.tail = text.get(text.len().saturating_sub(self.overlap())..).unwrap_or(&text).into();
+        Ok(())
+    }
+
+    /// Judges the word at the stream's end as it stands. The stream may still go on.
+    pub fn flush(&mut self) -> Result<(), Leak> {
+        let tail = self.tail.clone();
+        self.search(&tail, tail.len(), 0)
     }
 
     /// Scans the last piece of a text, which may be all of it. The next piece starts a new one.
@@ -57,29 +57,37 @@ impl Scanner {
         }
     }
 
-    /// The first `known` bytes were seen before. The last `open` are a word that may go on.
-    fn search(&mut self, text: &[u8], known: usize, open: usize) -> Result<(), Leak> {
-        self.search_as_is(text, known, open)?;
-        let closed = text.get(..text.len() - open).unwrap_or_default();
-        if memchr::memmem::find(closed, br"\u00").is_none() {
-            return Ok(());
-        }
-        let known = unescaped(text.get(..known).unwrap_or_default()).len();
-        self.search_as_is(&unescaped(closed), known, 0)
+    /// How much of the stream's end must be searched again with the next piece.
+    fn overlap(&self) -> usize {
+        let for_formats = if self.kinds.is_some() { 3 * formats::MAX_LENGTH } else { 0 };
+        let matcher = self.vault.matcher();
+        let matchers = matcher.iter().chain(&self.token);
+        matchers.map(|matcher| matcher.overlap()).fold(for_formats, usize::max)
     }
 
-    fn search_as_is(&mut self, text: &[u8], known: usize, open: usize) -> Result<(), Leak> {
-        if self.vault.needles().as_ref().is_some_and(|needles| needles.occur_in(text)) {
+    /// The first `seen` bytes were searched before. The last `unfinished` are a word that may go on.
+    fn search(&mut self, text: &[u8], seen: usize, unfinished: usize) -> Result<(), Leak> {
+        self.search_as_is(text, seen, unfinished)?;
+        let finished = text.get(..text.len() - unfinished).unwrap_or_default();
+        if memchr::memmem::find(finished, br"\u00").is_none() {
+            return Ok(());
+        }
+        let seen = unescaped(text.get(..seen).unwrap_or_default()).len();
+        self.search_as_is(&unescaped(finished), seen, 0)
+    }
+
+    fn search_as_is(&mut self, text: &[u8], seen: usize, unfinished: usize) -> Result<(), Leak> {
+        if self.vault.matcher().as_ref().is_some_and(|matcher| matcher.is_match(text)) {
             return Err(Leak::Credential);
         }
-        let own = self.token.as_ref();
-        if own.is_some_and(|needles| needles.occur_in(text) || has_live_builtin(text)) {
+        let token = self.token.as_ref();
+        if token.is_some_and(|matcher| matcher.is_match(text) || has_live_builtin(text)) {
             return Err(Leak::AgentToken);
         }
         if let Some(kinds) = &mut self.kinds {
             // An early match was judged before, when what led up to it was still in view.
-            let found = formats::find(text.get(..text.len() - open).unwrap_or_default());
-            let new = found.filter(|(_, end)| end + formats::LONGEST >= known);
+            let found = formats::find(text.get(..text.len() - unfinished).unwrap_or_default());
+            let new = found.filter(|(_, end)| end + formats::MAX_LENGTH >= seen);
             kinds.extend(new.map(|(kind, _)| kind));
         }
         Ok(())

@@ -7,21 +7,21 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use http::HeaderValue;
 use secrecy::{ExposeSecret, SecretString};
 
-use super::matcher::SHORTEST;
+use super::matcher::MIN_SECRET_LENGTH;
 use crate::base::config::Template;
 
 /// No server takes a longer header.
-pub const LONGEST: usize = 64 << 10;
+pub const MAX_VALUE_LENGTH: usize = 64 << 10;
 
-/// A template, filled in.
-pub struct Filled {
+/// A template with its variables replaced.
+pub struct Expanded {
     pub text: SecretString,
     /// What each `${…}` stood for.
     pub parts: Vec<SecretString>,
 }
 
 /// A header's value, with everything in it that must stay secret.
-pub struct Reading {
+pub struct SecretHeader {
     pub value: HeaderValue,
     pub secrets: Vec<SecretString>,
 }
@@ -36,7 +36,7 @@ pub fn files(template: &Template) -> Vec<String> {
     files
 }
 
-pub fn fill(template: &Template, folder: &Path) -> Result<Filled, String> {
+pub fn expand(template: &Template, folder: &Path) -> Result<Expanded, String> {
     let mut parts = Vec::new();
     let text = template.expand_with(|name| {
         let (what, text) = match name.strip_prefix("file:") {
@@ -50,25 +50,27 @@ pub fn fill(template: &Template, folder: &Path) -> Result<Filled, String> {
         if text.is_empty() {
             return Err(format!("{what} is unset or empty"));
         }
-        if text.len() > LONGEST || text.contains(char::is_control) {
+        if text.len() > MAX_VALUE_LENGTH || text.contains(char::is_control) {
             return Err(format!("{what} is not one line of text, of at most 64 KiB"));
         }
         parts.push(text.into());
         Ok(text.to_owned())
     })?;
-    Ok(Filled { text, parts })
+    Ok(Expanded { text, parts })
 }
 
 fn read(file: &Path) -> Result<String, String> {
     let mut text = String::new();
     let opened = std::fs::File::open(file);
-    match opened.and_then(|opened| opened.take(2 * LONGEST as u64).read_to_string(&mut text)) {
+    match opened
+        .and_then(|opened| opened.take(2 * MAX_VALUE_LENGTH as u64).read_to_string(&mut text))
+    {
         Ok(_) => Ok(text),
         Err(error) => Err(format!("cannot read {}: {error}", file.display())),
     }
 }
 
-impl Filled {
+impl Expanded {
     /// The whole text and its parts, if it is long enough to be masked.
     pub fn into_secrets(self) -> Result<Vec<SecretString>, String> {
         check_length(self.text.expose_secret())?;
@@ -77,21 +79,23 @@ impl Filled {
 }
 
 fn check_length(secret: &str) -> Result<(), String> {
-    if secret.len() < SHORTEST {
-        return Err(format!("the secret is under {SHORTEST} bytes, too short to mask in replies"));
+    if secret.len() < MIN_SECRET_LENGTH {
+        return Err(format!(
+            "the secret is under {MIN_SECRET_LENGTH} bytes, too short to mask in replies"
+        ));
     }
     Ok(())
 }
 
-impl Reading {
+impl SecretHeader {
     /// A whole value, such as `Bearer abc`, whose scheme is no secret.
-    pub fn header(filled: Filled) -> Result<Self, String> {
-        let text = filled.text.expose_secret().trim();
+    pub fn header(expanded: Expanded) -> Result<Self, String> {
+        let text = expanded.text.expose_secret().trim();
         let scheme =
             text.split_once(' ').filter(|(s, _)| s.bytes().all(|b| b.is_ascii_alphabetic()));
         let secret = scheme.map_or(text, |(_, secret)| secret.trim());
         check_length(secret)?;
-        let mut secrets = filled.parts;
+        let mut secrets = expanded.parts;
         secrets.push(secret.into());
         // A Basic pair that is already encoded may be echoed decoded.
         if scheme.is_some_and(|(scheme, _)| scheme.eq_ignore_ascii_case("basic"))
@@ -103,13 +107,14 @@ impl Reading {
         Ok(Self { value: sensitive(text)?, secrets })
     }
 
-    pub fn basic(username: Filled, password: Option<Filled>) -> Result<Self, String> {
+    pub fn basic(username: Expanded, password: Option<Expanded>) -> Result<Self, String> {
         let password = password.filter(|password| !password.text.expose_secret().is_empty());
-        let (user, pass) = (username.text.expose_secret(), password.as_ref().map(|p| &p.text));
+        let user = username.text.expose_secret();
+        let pass = password.as_ref().map_or("", |password| password.text.expose_secret());
         if user.contains(':') {
             return Err("a Basic username cannot contain `:`".into());
         }
-        let pair = format!("{user}:{}", pass.map_or("", ExposeSecret::expose_secret));
+        let pair = format!("{user}:{pass}");
         let encoded = BASE64_STANDARD.encode(pair);
         // Some services take the key as the username, with no password or a fixed one.
         let mut secrets = match password {

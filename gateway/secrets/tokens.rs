@@ -6,13 +6,14 @@ use serde_json::Value;
 use crate::model::Claims;
 
 /// The gateway accepts no longer token.
-const LONGEST: usize = 16 << 10;
+const MAX_TOKEN_LENGTH: usize = 16 << 10;
 
 /// The unverified claims of each JWT in `text`.
 fn claims_in(text: &[u8]) -> impl Iterator<Item = Claims> {
     memchr::memmem::find_iter(text, ".eyJ").filter_map(move |dot| {
         let rest = text.get(dot + 1..)?;
-        let payload = rest.get(..memchr::memchr(b'.', rest)?).filter(|all| all.len() <= LONGEST)?;
+        let payload =
+            rest.get(..memchr::memchr(b'.', rest)?).filter(|all| all.len() <= MAX_TOKEN_LENGTH)?;
         serde_json::from_slice::<Claims>(&BASE64_URL_SAFE_NO_PAD.decode(payload).ok()?).ok()
     })
 }

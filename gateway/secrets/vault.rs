@@ -23,7 +23,7 @@ pub enum Owner {
 #[derive(Default)]
 pub struct Vault {
     generations: Mutex<BTreeMap<Owner, VecDeque<Vec<SecretString>>>>,
-    needles: ArcSwapOption<SecretMatcher>,
+    matcher: ArcSwapOption<SecretMatcher>,
 }
 
 impl Vault {
@@ -40,11 +40,11 @@ impl Vault {
         own.push_front(secrets);
         own.truncate(GENERATIONS);
         let secrets = all.values().flatten().flat_map(|secrets| exposed(secrets));
-        self.needles.store(SecretMatcher::new(secrets).map(Arc::new));
+        self.matcher.store(SecretMatcher::new(secrets).map(Arc::new));
     }
 
     /// `None` while there is nothing to look for.
-    pub fn needles(&self) -> arc_swap::Guard<Option<Arc<SecretMatcher>>> {
-        self.needles.load()
+    pub fn matcher(&self) -> arc_swap::Guard<Option<Arc<SecretMatcher>>> {
+        self.matcher.load()
     }
 }

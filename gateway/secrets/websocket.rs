@@ -6,6 +6,8 @@ use super::Filter;
 use crate::model::Refusal;
 
 /// One direction of a WebSocket. Its filters must keep lengths.
+///
+/// Each frame has a filter of its own, so nothing is held back past a frame's end.
 pub struct Frames<F> {
     new_filter: F,
     /// The start of the next frame's head.
@@ -15,10 +17,10 @@ pub struct Frames<F> {
 
 struct Frame {
     filter: Filter,
-    left: u64,
-    /// The masking key, turned to where reading and writing have each got to.
-    reading: [u8; 4],
-    writing: [u8; 4],
+    remaining: u64,
+    /// The masking key, rotated to the next byte to be read, and to be written.
+    read_key: [u8; 4],
+    write_key: [u8; 4],
 }
 
 impl<F: Fn() -> Result<Filter, Refusal>> Frames<F> {
@@ -32,25 +34,30 @@ impl<F: Fn() -> Result<Filter, Refusal>> Frames<F> {
         while !bytes.is_empty() {
             let Some(frame) = &mut self.frame else {
                 self.head.extend(bytes.split_to(1));
-                if let Some((left, key)) = read_head(&self.head) {
+                if let Some((length, key)) = read_head(&self.head) {
                     passed.append(&mut self.head);
-                    if left > 0 {
+                    if length > 0 {
                         let filter = (self.new_filter)()?;
-                        self.frame = Some(Frame { filter, left, reading: key, writing: key });
+                        self.frame = Some(Frame {
+                            filter,
+                            remaining: length,
+                            read_key: key,
+                            write_key: key,
+                        });
                     }
                 }
                 continue;
             };
-            let part = bytes.split_to(frame.left.min(bytes.len() as u64) as usize);
-            frame.left -= part.len() as u64;
-            frame.filter.push(toggle_mask(part, &mut frame.reading));
-            if frame.left == 0 {
+            let part = bytes.split_to(frame.remaining.min(bytes.len() as u64) as usize);
+            frame.remaining -= part.len() as u64;
+            frame.filter.push(toggle_mask(part, &mut frame.read_key));
+            if frame.remaining == 0 {
                 frame.filter.finish();
             }
             while let Some(clean) = frame.filter.pull()? {
-                passed.extend_from_slice(&toggle_mask(clean, &mut frame.writing));
+                passed.extend_from_slice(&toggle_mask(clean, &mut frame.write_key));
             }
-            self.frame.take_if(|frame| frame.left == 0);
+            self.frame.take_if(|frame| frame.remaining == 0);
         }
         Ok(passed.into())
     }

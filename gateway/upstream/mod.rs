@@ -69,7 +69,6 @@ pub struct Answer {
     pub exchange: Exchange,
     /// `None` once the body has ended, or if there is none.
     filter: Option<Filter>,
-    read_all: bool,
 }
 
 /// A response whose body is still to be read: decoded, and with secrets masked.
@@ -160,7 +159,7 @@ impl Upstreams {
             false if request.way == Way::Mcp => Some(self.secrets.decoding_filter(headers)?),
             false => Some(self.secrets.response_filter(&request.destination(), headers)?),
         };
-        Ok(Answer { exchange, filter, read_all: false })
+        Ok(Answer { exchange, filter })
     }
 
     /// Sends one request to a configured MCP endpoint, with its credentials. The request's own
@@ -248,14 +247,8 @@ impl Answer {
         while let Some(filter) = &mut self.filter {
             match filter.pull()? {
                 Some(chunk) => return Ok(Some(chunk)),
-                None if self.read_all => self.filter = None,
-                None => match self.exchange.chunk().await? {
-                    Some(chunk) => filter.push(chunk),
-                    None => {
-                        filter.finish();
-                        self.read_all = true;
-                    }
-                },
+                None if filter.is_finished() => self.filter = None,
+                None => filter.fill(self.exchange.chunk()).await?,
             }
         }
         Ok(None)

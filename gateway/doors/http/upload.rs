@@ -20,8 +20,6 @@ pub struct Upload<'a> {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Stage {
     Reading,
-    /// The agent has sent it all, and the filter may still hold some.
-    Read,
     Queued,
     Sent,
     /// The upstream stopped reading, perhaps because it has answered.
@@ -62,8 +60,7 @@ impl<'a> Upload<'a> {
                 break;
             }
             activity.note();
-            let (Some(streamed), Stage::Reading | Stage::Read) = (&mut self.streamed, self.stage)
-            else {
+            let (Some(streamed), Stage::Reading) = (&mut self.streamed, self.stage) else {
                 self.stage = Stage::Sent;
                 break;
             };
@@ -71,16 +68,12 @@ impl<'a> Upload<'a> {
             if let Some(chunk) = filter.pull()? {
                 kept.push(&chunk);
                 self.sink.push(chunk);
-            } else if self.stage == Stage::Read {
+            } else if filter.is_finished() {
                 self.sink.end(None);
                 self.stage = Stage::Queued;
-            } else if let Some(chunk) =
-                session.read_request_body().await.map_err(|_| broken_body(session))?
-            {
-                filter.push(chunk);
             } else {
-                filter.finish();
-                self.stage = Stage::Read;
+                let filled = filter.fill(session.read_request_body()).await;
+                filled.map_err(|_| broken_body(session))?;
             }
         }
         Ok(())

@@ -87,7 +87,7 @@ fn a_piece_of_the_token_is_refused_in_an_otherwise_short_mcp_message() {
         });
         secrets.inspect(&actor("coder"), &mut call).err().map(|refusal| refusal.code)
     };
-    for spelling in matcher::spellings(piece) {
+    for spelling in spellings::spellings(piece) {
         assert_eq!(inspect(&spelling), Some(Code::Leak), "{spelling}");
     }
     assert_eq!(inspect(piece.split_at(1).1), None);
@@ -186,7 +186,7 @@ fn a_stream_is_cut_before_a_match_leaves() {
     let own = [SECRET, TOKEN].map(|secret| ("", secret.to_owned()));
     for (kind, secret) in samples().into_iter().chain(own) {
         let (start, end) = secret.as_bytes().split_at(secret.len() / 2);
-        let telling = secret.get(secret.len() - 12..secret.len() - 4).unwrap();
+        let revealing = secret.get(secret.len() - 12..secret.len() - 4).unwrap();
         for (coding, after) in
             [("identity", ""), ("identity", " more"), ("gzip", ""), ("zstd", " ")]
         {
@@ -195,7 +195,7 @@ fn a_stream_is_cut_before_a_match_leaves() {
             for chunk in [3, 64] {
                 let (got, ending) = run(upload(coding, &[]), &body.concat(), chunk);
                 assert_eq!(ending.unwrap_err().code, Code::Leak, "{secret}");
-                assert!(!salvage(coding, got).contains(telling), "{coding} by {chunk}: {secret}");
+                assert!(!salvage(coding, got).contains(revealing), "{coding} by {chunk}: {secret}");
             }
             if !kind.is_empty() {
                 assert_eq!(

@@ -1,3 +1,4 @@
+mod holding;
 mod leaks;
 mod replies;
 mod scope;
@@ -42,6 +43,22 @@ fn actor(agent: &str) -> Actor {
 
 fn headers(pairs: &[(&str, &str)]) -> HeaderMap {
     pairs.iter().map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap())).collect()
+}
+
+fn filter(secrets: &Secrets, host: &str, headers: &mut HeaderMap) -> Result<Filter, Refusal> {
+    let from = Destination {
+        scheme: Scheme::Https,
+        host: &host.parse().unwrap(),
+        port: 443,
+        path: &"/".parse().unwrap(),
+        configured: false,
+        actor: None,
+    };
+    secrets.response_filter(&from, headers)
+}
+
+fn coded(secrets: &Secrets, host: &str, coding: &str) -> Filter {
+    filter(secrets, host, &mut headers(&[("content-encoding", coding)])).unwrap()
 }
 
 /// One chunk for each piece, flushed as a server flushes an event, and one for the stream's end.

@@ -1,22 +1,5 @@
 use super::*;
 
-fn filter(secrets: &Secrets, host: &str, headers: &mut HeaderMap) -> Result<Filter, Refusal> {
-    let (host, path) = (&host.parse().unwrap(), &"/".parse().unwrap());
-    let from = Destination {
-        scheme: Scheme::Https,
-        host,
-        port: 443,
-        path,
-        configured: false,
-        actor: None,
-    };
-    secrets.response_filter(&from, headers)
-}
-
-fn coded(secrets: &Secrets, host: &str, coding: &str) -> Filter {
-    filter(secrets, host, &mut headers(&[("content-encoding", coding)])).unwrap()
-}
-
 #[test]
 fn an_echo_is_masked_in_every_spelling_coding_and_chunking() {
     let secrets = secrets();
@@ -28,7 +11,7 @@ fn an_echo_is_masked_in_every_spelling_coding_and_chunking() {
             assert_eq!((ending, got.len()), (Ok(()), 2 * echo.len() + 3));
             // Base64 shares its first and last characters with the bytes around the secret.
             let shown = got.replace(['*', '='], "").len() - 3;
-            assert!(shown <= 2 * (matcher::MIN_HELD_PREFIX - 1 + 6), "{coding} by {chunk}: {got}");
+            assert!(shown <= 2 * 6, "{coding} by {chunk}: {got}");
             assert!(got.starts_with('<') && got.ends_with('>'), "{got}");
         }
     }
@@ -48,12 +31,12 @@ fn secrets_that_overlap_are_both_masked() {
 #[test]
 fn each_event_comes_out_as_it_goes_in() {
     let secrets = secrets();
-    let events: [&[u8]; 3] = [b"data: Zq7/mark\n\n", b"\0\0\0\x02Zq", b"data: end\n\n"];
+    let events: [&[u8]; 3] = [b"data: Zq7/mark\n\n", b"{\"a\":\"Zq7/\"}\n", b"data: end\n\n"];
     for coding in CODINGS {
-        let (mut decoding, mut watching) =
-            (coded(&secrets, "api.test", coding), coded(&secrets, "other.test", coding));
+        let mut decoding = coded(&secrets, "api.test", coding);
+        let mut scanning = coded(&secrets, "other.test", coding);
         for (event, chunk) in events.iter().zip(encode(coding, &events)) {
-            for (filter, wanted) in [(&mut decoding, *event), (&mut watching, &chunk)] {
+            for (filter, wanted) in [(&mut decoding, *event), (&mut scanning, &chunk)] {
                 let mut got = Vec::new();
                 filter.push(chunk.clone().into());
                 drain(filter, &mut got).unwrap();
@@ -65,7 +48,8 @@ fn each_event_comes_out_as_it_goes_in() {
 
 #[test]
 fn other_hosts_bodies_keep_their_bytes_unless_they_hold_a_secret() {
-    let (secrets, clean) = (secrets(), noise(200_000) + &" ".repeat(100_000));
+    let secrets = secrets();
+    let clean = noise(200_000) + &" ".repeat(100_000);
     for coding in &CODINGS[1..] {
         let mut sent = headers(&[("content-encoding", coding), ("content-length", "9")]);
         let body = encode(coding, &[clean.as_bytes()]).concat();
@@ -105,7 +89,8 @@ fn a_bomb_comes_out_in_small_pieces() {
         let mut filter = coded(&secrets, "api.test", coding);
         filter.push(encode(coding, &[&[0; 1 << 20]]).concat().into());
         let lengths: Vec<_> = std::iter::from_fn(|| Some(filter.pull().unwrap()?.len())).collect();
-        assert_eq!((lengths.iter().sum(), lengths.iter().max()), (1 << 20, Some(&(32 << 10))));
+        assert_eq!(lengths.iter().sum::<usize>(), (1 << 20) - holdback::WINDOW);
+        assert_eq!(lengths.iter().max(), Some(&(32 << 10)));
     }
 }
 

@@ -1,20 +1,27 @@
 use super::*;
 
+#[derive(PartialEq)]
+enum Via {
+    Proxy,
+    Route,
+}
+
 /// The headers that a request to `url` leaves with.
 async fn sent(
     secrets: &Secrets,
     url: &str,
     agent: &str,
-    configured: bool,
-    from: HeaderMap,
+    via: Via,
+    mut sent: HeaderMap,
 ) -> HeaderMap {
-    let (url, actor, mut sent) = (url::Url::parse(url).unwrap(), actor(agent), from);
+    let url = url::Url::parse(url).unwrap();
+    let actor = actor(agent);
     let to = Destination {
         scheme: if url.scheme() == "https" { Scheme::Https } else { Scheme::Http },
         host: &url.host_str().unwrap().parse().unwrap(),
         port: url.port_or_known_default().unwrap(),
         path: &url.path().parse().unwrap(),
-        configured,
+        configured: via == Via::Route,
         actor: Some(&actor),
     };
     secrets.attach(&to, &mut sent).await.unwrap();
@@ -33,22 +40,21 @@ async fn a_credential_goes_only_where_it_is_meant_to() {
          ]",
     )
     .unwrap();
-    for (url, agent, configured, wanted) in [
-        ("https://api.test/acme", "coder", false, "for-acme"),
-        ("https://api.test/%61cme/app", "coder", false, "for-acme"),
-        ("https://api.test/acme/app/x", "other", false, "for-the-app"),
-        ("https://api.test:8443/", "other", false, "for-8443"),
-        ("http://inside.test:9000/", "other", true, "Basic bWU6Zm9yLWluc2lkZQ=="),
-        ("https://api.test/acme/x", "other", false, "own"),
-        ("https://api.test/acme-rival", "coder", false, "own"),
-        ("https://api.test:444/acme", "coder", false, "own"),
-        ("https://sub.api.test/acme", "coder", false, "own"),
-        ("http://api.test/acme", "coder", false, "own"),
-        ("http://api.test:443/acme", "coder", false, "own"),
-        ("http://inside.test:9000/", "coder", false, "own"),
+    for (url, agent, via, wanted) in [
+        ("https://api.test/acme", "coder", Via::Proxy, "for-acme"),
+        ("https://api.test/%61cme/app", "coder", Via::Proxy, "for-acme"),
+        ("https://api.test/acme/app/x", "other", Via::Proxy, "for-the-app"),
+        ("https://api.test:8443/", "other", Via::Proxy, "for-8443"),
+        ("http://inside.test:9000/", "other", Via::Route, "Basic bWU6Zm9yLWluc2lkZQ=="),
+        ("https://api.test/acme/x", "other", Via::Proxy, "own"),
+        ("https://api.test/acme-rival", "coder", Via::Proxy, "own"),
+        ("https://api.test:444/acme", "coder", Via::Proxy, "own"),
+        ("https://sub.api.test/acme", "coder", Via::Proxy, "own"),
+        ("http://api.test/acme", "coder", Via::Proxy, "own"),
+        ("http://api.test:443/acme", "coder", Via::Proxy, "own"),
+        ("http://inside.test:9000/", "coder", Via::Proxy, "own"),
     ] {
-        let got =
-            sent(&secrets, url, agent, configured, headers(&[("authorization", "own")])).await;
+        let got = sent(&secrets, url, agent, via, headers(&[("authorization", "own")])).await;
         assert_eq!(got, headers(&[("authorization", wanted)]), "{url} as {agent}");
     }
 }
@@ -57,10 +63,13 @@ async fn a_credential_goes_only_where_it_is_meant_to() {
 async fn nothing_is_asked_for_that_could_not_be_masked() {
     let asked = headers(&[("range", "bytes=0-3"), ("accept-encoding", "dcb, gzip;q=0.5, *")]);
     let secrets = secrets();
-    let got = sent(&secrets, "https://api.test/", "coder", false, asked.clone()).await;
+    let got = sent(&secrets, "https://api.test/", "coder", Via::Proxy, asked.clone()).await;
     let bearer = format!("Bearer {SECRET}");
     assert_eq!(got, headers(&[("authorization", &bearer), ("accept-encoding", "gzip;q=0.5")]));
-    assert_eq!(sent(&secrets, "https://other.test/", "coder", false, asked.clone()).await, asked);
+    assert_eq!(
+        sent(&secrets, "https://other.test/", "coder", Via::Proxy, asked.clone()).await,
+        asked
+    );
 }
 
 #[test]
