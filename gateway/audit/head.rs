@@ -12,7 +12,7 @@ use crate::base::random::random_id;
 use crate::keys::State;
 use crate::model::{Checkpoint, now};
 use crate::store::log::{self, LogRow, Row};
-use crate::store::{self, Transaction};
+use crate::store::{self, Connection};
 
 /// How many records are filed by actor at once. Calls wait for that.
 const FILE_AT: usize = 16_384;
@@ -21,7 +21,7 @@ const FILE_AT: usize = 16_384;
 pub struct Context {
     pub state: State,
     pub tags: Tags,
-    pub room: StorageQuota,
+    pub quota: StorageQuota,
     pub key_lifetime: Duration,
 }
 
@@ -53,31 +53,32 @@ impl Head {
         self.tree.size()
     }
 
-    /// Commits `drafts` with a signed checkpoint over them.
+    /// Writes `drafts` with a signed checkpoint over them, and gives the bytes stored by actor.
     ///
-    /// The head comes back only from a commit that is known to have succeeded. After any other
-    /// end, its log is never written again, so two checkpoints that disagree are never signed.
-    pub async fn commit(
-        mut self,
+    /// Unless the transaction then commits, this head must be dropped.
+    pub async fn write<'a>(
+        &mut self,
         context: &Context,
-        mut db: Transaction,
-        drafts: &[&Draft],
-    ) -> store::Result<Self> {
-        let (State { store, keys, .. }, from) = (&context.state, self.size().cast_signed());
+        db: &mut Connection,
+        drafts: &[&'a Draft],
+    ) -> store::Result<Vec<(&'a str, usize)>> {
+        let State { store, keys, .. } = &context.state;
+        let from = self.size().cast_signed();
         let mut rows = Vec::from_iter(drafts.iter().map(|draft| self.place(draft, &context.tags)));
-        let sealed = drafts.last().is_some_and(|last| last.seals);
+        let sealed = drafts.last().is_some_and(|last| last.is_seal);
 
         let mut signer = match self.signer.take() {
             Some(signer) => signer,
-            None => Signer::current(&mut db, keys).await?,
+            None => Signer::current(db, keys).await?,
         };
-        let epoch = log::advance(&mut db, from, &self.signed(&signer, sealed)).await?;
+        let epoch = log::advance(db, from, &self.signed(&signer, sealed)).await?;
         // An actor was erased, or the signing key was replaced.
         if epoch != self.epoch {
-            (self.epoch, self.keyring) = (epoch, Keyring::default());
-            signer = Signer::current(&mut db, keys).await?;
+            self.epoch = epoch;
+            self.keyring = Keyring::default();
+            signer = Signer::current(db, keys).await?;
             let again = self.signed(&signer, sealed);
-            log::advance(&mut db, again.size, &again).await?;
+            log::advance(db, again.size, &again).await?;
         }
         self.signer = Some(signer);
 
@@ -91,24 +92,22 @@ impl Head {
         let mut charges = Vec::with_capacity(rows.len());
         for (row, draft) in rows.iter_mut().zip(drafts) {
             let Some(packed) = &draft.packed else { continue };
-            let actor = draft.actor.as_deref().unwrap_or_default();
+            let actor = draft.actor().unwrap_or_default();
             let (content, bytes) = self.keyring.seal(&mut sealing, actor, row.time, packed)?;
             row.content = Some(content);
             charges.push((actor, bytes));
         }
-        log::insert_keys(&mut db, store.dialect(), sealing.keys).await?;
-        log::insert_chunks(&mut db, store.dialect(), sealing.chunks).await?;
-        log::insert_records(&mut db, store.dialect(), rows).await?;
-        let beats = drafts.iter().any(|draft| draft.beats);
+        log::insert_keys(db, store.dialect(), sealing.keys).await?;
+        log::insert_chunks(db, store.dialect(), sealing.chunks).await?;
+        log::insert_records(db, store.dialect(), rows).await?;
+        let has_heartbeat = drafts.iter().any(|draft| draft.is_heartbeat);
         self.unfiled += drafts.len();
         // A heartbeat takes in what commands and crashed gateways have left.
-        if self.unfiled >= FILE_AT || beats {
-            log::file_by_actor(&mut db, store.dialect()).await?;
+        if self.unfiled >= FILE_AT || has_heartbeat {
+            log::file_by_actor(db, store.dialect()).await?;
             self.unfiled = 0;
         }
-        db.commit().await?;
-        context.room.charge(&charges);
-        Ok(self)
+        Ok(charges)
     }
 
     /// Adds a leaf to the tree, and gives its row without the content.
@@ -121,7 +120,7 @@ impl Head {
             log: self.id.clone(),
             seq: seq.cast_signed(),
             time: draft.time,
-            actor: draft.actor.clone().map(Into::into),
+            actor: draft.actor().map(Into::into),
             leaf,
             tag: tags.record(&hashed.hash),
             content: None,

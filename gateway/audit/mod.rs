@@ -1,12 +1,15 @@
 //! The log: what is recorded, how it is committed, and how it is read and proved.
 
+mod batch;
 pub mod bundle;
 mod checkpoint;
+mod doubt;
 pub mod erase;
 mod filter;
 mod head;
 mod keyring;
 mod packing;
+mod proof;
 mod queue;
 mod quota;
 mod reader;
@@ -26,13 +29,15 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use crate::base::config::{FilePath, Period, Template};
+pub use batch::Batch;
 pub use checkpoint::PublicKey;
 pub use filter::Filter;
+pub use proof::{Committed, Unacknowledged};
 pub use reader::{Reader, Stored, content};
 pub use search::{Cursor, Search, Unread};
 pub use upkeep::rotate_key;
 pub use verify::{Report, verify};
-pub use writer::{Batch, Committed, Log};
+pub use writer::Log;
 
 /// `[audit]`.
 #[derive(Debug, Clone, Deserialize)]

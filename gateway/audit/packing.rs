@@ -6,10 +6,11 @@ use std::io;
 
 use fastcdc::v2020::FastCDC;
 
+use super::queue::ENTRY_OVERHEAD;
 use super::record::Unplaced;
 use super::tree::{Hash, sha256};
 use crate::base::text;
-use crate::model::{Call, Captured, Content, Entry, Event};
+use crate::model::{Call, Captured, Content, Disposition, Entry, Event, Subject};
 use crate::store;
 
 pub const SALT: usize = 16;
@@ -22,15 +23,18 @@ const CHUNK_FROM: usize = 8 << 10;
 /// From this size on, packing would hold up other calls on the same thread.
 const HEAVY: usize = 64 << 10;
 /// A tool's name is the agent's text, and unlike content it cannot be erased.
-const LONGEST_ACTION: usize = 256;
+const MAX_ACTION_LENGTH: usize = 256;
 
-/// An entry that lacks only its place.
+/// An entry that lacks only its position in the log.
 pub struct Draft {
     /// In milliseconds.
     pub time: i64,
-    pub actor: Option<String>,
-    pub seals: bool,
-    pub beats: bool,
+    pub subject: Option<Subject>,
+    /// The hold that a decision names.
+    pub hold: Option<String>,
+    pub is_forwarded: bool,
+    pub is_seal: bool,
+    pub is_heartbeat: bool,
     pub leaf: Unplaced,
     pub packed: Option<Packed>,
 }
@@ -81,21 +85,24 @@ impl Entry {
 
 impl Draft {
     /// Packs the entry, on another thread if it is large.
-    pub async fn of(entry: Entry) -> store::Result<Self> {
+    pub async fn pack_async(entry: Entry) -> store::Result<Self> {
         let draft = match entry.is_heavy() {
-            true => tokio::task::spawn_blocking(|| Self::now(entry)).await.map_err(io::Error::from),
-            false => Ok(Self::now(entry)),
+            true => {
+                tokio::task::spawn_blocking(|| Self::pack(entry)).await.map_err(io::Error::from)
+            }
+            false => Ok(Self::pack(entry)),
         };
         draft.flatten().map_err(|error| sqlx::Error::Encode(error.into()).into())
     }
 
-    pub fn now(mut entry: Entry) -> io::Result<Self> {
+    pub fn pack(mut entry: Entry) -> io::Result<Self> {
         if let Event::Decision(decided) = &mut entry.event
-            && decided.action.len() > LONGEST_ACTION
+            && decided.action.len() > MAX_ACTION_LENGTH
         {
-            decided.action = text::shorten(&decided.action, LONGEST_ACTION).into_owned();
+            decided.action = text::shorten(&decided.action, MAX_ACTION_LENGTH).into_owned();
         }
-        let (mut hash, mut packed) = (None, None);
+        let mut hash = None;
+        let mut packed = None;
         if let Some(content) = &entry.content {
             let mut json = Vec::with_capacity(entry.weight() + 640);
             serde_json::to_writer(&mut json, content)?;
@@ -103,22 +110,30 @@ impl Draft {
             hash = Some(commitment(&salt, &json));
             packed = Some(Packed { salt, body: Body::of(json)? });
         }
+        let decided = entry.event.decided();
         Ok(Self {
             time: entry.time.as_millisecond(),
-            seals: matches!(entry.event, Event::Sealed),
-            beats: matches!(entry.event, Event::Heartbeat { .. }),
+            is_seal: matches!(entry.event, Event::Sealed),
+            is_heartbeat: matches!(entry.event, Event::Heartbeat { .. }),
+            is_forwarded: decided.is_some_and(|it| it.disposition == Disposition::Forwarded),
+            hold: decided.and_then(|decided| decided.hold.clone()),
             leaf: Unplaced::new(&entry, hash.as_deref())?,
-            actor: entry.subject.map(|subject| subject.actor),
+            subject: entry.subject,
             packed,
         })
     }
 
+    pub fn actor(&self) -> Option<&str> {
+        self.subject.as_ref().map(|subject| subject.actor.as_str())
+    }
+
     /// About how much memory it takes.
     pub fn weight(&self) -> usize {
-        512 + self.packed.as_ref().map_or(0, |packed| match &packed.body {
-            Body::Plain(bytes) | Body::Compressed(bytes) => bytes.len(),
-            Body::Chunks(chunks) => chunks.iter().map(|(_, chunk)| chunk.len()).sum(),
-        })
+        ENTRY_OVERHEAD
+            + self.packed.as_ref().map_or(0, |packed| match &packed.body {
+                Body::Plain(bytes) | Body::Compressed(bytes) => bytes.len(),
+                Body::Chunks(chunks) => chunks.iter().map(|(_, chunk)| chunk.len()).sum(),
+            })
     }
 }
 

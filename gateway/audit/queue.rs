@@ -8,16 +8,20 @@ use tokio::sync::{Notify, oneshot};
 use tokio::time::Instant;
 
 use super::packing::Draft;
-use crate::model::{Entry, RecordId};
+use super::proof::Committed;
+use crate::model::Entry;
+use crate::store;
 
 /// Calls are refused from half of this on, which leaves room for the outcomes of those in flight.
-const MOST_BYTES: usize = 256 << 20;
+pub const MAX_BYTES: usize = 256 << 20;
+/// About how much memory an entry takes without its content.
+pub const ENTRY_OVERHEAD: usize = 512;
 const GROUP_ENTRIES: usize = 1024;
 const GROUP_BYTES: usize = 8 << 20;
-/// How long an entry that nobody waits for may wait for a commit to ride on.
+/// How long an entry that nobody waits for may wait to share a commit.
 const MAX_BATCH_DELAY: Duration = Duration::from_millis(25);
 /// How long a busy gateway may go on adding calls to a group.
-const GATHER: Duration = Duration::from_millis(5);
+const MAX_GATHER_TIME: Duration = Duration::from_millis(5);
 
 #[derive(Default)]
 pub struct Queue {
@@ -33,43 +37,75 @@ struct Waiting {
     waiters: usize,
     /// Entries that did not fit, since the last group.
     lost: u64,
+    is_closed: bool,
 }
 
 pub struct Queued {
     pub draft: Draft,
-    pub waiter: Option<Waiter>,
+    pub delivery: Delivery,
+}
+
+pub enum Delivery {
+    /// It is written again after a commit that is known not to have landed.
+    Retried,
+    /// It is tried once, and a caller waits for its proof.
+    Awaited(Waiter),
+    /// It is tried once.
+    Once,
 }
 
 pub struct Waiter {
-    /// The record's id, or why the commit failed.
-    pub answer: oneshot::Sender<Result<RecordId, String>>,
+    pub answer: oneshot::Sender<store::Result<Committed>>,
     pub deadline: Instant,
 }
 
-impl Waiting {
-    fn count(&mut self, queued: &Queued) {
-        self.bytes += queued.draft.weight();
-        self.waiters += usize::from(queued.waiter.is_some());
+impl Queued {
+    fn waiter(&self) -> Option<&Waiter> {
+        match &self.delivery {
+            Delivery::Awaited(waiter) => Some(waiter),
+            Delivery::Retried | Delivery::Once => None,
+        }
+    }
+
+    /// Tells its waiter, if it has one, that the commit failed.
+    pub fn fail(&mut self, error: &store::Error) {
+        match std::mem::replace(&mut self.delivery, Delivery::Once) {
+            Delivery::Awaited(waiter) => {
+                let _ = waiter.answer.send(Err(store::Error::GroupFailed(error.to_string())));
+            }
+            other => self.delivery = other,
+        }
     }
 }
 
 impl Queue {
-    pub fn push(&self, queued: Queued) {
-        let (urgent, mut waiting) = (queued.waiter.is_some(), self.waiting.lock());
-        if waiting.bytes > MOST_BYTES {
-            waiting.lost += u64::from(!urgent);
-            return tracing::error!("dropping a record: too many wait for the store");
+    pub fn push(&self, queued: Queued) -> store::Result<()> {
+        let is_awaited = queued.waiter().is_some();
+        let mut waiting = self.waiting.lock();
+        if waiting.is_closed {
+            return Err(store::Error::Sealed);
         }
-        waiting.count(&queued);
+        if waiting.bytes > MAX_BYTES {
+            waiting.lost += u64::from(!is_awaited);
+            return Err(store::Error::QueueFull);
+        }
+        waiting.bytes += queued.draft.weight();
+        waiting.waiters += usize::from(is_awaited);
         waiting.entries.push_back(queued);
         drop(waiting);
-        if urgent {
+        if is_awaited {
             self.urgent.notify_one();
         }
         self.any.notify_one();
+        Ok(())
     }
 
-    /// Counts memory that an entry takes while it is packed.
+    /// Refuses every later [`Self::push`].
+    pub fn close(&self) {
+        self.waiting.lock().is_closed = true;
+    }
+
+    /// Counts memory that is held for the log outside the queue.
     pub fn reserve(&self, bytes: usize) {
         self.waiting.lock().bytes += bytes;
     }
@@ -78,8 +114,8 @@ impl Queue {
         self.waiting.lock().bytes -= bytes;
     }
 
-    pub fn is_crowded(&self) -> bool {
-        self.waiting.lock().bytes > MOST_BYTES / 2
+    pub fn is_backlogged(&self) -> bool {
+        self.waiting.lock().bytes > MAX_BYTES / 2
     }
 
     pub fn is_empty(&self) -> bool {
@@ -102,10 +138,11 @@ impl Queue {
 
     /// Lets the calls that are ready to run join the group. An idle gateway waits for nothing.
     async fn gather(&self) {
-        let (began, mut seen) = (Instant::now(), 0);
+        let began = Instant::now();
+        let mut seen = 0;
         loop {
             let count = self.waiting.lock().entries.len();
-            if count == seen || count >= GROUP_ENTRIES || began.elapsed() >= GATHER {
+            if count == seen || count >= GROUP_ENTRIES || began.elapsed() >= MAX_GATHER_TIME {
                 return;
             }
             seen = count;
@@ -118,41 +155,54 @@ impl Queue {
         waiting.waiters == 0 && waiting.entries.len() < GROUP_ENTRIES && waiting.bytes < GROUP_BYTES
     }
 
-    /// The next group. It leaves out a call that has already been refused for want of a record.
+    /// The next group. It leaves out an entry whose waiter has timed out.
     pub fn take(&self) -> Vec<Queued> {
-        let (now, mut waiting) = (Instant::now(), self.waiting.lock());
-        let (mut group, mut bytes) = (Vec::new(), 0);
+        let now = Instant::now();
+        let mut waiting = self.waiting.lock();
+        let mut group = Vec::new();
+        let mut bytes = 0;
         while group.len() < GROUP_ENTRIES
             && bytes < GROUP_BYTES
             && let Some(queued) = waiting.entries.pop_front()
         {
             bytes += queued.draft.weight();
-            waiting.waiters -= usize::from(queued.waiter.is_some());
-            if queued.waiter.as_ref().is_none_or(|waiter| now < waiter.deadline) {
+            waiting.waiters -= usize::from(queued.waiter().is_some());
+            if queued.waiter().is_none_or(|waiter| now < waiter.deadline) {
                 group.push(queued);
             }
         }
         waiting.bytes -= bytes;
         if waiting.lost > 0 {
             let count = std::mem::take(&mut waiting.lost).to_string();
-            let entry = Entry::admin("records_lost", None, Some(&count));
-            group.extend(Draft::now(entry).map(|draft| Queued { draft, waiter: None }));
+            let draft = Draft::pack(Entry::admin("records_lost", None, Some(&count)));
+            group.extend(draft.map(|draft| Queued { draft, delivery: Delivery::Retried }));
         }
         group
     }
 
-    /// Tells every waiter that the store failed, and keeps the other entries for another try.
-    pub fn fail(&self, group: Vec<Queued>, why: &str) {
+    /// Takes back the entries of a commit that did not land. Those to be retried go first in line.
+    pub fn put_back(&self, entries: Vec<Queued>) {
         let mut waiting = self.waiting.lock();
-        group.iter().for_each(|queued| waiting.count(queued));
-        for queued in group.into_iter().chain(std::mem::take(&mut waiting.entries)) {
-            let Some(waiter) = queued.waiter else {
-                waiting.entries.push_back(queued);
-                continue;
-            };
-            waiting.bytes -= queued.draft.weight();
-            waiting.waiters -= 1;
-            let _ = waiter.answer.send(Err(why.into()));
+        for queued in entries.into_iter().rev() {
+            if matches!(queued.delivery, Delivery::Retried) {
+                waiting.bytes += queued.draft.weight();
+                waiting.entries.push_front(queued);
+            }
         }
+        self.any.notify_one();
+    }
+
+    /// Tells every waiter that the store failed, and drops their entries.
+    pub fn fail_waiters(&self, error: &store::Error) {
+        let Waiting { entries, bytes, waiters, .. } = &mut *self.waiting.lock();
+        *waiters = 0;
+        entries.retain_mut(|queued| {
+            if queued.waiter().is_none() {
+                return true;
+            }
+            *bytes -= queued.draft.weight();
+            queued.fail(error);
+            false
+        });
     }
 }

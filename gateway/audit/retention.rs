@@ -70,7 +70,7 @@ impl Sweep<'_> {
     async fn content(&self) -> Result<u64> {
         let (dialect, before) = (self.log.state().store.dialect(), self.before.as_millisecond());
         // A commit that began while a key was in use may still be on its way.
-        let unused = before.min(now().as_millisecond() - self.log.patience().as_millis() as i64);
+        let unused = before.min(now().as_millisecond() - self.log.timeout().as_millis() as i64);
         let (mut next_key, mut resume, mut total) = (0, None, 0);
         loop {
             let mut batch = begin(self.log).await?;

@@ -54,7 +54,7 @@ impl Log {
             let mut reader = Reader::open(self.state()).await?;
             store::Result::Ok((reader.source.unwitnessed().await?, reader.public_keys().await?))
         };
-        let (logs, keys) = within(self.patience(), read).await?;
+        let (logs, keys) = within(self.timeout(), read).await?;
         let open = |log: LogRow| Some((Checkpoint::open(&log.checkpoint, &keys)?, log));
         let (seen, logs): (Vec<_>, Vec<_>) = logs.into_iter().filter_map(open).unzip();
         if let Some(sinks) = self.sinks().get() {
@@ -78,7 +78,7 @@ impl Log {
         self.append(Entry::new(None, Event::Heartbeat { witnessed: witnessed.clone() })).await?;
         // Outside the commit, where two gateways that witness each other would deadlock.
         for seen in witnessed {
-            within(self.patience(), async {
+            within(self.timeout(), async {
                 let mut db = self.state().store.connection().await?;
                 store::log::mark_witnessed(&mut db, &seen.log, seen.size.cast_signed()).await
             })

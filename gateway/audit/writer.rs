@@ -5,25 +5,30 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use tokio::sync::{Mutex, OwnedMutexGuard, oneshot};
+use tokio::sync::{Mutex, oneshot};
 use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::Config;
+use super::batch::{Batch, HeadGuard};
+use super::doubt::Doubts;
 use super::head::{Context, Head};
 use super::packing::Draft;
-use super::queue::{Queue, Queued, Waiter};
+use super::proof::{Committed, Inbox, Unacknowledged};
+use super::queue::{Delivery, Queue, Queued, Waiter};
 use super::quota::StorageQuota;
 use super::record::Tags;
 use super::sinks::CheckpointSinks;
 use crate::base::limits::Limits;
 use crate::keys::State;
-use crate::model::{Code, Entry, Event, RecordId, Refusal};
+use crate::model::{Code, Entry, Event, Refusal};
 use crate::policy::Snapshot;
-use crate::store::{self, Dialect, Transaction};
+use crate::store::{self, Dialect};
 
-const RETRY_AFTER: Duration = Duration::from_millis(100);
-const COPY_BACK_AT: usize = 512;
+const RETRY_DELAY: Duration = Duration::from_millis(100);
+/// After this many records, SQLite's write-ahead log is copied into the database.
+const WAL_CHECKPOINT_RECORDS: usize = 512;
 
 /// This process's own log. Clones share one writer.
 #[derive(Clone)]
@@ -31,36 +36,21 @@ pub struct Log(Arc<Shared>);
 
 struct Shared {
     context: Context,
-    patience: Duration,
-    queue: Queue,
-    /// Empty while a commit is under way, and for good if that commit's fate is not known.
+    timeout: Duration,
+    queue: Arc<Queue>,
+    doubts: Doubts,
+    inbox: Arc<Inbox>,
+    /// Empty while a commit is under way, and afterwards unless that commit succeeded.
     head: Arc<Mutex<Option<Head>>>,
     id: parking_lot::Mutex<String>,
     failing: AtomicBool,
     /// Large entries on their way to the queue.
     packing: TaskTracker,
+    /// The tasks that commit groups and settle doubts, until `sealed` is cancelled.
+    tasks: TaskTracker,
+    sealed: CancellationToken,
     /// Where a running gateway sends checkpoints.
     sinks: OnceLock<CheckpointSinks>,
-}
-
-/// Proof that one record is durably committed. Only the writer makes one.
-pub struct Committed(RecordId);
-
-impl Committed {
-    pub fn into_record(self) -> RecordId {
-        self.0
-    }
-}
-
-/// A transaction in which changes to the store and their records commit together.
-///
-/// Dropping it, even in the middle of `commit`, leaves the log sound.
-pub struct Batch {
-    db: Transaction,
-    head: OwnedMutexGuard<Option<Head>>,
-    log: Log,
-    first: RecordId,
-    entries: Vec<Entry>,
 }
 
 impl Log {
@@ -68,22 +58,32 @@ impl Log {
     pub fn open(state: &State, config: &Config, limits: &Limits) -> Self {
         let embedded = (state.store.dialect() == Dialect::Sqlite).then(|| state.folder.clone());
         let head = Head::new();
+        let queue = Arc::new(Queue::default());
+        let inbox = Arc::new(Inbox::new(queue.clone()));
         let log = Self(Arc::new(Shared {
             context: Context {
                 state: state.clone(),
                 tags: Tags::new(&state.keys),
-                room: StorageQuota::new(limits, embedded),
+                quota: StorageQuota::new(limits, embedded),
                 key_lifetime: config.key_lifetime(),
             },
-            patience: limits.commit.0,
-            queue: Queue::default(),
+            timeout: limits.commit.0,
+            doubts: Doubts::new(queue.clone(), inbox.clone()),
+            queue,
+            inbox,
             id: head.id.clone().into(),
             head: Arc::new(Mutex::new(Some(head))),
             failing: AtomicBool::new(false),
             packing: TaskTracker::new(),
+            tasks: TaskTracker::new(),
+            sealed: CancellationToken::new(),
             sinks: OnceLock::new(),
         }));
-        tokio::spawn(log.clone().write());
+        log.0.tasks.spawn(log.clone().commit_groups());
+        log.0.tasks.spawn(log.clone().settle_doubts());
+        // A closed tracker still takes tasks, and its `wait` ends whenever it has none.
+        log.0.tasks.close();
+        log.0.packing.close();
         log
     }
 
@@ -95,14 +95,6 @@ impl Log {
         &self.0.context.state
     }
 
-    pub(super) fn sinks(&self) -> &OnceLock<CheckpointSinks> {
-        &self.0.sinks
-    }
-
-    pub(super) fn patience(&self) -> Duration {
-        self.0.patience
-    }
-
     /// Whether commits are succeeding.
     pub fn is_healthy(&self) -> bool {
         !self.0.failing.load(Ordering::Relaxed)
@@ -110,188 +102,209 @@ impl Log {
 
     /// Refuses new calls when the disk is nearly full or the actor has stored its hourly share.
     pub fn has_room(&self, actor: &str) -> Result<(), Refusal> {
-        if self.0.queue.is_crowded() {
+        if self.0.queue.is_backlogged() {
             return Err(Refusal::new(Code::Unavailable, "The store is behind with the log."));
         }
-        self.0.context.room.check(actor)
+        self.0.context.quota.check(actor)
     }
 
     /// Waits, for at most `limits.commit`, for the group commit that holds `entry`.
+    ///
+    /// After an error the entry may be stored all the same: see [`Self::next_unacknowledged`].
     pub async fn append(&self, entry: Entry) -> store::Result<Committed> {
-        let draft = Draft::of(entry).await?;
+        let draft = Draft::pack_async(entry).await?;
         let (answer, answered) = oneshot::channel();
-        let deadline = Instant::now() + self.0.patience;
-        self.0.queue.push(Queued { draft, waiter: Some(Waiter { answer, deadline }) });
+        let deadline = Instant::now() + self.0.timeout;
+        let delivery = Delivery::Awaited(Waiter { answer, deadline });
+        self.0.queue.push(Queued { draft, delivery })?;
         let answer = tokio::time::timeout_at(deadline, answered).await;
-        match answer.ok().and_then(Result::ok) {
-            Some(Ok(record)) => Ok(Committed(record)),
-            Some(Err(why)) => Err(sqlx::Error::Io(io::Error::other(why)).into()),
-            None => Err(store::Error::Timeout(self.0.patience)),
-        }
+        answer.ok().and_then(Result::ok).unwrap_or(Err(store::Error::Timeout(self.0.timeout)))
     }
 
-    /// Adds `entry` to a later commit, and keeps it through a failure of the store.
+    /// Adds `entry` to a later commit. It is stored once, even through a failure of the store.
     pub fn enqueue(&self, entry: Entry) {
         match entry.is_heavy().then(tokio::runtime::Handle::try_current) {
             Some(Ok(runtime)) => {
-                let (log, weight) = (self.clone(), entry.weight());
+                let log = self.clone();
+                let weight = entry.weight();
                 log.0.queue.reserve(weight);
                 let pack = move || {
-                    let draft = Draft::now(entry);
+                    let draft = Draft::pack(entry);
                     log.0.queue.release(weight);
-                    log.queue_draft(draft);
+                    log.enqueue_draft(draft);
                 };
                 self.0.packing.spawn_blocking_on(pack, &runtime);
             }
-            _ => self.queue_draft(Draft::now(entry)),
+            _ => self.enqueue_draft(Draft::pack(entry)),
         }
     }
 
-    fn queue_draft(&self, draft: io::Result<Draft>) {
-        match draft {
-            Ok(draft) => self.0.queue.push(Queued { draft, waiter: None }),
+    fn enqueue_draft(&self, draft: io::Result<Draft>) {
+        let push = |draft| self.0.queue.push(Queued { draft, delivery: Delivery::Retried });
+        match draft.map(push) {
+            Ok(Ok(())) => {}
+            Ok(Err(error)) => tracing::error!("dropping a record: {error}"),
             Err(error) => tracing::error!("cannot encode a record: {error}"),
         }
     }
 
     pub async fn begin(&self) -> store::Result<Batch> {
-        store::within(self.0.patience, async {
-            let mut head = self.0.head.clone().lock_owned().await;
-            let db = self.state().store.begin().await?;
-            let at = head.get_or_insert_with(|| {
-                let head = Head::new();
-                self.0.id.lock().clone_from(&head.id);
-                head
-            });
-            let first = RecordId { log: at.id.clone(), seq: at.size() };
-            Ok(Batch { db, head, log: self.clone(), first, entries: Vec::new() })
+        store::within(self.0.timeout, async {
+            let head = self.lock_head().await;
+            if self.0.sealed.is_cancelled() {
+                return Err(store::Error::Sealed);
+            }
+            Batch::begin(self, head).await
         })
         .await
     }
 
     /// Stores the rules under their hash, with a record that they took effect.
     pub async fn record_rules(&self, snapshot: &Snapshot) -> store::Result<()> {
-        let (hash, mut batch) = (snapshot.hash(), self.begin().await?);
+        let hash = snapshot.hash();
+        let mut batch = self.begin().await?;
         let insert = store::log::insert_snapshot(batch.connection(), &hash, snapshot.to_bytes());
-        store::within(self.0.patience, insert).await?;
+        store::within(self.0.timeout, insert).await?;
         batch.push(Entry::new(None, Event::Rules { snapshot: hash }));
         batch.commit().await
     }
 
-    /// Commits what is queued and closes the log. A log that holds nothing is never stored.
-    pub async fn seal(&self) -> store::Result<()> {
-        self.0.packing.close();
+    /// Waits for a committed `forwarded` decision whose proof nobody used. It is safe to cancel.
+    pub async fn next_unacknowledged(&self) -> Unacknowledged {
+        self.0.inbox.next().await
+    }
+
+    /// All of those that are known now. Call [`Self::flush`] first to miss none.
+    pub fn take_unacknowledged(&self) -> Vec<Unacknowledged> {
+        std::iter::from_fn(|| self.0.inbox.pop()).collect()
+    }
+
+    /// Commits all that is queued, and settles every commit in doubt.
+    pub async fn flush(&self) -> store::Result<()> {
         self.0.packing.wait().await;
-        while !self.0.queue.is_empty() {
-            self.commit_group().await?;
+        loop {
+            while !self.0.queue.is_empty() {
+                self.commit_group().await?;
+            }
+            let settle = async {
+                // With the head in hand, no commit is under way that could yet fail.
+                let _head = self.lock_head().await;
+                self.0.doubts.settle(&self.state().store).await?;
+                store::Result::Ok(self.0.queue.is_empty())
+            };
+            if store::within(self.0.timeout, settle).await? {
+                return Ok(());
+            }
         }
-        if self.0.head.lock().await.as_ref().is_none_or(|head| head.size() == 0) {
-            return Ok(());
-        }
-        let mut batch = self.begin().await?;
+    }
+
+    /// Flushes and closes the log. A log that holds nothing is never stored.
+    ///
+    /// Whether or not this succeeds, the writer stops and every later write is an error.
+    pub async fn seal(&self) -> store::Result<()> {
+        self.0.packing.wait().await;
+        self.0.queue.close();
+        self.0.sealed.cancel();
+        self.0.tasks.wait().await;
+        self.flush().await?;
+        let begin = async {
+            let head = self.lock_head().await;
+            if head.as_ref().is_none_or(|head| head.size() == 0) {
+                return Ok(None);
+            }
+            Batch::begin(self, head).await.map(Some)
+        };
+        let Some(mut batch) = store::within(self.0.timeout, begin).await? else { return Ok(()) };
         batch.push(Entry::new(None, Event::Sealed));
         batch.commit().await?;
         self.export_last().await;
         Ok(())
     }
 
-    async fn write(self) {
-        let mut uncopied = 0;
-        loop {
-            self.0.queue.due().await;
+    async fn lock_head(&self) -> HeadGuard {
+        self.0.head.clone().lock_owned().await
+    }
+
+    async fn commit_groups(self) {
+        let mut records_in_wal = 0;
+        while self.0.sealed.run_until_cancelled(self.0.queue.due()).await.is_some() {
             match self.commit_group().await {
-                Ok(records) => uncopied += records,
-                Err(_) => tokio::time::sleep(RETRY_AFTER).await,
+                Ok(records) => records_in_wal += records,
+                Err(_) => tokio::time::sleep(RETRY_DELAY).await,
             }
-            // While the calls just answered go on their way. If it fails, a later commit does it.
-            if uncopied >= COPY_BACK_AT {
-                uncopied = 0;
-                let _ = store::within(self.0.patience, store::log::copy_back(&self.state().store))
-                    .await;
+            // The calls just answered are busy upstream. If this fails, a later commit does it.
+            if records_in_wal >= WAL_CHECKPOINT_RECORDS {
+                records_in_wal = 0;
+                let checkpoint = store::log::copy_back(&self.state().store);
+                let _ = store::within(self.0.timeout, checkpoint).await;
             }
         }
+    }
+
+    async fn settle_doubts(self) {
+        let watch = self.0.doubts.watch(&self.state().store, self.0.timeout);
+        self.0.sealed.run_until_cancelled(watch).await;
     }
 
     /// Gives the number of records.
     async fn commit_group(&self) -> store::Result<usize> {
-        let mut group = Vec::new();
         let commit = async {
-            let batch = self.begin().await?;
-            group = self.0.queue.take();
-            let first = batch.first.clone();
-            batch.finish(&Vec::from_iter(group.iter().map(|queued| &queued.draft))).await?;
-            Ok(first)
+            let begin = async { Batch::begin(self, self.lock_head().await).await };
+            let batch = store::within(self.0.timeout, begin).await?;
+            let group = self.0.queue.take();
+            let records = group.len();
+            batch.commit_group(group).await.map(|()| records)
         };
-        let committed: store::Result<RecordId> = commit.await;
-        match committed {
-            Ok(first) => {
-                let count = group.len();
-                for (seq, queued) in (first.seq..).zip(group) {
-                    if let Some(waiter) = queued.waiter {
-                        let _ = waiter.answer.send(Ok(RecordId { log: first.log.clone(), seq }));
-                    }
-                }
-                Ok(count)
-            }
-            Err(error) => {
-                self.0.queue.fail(group, &error.to_string());
-                self.failed(&error);
-                Err(error)
-            }
-        }
+        commit.await.inspect_err(|error| {
+            self.0.queue.fail_waiters(error);
+            self.mark_failing(error);
+        })
+    }
+}
+
+/// What the rest of `audit` needs of the writer.
+impl Log {
+    pub(super) fn context(&self) -> &Context {
+        &self.0.context
+    }
+
+    pub(super) fn queue(&self) -> &Queue {
+        &self.0.queue
+    }
+
+    pub(super) fn doubts(&self) -> &Doubts {
+        &self.0.doubts
+    }
+
+    pub(super) fn inbox(&self) -> &Arc<Inbox> {
+        &self.0.inbox
+    }
+
+    pub(super) fn sinks(&self) -> &OnceLock<CheckpointSinks> {
+        &self.0.sinks
+    }
+
+    pub(super) fn timeout(&self) -> Duration {
+        self.0.timeout
+    }
+
+    pub(super) fn new_head(&self) -> Head {
+        let head = Head::new();
+        self.0.id.lock().clone_from(&head.id);
+        head
     }
 
     /// The queued record is tried until it commits, so health returns without any traffic.
-    fn failed(&self, error: &store::Error) {
+    pub(super) fn mark_failing(&self, error: &store::Error) {
         if !self.0.failing.swap(true, Ordering::Relaxed) {
             tracing::error!("cannot write the log: {error}");
             self.enqueue(Entry::admin("store_failed", None, None));
         }
     }
-}
 
-impl Batch {
-    pub fn connection(&mut self) -> &mut store::Connection {
-        &mut self.db
-    }
-
-    /// The id is final if the batch commits.
-    pub fn push(&mut self, entry: Entry) -> RecordId {
-        let seq = self.first.seq + self.entries.len() as u64;
-        self.entries.push(entry);
-        RecordId { log: self.first.log.clone(), seq }
-    }
-
-    /// Commits, and gives proof of `record`, which [`Self::push`] must have given.
-    pub async fn commit_with_proof(self, record: RecordId) -> store::Result<Committed> {
-        let pushed = self.first.seq..self.first.seq + self.entries.len() as u64;
-        if record.log != self.first.log || !pushed.contains(&record.seq) {
-            return Err(store::Error::Unreadable(format!("record {record} is not in this commit")));
-        }
-        self.commit().await.map(|()| Committed(record))
-    }
-
-    pub async fn commit(mut self) -> store::Result<()> {
-        let mut drafts = Vec::new();
-        for entry in std::mem::take(&mut self.entries) {
-            drafts.push(Draft::of(entry).await?);
-        }
-        self.finish(&Vec::from_iter(&drafts)).await
-    }
-
-    async fn finish(self, drafts: &[&Draft]) -> store::Result<()> {
-        let Self { db, mut head, log, .. } = self;
-        let Shared { context, patience, failing, .. } = &*log.0;
-        let Some(last) = drafts.last() else {
-            return store::within(*patience, async { Ok(db.commit().await?) }).await;
-        };
-        let at = head.take().unwrap_or_else(Head::new);
-        let moved = store::within(*patience, at.commit(context, db, drafts)).await;
-        let moved = moved.inspect_err(|error| log.failed(error))?;
-        *head = (!last.seals).then_some(moved);
-        if failing.swap(false, Ordering::Relaxed) {
+    pub(super) fn mark_healthy(&self) {
+        if self.0.failing.swap(false, Ordering::Relaxed) {
             tracing::info!("the log is being written again");
         }
-        Ok(())
     }
 }

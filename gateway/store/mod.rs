@@ -61,6 +61,7 @@ pub struct Store {
     /// For SQLite one connection, whose cache of pages outlasts its own commits but no other's.
     writers: AnyPool,
     dialect: Dialect,
+    timeout: Duration,
 }
 
 #[derive(Debug, thiserror::Error, Diagnostic)]
@@ -73,6 +74,13 @@ pub enum Error {
     Unreadable(String),
     #[error("the hold expired or was voided at the same moment")]
     Overtaken,
+    /// Why the group commit that held an entry failed.
+    #[error("{0}")]
+    GroupFailed(String),
+    #[error("too many records wait for the store")]
+    QueueFull,
+    #[error("the log is sealed")]
+    Sealed,
 }
 
 impl From<sqlx::Error> for Error {
@@ -115,14 +123,14 @@ impl Store {
     /// Connects and migrates. The caller holds the state folder's lock.
     pub(crate) async fn open(config: &Settings) -> miette::Result<Self> {
         sqlx::any::install_default_drivers();
-        let patience = config.timeout;
+        let timeout = config.timeout;
         let (dialect, url, setup) = match config.database()? {
-            Some(url) => (Dialect::Postgres, url, postgres_setup(patience)),
-            None => (Dialect::Sqlite, sqlite_url(&config.folder).into(), sqlite_setup(patience)),
+            Some(url) => (Dialect::Postgres, url, postgres_setup(timeout)),
+            None => (Dialect::Sqlite, sqlite_url(&config.folder).into(), sqlite_setup(timeout)),
         };
         let options = AnyPoolOptions::new()
             .max_connections(8)
-            .acquire_timeout(patience)
+            .acquire_timeout(timeout)
             // A dead PostgreSQL connection would otherwise fail one call after a restart.
             .test_before_acquire(dialect == Dialect::Postgres)
             .after_connect(move |connection, _| {
@@ -148,7 +156,7 @@ impl Store {
             .max_connections(if dialect == Dialect::Sqlite { 1 } else { WRITERS })
             .test_before_acquire(false)
             .connect_lazy_with((*pool.connect_options()).clone());
-        Ok(Self { pool, writers, dialect })
+        Ok(Self { pool, writers, dialect, timeout })
     }
 
     pub fn dialect(&self) -> Dialect {
@@ -179,14 +187,14 @@ impl Store {
     }
 }
 
-/// Gives up on `work` after `patience`.
+/// Gives up on `work` after `timeout`.
 pub async fn within<T, E: From<Error>>(
-    patience: Duration,
+    timeout: Duration,
     work: impl Future<Output = std::result::Result<T, E>>,
 ) -> std::result::Result<T, E> {
-    tokio::time::timeout(patience, work)
+    tokio::time::timeout(timeout, work)
         .await
-        .unwrap_or_else(|_| Err(Error::Timeout(patience).into()))
+        .unwrap_or_else(|_| Err(Error::Timeout(timeout).into()))
 }
 
 fn time(millis: i64) -> Result<jiff::Timestamp> {
@@ -205,25 +213,25 @@ fn sqlite_url(state: &Path) -> String {
 
 /// `FULL` syncs each commit, and `secure_delete` overwrites what is erased. The log's writer
 /// copies the write-ahead log back before it reaches this length.
-fn sqlite_setup(patience: Duration) -> String {
+fn sqlite_setup(timeout: Duration) -> String {
     format!(
         "PRAGMA busy_timeout = {}; PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL;
          PRAGMA synchronous = FULL; PRAGMA secure_delete = ON;
          PRAGMA cache_size = -8192; PRAGMA wal_autocheckpoint = 2000;",
-        patience.as_millis()
+        timeout.as_millis()
     )
 }
 
 /// A commit must be durable whatever the server's default, and a stalled gateway must not keep
 /// its row locks. The planner takes a new log or actor to have few records, and with a bitmap scan
 /// would sort them all for each page.
-fn postgres_setup(patience: Duration) -> String {
+fn postgres_setup(timeout: Duration) -> String {
     format!(
         "SELECT set_config('synchronous_commit', 'on', false)
            WHERE current_setting('synchronous_commit') IN ('off', 'local', 'remote_write');
          SET default_transaction_isolation = 'read committed';
          SET enable_bitmapscan = off;
          SET idle_in_transaction_session_timeout = {};",
-        (patience * 12).as_millis()
+        (timeout * 12).as_millis()
     )
 }

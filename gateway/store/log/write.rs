@@ -9,7 +9,7 @@ use sqlx::query::Query;
 use sqlx::{Any, AssertSqlSafe};
 
 use super::{Chunk, DataKey, LogRow, Row};
-use crate::store::{Connection, Dialect, Error, Result};
+use crate::store::{Connection, Dialect, Error, Result, Store, millis};
 
 pub(super) type Statement = Query<'static, Any, AnyArguments>;
 
@@ -70,6 +70,27 @@ pub async fn advance(db: &mut Connection, from: i64, to: &LogRow) -> Result<i64>
     let query = query.bind(to.size).bind(&to.checkpoint).bind(i64::from(to.sealed)).bind(&to.id);
     let epoch = query.bind(from).fetch_all(db).await?.pop();
     epoch.ok_or_else(|| Error::Unreadable(format!("log {} is not as it was left", to.id)))
+}
+
+/// The size of a log that nobody writes any more, once any transaction still open on it has ended.
+/// It is 0 if the log was never stored.
+pub async fn final_size(store: &Store, log: &str) -> Result<i64> {
+    // On SQLite, this alone waits for the last writer.
+    let mut db = store.begin().await?;
+    if store.dialect == Dialect::Postgres {
+        // A caller that gave up would otherwise leave this connection waiting.
+        let limit = format!("SET LOCAL lock_timeout = {}", millis(store.timeout));
+        sqlx::raw_sql(AssertSqlSafe(limit)).execute(&mut *db).await?;
+    }
+    // Unlike SELECT FOR UPDATE, this also waits for a row whose insertion has yet to commit.
+    let probe = sqlx::query_scalar(
+        "INSERT INTO logs (id, size, checkpoint, sealed, witnessed, epoch)
+         VALUES ($1, 0, '', 0, 0, 0)
+         ON CONFLICT (id) DO UPDATE SET size = logs.size RETURNING size",
+    );
+    let size = probe.bind(log).fetch_one(&mut *db).await?;
+    db.rollback().await?;
+    Ok(size)
 }
 
 pub async fn insert_records(db: &mut Connection, dialect: Dialect, rows: Vec<Row>) -> Result<()> {

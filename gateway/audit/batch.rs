@@ -1,0 +1,172 @@
+//! One transaction on the log, and what becomes of its entries however it ends.
+
+use std::mem::take;
+
+use tokio::sync::OwnedMutexGuard;
+
+use super::head::Head;
+use super::packing::Draft;
+use super::proof::Committed;
+use super::queue::{Delivery, Queued};
+use super::writer::Log;
+use crate::model::{Entry, RecordId};
+use crate::store::{self, Transaction};
+
+/// The sole right to write the log. It is empty if the next commit must start a new one.
+pub type HeadGuard = OwnedMutexGuard<Option<Head>>;
+
+/// A transaction in which changes to the store and their records commit together.
+///
+/// Dropping it, even in the middle of `commit`, leaves the log sound.
+pub struct Batch {
+    db: Transaction,
+    entries: Vec<Entry>,
+    attempt: Attempt,
+}
+
+/// Owns a commit's entries until it succeeds, and passes them on if it is dropped before that.
+struct Attempt {
+    log: Log,
+    /// Released only after the entries are passed on, which [`Log::flush`] relies on.
+    head: HeadGuard,
+    first: RecordId,
+    /// Copies of the entries from [`Batch::push_or_enqueue`], by position, until they are packed.
+    required: Vec<(usize, Entry)>,
+    packed: Vec<Queued>,
+    is_commit_sent: bool,
+}
+
+impl Batch {
+    pub(super) async fn begin(log: &Log, mut head: HeadGuard) -> store::Result<Self> {
+        let db = log.state().store.begin().await?;
+        let current = head.get_or_insert_with(|| log.new_head());
+        let first = RecordId { log: current.id.clone(), seq: current.size() };
+        let attempt = Attempt {
+            log: log.clone(),
+            head,
+            first,
+            required: Vec::new(),
+            packed: Vec::new(),
+            is_commit_sent: false,
+        };
+        Ok(Self { db, entries: Vec::new(), attempt })
+    }
+
+    pub fn connection(&mut self) -> &mut store::Connection {
+        &mut self.db
+    }
+
+    /// The id is final if the batch commits.
+    pub fn push(&mut self, entry: Entry) -> RecordId {
+        let id = self.attempt.id_at(self.entries.len());
+        self.entries.push(entry);
+        id
+    }
+
+    /// Like [`Self::push`], for an entry that must be stored exactly once, such as an outcome.
+    ///
+    /// If the batch does not land, the log writes the entry later. The caller must not: a commit
+    /// that reported an error may have landed.
+    pub fn push_or_enqueue(&mut self, entry: Entry) -> RecordId {
+        self.attempt.required.push((self.entries.len(), entry.clone()));
+        self.push(entry)
+    }
+
+    /// Commits, and gives proof of `record`, which [`Self::push`] must have given.
+    pub async fn commit_with_proof(self, record: RecordId) -> store::Result<Committed> {
+        let absent = || store::Error::Unreadable(format!("record {record} is not in this commit"));
+        let position = (0..self.entries.len()).find(|&at| self.attempt.id_at(at) == record);
+        let position = position.ok_or_else(absent)?;
+        self.pack_and_commit().await?.into_iter().nth(position).ok_or_else(absent)
+    }
+
+    pub async fn commit(self) -> store::Result<()> {
+        self.pack_and_commit().await.map(drop)
+    }
+
+    async fn pack_and_commit(self) -> store::Result<Vec<Committed>> {
+        let Self { db, entries, mut attempt } = self;
+        let mut packed = Vec::with_capacity(entries.len());
+        for (position, entry) in entries.into_iter().enumerate() {
+            let is_required = attempt.required.iter().any(|(at, _)| *at == position);
+            let delivery = if is_required { Delivery::Retried } else { Delivery::Once };
+            packed.push(Queued { draft: Draft::pack_async(entry).await?, delivery });
+        }
+        attempt.required.clear();
+        attempt.commit(db, packed).await
+    }
+
+    /// Commits a group from the queue, and answers those who wait for it.
+    pub(super) async fn commit_group(self, group: Vec<Queued>) -> store::Result<()> {
+        self.attempt.commit(self.db, group).await.map(drop)
+    }
+}
+
+impl Attempt {
+    fn id_at(&self, position: usize) -> RecordId {
+        RecordId { log: self.first.log.clone(), seq: self.first.seq + position as u64 }
+    }
+
+    /// Gives proof of each entry whose delivery is not [`Delivery::Awaited`].
+    async fn commit(
+        mut self,
+        db: Transaction,
+        packed: Vec<Queued>,
+    ) -> store::Result<Vec<Committed>> {
+        let timeout = self.log.timeout();
+        if packed.is_empty() {
+            store::within(timeout, async { store::Result::Ok(db.commit().await?) }).await?;
+            return Ok(Vec::new());
+        }
+        self.packed = packed;
+        if let Err(error) = store::within(timeout, self.write(db)).await {
+            self.packed.iter_mut().for_each(|queued| queued.fail(&error));
+            self.log.mark_failing(&error);
+            return Err(error);
+        }
+        self.log.mark_healthy();
+        let mut proofs = Vec::new();
+        for (position, Queued { draft, delivery }) in take(&mut self.packed).into_iter().enumerate()
+        {
+            let proof = Committed::new(self.id_at(position), draft, self.log.inbox());
+            match delivery {
+                Delivery::Awaited(waiter) => drop(waiter.answer.send(Ok(proof))),
+                Delivery::Retried | Delivery::Once => proofs.push(proof),
+            }
+        }
+        Ok(proofs)
+    }
+
+    /// The head is put back only after a commit that is known to have succeeded. After any other
+    /// end, its log is never written again, so two checkpoints that disagree are never signed.
+    async fn write(&mut self, mut db: Transaction) -> store::Result<()> {
+        let context = self.log.context();
+        let drafts = Vec::from_iter(self.packed.iter().map(|queued| &queued.draft));
+        let mut head = self.head.take().unwrap_or_else(Head::new);
+        let charges = head.write(context, &mut db, &drafts).await?;
+        self.is_commit_sent = true;
+        db.commit().await?;
+        context.quota.charge(&charges);
+        if !drafts.last().is_some_and(|last| last.is_seal) {
+            *self.head = Some(head);
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Attempt {
+    fn drop(&mut self) {
+        for (_, entry) in take(&mut self.required) {
+            self.log.enqueue(entry);
+        }
+        if self.packed.is_empty() {
+            return;
+        }
+        let packed = take(&mut self.packed);
+        if self.is_commit_sent {
+            self.log.doubts().add(self.first.clone(), packed);
+        } else {
+            self.log.queue().put_back(packed);
+        }
+    }
+}
