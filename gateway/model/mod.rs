@@ -23,8 +23,8 @@ pub use outcome::{Capture, Captured, Ending, Outcome, Reply};
 pub use person::{PassKind, Person, Role, Token};
 pub use principal::{Claims, Principal};
 pub use record::{
-    Checkpoint, Content, Decided, Disposition, Entry, Erasable, Event, Record, RecordId, Subject,
-    now,
+    Checkpoint, Content, Decided, Disposition, Engine, Entry, Erasable, Event, Record, RecordId,
+    Subject, now,
 };
 pub use refusal::{Code, Refusal};
 pub use verdict::{ApprovalRequirement, Effect, History, Per, Shadow, Verdict};

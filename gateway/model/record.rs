@@ -5,6 +5,7 @@ use std::{fmt, str::FromStr};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+use strum::IntoStaticStr;
 
 use super::{
     Call, Code, Door, Effect, Ending, History, HoldState, Outcome, Principal, Shadow, Verdict,
@@ -61,8 +62,9 @@ pub struct Subject {
     pub person: Option<String>,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, IntoStaticStr)]
 #[serde(tag = "kind", rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Event {
     /// Policy decided a call. The content is [`Content::Call`].
     Decision(Decided),
@@ -112,12 +114,30 @@ pub struct Decided {
     pub rules: Vec<String>,
     /// The hash of the rules that decided.
     pub snapshot: String,
+    #[serde(default, skip_serializing_if = "Engine::is_first")]
+    pub engine: Engine,
     pub disposition: Disposition,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub hold: Option<String>,
     /// What a candidate policy said, if it differed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub shadow: Option<Shadow>,
+}
+
+/// The version of the code that decided a call. A record that names none is of the first.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Engine(pub u32);
+
+impl Default for Engine {
+    fn default() -> Self {
+        Self(1)
+    }
+}
+
+impl Engine {
+    fn is_first(&self) -> bool {
+        *self == Self::default()
+    }
 }
 
 /// What the gateway did about a verdict.
@@ -157,19 +177,7 @@ pub fn now() -> Timestamp {
 impl Event {
     /// The `kind` in its JSON.
     pub fn kind(&self) -> &'static str {
-        match self {
-            Self::Decision(_) => "decision",
-            Self::Refused { .. } => "refused",
-            Self::Outcome { .. } => "outcome",
-            Self::Hold { .. } => "hold",
-            Self::Vote { .. } => "vote",
-            Self::Admin { .. } => "admin",
-            Self::Drift { .. } => "drift",
-            Self::Rules { .. } => "rules",
-            Self::Erased { .. } => "erased",
-            Self::Heartbeat { .. } => "heartbeat",
-            Self::Sealed => "sealed",
-        }
+        self.into()
     }
 
     pub fn decided(&self) -> Option<&Decided> {

@@ -305,6 +305,7 @@ impl Judged {
             verdict: self.decision.verdict,
             rules: self.decision.rules.clone(),
             snapshot: self.rules.hash().to_owned(),
+            engine: crate::policy::ENGINE,
             disposition,
             hold: hold.map(str::to_owned),
             shadow: None,

@@ -33,6 +33,11 @@ use rule::{Rule, Source};
 pub use snapshot::{Settings, Snapshot, check_effects};
 pub use starter::starter_files;
 
+/// Raise this with any change that can give a recorded call another verdict under the same rules,
+/// and add a row to the table in `docs/audit-format.md`. Replay then reports the difference as
+/// due to the upgrade.
+pub const ENGINE: crate::model::Engine = crate::model::Engine(2);
+
 #[derive(Debug, Clone)]
 pub struct Decision {
     pub verdict: Verdict,

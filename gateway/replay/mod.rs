@@ -11,7 +11,7 @@ use serde::Serialize;
 use crate::audit::{Filter, Reader, Search, Stored};
 use crate::base::text;
 use crate::model::{Content, Disposition, Per, RecordId, Verdict};
-use crate::policy::{NeedsBody, Rules};
+use crate::policy::{ENGINE, NeedsBody, Rules};
 use crate::present::sections;
 use crate::replay::past::Past;
 
@@ -31,6 +31,8 @@ pub struct Replay {
 pub struct Tally {
     pub same: u64,
     pub changed: u64,
+    /// Calls that an older engine decided, and that this one decides otherwise by the same rules.
+    pub upgraded: u64,
     pub erased: u64,
     /// Calls whose body the rules read, and which streamed past before anything read it.
     pub unread: u64,
@@ -48,18 +50,23 @@ pub struct Finding {
     pub now: Option<Verdict>,
     pub rules: Vec<String>,
     pub reason: String,
+    /// The rules are the recorded ones, and an older engine decided the call.
+    pub due_to_upgrade: bool,
 }
 
 impl Tally {
     pub fn total(&self) -> u64 {
-        self.same + self.changed + self.erased + self.unread
+        self.same + self.changed + self.upgraded + self.erased + self.unread
     }
 }
 
 impl std::fmt::Display for Tally {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Self { same, changed, erased, unread } = self;
+        let Self { same, changed, upgraded, erased, unread } = self;
         write!(f, "Replayed {} decisions: {same} the same, {changed} changed", self.total())?;
+        if *upgraded > 0 {
+            write!(f, ", {upgraded} different due to an upgrade")?;
+        }
         if *erased > 0 {
             write!(f, ", {erased} unknown because their content was erased")?;
         }
@@ -96,19 +103,19 @@ impl Replay {
         let content = reader.content(&stored).await?;
         let mentions =
             |text: &String| content.as_ref().is_some_and(|found| sections::mentions(found, text));
-        let is_asked = self.filter.covers(record)
+        let matches_filter = self.filter.covers(record)
             && self.filter.describes(&record.event)
             && self.filter.text.as_ref().is_none_or(mentions);
         let Some(Content::Call { actor, call, mut history }) = content else {
-            self.tally.erased += u64::from(is_asked);
+            self.tally.erased += u64::from(matches_filter);
             return Ok(None);
         };
         let (rules, history) = match &self.candidate {
             Some(rules) => {
                 // A recorded total holds only for the very rule that counted it.
                 if !history.spent.is_empty() {
-                    let then = reader.rules(&decided.snapshot).await?;
-                    history.spent.retain(|id, _| then.rule_text(id) == rules.rule_text(id));
+                    let recorded = reader.rules(&decided.snapshot).await?;
+                    history.spent.retain(|id, _| recorded.rule_text(id) == rules.rule_text(id));
                 }
                 (rules.clone(), self.past.widen(history, rules, &actor, &call, record.time))
             }
@@ -126,7 +133,7 @@ impl Replay {
         {
             self.past.add(reader, &stored, &actor, &decision.history_update).await?;
         }
-        if !is_asked {
+        if !matches_filter {
             return Ok(None);
         }
         let (now, rules, reason) = match decision {
@@ -134,15 +141,17 @@ impl Replay {
                 self.tally.same += 1;
                 return Ok(None);
             }
-            Ok(decision) => {
-                self.tally.changed += 1;
-                (Some(decision.verdict), decision.rules, decision.reason)
-            }
+            Ok(decision) => (Some(decision.verdict), decision.rules, decision.reason),
             Err(NeedsBody) => {
-                self.tally.unread += 1;
                 (None, Vec::new(), "These rules need the body, which was not kept whole.".into())
             }
         };
+        let due_to_upgrade = self.candidate.is_none() && decided.engine < ENGINE;
+        match now {
+            _ if due_to_upgrade => self.tally.upgraded += 1,
+            Some(_) => self.tally.changed += 1,
+            None => self.tally.unread += 1,
+        }
         Ok(Some(Finding {
             id: record.id.clone(),
             time: record.time,
@@ -152,6 +161,7 @@ impl Replay {
             now,
             rules,
             reason,
+            due_to_upgrade,
         }))
     }
 }

@@ -85,9 +85,10 @@ fn show(finding: &Finding, json: bool) -> Result<()> {
     if json {
         return output::json(finding);
     }
-    let Finding { id, time, actor, call, was, now, rules, reason } = finding;
+    let Finding { id, time, actor, call, was, now, rules, reason, due_to_upgrade } = finding;
     let (was, now) = (word(was), now.map_or("unknown".into(), word));
     let why = if rules.is_empty() { reason.clone() } else { rules.join(", ") };
-    print(text::line(&format!("{time:.3}  {id}  {actor}  {was} -> {now}  {call}  ({why})")));
+    let label = if *due_to_upgrade { "  [due to an upgrade]" } else { "" };
+    print(text::line(&format!("{time:.3}  {id}  {actor}  {was} -> {now}  {call}  ({why}){label}")));
     Ok(())
 }

@@ -9,6 +9,7 @@ mod replaying;
 mod replicas;
 mod story;
 mod tampering;
+mod upgrades;
 mod writer;
 
 use serde_json::Value;
