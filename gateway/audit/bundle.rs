@@ -5,12 +5,12 @@ use std::io::{BufRead, Write};
 
 use aws_lc_rs::digest::{Context, SHA256};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use indicatif::ProgressBar;
 use jiff::Timestamp;
 use miette::{IntoDiagnostic, Result, WrapErr, bail, miette};
 use serde::{Deserialize, Serialize};
 
 use super::checkpoint::{Signer, signed_text};
+use super::progress::Progress;
 use super::tree::{Hash, Prover, Subtree, root_from, sha256};
 use super::walk::{Piece, Walk};
 use super::{PublicKey, Reader, Report, packing};
@@ -88,14 +88,14 @@ pub async fn write(
     actor: &str,
     all_rules: bool,
     out: &mut impl Write,
-    progress: &ProgressBar,
+    progress: &dyn Progress,
 ) -> Result<u64> {
     let signers = reader.signers().await?;
     let keys: Vec<_> = signers.iter().map(|signer| signer.public.clone()).collect();
     let signer = signers.last().ok_or_else(|| miette!("the store has no signing key"))?;
     let (own, mut logs) = (reader.source.logs_of(actor).await?, reader.source.logs().await?);
     logs.retain(|log| own.contains(&log.id));
-    progress.set_length(logs.iter().fold(0, |sum, log| sum.saturating_add_signed(log.size)));
+    progress.set_total(logs.iter().fold(0, |sum, log| sum.saturating_add_signed(log.size)));
     let mut out = Writer { out, digest: Context::new(&SHA256) };
     out.line(&Line::Bundle { version: 1, actor: actor.into(), made: now(), all_rules })?;
     let (mut snapshots, mut quoted, mut count) = (HashSet::new(), HashSet::new(), 0);
@@ -157,7 +157,7 @@ async fn prove(
     reader: &mut Reader,
     log: &LogRow,
     actor: &str,
-    bar: &ProgressBar,
+    progress: &dyn Progress,
 ) -> Result<Prover> {
     let (mut walk, mut prover) = (Walk::new(&log.id), Prover::default());
     let named = format!(r#","actor":{},"#, serde_json::json!(actor));
@@ -173,7 +173,7 @@ async fn prove(
         let Some(subtree) = subtree.filter(|next| next.start == prover.tree().size()) else {
             break;
         };
-        bar.inc(subtree.size);
+        progress.advance(subtree.size);
         prover.push(subtree, wanted);
     }
     Ok(prover)

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use indicatif::ProgressBar;
-use miette::{Result, bail};
+use backon::{ConstantBuilder, Retryable};
+use miette::{Result, bail, miette};
 
+use super::progress::Progress;
 use super::record::Tags;
 use super::tree::Subtree;
 use super::{Batch, Log};
@@ -15,7 +16,8 @@ use crate::store::{self, Store};
 /// How many records one transaction changes, while every writer waits.
 pub(super) const AT_ONCE: usize = 1000;
 /// How often to try for a moment at which nobody reads the store.
-const SCRUB_TRIES: u32 = 60;
+const SCRUB_RETRIES: usize = 60;
+const SCRUB_DELAY: Duration = Duration::from_millis(500);
 
 /// A batch beside which no other erasure runs.
 pub(super) async fn begin(log: &Log) -> store::Result<Batch> {
@@ -40,7 +42,7 @@ pub(super) async fn blank(log: &Log, batch: &mut Batch, mut all: Vec<Row>) -> st
 }
 
 /// Erases an actor's content, keys, holds and history. Gives the number of records it touched.
-pub async fn actor(log: &Log, actor: &str, by: &str, progress: &ProgressBar) -> Result<u64> {
+pub async fn actor(log: &Log, actor: &str, by: &str, progress: &dyn Progress) -> Result<u64> {
     let (store, mut from, mut total) = (&log.state().store, i64::MIN, 0);
     loop {
         let mut batch = begin(log).await?;
@@ -71,7 +73,7 @@ pub async fn actor(log: &Log, actor: &str, by: &str, progress: &ProgressBar) -> 
         batch.push(Entry::new(None, erased));
         batch.commit().await?;
         total += count;
-        progress.inc(count);
+        progress.advance(count);
         if done {
             return scrub(store).await.map(|()| total);
         }
@@ -81,26 +83,25 @@ pub async fn actor(log: &Log, actor: &str, by: &str, progress: &ProgressBar) -> 
 
 /// Removes the copies of deleted keys and holds that the database still has in its files.
 async fn scrub(store: &Store) -> Result<()> {
-    let (mut rewritten, mut cause) = (false, "another process is reading the store".to_owned());
-    for _ in 0..SCRUB_TRIES {
-        let tried = async {
-            if !rewritten {
-                rows::rewrite_tables(store).await?;
-                rewritten = true;
-            }
-            rows::shrink(store).await
-        };
-        match tried.await {
-            Ok(true) => return Ok(()),
-            Ok(false) => {}
-            Err(error) => cause = error.to_string(),
+    let backoff = ConstantBuilder::new().with_delay(SCRUB_DELAY).with_max_times(SCRUB_RETRIES);
+    let rewrite = || async { rows::rewrite_tables(store).await.map_err(|error| error.to_string()) };
+    let shrink = || async {
+        match rows::shrink(store).await {
+            Ok(true) => Ok(()),
+            Ok(false) => Err("another process is reading the store".to_owned()),
+            Err(error) => Err(error.to_string()),
         }
-        tokio::time::sleep(Duration::from_millis(500)).await;
-    }
-    bail!(
-        help = "Run the same command again once no backup, export or verification is running.",
-        "the content is erased, but its keys may still be in the database's files: {cause}"
-    )
+    };
+    let scrubbed = async {
+        rewrite.retry(backoff).await?;
+        shrink.retry(backoff).await
+    };
+    scrubbed.await.map_err(|cause| {
+        miette!(
+            help = "Run the same command again once no backup, export or verification is running.",
+            "the content is erased, but its keys may still be in the database's files: {cause}"
+        )
+    })
 }
 
 /// Keeps an actor's records and content from retention and from erasure.

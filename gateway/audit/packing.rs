@@ -10,15 +10,17 @@ use super::queue::ENTRY_OVERHEAD;
 use super::record::Unplaced;
 use super::tree::{Hash, sha256};
 use crate::base::text;
-use crate::model::{Call, Captured, Content, Disposition, Entry, Event, Subject};
+use crate::model::{Call, Captured, Content, Disposition, Entry, Event, Record, Subject};
 use crate::store;
 
 pub const SALT: usize = 16;
 /// Below this, compressing costs more time than the space is worth.
 const COMPRESS_FROM: usize = 1536;
-/// The least, usual and greatest size of a chunk. Cuts depend on the bytes around them, so a
-/// conversation that is sent again with one more turn is cut in the same places.
-const CHUNK: (usize, usize, usize) = (2 << 10, 4 << 10, 32 << 10);
+/// Cuts depend on the bytes around them, so a conversation that is sent again with one more turn
+/// is cut in the same places.
+const AVERAGE_CHUNK: usize = 4 << 10;
+const MIN_CHUNK: usize = 2 << 10;
+const MAX_CHUNK: usize = 32 << 10;
 const CHUNK_FROM: usize = 8 << 10;
 /// From this size on, packing would hold up other calls on the same thread.
 const HEAVY: usize = 64 << 10;
@@ -56,7 +58,7 @@ pub fn commitment(salt: &[u8], content: &[u8]) -> String {
 }
 
 pub fn decompress(compressed: &[u8]) -> io::Result<Vec<u8>> {
-    zstd::bulk::decompress(compressed, CHUNK.2)
+    zstd::bulk::decompress(compressed, MAX_CHUNK)
 }
 
 impl Entry {
@@ -110,15 +112,17 @@ impl Draft {
             hash = Some(commitment(&salt, &json));
             packed = Some(Packed { salt, body: Body::of(json)? });
         }
-        let decided = entry.event.decided();
+        let Entry { time, subject, event, .. } = entry;
+        let record = Record { id: Unplaced::BLANK_ID, time, subject, event, commitment: hash };
+        let decided = record.event.decided();
         Ok(Self {
-            time: entry.time.as_millisecond(),
-            is_seal: matches!(entry.event, Event::Sealed),
-            is_heartbeat: matches!(entry.event, Event::Heartbeat { .. }),
+            time: time.as_millisecond(),
+            is_seal: matches!(record.event, Event::Sealed),
+            is_heartbeat: matches!(record.event, Event::Heartbeat { .. }),
             is_forwarded: decided.is_some_and(|it| it.disposition == Disposition::Forwarded),
             hold: decided.and_then(|decided| decided.hold.clone()),
-            leaf: Unplaced::new(&entry, hash.as_deref())?,
-            subject: entry.subject,
+            leaf: Unplaced::new(&record)?,
+            subject: record.subject,
             packed,
         })
     }
@@ -152,7 +156,7 @@ impl Body {
             compressed.shrink_to_fit();
             Ok((sha256(&[chunk]), compressed))
         };
-        let chunks = FastCDC::new(&json, CHUNK.0, CHUNK.1, CHUNK.2).map(pack);
+        let chunks = FastCDC::new(&json, MIN_CHUNK, AVERAGE_CHUNK, MAX_CHUNK).map(pack);
         chunks.collect::<io::Result<_>>().map(Self::Chunks)
     }
 }

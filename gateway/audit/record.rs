@@ -1,39 +1,31 @@
 //! A record as it is hashed and stored.
 
 use aws_lc_rs::hmac;
-use jiff::Timestamp;
-use serde::Serialize;
 
 use super::tree::{Hash, Subtree};
 use crate::keys::{CryptoError, Keys};
-use crate::model::{Entry, Event, Subject};
+use crate::model::{Record, RecordId};
 use crate::store;
 
-/// The JSON of a [`Record`] without its id.
+/// The JSON of a [`Record`] that has yet to be given its id.
 pub(super) struct Unplaced(Vec<u8>);
 
 impl Unplaced {
-    pub fn new(entry: &Entry, commitment: Option<&str>) -> serde_json::Result<Self> {
-        #[derive(Serialize)]
-        struct Members<'a> {
-            time: Timestamp,
-            #[serde(flatten)]
-            subject: &'a Option<Subject>,
-            #[serde(flatten)]
-            event: &'a Event,
-            #[serde(skip_serializing_if = "Option::is_none")]
-            commitment: Option<&'a str>,
-        }
-        let Entry { time, subject, event, .. } = entry;
+    pub const BLANK_ID: RecordId = RecordId { log: String::new(), seq: 0 };
+    const BLANK_START: &[u8] = br#"{"id":"-0"#;
+
+    /// The record's id must be [`Self::BLANK_ID`].
+    pub fn new(record: &Record) -> serde_json::Result<Self> {
         let mut json = Vec::with_capacity(448);
-        serde_json::to_writer(&mut json, &Members { time: *time, subject, event, commitment })?;
+        serde_json::to_writer(&mut json, record)?;
+        debug_assert!(json.starts_with(Self::BLANK_START));
         Ok(Self(json))
     }
 
     /// The leaf. A log's id is letters and digits, which need no escaping.
     pub fn at(&self, log: &str, seq: u64) -> Vec<u8> {
-        let (seq, members) = (seq.to_string(), self.0.get(1..).unwrap_or_default());
-        [br#"{"id":""#, log.as_bytes(), b"-", seq.as_bytes(), br#"","#, members].concat()
+        let rest = self.0.get(Self::BLANK_START.len()..).unwrap_or_default();
+        [br#"{"id":""#, log.as_bytes(), b"-", seq.to_string().as_bytes(), rest].concat()
     }
 }
 

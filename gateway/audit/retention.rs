@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use indicatif::ProgressBar;
 use jiff::Timestamp;
 
 use super::erase::{AT_ONCE, begin, blank};
+use super::progress::Progress;
 use super::record::Tags;
 use super::tree::Subtree;
 use super::{Batch, Config, Log};
@@ -24,7 +24,7 @@ struct Sweep<'a> {
     log: &'a Log,
     by: Option<&'a str>,
     before: Timestamp,
-    progress: &'a ProgressBar,
+    progress: &'a dyn Progress,
 }
 
 /// Applies `audit.keep_content` and `audit.keep_records` once. `by` is whoever asked for it.
@@ -32,7 +32,7 @@ pub async fn apply(
     log: &Log,
     config: &Config,
     by: Option<&str>,
-    progress: &ProgressBar,
+    progress: &dyn Progress,
 ) -> Result<Removed> {
     let now = now();
     let sweep = |period| Sweep {
@@ -61,7 +61,7 @@ impl Sweep<'_> {
             batch.push(Entry::new(None, Event::Erased { what, count, by, target: None, before }));
         }
         batch.commit().await?;
-        self.progress.inc(count);
+        self.progress.advance(count);
         tokio::time::sleep(BREATHER).await;
         Ok(count)
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::checkpoint::Signer;
 use super::sinks::CheckpointSinks;
-use super::{Config, Log, PublicKey, Reader, retention};
+use super::{Config, Log, NoProgress, PublicKey, Reader, retention};
 use crate::base::shutdown::Shutdown;
 use crate::model::{Checkpoint, Entry, Event};
 use crate::store::log::LogRow;
@@ -38,8 +38,7 @@ impl Log {
 
     async fn apply_retention(self, config: Config, every: Duration, shutdown: Shutdown) {
         loop {
-            let unseen = indicatif::ProgressBar::hidden();
-            if let Err(error) = retention::apply(&self, &config, None, &unseen).await {
+            if let Err(error) = retention::apply(&self, &config, None, &NoProgress).await {
                 tracing::warn!("cannot apply retention: {error}");
             }
             if !shutdown.pause(every).await {

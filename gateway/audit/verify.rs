@@ -3,12 +3,12 @@
 use std::borrow::Cow;
 use std::collections::{BTreeMap, HashSet};
 
-use indicatif::ProgressBar;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::Reader;
 use super::checkpoint::PublicKey;
+use super::progress::Progress;
 use super::tree::{Hash, Subtree, Tree};
 use super::walk::{Piece, Walk};
 use crate::model::Checkpoint;
@@ -52,7 +52,7 @@ struct Leaf<'a> {
 struct Verifier<'a> {
     reader: &'a mut Reader,
     keys: Vec<PublicKey>,
-    progress: &'a ProgressBar,
+    progress: &'a dyn Progress,
     report: Report,
     snapshots: HashSet<String>,
     /// For each log, the latest of its checkpoints that another recorded, and in which record.
@@ -84,7 +84,7 @@ impl Report {
 pub async fn verify(
     reader: &mut Reader,
     exported: Vec<Checkpoint>,
-    progress: &ProgressBar,
+    progress: &dyn Progress,
 ) -> Result<Report> {
     let store = reader.store.clone();
     let misfiled = crate::store::log::misfiled(&store, MOST_FINDINGS as i64);
@@ -98,10 +98,10 @@ pub async fn verify(
 async fn logs(
     reader: &mut Reader,
     exported: Vec<Checkpoint>,
-    progress: &ProgressBar,
+    progress: &dyn Progress,
 ) -> Result<Report> {
     let (keys, logs) = (reader.public_keys().await?, reader.source.logs().await?);
-    progress.set_length(logs.iter().fold(0, |sum, log| sum.saturating_add_signed(log.size)));
+    progress.set_total(logs.iter().fold(0, |sum, log| sum.saturating_add_signed(log.size)));
     let mut outside = BTreeMap::<_, Vec<_>>::new();
     for Checkpoint { log, size, root } in exported {
         outside.entry(log).or_default().push((size, root));
@@ -184,7 +184,7 @@ impl Verifier<'_> {
             }
             next = subtree.end();
             tree.push(subtree);
-            self.progress.inc(subtree.size);
+            self.progress.advance(subtree.size);
             // A checkpoint that ends inside a gap can be held only to its size.
             while let Some((at, root)) = exported.pop_if(|(at, _)| *at <= next) {
                 self.report.checkpoints += 1;

@@ -1,8 +1,7 @@
-//! The console's listener. It shares a process with the agents' doors, so idle or slow strangers
+//! The console's listener. It shares a process with the agents' doors, so idle or slow clients
 //! get only a bounded share of it.
 
 use std::net::SocketAddr;
-use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
@@ -12,22 +11,18 @@ use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::Semaphore;
 use tokio_rustls::TlsAcceptor;
 use tokio_util::either::Either;
+
+use crate::net::accept;
 
 /// For a handshake, for a request's headers, and for its body.
 pub const PATIENCE: Duration = Duration::from_secs(30);
 const MOST_CONNECTIONS: usize = 1024;
 
-pub async fn serve(mut listener: TcpListener, tls: Option<TlsAcceptor>, routes: Router) {
-    let places = Arc::new(Semaphore::new(MOST_CONNECTIONS));
-    while let Ok(place) = places.clone().acquire_owned().await {
-        // This one waits out a failure, such as a lack of file descriptors.
-        let (stream, peer) = axum::serve::Listener::accept(&mut listener).await;
-        let served = connection(stream, peer, tls.clone(), routes.clone());
-        tokio::spawn(async move { (served.await, place).0 });
-    }
+pub async fn serve(listener: TcpListener, tls: Option<TlsAcceptor>, routes: Router) {
+    let serve = |stream, peer| connection(stream, peer, tls.clone(), routes.clone());
+    accept::each(listener, MOST_CONNECTIONS, serve).await;
 }
 
 async fn connection(
@@ -36,7 +31,6 @@ async fn connection(
     tls: Option<TlsAcceptor>,
     routes: Router,
 ) -> Option<()> {
-    stream.set_nodelay(true).ok()?;
     let stream = match tls {
         Some(tls) => {
             Either::Left(tokio::time::timeout(PATIENCE, tls.accept(stream)).await.ok()?.ok()?)

@@ -2,11 +2,13 @@
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+use strum::IntoStaticStr;
 
 use super::{ApprovalRequirement, Entry, Event, RecordId, Subject};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum HoldState {
     Pending,
     Approved,
@@ -58,15 +60,7 @@ pub struct Vote {
 
 impl HoldState {
     pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Pending => "pending",
-            Self::Approved => "approved",
-            Self::Rejected => "rejected",
-            Self::Expired => "expired",
-            Self::Running => "running",
-            Self::Done => "done",
-            Self::Unknown => "unknown",
-        }
+        self.into()
     }
 
     /// What this state becomes when its time is up. A lapsed lease never reopens an approval.
@@ -102,8 +96,9 @@ impl Hold {
 }
 
 /// What receivers can be told about a hold.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Deserialize, IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum HoldEvent {
     Pending,
     Reminder,
@@ -114,12 +109,6 @@ pub enum HoldEvent {
 
 impl HoldEvent {
     pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Pending => "pending",
-            Self::Reminder => "reminder",
-            Self::Approved => "approved",
-            Self::Rejected => "rejected",
-            Self::Expired => "expired",
-        }
+        self.into()
     }
 }

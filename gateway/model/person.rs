@@ -1,15 +1,27 @@
 //! The people who approve, audit and administer, and what they sign in with.
 
 use std::collections::BTreeSet;
-use std::fmt;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+use strum::IntoStaticStr;
 
 #[derive(
-    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, clap::ValueEnum,
+    Debug,
+    Clone,
+    Copy,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    clap::ValueEnum,
+    strum::Display,
+    IntoStaticStr,
 )]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Role {
     /// Votes on the holds of their groups, and may freeze
     Approver,
@@ -36,7 +48,8 @@ pub struct Person {
     pub signed_in: Option<Timestamp>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 pub enum PassKind {
     Session,
     Token,
@@ -53,17 +66,7 @@ impl Role {
     pub const ALL: [Self; 3] = [Self::Approver, Self::Auditor, Self::Admin];
 
     pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Approver => "approver",
-            Self::Auditor => "auditor",
-            Self::Admin => "admin",
-        }
-    }
-}
-
-impl fmt::Display for Role {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.as_str())
+        self.into()
     }
 }
 
@@ -89,10 +92,6 @@ impl Person {
 
 impl PassKind {
     pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Session => "session",
-            Self::Token => "token",
-            Self::Link => "link",
-        }
+        self.into()
     }
 }

@@ -4,9 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use strum::IntoStaticStr;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, IntoStaticStr,
+)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Effect {
     Read,
     Write,
@@ -14,8 +18,11 @@ pub enum Effect {
 }
 
 /// In order of strictness.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, IntoStaticStr,
+)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Verdict {
     Allow,
     Hold,
@@ -50,7 +57,8 @@ pub struct History {
     pub spent: BTreeMap<String, i64>,
 }
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 pub enum Per {
     Actor,
     Agent,
@@ -58,21 +66,13 @@ pub enum Per {
 
 impl Effect {
     pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Read => "read",
-            Self::Write => "write",
-            Self::Irreversible => "irreversible",
-        }
+        self.into()
     }
 }
 
 impl Verdict {
     pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Allow => "allow",
-            Self::Hold => "hold",
-            Self::Deny => "deny",
-        }
+        self.into()
     }
 }
 
@@ -84,10 +84,7 @@ impl History {
 
 impl Per {
     pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Actor => "actor",
-            Self::Agent => "agent",
-        }
+        self.into()
     }
 
     /// What the name of each account of one actor or agent starts with. Names hold no line break.

@@ -1,5 +1,6 @@
 //! Addresses, TLS, and the wire formats of HTTP and MCP. Nothing here decides anything.
 
+pub mod accept;
 pub mod activity;
 pub mod address;
 pub mod body_writer;

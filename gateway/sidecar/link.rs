@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::Body;
+use backon::{ExponentialBuilder, Retryable};
 use hyper::client::conn::http1;
 use hyper_util::rt::TokioIo;
 use miette::{IntoDiagnostic, Result, ensure, miette};
@@ -14,7 +15,7 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName};
 use rustls::{ClientConfig, RootCertStore};
 use tokio::net::TcpStream;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, timeout};
 use tokio_rustls::TlsConnector;
 use url::Url;
 
@@ -58,15 +59,14 @@ impl Link {
 
     /// Keeps trying while the gateway is down. Nothing has been sent yet, so that is safe.
     pub(super) async fn connect(&self) -> io::Result<Connection> {
-        let (deadline, mut pause) = (Instant::now() + self.wait, Duration::from_millis(25));
-        loop {
-            let tried = timeout(CONNECT_TIME, self.connect_once()).await;
-            match tried.unwrap_or_else(|late| Err(late.into())) {
-                Err(_) if Instant::now() + pause < deadline => sleep(pause).await,
-                done => return done,
-            }
-            pause = (pause * 2).min(Duration::from_secs(1));
-        }
+        let deadline = Instant::now() + self.wait;
+        let backoff = ExponentialBuilder::new()
+            .with_min_delay(Duration::from_millis(25))
+            .with_max_delay(Duration::from_secs(1))
+            .without_max_times();
+        let connect = || async { timeout(CONNECT_TIME, self.connect_once()).await? };
+        let in_time = |delay: &Duration| Instant::now() + *delay < deadline;
+        connect.retry(backoff).adjust(|_, delay| delay.filter(in_time)).await
     }
 
     async fn connect_once(&self) -> io::Result<Connection> {

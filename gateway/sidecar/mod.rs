@@ -12,6 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::{Body, Bytes};
+use backon::{ConstantBuilder, Retryable};
 use http::header::{AUTHORIZATION, CONTENT_TYPE, HOST, PROXY_AUTHORIZATION, RETRY_AFTER};
 use http::{HeaderValue, Method, Request, Response, StatusCode};
 use hyper::body::Incoming;
@@ -22,6 +23,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Mutex;
 
 use crate::model::{Code, Refusal};
+use crate::net::accept;
 use link::Connection;
 pub use link::Link;
 
@@ -50,13 +52,10 @@ impl Sidecar {
 
     /// Waits for the gateway, and writes its CA certificate where the agent's container reads it.
     pub async fn write_ca(&self, path: &Path) -> Result<()> {
-        let pem = loop {
-            match self.fetch_ca().await {
-                Ok(pem) => break pem,
-                Err(error) => tracing::warn!("cannot fetch the gateway's CA certificate: {error}"),
-            }
-            tokio::time::sleep(Duration::from_secs(1)).await;
-        };
+        let pem = (|| self.fetch_ca())
+            .retry(ConstantBuilder::new().with_delay(Duration::from_secs(1)).without_max_times())
+            .notify(|error, _| tracing::warn!("cannot fetch the gateway's CA certificate: {error}"))
+            .await?;
         publish(path, &pem).map_err(|error| miette!("cannot write {}: {error}", path.display()))
     }
 
@@ -70,19 +69,11 @@ impl Sidecar {
     }
 
     pub async fn serve(self: Arc<Self>, listener: TcpListener) {
-        loop {
-            match listener.accept().await {
-                Ok((stream, _)) => drop(tokio::spawn(self.clone().serve_connection(stream))),
-                Err(error) => {
-                    tracing::warn!("cannot accept a connection: {error}");
-                    tokio::time::sleep(Duration::from_millis(100)).await;
-                }
-            }
-        }
+        let serve = |stream, _peer| self.clone().serve_connection(stream);
+        accept::each(listener, usize::MAX, serve).await;
     }
 
     async fn serve_connection(self: Arc<Self>, stream: TcpStream) {
-        let _ = stream.set_nodelay(true);
         let kept = Mutex::new(None);
         let service = hyper::service::service_fn(|request| async {
             self.relay(request, &mut *kept.lock().await).await.or_else(problem)

@@ -12,6 +12,8 @@ mod migrations;
 pub mod outbox;
 pub mod people;
 pub mod rounds;
+#[cfg(test)]
+pub mod tests;
 pub mod totals;
 
 use std::path::Path;

@@ -16,7 +16,7 @@ use miette::{Result, WrapErr, bail};
 
 use crate::app::Config;
 use crate::approval::Voter;
-use crate::audit::{Filter, Log, Reader};
+use crate::audit::{Filter, Log, Progress, Reader};
 use crate::keys::State;
 
 /// Top-level commands.
@@ -108,6 +108,16 @@ impl Site {
     async fn record_reading(&self, filter: &Filter) -> Result<()> {
         let recorded = self.logged(async |log, by| Ok(log.append(filter.reading(by)).await?)).await;
         recorded.map(drop).wrap_err("content is shown only once its reading is on record")
+    }
+}
+
+impl Progress for ProgressBar {
+    fn set_total(&self, records: u64) {
+        self.set_length(records);
+    }
+
+    fn advance(&self, records: u64) {
+        self.inc(records);
     }
 }
 

@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::process::Stdio;
 use std::time::Duration;
 
+use backon::{ConstantBuilder, Retryable};
 use miette::{IntoDiagnostic, Report, Result, bail};
 use tokio::process::{Child, Command};
 
@@ -12,7 +13,8 @@ use crate::app::Config;
 use crate::identity::{Builtin, Grant};
 use crate::sandbox::attach::Attachment;
 
-const RETRY: Duration = Duration::from_millis(20);
+const STARTUP_POLL: Duration = Duration::from_millis(20);
+const RECONNECT_DELAY: Duration = Duration::from_millis(200);
 
 pub struct Link<'a> {
     config: &'a Config,
@@ -56,7 +58,7 @@ impl<'a> Link<'a> {
                     .for_each(|line| eprintln!("{line}"));
                 return Ok(Self { config, attachment, started: Some(started) });
             }
-            tokio::time::sleep(RETRY).await;
+            tokio::time::sleep(STARTUP_POLL).await;
         }
     }
 
@@ -71,12 +73,14 @@ impl<'a> Link<'a> {
                 self.attachment.lost().await;
             }
             eprint!("tollhouse: the gateway has stopped; calls wait until it is back\r\n");
-            self.attachment = loop {
-                tokio::time::sleep(RETRY * 10).await;
-                if let Ok(attachment) = Attachment::connect(&self.config.sandbox()) {
-                    break attachment;
-                }
-            };
+            let reconnect = || async { Attachment::connect(&self.config.sandbox()) };
+            let forever = ConstantBuilder::new().with_delay(RECONNECT_DELAY).without_max_times();
+            // A gateway that is stopping may still accept, and then hang up at once.
+            tokio::time::sleep(RECONNECT_DELAY).await;
+            match reconnect.retry(forever).await {
+                Ok(attachment) => self.attachment = attachment,
+                Err(error) => return Report::from_err(error),
+            }
         }
     }
 

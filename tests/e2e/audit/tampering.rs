@@ -1,6 +1,5 @@
 //! Whoever can write to the database changes it, and `verify` names the place.
 
-use indicatif::ProgressBar;
 use proptest::prelude::{Strategy, any};
 use proptest::strategy::ValueTree;
 use proptest::test_runner::TestRunner;
@@ -167,7 +166,7 @@ async fn any_alteration_is_named_every_time() {
     let kept = sinks::read(&setup.path("kept"), &keys).unwrap();
     let damage = async || {
         let mut reader = Reader::still(&state).await.unwrap();
-        audit::verify(&mut reader, kept.clone(), &ProgressBar::hidden()).await.unwrap().damage
+        audit::verify(&mut reader, kept.clone(), &audit::NoProgress).await.unwrap().damage
     };
     setup.database().execute(&save()).await;
     let mut runner = TestRunner::deterministic();

@@ -166,3 +166,32 @@ async fn unfiled(setup: &Setup) -> i64 {
         false => setup.database().count("SELECT count(*) FROM by_actor_new").await,
     }
 }
+
+#[tokio::test]
+async fn a_commit_that_is_still_under_way_in_postgres_is_waited_out() {
+    const SLOW_COMMITS: &str = "
+        CREATE FUNCTION slow() RETURNS trigger LANGUAGE plpgsql
+            AS 'BEGIN PERFORM pg_sleep(3); RETURN NULL; END';
+        CREATE CONSTRAINT TRIGGER slow AFTER INSERT ON records INITIALLY DEFERRED
+            FOR EACH ROW WHEN (new.actor = 'slow') EXECUTE FUNCTION slow()";
+    let setup = Gate::new().config("limits.commit = '2s'").with_database().await;
+    if !setup.database().is_postgres() {
+        return;
+    }
+    for round in 1..=2 {
+        let (_, log) = open(&setup).await;
+        match round {
+            // The commit in doubt is the log's first, so its row is not yet visible.
+            1 => _ = setup.database().execute(SLOW_COMMITS).await,
+            _ => drop(log.append(note("a", "earlier")).await.unwrap()),
+        }
+        let mut batch = log.begin().await.unwrap();
+        batch.push_or_enqueue(note("slow", "outcome"));
+        assert!(batch.commit().await.is_err());
+        eventually("the doubt to be settled", async || log.flush().await.ok()).await;
+        log.seal().await.unwrap();
+        let stored = "SELECT count(*) FROM records WHERE actor = 'slow'";
+        assert_eq!(setup.database().count(stored).await, round);
+    }
+    setup.cli(&["audit", "verify"]).await.ok();
+}
