@@ -1,6 +1,6 @@
 //! The people who approve, audit and administer. Every change commits with its record.
 
-mod passes;
+mod credentials;
 mod password;
 mod sign_in;
 
@@ -15,8 +15,8 @@ use crate::base::text;
 use crate::keys::State;
 use crate::model::{Entry, Person, Role};
 use crate::store::{self, people};
-pub use password::SHORTEST_PASSWORD;
-pub use sign_in::{Invited, Vouched};
+pub use password::MIN_PASSWORD_LENGTH;
+pub use sign_in::{Invitation, SsoIdentity};
 
 /// What an admin sets on an account. `None` leaves a part as it is.
 #[derive(Default)]
@@ -47,7 +47,7 @@ type Result<T> = std::result::Result<T, AccountError>;
 pub struct People {
     state: State,
     log: Log,
-    pass_key: hmac::Key,
+    credential_key: hmac::Key,
 }
 
 impl Change {
@@ -59,7 +59,11 @@ impl Change {
 
 impl People {
     pub fn new(state: &State, log: &Log) -> Self {
-        Self { state: state.clone(), log: log.clone(), pass_key: state.keys.mac("console pass") }
+        Self {
+            state: state.clone(),
+            log: log.clone(),
+            credential_key: state.keys.mac("console pass"),
+        }
     }
 
     pub async fn all(&self) -> store::Result<Vec<Person>> {
@@ -97,7 +101,7 @@ impl People {
         }
         people::save(batch.connection(), &person).await?;
         if person.disabled {
-            people::remove_passes(batch.connection(), &person.name, None).await?;
+            people::remove_credentials(batch.connection(), &person.name, None).await?;
         }
         batch.push(person.entry("change_account", by));
         batch.commit().await?;
@@ -123,8 +127,8 @@ fn invalid(why: impl Into<String>) -> AccountError {
 }
 
 /// Names are ASCII, so that no two look alike in a list of votes.
-fn account_name(typed: &str) -> Result<String> {
-    let name = typed.trim().to_ascii_lowercase();
+fn account_name(input: &str) -> Result<String> {
+    let name = input.trim().to_ascii_lowercase();
     let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"._-+@'|".contains(&byte);
     if name.len() > 254
         || !name.starts_with(|c: char| c.is_ascii_alphanumeric())

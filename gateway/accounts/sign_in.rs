@@ -1,25 +1,25 @@
-//! The ways in: a password, a one-time link, or the word of an identity provider.
+//! Signing in with a password, a one-time link, or single sign-on.
 //!
-//! Each returns the secret of a session that lasts for `lasts`.
+//! Each returns the secret of a session that expires after `lifetime`.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::passes::enabled;
+use super::credentials::enabled;
 use super::{AccountError, People, Result, account_name, find, invalid, password};
 use crate::approval::Voter;
 use crate::audit::Batch;
-use crate::model::{Entry, PassKind, Person, Role};
+use crate::model::{CredentialKind, Entry, Person, Role};
 use crate::store::{self, people};
 
 /// What a one-time link is good for.
-pub enum Invited {
+pub enum Invitation {
     FirstAccount,
     Person(Box<Person>),
 }
 
 /// What an identity provider says about someone.
-pub struct Vouched {
+pub struct SsoIdentity {
     pub subject: String,
     pub name: String,
     pub roles: BTreeSet<Role>,
@@ -28,13 +28,13 @@ pub struct Vouched {
 }
 
 impl People {
-    pub async fn sign_in(&self, name: &str, typed: &str, lasts: Duration) -> Result<String> {
+    pub async fn sign_in(&self, name: &str, input: &str, lifetime: Duration) -> Result<String> {
         let known = match self.named(name).await {
             Err(AccountError::NoSuchAccount) => None,
             found => Some(found?),
         };
         let hash = known.as_ref().filter(|p| !p.disabled).and_then(|p| p.password.as_deref());
-        if !password::matches(typed, hash).await {
+        if !password::matches(input, hash).await {
             // An unknown name is left out, since it is often a password in the wrong box.
             let name = known.as_ref().map(|person| person.name.as_str());
             self.log.append(Entry::admin("sign_in_failed", None, name)).await?;
@@ -45,42 +45,42 @@ impl People {
         if person.password.as_deref() != hash {
             return Err(AccountError::WrongPassword);
         }
-        self.admit(batch, person, "password", lasts).await
+        self.start_session(batch, person, "password", lifetime).await
     }
 
-    pub async fn invited(&self, link: &str) -> Result<Invited> {
-        self.invitation(&mut *self.state.store.connection().await?, link).await
+    pub async fn invitation(&self, link: &str) -> Result<Invitation> {
+        self.find_invitation(&mut *self.state.store.connection().await?, link).await
     }
 
-    /// Spends a link. Only the first account takes `name`, and only it may put off its password.
+    /// Uses up a link. Only the first account takes `name`, and only it may go without a password.
     pub async fn accept(
         &self,
         link: &str,
         name: &str,
         new: &str,
-        lasts: Duration,
+        lifetime: Duration,
     ) -> Result<String> {
-        let password = match self.invited(link).await? {
-            Invited::FirstAccount if new.is_empty() => None,
+        let password = match self.invitation(link).await? {
+            Invitation::FirstAccount if new.is_empty() => None,
             _ => Some(password::hash(new).await?),
         };
         let mut batch = self.begin().await?;
-        let person = match self.invitation(batch.connection(), link).await? {
-            Invited::FirstAccount => {
-                let (roles, groups) =
-                    (Role::ALL.into(), Voter::host().groups.into_iter().collect());
+        let person = match self.find_invitation(batch.connection(), link).await? {
+            Invitation::FirstAccount => {
+                let roles = Role::ALL.into();
+                let groups = Voter::host().groups.into_iter().collect();
                 let first =
                     Person { name: account_name(name)?, roles, groups, ..Person::default() };
                 batch.push(first.entry("add_account", &first.name));
                 first
             }
-            Invited::Person(person) => {
-                people::remove_passes(batch.connection(), &person.name, None).await?;
+            Invitation::Person(person) => {
+                people::remove_credentials(batch.connection(), &person.name, None).await?;
                 batch.push(Entry::admin("set_password", Some(&person.name), Some(&person.name)));
                 *person
             }
         };
-        self.admit(batch, Person { password, ..person }, "link", lasts).await
+        self.start_session(batch, Person { password, ..person }, "link", lifetime).await
     }
 
     /// Changes one's own password, and ends every other session.
@@ -89,7 +89,7 @@ impl People {
         person: &Person,
         old: &str,
         new: &str,
-        lasts: Duration,
+        lifetime: Duration,
     ) -> Result<String> {
         if person.subject.is_some() {
             return Err(invalid("this account signs in through single sign-on"));
@@ -100,14 +100,15 @@ impl People {
         let password = Some(password::hash(new).await?);
         let mut batch = self.begin().await?;
         let person = enabled(find(batch.connection(), &person.name).await?)?;
-        people::remove_passes(batch.connection(), &person.name, Some(PassKind::Session)).await?;
+        people::remove_credentials(batch.connection(), &person.name, Some(CredentialKind::Session))
+            .await?;
         batch.push(Entry::admin("set_password", Some(&person.name), Some(&person.name)));
-        self.admit(batch, Person { password, ..person }, "password", lasts).await
+        self.start_session(batch, Person { password, ..person }, "password", lifetime).await
     }
 
     /// Makes the account on first sight, and gives it the roles and groups that it has today.
-    pub async fn sign_in_vouched(&self, vouched: Vouched, lasts: Duration) -> Result<String> {
-        let Vouched { subject, name, roles, groups, aliases } = vouched;
+    pub async fn sign_in_sso(&self, identity: SsoIdentity, lifetime: Duration) -> Result<String> {
+        let SsoIdentity { subject, name, roles, groups, aliases } = identity;
         let mut batch = self.begin().await?;
         let known = people::with_subject(batch.connection(), &subject).await?;
         let is_new = known.is_none();
@@ -121,12 +122,13 @@ impl People {
             return Err(invalid(format!("another account already has the name {}", person.name)));
         }
         let changed = person.roles != roles || person.groups != groups;
-        (person.roles, person.groups) = (roles, groups);
+        person.roles = roles;
+        person.groups = groups;
         person.aliases.extend(aliases);
         if person.roles.is_empty() {
             if !is_new {
                 people::save(batch.connection(), &person).await?;
-                people::remove_passes(batch.connection(), &person.name, None).await?;
+                people::remove_credentials(batch.connection(), &person.name, None).await?;
                 batch.push(person.entry("change_account", "single sign-on"));
                 batch.commit().await?;
             }
@@ -136,30 +138,30 @@ impl People {
             let action = if is_new { "add_account" } else { "change_account" };
             batch.push(person.entry(action, "single sign-on"));
         }
-        self.admit(batch, person, "single sign-on", lasts).await
+        self.start_session(batch, person, "single sign-on", lifetime).await
     }
 
-    async fn invitation(&self, db: &mut store::Connection, link: &str) -> Result<Invited> {
+    async fn find_invitation(&self, db: &mut store::Connection, link: &str) -> Result<Invitation> {
         let hash = self.hash(link);
-        match people::holder(db, PassKind::Link, &hash).await? {
-            Some(person) => Ok(Invited::Person(person.into())),
-            None if people::is_first_link(db, &hash).await? => Ok(Invited::FirstAccount),
+        match people::owner_of(db, CredentialKind::Link, &hash).await? {
+            Some(person) => Ok(Invitation::Person(person.into())),
+            None if people::is_first_link(db, &hash).await? => Ok(Invitation::FirstAccount),
             None => Err(AccountError::DeadLink),
         }
     }
 
-    async fn admit(
+    async fn start_session(
         &self,
         mut batch: Batch,
         mut person: Person,
         how: &str,
-        lasts: Duration,
+        lifetime: Duration,
     ) -> Result<String> {
         person.signed_in = Some(crate::model::now());
         people::save(batch.connection(), &person).await?;
         let name = Some(person.name.as_str());
         let (_, session) =
-            self.issue(batch.connection(), PassKind::Session, name, "", lasts).await?;
+            self.issue(batch.connection(), CredentialKind::Session, name, "", lifetime).await?;
         batch.push(Entry::admin("sign_in", name, Some(how)));
         batch.commit().await?;
         Ok(session)

@@ -12,10 +12,18 @@ use serde::{Deserialize, Serialize};
 use super::checkpoint::{Signer, signed_text};
 use super::progress::Progress;
 use super::tree::{Hash, Prover, Subtree, root_from, sha256};
-use super::walk::{Piece, Walk};
+use super::walk::{LogItem, Walk};
 use super::{PublicKey, Reader, Report, packing};
 use crate::model::{Checkpoint, Record, now};
 use crate::store::log::LogRow;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum IncludedRules {
+    /// The text of each rule that decided a call.
+    Deciding,
+    /// Every policy file too, which ties the rules to the records by hash.
+    All,
+}
 
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
@@ -34,7 +42,7 @@ enum Line {
         proof: Vec<String>,
         /// Absent where the record has no content, or it was erased.
         #[serde(flatten)]
-        opening: Option<Opening>,
+        salted: Option<SaltedContent>,
     },
     /// One rule that decided a call. Only the bundle's signature vouches for it.
     Rule {
@@ -53,7 +61,7 @@ enum Line {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Opening {
+struct SaltedContent {
     /// Of a fixed length, or the start of the content could be passed off as salt.
     #[serde(with = "hex")]
     salt: [u8; packing::SALT],
@@ -65,7 +73,7 @@ struct Writer<'a, W> {
     digest: Context,
 }
 
-fn closing(digest: &Context) -> String {
+fn closing_text(digest: &Context) -> String {
     format!("tollhouse bundle\n{}\n", BASE64_STANDARD.encode(digest.clone().finish()))
 }
 
@@ -82,23 +90,27 @@ impl<W: Write> Writer<'_, W> {
     }
 }
 
-/// Writes an actor's bundle from a [still](Reader::still) reader, and counts its records.
+/// Writes an actor's bundle from a [consistent](Reader::consistent) reader, and counts its records.
 pub async fn write(
     reader: &mut Reader,
     actor: &str,
-    all_rules: bool,
+    included: IncludedRules,
     out: &mut impl Write,
     progress: &dyn Progress,
 ) -> Result<u64> {
+    let all_rules = included == IncludedRules::All;
     let signers = reader.signers().await?;
     let keys: Vec<_> = signers.iter().map(|signer| signer.public.clone()).collect();
     let signer = signers.last().ok_or_else(|| miette!("the store has no signing key"))?;
-    let (own, mut logs) = (reader.source.logs_of(actor).await?, reader.source.logs().await?);
+    let own = reader.source.logs_of(actor).await?;
+    let mut logs = reader.source.logs().await?;
     logs.retain(|log| own.contains(&log.id));
     progress.set_total(logs.iter().fold(0, |sum, log| sum.saturating_add_signed(log.size)));
     let mut out = Writer { out, digest: Context::new(&SHA256) };
     out.line(&Line::Bundle { version: 1, actor: actor.into(), made: now(), all_rules })?;
-    let (mut snapshots, mut quoted, mut count) = (HashSet::new(), HashSet::new(), 0);
+    let mut snapshots = HashSet::new();
+    let mut quoted = HashSet::new();
+    let mut count = 0;
     for log in &logs {
         let damaged = || {
             miette!(help = "`tollhouse audit verify` names the place.", "log {} is damaged", log.id)
@@ -109,9 +121,10 @@ pub async fn write(
             .ok_or_else(damaged)?;
         out.line(&Line::Checkpoint { note: countersigned(&log.checkpoint, &signed, signer) })?;
         for seq in prover.wanted() {
-            let row = reader.source.run(&log.id, seq.cast_signed(), 1).await?.pop();
+            let row = reader.source.records(&log.id, seq.cast_signed(), 1).await?.pop();
             let row = row.ok_or_else(damaged)?;
-            let (leaf, stored) = (text(row.leaf.clone())?, reader.parse(row)?);
+            let leaf = text(row.leaf.clone())?;
+            let stored = reader.parse(row)?;
             if let Some(decided) = stored.record.event.decided()
                 && all_rules
                 && snapshots.insert(decided.snapshot.clone())
@@ -122,7 +135,8 @@ pub async fn write(
             if let Some(decided) = stored.record.event.decided() {
                 let rules = reader.rules(&decided.snapshot).await?;
                 for id in &decided.rules {
-                    let (snapshot, id) = (decided.snapshot.clone(), id.clone());
+                    let snapshot = decided.snapshot.clone();
+                    let id = id.clone();
                     if let Some(text) = rules.rule_text(&id).map(str::to_owned)
                         && quoted.insert((snapshot.clone(), id.clone()))
                     {
@@ -130,17 +144,17 @@ pub async fn write(
                     }
                 }
             }
-            let opening = match reader.opened(&stored).await? {
-                Some(open) => Some(Opening { salt: open.salt, content: text(open.json)? }),
+            let salted = match reader.decrypt(&stored).await? {
+                Some(open) => Some(SaltedContent { salt: open.salt, content: text(open.json)? }),
                 None => None,
             };
             let proof = prover.proof(seq).ok_or_else(damaged)?;
             let proof = proof.iter().map(|hash| BASE64_STANDARD.encode(hash)).collect();
-            out.line(&Line::Record { leaf, proof, opening })?;
+            out.line(&Line::Record { leaf, proof, salted })?;
             count += 1;
         }
     }
-    out.line(&Line::End { note: signer.note(&closing(&out.digest)) })?;
+    out.line(&Line::End { note: signer.note(&closing_text(&out.digest)) })?;
     Ok(count)
 }
 
@@ -159,30 +173,32 @@ async fn prove(
     actor: &str,
     progress: &dyn Progress,
 ) -> Result<Prover> {
-    let (mut walk, mut prover) = (Walk::new(&log.id), Prover::default());
+    let mut walk = Walk::new(&log.id);
+    let mut prover = Prover::default();
     let named = format!(r#","actor":{},"#, serde_json::json!(actor));
     let named = memchr::memmem::Finder::new(&named);
-    while let Some(piece) = walk.next(&mut reader.source).await? {
-        let (subtree, wanted) = match piece {
-            Piece::Record(row) => {
+    while let Some(item) = walk.next(&mut reader.source).await? {
+        let (subtree, wanted) = match item {
+            LogItem::Record(row) => {
                 let leaf = Subtree::leaf(row.seq.cast_unsigned(), &row.leaf);
                 (Some(leaf), named.find(&row.leaf).is_some())
             }
-            Piece::Gap(gap) => (reader.tags.open_gap(&log.id, &gap), false),
+            LogItem::Gap(gap) => (reader.tags.open_gap(&log.id, &gap), false),
         };
         let Some(subtree) = subtree.filter(|next| next.start == prover.tree().size()) else {
             break;
         };
         progress.advance(subtree.size);
-        prover.push(subtree, wanted);
+        if wanted { prover.push_wanted(subtree) } else { prover.push(subtree) }
     }
     Ok(prover)
 }
 
 /// Checks a bundle against the public keys of its gateway. Gives the actor that it is about.
 pub fn verify(bundle: impl BufRead, keys: &[PublicKey]) -> Result<(String, Report)> {
-    let mut check = Check { keys, ..Check::default() };
-    let (mut digest, mut closed) = (Context::new(&SHA256), false);
+    let mut check = BundleVerifier { keys, ..BundleVerifier::default() };
+    let mut digest = Context::new(&SHA256);
+    let mut closed = false;
     for (number, line) in (1..).zip(bundle.split(b'\n')) {
         let line = line.into_diagnostic().wrap_err("cannot read the bundle")?;
         let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).trim_ascii();
@@ -198,7 +214,7 @@ pub fn verify(bundle: impl BufRead, keys: &[PublicKey]) -> Result<(String, Repor
             (_, None) => bail!("this is not a bundle from `tollhouse audit export`"),
             (Ok(Line::End { note }), _) if !std::mem::replace(&mut closed, true) => {
                 match signed_text(&note, keys) {
-                    Some(text) if text == closing(&digest) => Ok(()),
+                    Some(text) if text == closing_text(&digest) => Ok(()),
                     Some(_) => Err("a line before it was changed, added or removed".into()),
                     None => Err("the given key did not sign this bundle".into()),
                 }
@@ -217,7 +233,7 @@ pub fn verify(bundle: impl BufRead, keys: &[PublicKey]) -> Result<(String, Repor
 }
 
 #[derive(Default)]
-struct Check<'a> {
+struct BundleVerifier<'a> {
     keys: &'a [PublicKey],
     actor: Option<String>,
     all_rules: bool,
@@ -226,7 +242,7 @@ struct Check<'a> {
     report: Report,
 }
 
-impl Check<'_> {
+impl BundleVerifier<'_> {
     fn line(&mut self, line: Line) -> Result<(), String> {
         match line {
             Line::Checkpoint { note } => {
@@ -239,9 +255,9 @@ impl Check<'_> {
             Line::Rules { snapshot } => {
                 self.snapshots.insert(hex::encode(sha256(&[snapshot.as_bytes()])));
             }
-            Line::Record { leaf, proof, opening } => {
+            Line::Record { leaf, proof, salted } => {
                 let record: Record = serde_json::from_str(&leaf).map_err(|_| "it has no record")?;
-                let checked = self.record(&record, &leaf, &proof, opening);
+                let checked = self.record(&record, &leaf, &proof, salted);
                 checked.map_err(|why| format!("record {}: {why}", record.id))?;
             }
             Line::Bundle { .. } | Line::End { .. } => return Err("it is out of place".into()),
@@ -254,7 +270,7 @@ impl Check<'_> {
         record: &Record,
         leaf: &str,
         proof: &[String],
-        opening: Option<Opening>,
+        salted: Option<SaltedContent>,
     ) -> Result<(), &'static str> {
         self.report.records += 1;
         let signed =
@@ -272,7 +288,7 @@ impl Check<'_> {
         if self.all_rules && snapshot.is_some_and(|hash| !self.snapshots.contains(hash)) {
             return Err("its rules are missing or were altered");
         }
-        match opening.map(|open| packing::commitment(&open.salt, open.content.as_bytes())) {
+        match salted.map(|open| packing::commitment(&open.salt, open.content.as_bytes())) {
             None => self.report.erased += u64::from(record.commitment.is_some()),
             opened if opened == record.commitment => {}
             Some(_) => return Err("its content was altered"),

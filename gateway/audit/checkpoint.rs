@@ -88,7 +88,7 @@ impl Signer {
     /// Every key that has signed for this store, oldest first.
     pub async fn all(db: &mut Connection, keys: &Keys) -> store::Result<Vec<Self>> {
         let open = |(generation, wrapped)| {
-            let seed = keys.unwrap(&wrapped_as(generation), wrapped).ok();
+            let seed = keys.unwrap(&wrapping_name(generation), wrapped).ok();
             seed.and_then(|seed| Self::new(generation, seed.expose_secret())).ok_or_else(|| {
                 store::Error::Unreadable(format!("signing key {generation} was altered"))
             })
@@ -105,7 +105,8 @@ impl Signer {
     }
 
     pub async fn create(db: &mut Connection, keys: &Keys, generation: i64) -> store::Result<Self> {
-        let wrapped = keys.wrap(&wrapped_as(generation), &crate::base::random::random::<32>())?;
+        let wrapped =
+            keys.wrap(&wrapping_name(generation), &crate::base::random::random::<32>())?;
         store::log::insert_signing_key(db, generation, wrapped).await?;
         Self::all(db, keys).await?.pop().ok_or(sqlx::Error::RowNotFound.into())
     }
@@ -122,6 +123,6 @@ impl Signer {
     }
 }
 
-fn wrapped_as(generation: i64) -> String {
+fn wrapping_name(generation: i64) -> String {
     format!("signing key {generation}")
 }

@@ -10,11 +10,11 @@ use super::record::Tags;
 use super::tree::Subtree;
 use super::{Batch, Log};
 use crate::model::{Entry, Erasable, Event};
-use crate::store::log::{self as rows, BREATHER, Row};
+use crate::store::log::{self as rows, Row, STEP_PAUSE};
 use crate::store::{self, Store};
 
 /// How many records one transaction changes, while every writer waits.
-pub(super) const AT_ONCE: usize = 1000;
+pub(super) const BATCH_RECORDS: usize = 1000;
 /// How often to try for a moment at which nobody reads the store.
 const SCRUB_RETRIES: usize = 60;
 const SCRUB_DELAY: Duration = Duration::from_millis(500);
@@ -26,24 +26,31 @@ pub(super) async fn begin(log: &Log) -> store::Result<Batch> {
     Ok(batch)
 }
 
-/// Puts the mark of erasure in place of these records' content.
-pub(super) async fn blank(log: &Log, batch: &mut Batch, mut all: Vec<Row>) -> store::Result<()> {
+/// Replaces these records' content with a tag that says it was erased.
+pub(super) async fn erase_content(
+    log: &Log,
+    batch: &mut Batch,
+    mut all: Vec<Row>,
+) -> store::Result<()> {
     if all.is_empty() {
         return Ok(());
     }
-    let (tags, dialect) = (Tags::new(&log.state().keys), log.state().store.dialect());
+    let tags = Tags::new(&log.state().keys);
+    let dialect = log.state().store.dialect();
     for row in &mut all {
         row.content = Some(tags.erased(&Subtree::leaf(0, &row.leaf).hash));
     }
     // SQLite frees no page for rows that shrink where they are.
     rows::delete_records(batch.connection(), &all).await?;
     rows::insert_records(batch.connection(), dialect, all).await?;
-    rows::file_by_actor(batch.connection(), dialect).await
+    rows::merge_actor_index(batch.connection(), dialect).await
 }
 
 /// Erases an actor's content, keys, holds and history. Gives the number of records it touched.
 pub async fn actor(log: &Log, actor: &str, by: &str, progress: &dyn Progress) -> Result<u64> {
-    let (store, mut from, mut total) = (&log.state().store, i64::MIN, 0);
+    let store = &log.state().store;
+    let mut from = i64::MIN;
+    let mut total = 0;
     loop {
         let mut batch = begin(log).await?;
         let db = batch.connection();
@@ -60,15 +67,18 @@ pub async fn actor(log: &Log, actor: &str, by: &str, progress: &dyn Progress) ->
         rows::next_epoch(db).await?;
         let keys = rows::keys_of(db, actor).await?;
         rows::next_epoch(db).await?;
-        let found = rows::with_content(db, store.dialect(), actor, from..i64::MAX, AT_ONCE).await?;
+        let found =
+            rows::with_content(db, store.dialect(), actor, from..i64::MAX, BATCH_RECORDS).await?;
         // The keys go only after a look from the start, since records can commit out of order.
-        let (count, done) = (found.len() as u64, found.len() < AT_ONCE && from == i64::MIN);
-        from = found.get(AT_ONCE - 1).map_or(i64::MIN, |last| last.time);
+        let count = found.len() as u64;
+        let done = found.len() < BATCH_RECORDS && from == i64::MIN;
+        from = found.get(BATCH_RECORDS - 1).map_or(i64::MIN, |last| last.time);
         for key in keys.iter().filter(|_| done) {
             rows::delete_key(db, key.id).await?;
         }
-        blank(log, &mut batch, found).await?;
-        let (by, target) = (Some(by.into()), Some(actor.into()));
+        erase_content(log, &mut batch, found).await?;
+        let by = Some(by.into());
+        let target = Some(actor.into());
         let erased = Event::Erased { what: Erasable::Content, count, by, target, before: None };
         batch.push(Entry::new(None, erased));
         batch.commit().await?;
@@ -77,7 +87,7 @@ pub async fn actor(log: &Log, actor: &str, by: &str, progress: &dyn Progress) ->
         if done {
             return scrub(store).await.map(|()| total);
         }
-        tokio::time::sleep(BREATHER).await;
+        tokio::time::sleep(STEP_PAUSE).await;
     }
 }
 

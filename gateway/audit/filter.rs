@@ -6,7 +6,7 @@ use jiff::{SignedDuration, Timestamp};
 
 use crate::base::config::Period;
 use crate::model::{Entry, Event, Record, Verdict};
-use crate::store::log::Narrowing;
+use crate::store::log::Prefilter;
 
 const KINDS: [&str; 11] = [
     "decision",
@@ -66,7 +66,7 @@ pub struct Filter {
     pub text: Option<String>,
 }
 
-fn moment(text: &str, into_day: Duration) -> Result<Timestamp, String> {
+fn parse_time(text: &str, into_day: Duration) -> Result<Timestamp, String> {
     let text = text.trim();
     let day = || format!("{text}T00:00:00Z").parse::<Timestamp>().ok()?.checked_add(into_day).ok();
     let ago = || {
@@ -88,11 +88,11 @@ impl Filter {
     }
 
     pub fn since(text: &str) -> Result<Timestamp, String> {
-        moment(text, Duration::ZERO)
+        parse_time(text, Duration::ZERO)
     }
 
     pub fn until(text: &str) -> Result<Timestamp, String> {
-        moment(text, Duration::from_hours(24))
+        parse_time(text, Duration::from_hours(24))
     }
 
     pub fn verdict(text: &str) -> Result<Verdict, String> {
@@ -143,7 +143,7 @@ impl Filter {
     }
 
     /// Pieces of JSON that every matching leaf contains, so that few others leave the database.
-    pub(super) fn narrowing(&self) -> Narrowing {
+    pub(super) fn prefilter(&self) -> Prefilter {
         let json = |text: &String| serde_json::Value::from(&**text).to_string();
         let field = |name, value: &Option<_>| Some(format!("\"{name}\":{}", json(value.as_ref()?)));
         let present = |name, wanted: bool| wanted.then(|| format!("\"{name}\":"));
@@ -168,6 +168,6 @@ impl Filter {
         }
         // A record's time is whole milliseconds, and the limit may lie between two.
         let until = self.until.map(|until| until.as_millisecond() + 1);
-        Narrowing { actor: self.actor.clone(), until, any_of }
+        Prefilter { actor: self.actor.clone(), until, any_of }
     }
 }

@@ -1,9 +1,9 @@
-//! The growing end of one log, and the commit that moves it.
+//! The head of one log, and the writes that advance it.
 
 use std::time::Duration;
 
 use super::checkpoint::Signer;
-use super::keyring::{Keyring, Sealing};
+use super::keyring::{EncryptionContext, Keyring};
 use super::packing::Draft;
 use super::quota::StorageQuota;
 use super::record::Tags;
@@ -14,8 +14,8 @@ use crate::model::{Checkpoint, now};
 use crate::store::log::{self, LogRow, Row};
 use crate::store::{self, Connection};
 
-/// How many records are filed by actor at once. Calls wait for that.
-const FILE_AT: usize = 16_384;
+/// How many records are indexed by actor at once. Calls wait for that.
+const INDEX_MERGE_RECORDS: usize = 16_384;
 
 /// What every log of one process shares.
 pub struct Context {
@@ -32,7 +32,7 @@ pub struct Head {
     epoch: i64,
     signer: Option<Signer>,
     keyring: Keyring,
-    unfiled: usize,
+    unindexed: usize,
 }
 
 impl Head {
@@ -45,7 +45,7 @@ impl Head {
             epoch: 0,
             signer: None,
             keyring: Keyring::default(),
-            unfiled: 0,
+            unindexed: 0,
         }
     }
 
@@ -64,25 +64,25 @@ impl Head {
     ) -> store::Result<Vec<(&'a str, usize)>> {
         let State { store, keys, .. } = &context.state;
         let from = self.size().cast_signed();
-        let mut rows = Vec::from_iter(drafts.iter().map(|draft| self.place(draft, &context.tags)));
-        let sealed = drafts.last().is_some_and(|last| last.is_seal);
+        let mut rows =
+            Vec::from_iter(drafts.iter().map(|draft| self.add_leaf(draft, &context.tags)));
 
         let mut signer = match self.signer.take() {
             Some(signer) => signer,
             None => Signer::current(db, keys).await?,
         };
-        let epoch = log::advance(db, from, &self.signed(&signer, sealed)).await?;
+        let epoch = log::advance(db, from, &self.log_row(&signer, drafts)).await?;
         // An actor was erased, or the signing key was replaced.
         if epoch != self.epoch {
             self.epoch = epoch;
             self.keyring = Keyring::default();
             signer = Signer::current(db, keys).await?;
-            let again = self.signed(&signer, sealed);
-            log::advance(db, again.size, &again).await?;
+            let resigned = self.log_row(&signer, drafts);
+            log::advance(db, resigned.size, &resigned).await?;
         }
         self.signer = Some(signer);
 
-        let mut sealing = Sealing {
+        let mut sealing = EncryptionContext {
             root: keys,
             now: now().as_millisecond(),
             lifetime: (context.key_lifetime.as_millis() as i64).max(1),
@@ -101,17 +101,17 @@ impl Head {
         log::insert_chunks(db, store.dialect(), sealing.chunks).await?;
         log::insert_records(db, store.dialect(), rows).await?;
         let has_heartbeat = drafts.iter().any(|draft| draft.is_heartbeat);
-        self.unfiled += drafts.len();
-        // A heartbeat takes in what commands and crashed gateways have left.
-        if self.unfiled >= FILE_AT || has_heartbeat {
-            log::file_by_actor(db, store.dialect()).await?;
-            self.unfiled = 0;
+        self.unindexed += drafts.len();
+        // A heartbeat also indexes what commands and crashed gateways have left.
+        if self.unindexed >= INDEX_MERGE_RECORDS || has_heartbeat {
+            log::merge_actor_index(db, store.dialect()).await?;
+            self.unindexed = 0;
         }
         Ok(charges)
     }
 
     /// Adds a leaf to the tree, and gives its row without the content.
-    fn place(&mut self, draft: &Draft, tags: &Tags) -> Row {
+    fn add_leaf(&mut self, draft: &Draft, tags: &Tags) -> Row {
         let seq = self.size();
         let leaf = draft.leaf.at(&self.id, seq);
         let hashed = Subtree::leaf(seq, &leaf);
@@ -127,7 +127,8 @@ impl Head {
         }
     }
 
-    fn signed(&self, signer: &Signer, sealed: bool) -> LogRow {
+    fn log_row(&self, signer: &Signer, drafts: &[&Draft]) -> LogRow {
+        let sealed = drafts.last().is_some_and(|last| last.is_seal);
         let at = Checkpoint { log: self.id.clone(), size: self.size(), root: self.tree.root() };
         let checkpoint = signer.note(&at.text());
         LogRow { id: at.log, size: at.size.cast_signed(), checkpoint, sealed }

@@ -18,10 +18,10 @@ const PLAIN: u8 = 0;
 const COMPRESSED: u8 = 1;
 const CHUNKED: u8 = 2;
 /// Entries reach the writer a little out of order, so a key also covers this much of the past.
-const EARLIER_MILLIS: i64 = 60_000;
-const MOST_KEYS: usize = 20_000;
-const MOST_CHUNKS: usize = 200_000;
-const MOST_CACHED_BYTES: usize = 32 << 20;
+const KEY_BACKDATE_MILLIS: i64 = 60_000;
+const MAX_KEYS: usize = 20_000;
+const MAX_CHUNKS: usize = 200_000;
+const MAX_CACHED_BYTES: usize = 32 << 20;
 
 /// The keys that one writer encrypts with.
 #[derive(Default)]
@@ -38,7 +38,7 @@ struct Key {
 }
 
 /// One commit's use of a [`Keyring`]: the rows that it must insert.
-pub struct Sealing<'a> {
+pub struct EncryptionContext<'a> {
     pub root: &'a Keys,
     pub now: i64,
     /// How long a new key is used, in milliseconds.
@@ -49,32 +49,30 @@ pub struct Sealing<'a> {
 
 /// The keys and chunks that one reader has fetched.
 #[derive(Default)]
-pub struct Opener {
+pub struct Decryptor {
     ciphers: HashMap<i64, Cipher>,
     chunks: HashMap<(i64, i64), Vec<u8>>,
     cached: usize,
 }
 
 /// Content as it was hashed.
-pub struct Opened {
+pub struct Decrypted {
     pub salt: [u8; SALT],
     pub json: Vec<u8>,
 }
 
-fn wrapped_as(key: &DataKey) -> String {
+fn wrapping_name(key: &DataKey) -> String {
     format!("data key {} {} {} {}", key.id, key.since, key.expires, key.actor)
 }
 
-impl Sealing<'_> {
+impl EncryptionContext<'_> {
     fn new_key(&mut self, actor: &str, time: i64) -> Result<Key> {
-        let (id, secret) = (
-            i64::from_be_bytes(crate::base::random::random()) & i64::MAX,
-            crate::base::random::random::<32>(),
-        );
-        let since = time.min(self.now) - EARLIER_MILLIS;
+        let id = i64::from_be_bytes(crate::base::random::random()) & i64::MAX;
+        let secret = crate::base::random::random::<32>();
+        let since = time.min(self.now) - KEY_BACKDATE_MILLIS;
         let expires = time.max(self.now) + self.lifetime;
         let mut row = DataKey { id, actor: actor.into(), since, expires, wrapped: Vec::new() };
-        row.wrapped = self.root.wrap(&wrapped_as(&row), &secret)?;
+        row.wrapped = self.root.wrap(&wrapping_name(&row), &secret)?;
         self.keys.push(row);
         let cipher = Cipher::new(&secret)?;
         Ok(Key { id, cipher, covers: since..expires, chunks: HashMap::new() })
@@ -85,12 +83,12 @@ impl Keyring {
     /// The content column of a record at `time`, and how many bytes storing it adds in all.
     pub fn seal(
         &mut self,
-        sealing: &mut Sealing,
+        sealing: &mut EncryptionContext,
         actor: &str,
         time: i64,
         packed: &Packed,
     ) -> Result<(Vec<u8>, usize)> {
-        if self.by_actor.len() > MOST_KEYS || self.chunks > MOST_CHUNKS {
+        if self.by_actor.len() > MAX_KEYS || self.chunks > MAX_CHUNKS {
             *self = Self::default();
         }
         let key = match self.by_actor.get_mut(actor) {
@@ -100,7 +98,8 @@ impl Keyring {
                 self.by_actor.entry(actor.into()).insert_entry(key).into_mut()
             }
         };
-        let (mut numbers, mut added) = (Vec::new(), 0);
+        let mut numbers = Vec::new();
+        let mut added = 0;
         let (form, body) = match &packed.body {
             Body::Plain(body) => (PLAIN, body),
             Body::Compressed(body) => (COMPRESSED, body),
@@ -136,18 +135,23 @@ fn unreadable(why: &str) -> Error {
     Error::Unreadable(why.into())
 }
 
-impl Opener {
-    pub async fn open(&mut self, from: &mut Source, root: &Keys, sealed: &[u8]) -> Result<Opened> {
+impl Decryptor {
+    pub async fn open(
+        &mut self,
+        from: &mut Source,
+        root: &Keys,
+        sealed: &[u8],
+    ) -> Result<Decrypted> {
         let altered = || unreadable("its content was altered");
         let (sealed, id) = sealed.split_last_chunk().ok_or_else(altered)?;
         let id = i64::from_be_bytes(*id);
         if !self.ciphers.contains_key(&id) {
-            if self.ciphers.len() > MOST_KEYS {
+            if self.ciphers.len() > MAX_KEYS {
                 self.ciphers.clear();
             }
             let missing = || unreadable("the key to its content is missing or was altered");
             let key = from.data_key(id).await?.ok_or_else(missing)?;
-            let secret = root.unwrap(&wrapped_as(&key), key.wrapped).map_err(|_| missing())?;
+            let secret = root.unwrap(&wrapping_name(&key), key.wrapped).map_err(|_| missing())?;
             self.ciphers.insert(id, Cipher::new(secret.expose_secret())?);
         }
         let cipher = self.ciphers.get(&id).ok_or_else(altered)?;
@@ -158,7 +162,7 @@ impl Opener {
             (&COMPRESSED, body) => packing::decompress(body).map_err(|_| altered())?,
             (_, numbers) => self.join(from, id, numbers).await?,
         };
-        Ok(Opened { salt, json })
+        Ok(Decrypted { salt, json })
     }
 
     async fn join(&mut self, from: &mut Source, key: i64, numbers: &[u8]) -> Result<Vec<u8>> {
@@ -168,7 +172,7 @@ impl Opener {
             numbers.as_chunks().0.iter().map(|n| u32::from_be_bytes(*n).into()).collect();
         let mut json = Vec::new();
         for run in numbers.chunk_by(|a, b| a + 1 == *b).flat_map(|run| run.chunks(256)) {
-            if self.cached > MOST_CACHED_BYTES {
+            if self.cached > MAX_CACHED_BYTES {
                 (self.chunks, self.cached) = Default::default();
             }
             if let Some(&first) = run.first()

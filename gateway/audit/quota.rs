@@ -12,18 +12,18 @@ use crate::base::limits::Limits;
 use crate::model::{Code, Refusal};
 
 const HOUR: Duration = Duration::from_hours(1);
-const LOOK_EVERY: Duration = Duration::from_secs(1);
+const DISK_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct StorageQuota {
     /// The embedded store's folder. A database server's disk cannot be seen from here.
     folder: Option<PathBuf>,
     free_disk: Size,
     per_hour: Size,
-    seen: Mutex<Seen>,
+    usage: Mutex<Usage>,
 }
 
 #[derive(Default)]
-struct Seen {
+struct Usage {
     /// When the disk was last looked at, and whether it was too full.
     disk: Option<(Instant, bool)>,
     /// When each actor's hour began, and the bytes stored since.
@@ -32,22 +32,24 @@ struct Seen {
 
 impl StorageQuota {
     pub fn new(limits: &Limits, folder: Option<PathBuf>) -> Self {
-        let (free_disk, per_hour) = (limits.free_disk, limits.content_per_hour);
-        Self { folder, free_disk, per_hour, seen: Mutex::default() }
+        let free_disk = limits.free_disk;
+        let per_hour = limits.content_per_hour;
+        Self { folder, free_disk, per_hour, usage: Mutex::default() }
     }
 
     pub fn check(&self, actor: &str) -> Result<(), Refusal> {
-        let (now, mut seen) = (Instant::now(), self.seen.lock());
-        let full = match seen.disk {
-            Some((looked, full)) if now - looked < LOOK_EVERY => full,
-            _ => seen.disk.insert((now, self.disk_is_full())).1,
+        let now = Instant::now();
+        let mut usage = self.usage.lock();
+        let full = match usage.disk {
+            Some((checked, full)) if now - checked < DISK_CHECK_INTERVAL => full,
+            _ => usage.disk.insert((now, self.disk_is_full())).1,
         };
         if full {
             let least = self.free_disk;
             let reason = format!("The store's disk has less than {least} free (limits.free_disk).");
             return Err(Refusal::new(Code::Unavailable, reason));
         }
-        match seen.stored.get(actor) {
+        match usage.stored.get(actor) {
             Some(&(since, bytes)) if bytes >= self.per_hour.0 && now - since < HOUR => {
                 let reason = format!(
                     "This actor has stored {} of content within an hour (limits.content_per_hour).",
@@ -67,7 +69,8 @@ impl StorageQuota {
 
     /// Counts the bytes that a commit stored for each actor.
     pub fn charge(&self, charges: &[(&str, usize)]) {
-        let (now, stored) = (Instant::now(), &mut self.seen.lock().stored);
+        let now = Instant::now();
+        let stored = &mut self.usage.lock().stored;
         for &(actor, bytes) in charges {
             match stored.get_mut(actor) {
                 Some((since, sum)) if now - *since < HOUR => *sum += bytes,

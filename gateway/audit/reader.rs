@@ -6,18 +6,18 @@ use std::sync::Arc;
 use serde::Serialize;
 
 use super::checkpoint::{PublicKey, Signer};
-use super::keyring::{Opened, Opener};
+use super::keyring::{Decrypted, Decryptor};
 use super::packing;
 use super::record::Tags;
 use super::tree::{Hash, Subtree, sha256};
 use crate::keys::{Keys, State};
 use crate::model::{Content, Record, RecordId};
 use crate::policy::{Rules, Snapshot};
-use crate::store::log::{Place, Row, Source};
+use crate::store::log::{Row, SortKey, Source};
 use crate::store::{Error, Result, Store};
 
 /// How many compiled snapshots a reader keeps.
-const MOST_RULES: usize = 16;
+const MAX_RULES: usize = 16;
 
 /// It holds one of the store's connections until it is dropped.
 pub struct Reader {
@@ -25,7 +25,7 @@ pub struct Reader {
     pub(super) store: Store,
     pub(super) tags: Tags,
     keys: Arc<Keys>,
-    opener: Opener,
+    decryptor: Decryptor,
     rules: HashMap<String, Arc<Rules>>,
 }
 
@@ -41,7 +41,7 @@ pub struct Stored {
 
 /// A record as listings and exports give it.
 #[derive(Serialize)]
-pub struct Shown<'a> {
+pub struct RecordView<'a> {
     #[serde(flatten)]
     record: &'a Record,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -51,22 +51,22 @@ pub struct Shown<'a> {
 }
 
 impl Stored {
-    pub fn shown<'a>(&'a self, content: Option<&'a Content>) -> Shown<'a> {
-        Shown { record: &self.record, content, erased: self.erased }
+    pub fn shown<'a>(&'a self, content: Option<&'a Content>) -> RecordView<'a> {
+        RecordView { record: &self.record, content, erased: self.erased }
     }
 
     pub fn has_content(&self) -> bool {
         self.record.commitment.is_some() && !self.erased
     }
 
-    pub fn place(&self) -> Place {
+    pub fn sort_key(&self) -> SortKey {
         let Record { id, time, .. } = &self.record;
         (time.as_millisecond(), id.log.clone(), id.seq.cast_signed())
     }
 }
 
 /// Names the record in an error that is about it.
-fn about(record: impl std::fmt::Display) -> impl FnOnce(Error) -> Error {
+fn naming_record(record: impl std::fmt::Display) -> impl FnOnce(Error) -> Error {
     move |error| match error {
         Error::Unreadable(why) => Error::Unreadable(format!("record {record}: {why}")),
         other => other,
@@ -79,14 +79,15 @@ impl Reader {
     }
 
     /// A reader that sees the store as it stands now, whatever is written meanwhile.
-    pub async fn still(state: &State) -> Result<Self> {
-        Ok(Self::on(Source::still(&state.store).await?, state))
+    pub async fn consistent(state: &State) -> Result<Self> {
+        Ok(Self::on(Source::consistent(&state.store).await?, state))
     }
 
     fn on(source: Source, state: &State) -> Self {
-        let (tags, keys) = (Tags::new(&state.keys), state.keys.clone());
+        let tags = Tags::new(&state.keys);
+        let keys = state.keys.clone();
         let store = state.store.clone();
-        Self { source, store, tags, keys, opener: Opener::default(), rules: HashMap::new() }
+        Self { source, store, tags, keys, decryptor: Decryptor::default(), rules: HashMap::new() }
     }
 
     pub(super) async fn signers(&mut self) -> Result<Vec<Signer>> {
@@ -103,7 +104,7 @@ impl Reader {
             return Ok(None);
         }
         let seq = id.seq.cast_signed();
-        let row = self.source.run(&id.log, seq, 1).await?.pop().filter(|row| row.seq == seq);
+        let row = self.source.records(&id.log, seq, 1).await?.pop().filter(|row| row.seq == seq);
         row.map(|row| self.parse(row)).transpose()
     }
 
@@ -115,7 +116,7 @@ impl Reader {
             .filter(|record| record.id.log == row.log && record.id.seq.cast_signed() == row.seq);
         let Some(record) = record else {
             let why = Error::Unreadable("it was altered or moved".into());
-            return Err(about(format_args!("{}-{}", row.log, row.seq))(why));
+            return Err(naming_record(format_args!("{}-{}", row.log, row.seq))(why));
         };
         let erased = self.is_erased(&hash, row.content.as_deref());
         Ok(Stored { record, erased, hash, content: row.content })
@@ -127,29 +128,30 @@ impl Reader {
 
     /// A record's content. `None` if it had none or it was erased.
     pub async fn content(&mut self, stored: &Stored) -> Result<Option<Content>> {
-        let opened = self.opened(stored).await?;
+        let opened = self.decrypt(stored).await?;
         Ok(opened.map(|opened| serde_json::from_slice(&opened.json)).transpose()?)
     }
 
     /// A record's content as it was hashed.
-    pub(super) async fn opened(&mut self, stored: &Stored) -> Result<Option<Opened>> {
+    pub(super) async fn decrypt(&mut self, stored: &Stored) -> Result<Option<Decrypted>> {
         let Stored { record, hash, content, .. } = stored;
-        let opened = self.unseal(hash, record.commitment.as_deref(), content.as_deref()).await;
-        opened.map_err(about(&record.id))
+        let opened =
+            self.decrypt_column(hash, record.commitment.as_deref(), content.as_deref()).await;
+        opened.map_err(naming_record(&record.id))
     }
 
     /// Opens the content column of the record whose leaf has this hash and commitment.
-    pub(super) async fn unseal(
+    pub(super) async fn decrypt_column(
         &mut self,
         leaf: &Hash,
         commitment: Option<&str>,
         content: Option<&[u8]>,
-    ) -> Result<Option<Opened>> {
+    ) -> Result<Option<Decrypted>> {
         let why = match (commitment, content) {
             (None, None) => return Ok(None),
             (Some(_), Some(_)) if self.is_erased(leaf, content) => return Ok(None),
             (Some(commitment), Some(sealed)) => {
-                let opened = self.opener.open(&mut self.source, &self.keys, sealed).await?;
+                let opened = self.decryptor.open(&mut self.source, &self.keys, sealed).await?;
                 if packing::commitment(&opened.salt, &opened.json) == commitment {
                     return Ok(Some(opened));
                 }
@@ -179,7 +181,7 @@ impl Reader {
             return Ok(rules.clone());
         }
         let rules = Arc::new(Rules::compile(self.snapshot(hash).await?)?);
-        if self.rules.len() == MOST_RULES {
+        if self.rules.len() == MAX_RULES {
             self.rules.clear();
         }
         self.rules.insert(hash.into(), rules.clone());

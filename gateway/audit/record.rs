@@ -29,7 +29,7 @@ impl Unplaced {
     }
 }
 
-/// Marks that only the root secret can make.
+/// MACs under a key that is derived from the root secret.
 ///
 /// A checkpoint shows that a log is damaged. These show where, and tell what the gateway removed
 /// from what somebody else did.
@@ -55,13 +55,15 @@ impl Tags {
     }
 
     pub fn gap(&self, log: &str, gap: &Subtree) -> Vec<u8> {
-        let (start, size) = (gap.start.to_be_bytes(), gap.size.to_be_bytes());
+        let start = gap.start.to_be_bytes();
+        let size = gap.size.to_be_bytes();
         self.tag(&[b"g", &start, &size, &gap.hash, log.as_bytes()])
     }
 
     /// A stored gap, if the gateway made it.
     pub fn open_gap(&self, log: &str, gap: &store::log::Gap) -> Option<Subtree> {
-        let (start, size) = (gap.seq.cast_unsigned(), gap.size.cast_unsigned());
+        let start = gap.seq.cast_unsigned();
+        let size = gap.size.cast_unsigned();
         let subtree = Subtree { start, size, hash: gap.hash.as_slice().try_into().ok()? };
         (self.gap(log, &subtree) == gap.tag).then_some(subtree)
     }

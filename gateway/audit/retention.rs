@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 
-use super::erase::{AT_ONCE, begin, blank};
+use super::erase::{BATCH_RECORDS, begin, erase_content};
 use super::progress::Progress;
 use super::record::Tags;
 use super::tree::Subtree;
 use super::{Batch, Config, Log};
 use crate::model::{Entry, Erasable, Event, now};
-use crate::store::log::{self as rows, BREATHER, Gap, Row};
+use crate::store::log::{self as rows, Gap, Row, STEP_PAUSE};
 use crate::store::{Error, Result};
 
 /// How many records lost their content, and how many went altogether.
@@ -56,22 +56,27 @@ pub async fn apply(
 
 impl Sweep<'_> {
     async fn commit(&self, mut batch: Batch, what: Erasable, count: usize) -> Result<u64> {
-        let (by, before, count) = (self.by.map(Into::into), Some(self.before), count as u64);
+        let by = self.by.map(Into::into);
+        let before = Some(self.before);
+        let count = count as u64;
         if count > 0 {
             batch.push(Entry::new(None, Event::Erased { what, count, by, target: None, before }));
         }
         batch.commit().await?;
         self.progress.advance(count);
-        tokio::time::sleep(BREATHER).await;
+        tokio::time::sleep(STEP_PAUSE).await;
         Ok(count)
     }
 
     /// Goes key by key, so that content erased long ago is never looked at again.
     async fn content(&self) -> Result<u64> {
-        let (dialect, before) = (self.log.state().store.dialect(), self.before.as_millisecond());
+        let dialect = self.log.state().store.dialect();
+        let before = self.before.as_millisecond();
         // A commit that began while a key was in use may still be on its way.
         let unused = before.min(now().as_millisecond() - self.log.timeout().as_millis() as i64);
-        let (mut next_key, mut resume, mut total) = (0, None, 0);
+        let mut next_key = 0;
+        let mut resume = None;
+        let mut total = 0;
         loop {
             let mut batch = begin(self.log).await?;
             let keys = rows::keys_before(batch.connection(), before, next_key).await?;
@@ -82,13 +87,14 @@ impl Sweep<'_> {
             let mut count = 0;
             for key in keys {
                 let from = resume.take().filter(|_| key.id == next_key).unwrap_or(key.since);
-                let (period, room) = (from..key.expires.min(before), AT_ONCE - count);
+                let period = from..key.expires.min(before);
+                let remaining = BATCH_RECORDS - count;
                 let found =
-                    rows::with_content(batch.connection(), dialect, &key.actor, period, room)
+                    rows::with_content(batch.connection(), dialect, &key.actor, period, remaining)
                         .await?;
                 count += found.len();
-                resume = found.get(room - 1).map(|last| last.time);
-                blank(self.log, &mut batch, found).await?;
+                resume = found.get(remaining - 1).map(|last| last.time);
+                erase_content(self.log, &mut batch, found).await?;
                 next_key = key.id;
                 // The key goes only after a look from its start, in this same transaction.
                 if resume.is_some() || from != key.since {
@@ -104,14 +110,17 @@ impl Sweep<'_> {
     }
 
     async fn records(&self) -> Result<u64> {
-        let (dialect, before) = (self.log.state().store.dialect(), self.before.as_millisecond());
-        let (mut after, mut total) = ((i64::MIN, String::new(), 0), 0);
+        let dialect = self.log.state().store.dialect();
+        let before = self.before.as_millisecond();
+        let mut after = (i64::MIN, String::new(), 0);
+        let mut total = 0;
         loop {
             let mut batch = begin(self.log).await?;
             let found =
-                rows::records_before(batch.connection(), dialect, before, &after, AT_ONCE).await?;
+                rows::records_before(batch.connection(), dialect, before, &after, BATCH_RECORDS)
+                    .await?;
             let Some(last) = found.last() else { return Ok(total) };
-            after = last.place();
+            after = last.sort_key();
             self.leave_gaps(&mut batch, &found).await?;
             rows::delete_records(batch.connection(), &found).await?;
             total += self.commit(batch, Erasable::Records, found.len()).await?;
@@ -141,17 +150,17 @@ impl Sweep<'_> {
             }
             by_log.entry(&row.log).or_default().insert(row.seq, leaf);
         }
-        for (log, mut pieces) in by_log {
-            let (Some(&first), Some(&last)) = (pieces.keys().next(), pieces.keys().next_back())
+        for (log, mut subtrees) in by_log {
+            let (Some(&first), Some(&last)) = (subtrees.keys().next(), subtrees.keys().next_back())
             else {
                 continue;
             };
             for gap in rows::take_gaps(batch.connection(), log, first, last).await? {
                 let subtree = tags.open_gap(log, &gap).ok_or_else(|| damaged(log, gap.seq))?;
-                pieces.insert(gap.seq, subtree);
+                subtrees.insert(gap.seq, subtree);
             }
             let mut joined: Vec<Subtree> = Vec::new();
-            for mut next in pieces.into_values() {
+            for mut next in subtrees.into_values() {
                 while let Some(parent) = joined.last().and_then(|left| left.join(&next)) {
                     joined.pop();
                     next = parent;

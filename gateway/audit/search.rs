@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{Filter, Reader, Stored};
 use crate::model::{Body, Call, Content, Disposition, Ending, Event, HttpCall, Record};
 use crate::store::Result;
-use crate::store::log::{Narrowing, Place, Row};
+use crate::store::log::{Prefilter, Row, SortKey};
 
 const PAGE: i64 = 256;
 
@@ -18,8 +18,8 @@ pub type Mentions = fn(&Content, &str) -> bool;
 pub struct Search {
     filter: Filter,
     mentions: Mentions,
-    narrowing: Narrowing,
-    after: Place,
+    prefilter: Prefilter,
+    after: SortKey,
     rows: VecDeque<Row>,
     exhausted: bool,
 }
@@ -70,7 +70,7 @@ impl Reader {
         if event.decided().is_none_or(|decided| decided.disposition != Disposition::Forwarded) {
             return Ok(None);
         }
-        let by = Narrowing {
+        let by = Prefilter {
             actor: subject.as_ref().map(|subject| subject.actor.clone()),
             until: None,
             any_of: vec![vec![format!(r#""kind":"outcome","call":"{id}""#)]],
@@ -96,7 +96,7 @@ impl Reader {
     }
 
     /// Whether any record is on this actor's timeline.
-    pub async fn knows(&mut self, actor: &str) -> Result<bool> {
+    pub async fn has_actor(&mut self, actor: &str) -> Result<bool> {
         Ok(Search::of_actor(actor).next(self).await?.is_some())
     }
 
@@ -114,17 +114,17 @@ impl Search {
 
     pub fn new(filter: Filter, mentions: Mentions) -> Self {
         let after = (filter.since.map_or(i64::MIN, |t| t.as_millisecond()), String::new(), 0);
-        let narrowing = filter.narrowing();
-        Self { filter, mentions, narrowing, after, rows: VecDeque::new(), exhausted: false }
+        let prefilter = filter.prefilter();
+        Self { filter, mentions, prefilter, after, rows: VecDeque::new(), exhausted: false }
     }
 
-    /// Starts after a place that an earlier search had reached.
-    pub fn after(self, place: Place) -> Self {
+    /// Starts after a record that an earlier search had reached.
+    pub fn after(self, place: SortKey) -> Self {
         Self { after: place.max(self.after), ..self }
     }
 
-    /// The place of the last record looked at.
-    pub fn reached(&self) -> &Place {
+    /// The sort key of the last record looked at.
+    pub fn reached(&self) -> &SortKey {
         &self.after
     }
 
@@ -135,11 +135,11 @@ impl Search {
     /// Looks at one more record, and gives it if it matches.
     pub async fn step(&mut self, reader: &mut Reader) -> Result<Option<Stored>> {
         if self.rows.is_empty() && !self.exhausted {
-            self.rows = reader.source.search(&self.narrowing, &self.after, PAGE).await?.into();
+            self.rows = reader.source.search(&self.prefilter, &self.after, PAGE).await?.into();
             self.exhausted = self.rows.len() < PAGE as usize;
         }
         let Some(row) = self.rows.pop_front() else { return Ok(None) };
-        self.after = row.place();
+        self.after = row.sort_key();
         reader.matching(&self.filter, self.mentions, row).await
     }
 
@@ -188,7 +188,7 @@ impl Unread {
     pub async fn next(&mut self, reader: &mut Reader) -> Result<Option<Stored>> {
         while let Some((log, size)) = self.logs.front() {
             if self.rows.is_empty() {
-                self.rows = reader.source.run(log, self.cursor.at(log), PAGE).await?.into();
+                self.rows = reader.source.records(log, self.cursor.at(log), PAGE).await?.into();
             }
             let Some(row) = self.rows.pop_front().filter(|row| row.seq < *size) else {
                 self.cursor.0.extend(self.logs.pop_front());

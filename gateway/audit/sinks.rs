@@ -18,7 +18,7 @@ use crate::model::{Checkpoint, now};
 use crate::store::log::LogRow;
 use crate::{net, store};
 
-const POST_WITHIN: Duration = Duration::from_secs(5);
+const POST_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// One line of an export.
 #[derive(Clone, Serialize, Deserialize)]
@@ -98,7 +98,7 @@ impl CheckpointSink {
             }
             Self::Url(client, url) => {
                 let post = client.post(url.clone()).header("content-type", "application/x-ndjson");
-                let sent = post.body(lines).timeout(POST_WITHIN).send().await;
+                let sent = post.body(lines).timeout(POST_TIMEOUT).send().await;
                 // The URL may hold a secret.
                 match sent.map_err(|error| io::Error::other(error.without_url()))?.status() {
                     status if status.is_success() => Ok(()),

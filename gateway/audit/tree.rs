@@ -91,11 +91,14 @@ impl Prover {
         &self.tree
     }
 
-    /// Like [`Tree::push`]. `wanted` marks a leaf that [`Self::proof`] will be asked about.
-    pub fn push(&mut self, next: Subtree, wanted: bool) {
-        if wanted {
-            self.wanted.insert(next.start);
-        }
+    /// Like [`Self::push`], for a leaf that [`Self::proof`] will be asked about.
+    pub fn push_wanted(&mut self, leaf: Subtree) {
+        self.wanted.insert(leaf.start);
+        self.push(leaf);
+    }
+
+    /// Like [`Tree::push`].
+    pub fn push(&mut self, next: Subtree) {
         self.tree.push_watching(next, |left, right| {
             for (side, sibling) in [(left, right), (right, left)] {
                 if self.wanted.range(side.start..side.end()).next().is_some() {
@@ -125,15 +128,18 @@ impl Prover {
 
 /// The root that `proof` leads to from a leaf, in a tree of `size` leaves.
 pub fn root_from(leaf: &Subtree, size: u64, proof: &[Hash]) -> Option<Hash> {
-    let (mut index, mut last) = (leaf.start, size.checked_sub(1).filter(|l| leaf.start <= *l)?);
-    let (mut hash, mut proof) = (leaf.hash, proof.iter());
+    let mut index = leaf.start;
+    let mut last = size.checked_sub(1).filter(|l| leaf.start <= *l)?;
+    let mut hash = leaf.hash;
+    let mut proof = proof.iter();
     while last > 0 {
         if index % 2 == 1 {
             hash = node(proof.next()?, &hash);
         } else if index < last {
             hash = node(&hash, proof.next()?);
         }
-        (index, last) = (index / 2, last / 2);
+        index /= 2;
+        last /= 2;
     }
     proof.next().is_none().then_some(hash)
 }

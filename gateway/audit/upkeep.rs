@@ -16,39 +16,39 @@ impl Log {
         self.sinks().get_or_init(|| sinks);
         shutdown.spawn_loop(self.clone().send_heartbeats(config.heartbeat.0, shutdown.clone()));
         if let Some(period) = config.content_period() {
-            let every = period.clamp(Duration::from_secs(1), Duration::from_hours(1));
+            let interval = period.clamp(Duration::from_secs(1), Duration::from_hours(1));
             shutdown.spawn_loop(self.clone().apply_retention(
                 config.clone(),
-                every,
+                interval,
                 shutdown.clone(),
             ));
         }
     }
 
-    async fn send_heartbeats(self, every: Duration, shutdown: Shutdown) {
+    async fn send_heartbeats(self, interval: Duration, shutdown: Shutdown) {
         loop {
-            if let Err(error) = self.beat().await {
+            if let Err(error) = self.record_heartbeat().await {
                 tracing::warn!("cannot record a heartbeat: {error}");
             }
-            if !shutdown.pause(every).await {
+            if !shutdown.pause(interval).await {
                 return;
             }
         }
     }
 
-    async fn apply_retention(self, config: Config, every: Duration, shutdown: Shutdown) {
+    async fn apply_retention(self, config: Config, interval: Duration, shutdown: Shutdown) {
         loop {
             if let Err(error) = retention::apply(&self, &config, None, &NoProgress).await {
                 tracing::warn!("cannot apply retention: {error}");
             }
-            if !shutdown.pause(every).await {
+            if !shutdown.pause(interval).await {
                 return;
             }
         }
     }
 
     /// Genuine checkpoints that no other log has recorded yet, which it also exports.
-    async fn news(&self) -> store::Result<Vec<Checkpoint>> {
+    async fn export_new_checkpoints(&self) -> store::Result<Vec<Checkpoint>> {
         let read = async {
             let mut reader = Reader::open(self.state()).await?;
             store::Result::Ok((reader.source.unwitnessed().await?, reader.public_keys().await?))
@@ -64,15 +64,16 @@ impl Log {
 
     pub(super) async fn export_last(&self) {
         if self.sinks().get().is_some_and(CheckpointSinks::any)
-            && let Err(error) = self.news().await
+            && let Err(error) = self.export_new_checkpoints().await
         {
             tracing::warn!("cannot export the last checkpoint: {error}");
         }
     }
 
     /// Records that the gateway runs, with other logs' checkpoints so that none vanishes unseen.
-    async fn beat(&self) -> store::Result<()> {
-        let (own, mut witnessed) = (self.id(), self.news().await?);
+    async fn record_heartbeat(&self) -> store::Result<()> {
+        let own = self.id();
+        let mut witnessed = self.export_new_checkpoints().await?;
         witnessed.retain(|seen| seen.log != own);
         self.append(Entry::new(None, Event::Heartbeat { witnessed: witnessed.clone() })).await?;
         // Outside the commit, where two gateways that witness each other would deadlock.
@@ -89,7 +90,8 @@ impl Log {
 
 /// Makes a new signing key. Every gateway signs with it from its next commit on.
 pub async fn rotate_key(log: &Log, by: &str) -> store::Result<PublicKey> {
-    let (state, mut batch) = (log.state(), log.begin().await?);
+    let state = log.state();
+    let mut batch = log.begin().await?;
     store::log::lock_erasure(batch.connection(), state.store.dialect()).await?;
     let old = Signer::current(batch.connection(), &state.keys).await?;
     let new = Signer::create(batch.connection(), &state.keys, old.generation + 1).await?;

@@ -10,13 +10,13 @@ use super::Reader;
 use super::checkpoint::PublicKey;
 use super::progress::Progress;
 use super::tree::{Hash, Subtree, Tree};
-use super::walk::{Piece, Walk};
+use super::walk::{LogItem, Walk};
 use crate::model::Checkpoint;
 use crate::store::log::{LogRow, Row};
 use crate::store::{Error, Result};
 
 /// A log that is wrecked from end to end would otherwise fill the memory with findings.
-const MOST_FINDINGS: usize = 1000;
+const MAX_FINDINGS: usize = 1000;
 
 #[derive(Debug, Default, Serialize)]
 pub struct Report {
@@ -62,7 +62,7 @@ struct Verifier<'a> {
 impl Report {
     pub(super) fn found(&mut self, damage: String) {
         self.findings += 1;
-        if self.damage.len() < MOST_FINDINGS {
+        if self.damage.len() < MAX_FINDINGS {
             self.damage.push(damage);
         }
     }
@@ -79,7 +79,7 @@ impl Report {
     }
 }
 
-/// Verifies the whole store, which `reader` must see [still](Reader::still). `exported` are
+/// Verifies the whole store, through a [consistent](Reader::consistent) reader. `exported` are
 /// checkpoints that were kept elsewhere.
 pub async fn verify(
     reader: &mut Reader,
@@ -87,9 +87,9 @@ pub async fn verify(
     progress: &dyn Progress,
 ) -> Result<Report> {
     let store = reader.store.clone();
-    let misfiled = crate::store::log::misfiled(&store, MOST_FINDINGS as i64);
-    let (mut report, misfiled) = tokio::try_join!(logs(reader, exported, progress), misfiled)?;
-    for (log, seq) in misfiled {
+    let misindexed = crate::store::log::misindexed(&store, MAX_FINDINGS as i64);
+    let (mut report, misindexed) = tokio::try_join!(logs(reader, exported, progress), misindexed)?;
+    for (log, seq) in misindexed {
         report.found(format!("record {log}-{seq}: its entry in the index by actor was altered"));
     }
     Ok(report)
@@ -100,7 +100,8 @@ async fn logs(
     exported: Vec<Checkpoint>,
     progress: &dyn Progress,
 ) -> Result<Report> {
-    let (keys, logs) = (reader.public_keys().await?, reader.source.logs().await?);
+    let keys = reader.public_keys().await?;
+    let logs = reader.source.logs().await?;
     progress.set_total(logs.iter().fold(0, |sum, log| sum.saturating_add_signed(log.size)));
     let mut outside = BTreeMap::<_, Vec<_>>::new();
     for Checkpoint { log, size, root } in exported {
@@ -150,16 +151,18 @@ impl Verifier<'_> {
         }
         let size = signed.as_ref().map_or(u64::MAX, |signed| signed.size);
         exported.sort_unstable_by(|a, b| b.cmp(a));
-        let (mut walk, mut tree, mut next) = (Walk::new(id), Tree::default(), 0);
-        // Once a place is named, that the roots differ too is no news.
+        let mut walk = Walk::new(id);
+        let mut tree = Tree::default();
+        let mut next = 0;
+        // Once a damaged record is reported, the differing root adds nothing.
         let before = self.report.findings;
         let mut sealed = None;
-        while let Some(piece) = walk.next(&mut self.reader.source).await? {
-            let (subtree, row) = match piece {
-                Piece::Record(row) => {
+        while let Some(item) = walk.next(&mut self.reader.source).await? {
+            let (subtree, row) = match item {
+                LogItem::Record(row) => {
                     (Subtree::leaf(row.seq.cast_unsigned(), &row.leaf), Some(row))
                 }
-                Piece::Gap(gap) => match self.reader.tags.open_gap(id, &gap) {
+                LogItem::Gap(gap) => match self.reader.tags.open_gap(id, &gap) {
                     Some(subtree) => (subtree, None),
                     None => continue,
                 },
@@ -230,7 +233,8 @@ impl Verifier<'_> {
         if leaf.actor.as_deref().map(str::as_bytes) != row.actor.as_deref() {
             return damaged("its `actor` column was altered");
         }
-        let content = self.reader.unseal(hash, leaf.commitment, row.content.as_deref()).await?;
+        let content =
+            self.reader.decrypt_column(hash, leaf.commitment, row.content.as_deref()).await?;
         self.report.erased += u64::from(leaf.commitment.is_some() && content.is_none());
         if let Some(snapshot) = leaf.snapshot
             && !self.snapshots.contains(snapshot)

@@ -7,7 +7,7 @@ use crate::store::log::{Gap, Row, Source};
 
 const PAGE: i64 = 2048;
 
-pub enum Piece {
+pub enum LogItem {
     Record(Row),
     Gap(Gap),
 }
@@ -29,7 +29,7 @@ impl<T> Pages<T> {
         Self { page: VecDeque::new(), from: Some(i64::MIN) }
     }
 
-    fn wants(&self) -> Option<i64> {
+    fn next_page_start(&self) -> Option<i64> {
         self.from.filter(|_| self.page.is_empty())
     }
 
@@ -44,15 +44,15 @@ impl<'a> Walk<'a> {
         Self { log, rows: Pages::new(), gaps: Pages::new() }
     }
 
-    pub async fn next(&mut self, source: &mut Source) -> Result<Option<Piece>> {
-        if let Some(from) = self.rows.wants() {
-            self.rows.fill(source.run(self.log, from, PAGE).await?, |row| row.seq);
+    pub async fn next(&mut self, source: &mut Source) -> Result<Option<LogItem>> {
+        if let Some(from) = self.rows.next_page_start() {
+            self.rows.fill(source.records(self.log, from, PAGE).await?, |row| row.seq);
         }
-        if let Some(from) = self.gaps.wants() {
+        if let Some(from) = self.gaps.next_page_start() {
             self.gaps.fill(source.gaps(self.log, from, PAGE).await?, |gap| gap.seq);
         }
         let row = self.rows.page.front().map(|row| row.seq);
         let gap = self.gaps.page.pop_front_if(|gap| row.is_none_or(|row| gap.seq < row));
-        Ok(gap.map(Piece::Gap).or_else(|| self.rows.page.pop_front().map(Piece::Record)))
+        Ok(gap.map(LogItem::Gap).or_else(|| self.rows.page.pop_front().map(LogItem::Record)))
     }
 }

@@ -235,7 +235,7 @@ impl Log {
             // The calls just answered are busy upstream. If this fails, a later commit does it.
             if records_in_wal >= WAL_CHECKPOINT_RECORDS {
                 records_in_wal = 0;
-                let checkpoint = store::log::copy_back(&self.state().store);
+                let checkpoint = store::log::checkpoint_wal(&self.state().store);
                 let _ = store::within(self.0.timeout, checkpoint).await;
             }
         }

@@ -33,6 +33,20 @@ pub fn install(format: LogFormat) {
     }
 }
 
+/// How a command prints its result.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum OutputFormat {
+    Text,
+    Json,
+}
+
+impl OutputFormat {
+    /// From a command's `--json`.
+    pub fn from_flag(json: bool) -> Self {
+        if json { Self::Json } else { Self::Text }
+    }
+}
+
 /// Prints a line. If the reader has gone, as `head` does, the command ends quietly.
 pub fn print(line: impl Display) {
     if let Err(error) = writeln!(std::io::stdout(), "{line}") {

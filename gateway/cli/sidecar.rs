@@ -11,7 +11,7 @@ use url::Url;
 use super::output::print;
 use super::serve::interrupted;
 use crate::base::config::Period;
-use crate::sidecar::{Link, Sidecar};
+use crate::sidecar::{GatewayClient, Sidecar};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -41,8 +41,8 @@ pub async fn run(args: Args) -> Result<()> {
         args.listen.ip().is_loopback(),
         "--listen must be a loopback address: whoever reaches the sidecar acts as this pod"
     );
-    let link = Link::new(&args.gateway, args.gateway_ca, args.wait.0)?;
-    let sidecar = Arc::new(Sidecar::new(link, args.token)?);
+    let client = GatewayClient::new(&args.gateway, args.gateway_ca, args.wait.0)?;
+    let sidecar = Arc::new(Sidecar::new(client, args.token)?);
     let listener = TcpListener::bind(args.listen).await;
     let listener =
         listener.map_err(|error| miette!("cannot listen on {}: {error}", args.listen))?;

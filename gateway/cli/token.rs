@@ -13,7 +13,7 @@ use crate::keys::State;
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    who: Who,
+    who: ActorArgs,
     /// The running instance, which keys its holds and its log [default: a new one]
     #[arg(long, value_name = "ID")]
     actor: Option<String>,
@@ -24,7 +24,7 @@ pub struct Args {
 
 /// What a token says about its agent.
 #[derive(clap::Args)]
-pub struct Who {
+pub struct ActorArgs {
     /// The kind of workload: Agent::"NAME" in policies
     #[arg(long, value_name = "NAME")]
     agent: String,
@@ -39,7 +39,7 @@ pub struct Who {
     claims: Vec<(String, Value)>,
 }
 
-impl Who {
+impl ActorArgs {
     pub fn grant(self) -> Grant {
         let claims = self.claims.into_iter().collect();
         Grant { groups: self.groups, person: self.person, claims, ..Grant::new(&self.agent) }

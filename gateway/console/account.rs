@@ -9,10 +9,10 @@ use axum::routing::{get, post};
 use axum::{Form, Router};
 use serde::Deserialize;
 
-use super::page::{Frame, Page, Secret, render};
-use super::session::Signed;
+use super::page::{Layout, Page, Secret, render};
+use super::session::SignedIn;
 use super::{App, show};
-use crate::accounts::SHORTEST_PASSWORD;
+use crate::accounts::MIN_PASSWORD_LENGTH;
 use crate::model::{Person, Token};
 
 pub fn routes() -> Router<App> {
@@ -26,7 +26,7 @@ pub fn routes() -> Router<App> {
 #[derive(Template)]
 #[template(path = "account.html")]
 struct Account<'a> {
-    frame: Frame,
+    layout: Layout,
     person: &'a Person,
     tokens: Vec<Token>,
     console: &'a str,
@@ -35,45 +35,45 @@ struct Account<'a> {
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Typed {
+struct AccountForm {
     old: String,
     new: String,
     label: String,
     changed: bool,
 }
 
-async fn page(State(app): State<App>, who: Signed, Query(typed): Query<Typed>) -> Page {
+async fn page(State(app): State<App>, user: SignedIn, Query(input): Query<AccountForm>) -> Page {
     render(&Account {
-        frame: who.frame("Account"),
-        person: &who.person,
-        tokens: app.people.tokens(&who.person.name).await?,
+        layout: user.layout("Account"),
+        person: &user.person,
+        tokens: app.people.tokens(&user.person.name).await?,
         console: &app.url,
-        changed: typed.changed,
+        changed: input.changed,
     })
 }
 
 async fn set_password(
     State(app): State<App>,
     ConnectInfo(peer): ConnectInfo<SocketAddr>,
-    who: Signed,
-    Form(Typed { old, new, .. }): Form<Typed>,
+    user: SignedIn,
+    Form(AccountForm { old, new, .. }): Form<AccountForm>,
 ) -> Page {
-    app.throttle.attempt(peer, &who.person.name)?;
-    let session = app.people.set_password(&who.person, &old, &new, app.session_length()).await?;
-    Ok(app.enter(session, "/account?changed=true"))
+    app.throttle.attempt(peer, &user.person.name)?;
+    let session = app.people.set_password(&user.person, &old, &new, app.session_length()).await?;
+    Ok(app.redirect_signed_in(session, "/account?changed=true"))
 }
 
-async fn new_token(State(app): State<App>, who: Signed, Form(typed): Form<Typed>) -> Page {
-    let name = &who.person.name;
+async fn new_token(State(app): State<App>, user: SignedIn, Form(input): Form<AccountForm>) -> Page {
+    let name = &user.person.name;
     render(&Secret {
-        frame: who.frame("Your new token"),
+        layout: user.layout("Your new token"),
         advice: "It votes as you. Put it in TOLLHOUSE_API_TOKEN, out of any agent's reach.",
-        secret: app.people.new_token(name, typed.label.trim(), name).await?,
+        secret: app.people.new_token(name, input.label.trim(), name).await?,
         back: "/account",
     })
 }
 
-async fn revoke(State(app): State<App>, who: Signed, Path(id): Path<String>) -> Page {
-    app.people.revoke_token(&who.person.name, &id).await?;
+async fn revoke(State(app): State<App>, user: SignedIn, Path(id): Path<String>) -> Page {
+    app.people.revoke_token(&user.person.name, &id).await?;
     Ok(Redirect::to("/account").into_response())
 }

@@ -7,10 +7,10 @@ use axum::{Json, Router};
 use serde::{Deserialize, Serialize};
 
 use super::App;
-use super::hold::{self, Cast};
+use super::hold::{self, VoteForm};
 use super::page::Problem;
 use super::queue::{Filter, Listing};
-use super::session::{Admin, Operator, Signed};
+use super::session::{Admin, Operator, SignedIn};
 use crate::approval::Choice;
 use crate::freeze;
 use crate::freeze::Frozen;
@@ -32,7 +32,7 @@ pub struct HoldList {
 pub(super) fn routes() -> Router<App> {
     Router::new()
         .route("/api/v1/openapi.json", get(([(CONTENT_TYPE, "application/json")], OPENAPI)))
-        .route("/api/v1/me", get(async |who: Signed| Json(who.person)))
+        .route("/api/v1/me", get(async |user: SignedIn| Json(user.person)))
         .route("/api/v1/holds", get(list))
         .route("/api/v1/holds/{id}", get(show))
         .route("/api/v1/holds/{id}/approve", post(approve))
@@ -44,34 +44,34 @@ pub(super) fn routes() -> Router<App> {
 
 async fn list(
     State(app): State<App>,
-    who: Signed,
+    user: SignedIn,
     Query(filter): Query<Filter>,
 ) -> Answer<HoldList> {
-    let listing = Listing::read(&app, &who.person, &filter).await?;
+    let listing = Listing::read(&app, &user.person, &filter).await?;
     let holds = listing.views(&app).await?;
     Ok(Json(HoldList { holds, total: listing.total, next: listing.next }))
 }
 
-async fn show(State(app): State<App>, who: Signed, Path(id): Path<String>) -> Answer<Detail> {
-    Ok(Json(hold::read(&app, &who.person, &id).await?.1))
+async fn show(State(app): State<App>, user: SignedIn, Path(id): Path<String>) -> Answer<Detail> {
+    Ok(Json(hold::read(&app, &user.person, &id).await?.1))
 }
 
 async fn approve(
     State(app): State<App>,
-    who: Signed,
+    user: SignedIn,
     Path(id): Path<String>,
-    Json(cast): Json<Cast>,
+    Json(form): Json<VoteForm>,
 ) -> Answer<View> {
-    vote(&app, &who.person, &id, &cast.digest, Choice::Approve).await
+    vote(&app, &user.person, &id, &form.digest, Choice::Approve).await
 }
 
 async fn reject(
     State(app): State<App>,
-    who: Signed,
+    user: SignedIn,
     Path(id): Path<String>,
-    Json(Cast { digest, reason }): Json<Cast>,
+    Json(VoteForm { digest, reason }): Json<VoteForm>,
 ) -> Answer<View> {
-    vote(&app, &who.person, &id, &digest, Choice::Reject { reason }).await
+    vote(&app, &user.person, &id, &digest, Choice::Reject { reason }).await
 }
 
 async fn vote(app: &App, person: &Person, id: &str, digest: &str, choice: Choice) -> Answer<View> {
@@ -79,13 +79,13 @@ async fn vote(app: &App, person: &Person, id: &str, digest: &str, choice: Choice
     Ok(Json(View::load(&app.services.state, &hold).await?))
 }
 
-async fn freezes(State(app): State<App>, _: Signed) -> Answer<Vec<Freeze>> {
+async fn freezes(State(app): State<App>, _: SignedIn) -> Answer<Vec<Freeze>> {
     Ok(Json(store::freezes::all(app.store()).await?))
 }
 
 async fn freeze(
     State(app): State<App>,
-    who: Signed<Operator>,
+    user: SignedIn<Operator>,
     Json(scope): Json<Scope>,
 ) -> Answer<Frozen> {
     Ok(Json(
@@ -93,7 +93,7 @@ async fn freeze(
             &app.services.log,
             &app.services.holds,
             &freeze::checked(scope)?,
-            &who.person.name,
+            &user.person.name,
         )
         .await?,
     ))
@@ -101,10 +101,10 @@ async fn freeze(
 
 async fn thaw(
     State(app): State<App>,
-    who: Signed<Admin>,
+    user: SignedIn<Admin>,
     Json(scope): Json<Scope>,
 ) -> Answer<Scope> {
     let scope = freeze::checked(scope)?;
-    freeze::thaw(&app.services.log, &scope, &who.person.name).await?;
+    freeze::thaw(&app.services.log, &scope, &user.person.name).await?;
     Ok(Json(scope))
 }

@@ -75,7 +75,8 @@ impl Columns {
         let pitch = 100.0 / self.columns.len() as f64;
         let mut blocks = Vec::new();
         for ((label, counts), place) in self.columns.iter().zip(0..) {
-            let (x, mut y) = ((f64::from(place) + 0.14) * pitch, 100.0);
+            let x = (f64::from(place) + 0.14) * pitch;
+            let mut y = 100.0;
             for ((class, name), &count) in SERIES.into_iter().zip(counts).filter(|(_, n)| **n > 0) {
                 // One denial among thousands of calls must still show.
                 let height = (count as f64 * 100.0 / self.top as f64).max(0.8);

@@ -28,11 +28,11 @@ pub(super) struct Sso {
     pub client_id: String,
     pub client_secret: Option<Spanned<Template>>,
     /// Besides `openid`.
-    #[serde(default = "usual_scopes")]
+    #[serde(default = "default_scopes")]
     pub scopes: Vec<String>,
-    #[serde(default = "usual_name_claim")]
+    #[serde(default = "default_name_claim")]
     pub name_claim: String,
-    #[serde(default = "usual_groups_claim")]
+    #[serde(default = "default_groups_claim")]
     pub groups_claim: String,
     /// The provider's groups that give each role.
     pub roles: BTreeMap<Role, Vec<String>>,
@@ -40,15 +40,15 @@ pub(super) struct Sso {
     pub groups: Option<BTreeMap<String, Vec<String>>>,
 }
 
-fn usual_scopes() -> Vec<String> {
+fn default_scopes() -> Vec<String> {
     vec!["email".into(), "profile".into()]
 }
 
-fn usual_name_claim() -> String {
+fn default_name_claim() -> String {
     "email".into()
 }
 
-fn usual_groups_claim() -> String {
+fn default_groups_claim() -> String {
     "groups".into()
 }
 

@@ -7,8 +7,8 @@ use axum::routing::{get, post};
 use axum::{Form, Router};
 use serde::Deserialize;
 
-use super::page::{Frame, Page, Problem, render};
-use super::session::{Admin, Operator, Signed};
+use super::page::{Layout, Page, Problem, render};
+use super::session::{Admin, Operator, SignedIn};
 use super::{App, show};
 use crate::freeze;
 use crate::freeze::Frozen;
@@ -21,24 +21,24 @@ pub fn routes() -> Router<App> {
 
 #[derive(Template)]
 #[template(path = "freezes.html")]
-struct Freezes {
-    frame: Frame,
+struct FreezesPage {
+    layout: Layout,
     freezes: Vec<Freeze>,
-    asked: Asked,
+    form: FreezeForm,
     may_freeze: bool,
     may_thaw: bool,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Asked {
+struct FreezeForm {
     scope: String,
     name: String,
     voided: Option<usize>,
     unseen: bool,
 }
 
-impl Asked {
+impl FreezeForm {
     fn scope(self) -> Result<Scope, Problem> {
         let scope = Scope::from_parts(&self.scope, self.name);
         let scope = scope.ok_or_else(|| Problem::bad_request("Choose what to freeze."))?;
@@ -46,24 +46,28 @@ impl Asked {
     }
 }
 
-async fn page(State(app): State<App>, who: Signed, Query(asked): Query<Asked>) -> Page {
-    render(&Freezes {
-        frame: Frame { frozen: None, ..who.frame("Freezes") },
+async fn page(State(app): State<App>, user: SignedIn, Query(form): Query<FreezeForm>) -> Page {
+    render(&FreezesPage {
+        layout: Layout { frozen: None, ..user.layout("Freezes") },
         freezes: store::freezes::all(app.store()).await?,
-        may_freeze: who.is::<Operator>(),
-        may_thaw: who.is::<Admin>(),
-        asked,
+        may_freeze: user.is::<Operator>(),
+        may_thaw: user.is::<Admin>(),
+        form,
     })
 }
 
-async fn freeze(State(app): State<App>, who: Signed<Operator>, Form(asked): Form<Asked>) -> Page {
+async fn freeze(
+    State(app): State<App>,
+    user: SignedIn<Operator>,
+    Form(form): Form<FreezeForm>,
+) -> Page {
     let Frozen { voided, unseen } =
-        freeze::freeze(&app.services.log, &app.services.holds, &asked.scope()?, &who.person.name)
+        freeze::freeze(&app.services.log, &app.services.holds, &form.scope()?, &user.person.name)
             .await?;
     Ok(Redirect::to(&format!("/freezes?voided={voided}&unseen={unseen}")).into_response())
 }
 
-async fn thaw(State(app): State<App>, who: Signed<Admin>, Form(asked): Form<Asked>) -> Page {
-    freeze::thaw(&app.services.log, &asked.scope()?, &who.person.name).await?;
+async fn thaw(State(app): State<App>, user: SignedIn<Admin>, Form(form): Form<FreezeForm>) -> Page {
+    freeze::thaw(&app.services.log, &form.scope()?, &user.person.name).await?;
     Ok(Redirect::to("/freezes").into_response())
 }

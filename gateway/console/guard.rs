@@ -1,4 +1,4 @@
-//! What stands around every page: the check against forged requests, and the safety headers.
+//! Middleware for every page: the check against forged requests, and the safety headers.
 
 use axum::extract::{Request, State};
 use axum::http::header::{self, HeaderMap, HeaderValue};
@@ -7,14 +7,14 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 
 use super::App;
-use super::listener::PATIENCE;
+use super::listener::READ_TIMEOUT;
 use super::page::Problem;
 
 const CONTENT_POLICY: &str = "default-src 'none'; style-src 'self'; script-src 'self'; \
     img-src 'self'; connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'";
 
 /// Room for a set of policies pasted into a replay.
-const LARGEST_BODY: usize = 1 << 20;
+const MAX_BODY_BYTES: usize = 1 << 20;
 
 const HEADERS: [(&str, &str); 6] = [
     ("content-security-policy", CONTENT_POLICY),
@@ -36,12 +36,13 @@ pub async fn guard(State(app): State<App>, request: Request, next: Next) -> Resp
         // PostgreSQL's text cannot hold it, and no name has it.
         Problem::bad_request("The address has a NUL character in it.").into_response()
     } else {
-        match received(request).await {
+        match buffer_body(request).await {
             Ok(request) => next.run(request).await,
             Err(problem) => problem.into_response(),
         }
     };
-    let mut response = explained(response, is_api).await;
+    let render = if is_api { Problem::json } else { Problem::page };
+    let mut response = with_problem_body(response, render).await;
     let headers = response.headers_mut();
     let strict = app.is_https().then_some(("strict-transport-security", "max-age=31536000"));
     for (name, value) in HEADERS.into_iter().chain(strict) {
@@ -50,9 +51,9 @@ pub async fn guard(State(app): State<App>, request: Request, next: Next) -> Resp
     response
 }
 
-async fn received(request: Request) -> Result<Request, Problem> {
+async fn buffer_body(request: Request) -> Result<Request, Problem> {
     let (head, body) = request.into_parts();
-    match tokio::time::timeout(PATIENCE, axum::body::to_bytes(body, LARGEST_BODY)).await {
+    match tokio::time::timeout(READ_TIMEOUT, axum::body::to_bytes(body, MAX_BODY_BYTES)).await {
         Ok(Ok(body)) => Ok(Request::from_parts(head, body.into())),
         Ok(Err(_)) => {
             Err(Problem::new(StatusCode::PAYLOAD_TOO_LARGE, "The request is over 1 MiB."))
@@ -80,7 +81,7 @@ fn is_from_console(headers: &HeaderMap, url: &str) -> bool {
 }
 
 /// Gives a problem its body, be it ours or one of axum's own plain refusals.
-async fn explained(mut response: Response, is_api: bool) -> Response {
+async fn with_problem_body(mut response: Response, render: fn(&Problem) -> Response) -> Response {
     let status = response.status();
     let kind = response.headers().get(header::CONTENT_TYPE);
     let is_plain = kind.is_none_or(|kind| kind.as_bytes().starts_with(b"text/plain"));
@@ -90,10 +91,10 @@ async fn explained(mut response: Response, is_api: bool) -> Response {
             Problem::new(status, "This address does not take that method.")
         }
         None if status.is_client_error() && is_plain => {
-            let said = axum::body::to_bytes(response.into_body(), 4096).await.unwrap_or_default();
-            Problem::new(status, String::from_utf8_lossy(&said))
+            let text = axum::body::to_bytes(response.into_body(), 4096).await.unwrap_or_default();
+            Problem::new(status, String::from_utf8_lossy(&text))
         }
         None => return response,
     };
-    if is_api { problem.json() } else { problem.page() }
+    render(&problem)
 }

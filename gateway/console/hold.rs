@@ -10,8 +10,8 @@ use jiff::Timestamp;
 use serde::Deserialize;
 
 use super::call_view::CallView;
-use super::page::{Frame, Page, Problem, render};
-use super::session::{Operator, Signed};
+use super::page::{Layout, Page, Problem, render};
+use super::session::{Operator, SignedIn};
 use super::{App, show};
 use crate::approval::Voter;
 use crate::approval::{Ballot, Choice, VoteError};
@@ -24,10 +24,10 @@ use crate::present::raw;
 use crate::store::log::calls;
 
 /// The characters of a raw request that its page shows.
-const LONGEST_RAW: usize = 200_000;
+const MAX_RAW_CHARS: usize = 200_000;
 
 /// How many of the actor's other calls are listed.
-const LATEST: i64 = 8;
+const RECENT_CALLS: i64 = 8;
 
 pub fn routes() -> Router<App> {
     Router::new()
@@ -42,15 +42,15 @@ pub fn routes() -> Router<App> {
 #[derive(Template)]
 #[template(path = "hold.html")]
 struct HoldPage {
-    frame: Frame,
+    layout: Layout,
     view: View,
     version: String,
     ran_before: Option<Timestamp>,
-    exhibit: Option<CallView>,
+    call_view: Option<CallView>,
     /// The actor's other calls, newest first.
     latest: Vec<(Timestamp, Decided)>,
     /// Why this person cannot approve.
-    bar: Option<String>,
+    cannot_approve: Option<String>,
     may_reject: bool,
     may_freeze: bool,
     is_auditor: bool,
@@ -59,26 +59,26 @@ struct HoldPage {
 #[derive(Template)]
 #[template(path = "raw.html")]
 struct RawPage<'a> {
-    frame: Frame,
+    layout: Layout,
     id: &'a str,
     text: &'a str,
 }
 
 /// A vote names the digest that was on the screen.
 #[derive(Deserialize)]
-pub struct Cast {
+pub struct VoteForm {
     pub digest: String,
     pub reason: Option<String>,
 }
 
 /// Whether one of these rules asks for this person's vote.
-pub fn is_asked(person: &Person, needs: &[ApprovalRequirement]) -> bool {
+pub fn is_approver_for(person: &Person, needs: &[ApprovalRequirement]) -> bool {
     needs.iter().any(|need| person.votes_in(&need.group))
 }
 
 async fn visible(app: &App, person: &Person, id: &str) -> Result<Hold, Problem> {
     let hold = app.services.holds.get(id).await?.ok_or(VoteError::NoSuchHold)?;
-    if is_asked(person, &hold.needs) || person.has(Role::Auditor) {
+    if is_approver_for(person, &hold.needs) || person.has(Role::Auditor) {
         return Ok(hold);
     }
     Err(VoteError::outsider(&hold).into())
@@ -87,8 +87,9 @@ async fn visible(app: &App, person: &Person, id: &str) -> Result<Hold, Problem> 
 /// A hold with its call. Anyone but its approvers reads it as an auditor, which is recorded.
 pub async fn read(app: &App, person: &Person, id: &str) -> Result<(Hold, Detail), Problem> {
     let hold = visible(app, person, id).await?;
-    if !is_asked(person, &hold.needs) {
-        let (by, target) = (Some(person.name.clone()), Some(hold.id.clone()));
+    if !is_approver_for(person, &hold.needs) {
+        let by = Some(person.name.clone());
+        let target = Some(hold.id.clone());
         let event = Event::Admin { action: "read_hold".into(), by, target };
         app.services.log.append(Entry::new(Some(hold.subject.clone()), event)).await?;
     }
@@ -111,34 +112,34 @@ fn version_of(hold: &Hold) -> String {
     format!("{}-{}", hold.state.as_str(), hold.changed.as_millisecond())
 }
 
-async fn page(State(app): State<App>, who: Signed, Path(id): Path<String>) -> Page {
-    let (hold, Detail { view, ran_before, call }) = read(&app, &who.person, &id).await?;
-    let voter = Voter::from(&who.person);
-    let bar = match voter.may_approve(&hold) {
+async fn page(State(app): State<App>, user: SignedIn, Path(id): Path<String>) -> Page {
+    let (hold, Detail { view, ran_before, call }) = read(&app, &user.person, &id).await?;
+    let voter = Voter::from(&user.person);
+    let cannot_approve = match voter.may_approve(&hold) {
         Err(VoteError::AlreadyVoted) => Some("You have approved. It needs another vote.".into()),
         Err(error) => Some(show::sentence(&error)),
         Ok(_) => call.is_none().then(|| "The call was erased, so it cannot run.".into()),
     };
-    let exhibit = tokio::task::spawn_blocking(move || call.as_deref().map(CallView::of)).await;
-    let latest = calls::latest(app.store(), &hold.subject.actor, &hold.id, LATEST).await?;
+    let call_view = tokio::task::spawn_blocking(move || call.as_deref().map(CallView::of)).await;
+    let latest = calls::latest(app.store(), &hold.subject.actor, &hold.id, RECENT_CALLS).await?;
     let latest = latest.iter().filter_map(|r| Some((r.time, r.event.decided()?.clone())));
     render(&HoldPage {
         latest: latest.collect(),
-        frame: who.frame(format!("Hold {}", hold.id)),
+        layout: user.layout(format!("Hold {}", hold.id)),
         version: version_of(&hold),
-        exhibit: exhibit.map_err(miette::Report::from_err)?,
+        call_view: call_view.map_err(miette::Report::from_err)?,
         may_reject: voter.standing(&hold).is_ok(),
-        may_freeze: who.is::<Operator>(),
-        is_auditor: who.person.has(Role::Auditor),
+        may_freeze: user.is::<Operator>(),
+        is_auditor: user.person.has(Role::Auditor),
         view,
         ran_before,
-        bar,
+        cannot_approve,
     })
 }
 
 /// Lets an open page notice other people's votes.
-async fn version(State(app): State<App>, who: Signed, Path(id): Path<String>) -> Page {
-    Ok(version_of(&visible(&app, &who.person, &id).await?).into_response())
+async fn version(State(app): State<App>, user: SignedIn, Path(id): Path<String>) -> Page {
+    Ok(version_of(&visible(&app, &user.person, &id).await?).into_response())
 }
 
 async fn raw_text(app: &App, person: &Person, id: &str) -> Result<String, Problem> {
@@ -148,15 +149,15 @@ async fn raw_text(app: &App, person: &Person, id: &str) -> Result<String, Proble
     Ok(text.map_err(miette::Report::from_err)?)
 }
 
-async fn raw_page(State(app): State<App>, who: Signed, Path(id): Path<String>) -> Page {
-    let whole = raw_text(&app, &who.person, &id).await?;
-    let text = &text::shorten(&whole, LONGEST_RAW);
-    render(&RawPage { frame: who.frame("Raw request"), id: &id, text })
+async fn raw_page(State(app): State<App>, user: SignedIn, Path(id): Path<String>) -> Page {
+    let whole = raw_text(&app, &user.person, &id).await?;
+    let text = &text::shorten(&whole, MAX_RAW_CHARS);
+    render(&RawPage { layout: user.layout("Raw request"), id: &id, text })
 }
 
 /// Hidden characters are spelt out here too, since the file may be printed in a terminal.
-async fn download(State(app): State<App>, who: Signed, Path(id): Path<String>) -> Page {
-    let text = text::block(&raw_text(&app, &who.person, &id).await?).into_owned();
+async fn download(State(app): State<App>, user: SignedIn, Path(id): Path<String>) -> Page {
+    let text = text::block(&raw_text(&app, &user.person, &id).await?).into_owned();
     let file = format!("attachment; filename=\"{}.txt\"", show::in_url(&id));
     let headers = [(CONTENT_TYPE, "text/plain; charset=utf-8".into()), (CONTENT_DISPOSITION, file)];
     Ok((headers, text).into_response())
@@ -164,26 +165,26 @@ async fn download(State(app): State<App>, who: Signed, Path(id): Path<String>) -
 
 async fn approve(
     State(app): State<App>,
-    who: Signed,
+    user: SignedIn,
     Path(id): Path<String>,
-    Form(cast): Form<Cast>,
+    Form(form): Form<VoteForm>,
 ) -> Page {
-    let hold = vote(&app, &who.person, &id, &cast.digest, Choice::Approve).await?;
+    let hold = vote(&app, &user.person, &id, &form.digest, Choice::Approve).await?;
     Ok(Redirect::to(&format!("/holds/{}", hold.id)).into_response())
 }
 
 async fn reject(
     State(app): State<App>,
-    who: Signed,
+    user: SignedIn,
     Path(id): Path<String>,
-    Form(Cast { digest, reason }): Form<Cast>,
+    Form(VoteForm { digest, reason }): Form<VoteForm>,
 ) -> Page {
-    let hold = vote(&app, &who.person, &id, &digest, Choice::Reject { reason }).await?;
+    let hold = vote(&app, &user.person, &id, &digest, Choice::Reject { reason }).await?;
     Ok(Redirect::to(&format!("/holds/{}", hold.id)).into_response())
 }
 
-/// The tone and the word for what became of a call.
-fn fate(decided: &Decided) -> (&'static str, &'static str) {
+/// The CSS class and the label for what became of a call.
+fn disposition_label(decided: &Decided) -> (&'static str, &'static str) {
     match decided.disposition {
         Disposition::Forwarded | Disposition::StoredResult if decided.hold.is_some() => {
             ("allow", "approved")
@@ -196,8 +197,8 @@ fn fate(decided: &Decided) -> (&'static str, &'static str) {
 }
 
 impl HoldPage {
-    /// The state's tone, its name, and what it means for the call.
-    fn standing(&self) -> (&'static str, &'static str, &'static str) {
+    /// The state's CSS class, its label, and what it means for the call.
+    fn state_label(&self) -> (&'static str, &'static str, &'static str) {
         match self.view.state {
             HoldState::Pending => ("hold", "Waiting", "Nothing has been sent."),
             HoldState::Approved => ("allow", "Approved", "It runs once, when the agent next asks."),

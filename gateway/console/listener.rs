@@ -17,12 +17,12 @@ use tokio_util::either::Either;
 use crate::net::accept;
 
 /// For a handshake, for a request's headers, and for its body.
-pub const PATIENCE: Duration = Duration::from_secs(30);
-const MOST_CONNECTIONS: usize = 1024;
+pub const READ_TIMEOUT: Duration = Duration::from_secs(30);
+const MAX_CONNECTIONS: usize = 1024;
 
 pub async fn serve(listener: TcpListener, tls: Option<TlsAcceptor>, routes: Router) {
     let serve = |stream, peer| connection(stream, peer, tls.clone(), routes.clone());
-    accept::each(listener, MOST_CONNECTIONS, serve).await;
+    accept::each(listener, MAX_CONNECTIONS, serve).await;
 }
 
 async fn connection(
@@ -33,7 +33,7 @@ async fn connection(
 ) -> Option<()> {
     let stream = match tls {
         Some(tls) => {
-            Either::Left(tokio::time::timeout(PATIENCE, tls.accept(stream)).await.ok()?.ok()?)
+            Either::Left(tokio::time::timeout(READ_TIMEOUT, tls.accept(stream)).await.ok()?.ok()?)
         }
         None => Either::Right(stream),
     };
@@ -43,6 +43,6 @@ async fn connection(
         routes.call(request)
     });
     let mut server = http1::Builder::new();
-    server.timer(TokioTimer::new()).header_read_timeout(PATIENCE);
+    server.timer(TokioTimer::new()).header_read_timeout(READ_TIMEOUT);
     server.serve_connection(TokioIo::new(stream), service).await.ok()
 }

@@ -12,8 +12,8 @@ use miette::IntoDiagnostic;
 use serde::Deserialize;
 
 use super::chart::{Bars, Columns};
-use super::page::{Frame, Page, render};
-use super::session::Signed;
+use super::page::{Layout, Page, render};
+use super::session::SignedIn;
 use super::{App, show};
 use crate::store::holds::queue;
 use crate::store::log::calls;
@@ -21,7 +21,7 @@ use crate::store::log::calls;
 /// How many hosts and rules are ranked.
 const TOP: usize = 8;
 
-/// The page scans the period's records, so readers take turns and leave connections for calls.
+/// The page scans the period's records, so one runs at a time, to leave connections for calls.
 static SCANNING: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
 
 const PERIODS: [Period; 3] = [
@@ -53,14 +53,14 @@ struct Period {
 }
 
 #[derive(Deserialize)]
-struct Asked {
+struct PeriodQuery {
     period: Option<String>,
 }
 
 #[derive(Template)]
 #[template(path = "overview.html")]
 struct Overview {
-    frame: Frame,
+    layout: Layout,
     period: Period,
     /// The name, value and explanation of each headline figure.
     figures: [(&'static str, String, String); 4],
@@ -68,10 +68,10 @@ struct Overview {
     rankings: [Bars; 3],
 }
 
-async fn page(State(app): State<App>, who: Signed, Query(asked): Query<Asked>) -> Page {
+async fn page(State(app): State<App>, user: SignedIn, Query(query): Query<PeriodQuery>) -> Page {
     let [day, ..] = PERIODS;
     let period =
-        PERIODS.into_iter().find(|p| Some(p.key) == asked.period.as_deref()).unwrap_or(day);
+        PERIODS.into_iter().find(|p| Some(p.key) == query.period.as_deref()).unwrap_or(day);
     // Columns begin on whole hours or days, and the last is still filling.
     let step = i64::from(period.hours) * 3600;
     let first = Timestamp::now().as_second() / step - i64::from(period.columns - 1);
@@ -79,7 +79,7 @@ async fn page(State(app): State<App>, who: Signed, Query(asked): Query<Asked>) -
     let starts: Vec<_> = starts.collect::<Result<_, _>>().into_diagnostic()?;
     let since = starts.first().copied().unwrap_or_default();
 
-    let _turn = SCANNING.lock().await;
+    let _permit = SCANNING.lock().await;
     let width = Duration::from_hours(period.hours.into());
     let counts = calls::verdict_counts(app.store(), since, width).await?;
     let labels = starts.iter().map(|start| start.strftime(period.format).to_string());
@@ -97,7 +97,7 @@ async fn page(State(app): State<App>, who: Signed, Query(asked): Query<Asked>) -
     rules.truncate(TOP);
 
     render(&Overview {
-        frame: who.frame("Overview"),
+        layout: user.layout("Overview"),
         figures: headlines(&calls, &decisions),
         rankings: [
             Bars::new("Blocked egress by host", "deny", "Nothing was blocked.", hosts),

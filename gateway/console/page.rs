@@ -1,4 +1,4 @@
-//! What pages share: the frame around them, and the page that says what went wrong.
+//! What pages share: the layout around them, and the page that says what went wrong.
 
 use askama::Template;
 use axum::http::StatusCode;
@@ -14,7 +14,7 @@ use crate::store;
 pub type Page = Result<Response, Problem>;
 
 /// What `layout.html` shows around a page.
-pub struct Frame {
+pub struct Layout {
     pub title: String,
     pub name: String,
     pub tabs: Vec<Tab>,
@@ -41,7 +41,7 @@ pub struct Problem {
 #[derive(Template)]
 #[template(path = "secret.html")]
 pub struct Secret {
-    pub frame: Frame,
+    pub layout: Layout,
     pub advice: &'static str,
     pub secret: String,
     pub back: &'static str,

@@ -9,8 +9,8 @@ use axum::routing::{get, post};
 use axum::{Form, Router};
 use serde::Deserialize;
 
-use super::page::{Frame, Page, Secret, render};
-use super::session::{Admin, Signed};
+use super::page::{Layout, Page, Secret, render};
+use super::session::{Admin, SignedIn};
 use super::{App, show, welcome_url};
 use crate::accounts::Change;
 use crate::approval::Voter;
@@ -27,7 +27,7 @@ pub fn routes() -> Router<App> {
 #[derive(Template)]
 #[template(path = "people.html")]
 struct PeoplePage<'a> {
-    frame: Frame,
+    layout: Layout,
     people: &'a [Person],
     /// Who can vote in each group.
     groups: BTreeMap<&'a str, Vec<&'a str>>,
@@ -38,13 +38,13 @@ struct PeoplePage<'a> {
 #[derive(Template)]
 #[template(path = "person.html")]
 struct PersonPage {
-    frame: Frame,
+    layout: Layout,
     person: Person,
 }
 
 /// A ticked box sends its name, and an empty one nothing.
 #[derive(Deserialize)]
-struct Typed {
+struct PersonForm {
     name: Option<String>,
     approver: Option<String>,
     auditor: Option<String>,
@@ -55,11 +55,11 @@ struct Typed {
 }
 
 #[derive(Deserialize)]
-struct Lock {
+struct DisableForm {
     disabled: bool,
 }
 
-impl Typed {
+impl PersonForm {
     fn change(&self) -> Change {
         let ticked = Role::ALL.into_iter().zip([&self.approver, &self.auditor, &self.admin]);
         let roles = ticked.filter_map(|(role, tick)| tick.as_ref().map(|_| role)).collect();
@@ -80,7 +80,7 @@ fn purpose(role: &Role) -> &'static str {
     }
 }
 
-async fn list(State(app): State<App>, who: Signed<Admin>) -> Page {
+async fn list(State(app): State<App>, user: SignedIn<Admin>) -> Page {
     let people = app.people.all().await?;
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     for person in people.iter().filter(|person| !person.disabled) {
@@ -88,51 +88,52 @@ async fn list(State(app): State<App>, who: Signed<Admin>) -> Page {
             groups.entry(group.as_str()).or_default().push(person.name.as_str());
         }
     }
-    let (roles, usual) = ([Role::Approver].into(), Voter::host().groups.into_iter().collect());
+    let roles = [Role::Approver].into();
+    let usual = Voter::host().groups.into_iter().collect();
     let person = Person { roles, groups: usual, ..Person::default() };
-    render(&PeoplePage { frame: who.frame("People"), people: &people, groups, person })
+    render(&PeoplePage { layout: user.layout("People"), people: &people, groups, person })
 }
 
-async fn add(State(app): State<App>, who: Signed<Admin>, Form(typed): Form<Typed>) -> Page {
-    let name = typed.name.as_deref().unwrap_or_default();
-    let link = app.people.add(name, typed.change(), &who.person.name).await?;
-    show_link(&app, &who, name, &link)
+async fn add(State(app): State<App>, user: SignedIn<Admin>, Form(input): Form<PersonForm>) -> Page {
+    let name = input.name.as_deref().unwrap_or_default();
+    let link = app.people.add(name, input.change(), &user.person.name).await?;
+    show_link(&app, &user, name, &link)
 }
 
-async fn page(State(app): State<App>, who: Signed<Admin>, Path(name): Path<String>) -> Page {
+async fn page(State(app): State<App>, user: SignedIn<Admin>, Path(name): Path<String>) -> Page {
     let person = app.people.named(&name).await?;
-    render(&PersonPage { frame: who.frame(&person.name), person })
+    render(&PersonPage { layout: user.layout(&person.name), person })
 }
 
 async fn change(
     State(app): State<App>,
-    who: Signed<Admin>,
+    user: SignedIn<Admin>,
     Path(name): Path<String>,
-    Form(typed): Form<Typed>,
+    Form(input): Form<PersonForm>,
 ) -> Page {
-    app.people.change(&name, typed.change(), &who.person.name).await?;
+    app.people.change(&name, input.change(), &user.person.name).await?;
     Ok(Redirect::to("/people").into_response())
 }
 
 async fn lock(
     State(app): State<App>,
-    who: Signed<Admin>,
+    user: SignedIn<Admin>,
     Path(name): Path<String>,
-    Form(Lock { disabled }): Form<Lock>,
+    Form(DisableForm { disabled }): Form<DisableForm>,
 ) -> Page {
     let change = Change { disabled: Some(disabled), ..Change::default() };
-    app.people.change(&name, change, &who.person.name).await?;
+    app.people.change(&name, change, &user.person.name).await?;
     Ok(Redirect::to("/people").into_response())
 }
 
-async fn link(State(app): State<App>, who: Signed<Admin>, Path(name): Path<String>) -> Page {
-    let link = app.people.new_link(&name, &who.person.name).await?;
-    show_link(&app, &who, &name, &link)
+async fn link(State(app): State<App>, user: SignedIn<Admin>, Path(name): Path<String>) -> Page {
+    let link = app.people.new_link(&name, &user.person.name).await?;
+    show_link(&app, &user, &name, &link)
 }
 
-fn show_link(app: &App, who: &Signed<Admin>, name: &str, link: &str) -> Page {
+fn show_link(app: &App, user: &SignedIn<Admin>, name: &str, link: &str) -> Page {
     render(&Secret {
-        frame: who.frame(format!("A link for {name}")),
+        layout: user.layout(format!("A link for {name}")),
         advice: "Send it to them alone. It sets their password, works once, and lasts three days.",
         secret: welcome_url(&app.url, link),
         back: "/people",

@@ -12,8 +12,8 @@ use axum::{Form, Router};
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::Deserialize;
 
-use super::page::{Frame, Page, Problem, render};
-use super::session::Signed;
+use super::page::{Layout, Page, Problem, render};
+use super::session::SignedIn;
 use super::{App, hold, show};
 use crate::approval::Voter;
 use crate::approval::{Ballot, Choice, VoteError};
@@ -55,12 +55,12 @@ pub struct Listing {
 #[derive(Template)]
 #[template(path = "queue.html")]
 struct Queue<'a> {
-    frame: Frame,
+    layout: Layout,
     filter: &'a Filter,
     /// The label, parameter, chosen value and choices of each list.
     choices: [(&'a str, &'a str, &'a str, BTreeSet<&'a str>); 3],
     rows: Rows<'a>,
-    done: Done,
+    done: BulkRejection,
     may_vote: bool,
 }
 
@@ -76,19 +76,19 @@ struct Row {
     view: View,
     may_reject: bool,
     /// Why this person cannot approve it.
-    bar: Option<&'static str>,
+    cannot_approve: Option<&'static str>,
 }
 
-/// What rejecting many at once came to.
+/// The result of rejecting many at once.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Done {
+struct BulkRejection {
     rejected: usize,
     skipped: usize,
 }
 
 #[derive(Deserialize)]
-struct Seen {
+struct VersionQuery {
     version: Option<String>,
 }
 
@@ -97,7 +97,7 @@ impl Filter {
         [&self.agent, &self.actor, &self.rule, &self.group].iter().any(|value| !value.is_empty())
     }
 
-    fn admits(&self, kind: &Kind) -> bool {
+    fn matches(&self, kind: &Kind) -> bool {
         let fits = |wanted: &str, value: &str| wanted.is_empty() || wanted == value;
         fits(&self.agent, &kind.agent)
             && kind.needs.iter().any(|n| fits(&self.rule, &n.rule) && fits(&self.group, &n.group))
@@ -114,16 +114,17 @@ impl Filter {
 
 impl Listing {
     pub async fn read(app: &App, person: &Person, filter: &Filter) -> Result<Self, Problem> {
-        fn given(value: &str) -> Option<&str> {
+        fn non_empty(value: &str) -> Option<&str> {
             Some(value.trim()).filter(|value| !value.is_empty())
         }
-        let (agent, actor, after) =
-            (given(&filter.agent), given(&filter.actor), given(&filter.after));
-        let (kinds, hidden): (Vec<_>, Vec<_>) = queue::pending_kinds(app.store(), actor)
-            .await?
-            .into_iter()
-            .partition(|kind| person.has(Role::Auditor) || hold::is_asked(person, &kind.needs));
-        let wanted: Vec<_> = kinds.iter().filter(|kind| filter.admits(kind)).collect();
+        let agent = non_empty(&filter.agent);
+        let actor = non_empty(&filter.actor);
+        let after = non_empty(&filter.after);
+        let (kinds, hidden): (Vec<_>, Vec<_>) =
+            queue::pending_kinds(app.store(), actor).await?.into_iter().partition(|kind| {
+                person.has(Role::Auditor) || hold::is_approver_for(person, &kind.needs)
+            });
+        let wanted: Vec<_> = kinds.iter().filter(|kind| filter.matches(kind)).collect();
         let page = queue::Page { kinds: &wanted, agent, actor, after, most: PAGE + 1 };
         let mut holds = queue::pending(app.store(), page).await?;
         let has_more = holds.len() > PAGE;
@@ -160,12 +161,12 @@ impl Listing {
     ) -> Result<Rows<'a>, Problem> {
         let voter = Voter::from(person);
         let rows = self.holds.iter().zip(self.views(app).await?).map(|(hold, view)| {
-            let bar = voter.may_approve(hold).err().map(|error| match error {
+            let cannot_approve = voter.may_approve(hold).err().map(|error| match error {
                 VoteError::AlreadyVoted => "You approved",
                 VoteError::OwnAgent => "Acts for you",
                 _ => "Not your group",
             });
-            Row { view, may_reject: voter.standing(hold).is_ok(), bar }
+            Row { view, may_reject: voter.standing(hold).is_ok(), cannot_approve }
         });
         Ok(Rows { filter, listing: self, rows: rows.collect() })
     }
@@ -173,11 +174,11 @@ impl Listing {
 
 async fn page(
     State(app): State<App>,
-    who: Signed,
+    user: SignedIn,
     Query(filter): Query<Filter>,
-    Query(done): Query<Done>,
+    Query(done): Query<BulkRejection>,
 ) -> Page {
-    let listing = Listing::read(&app, &who.person, &filter).await?;
+    let listing = Listing::read(&app, &user.person, &filter).await?;
     let needs = || listing.kinds.iter().flat_map(|kind| &kind.needs);
     let mut choices = [
         ("Agent", "agent", &*filter.agent, listing.kinds.iter().map(|k| &*k.agent).collect()),
@@ -192,29 +193,29 @@ async fn page(
     for (_, _, chosen, values) in &mut choices {
         values.extend(Some(*chosen).filter(|chosen| !chosen.is_empty()));
     }
-    let rows = listing.rows(&app, &who.person, &filter).await?;
-    let may_vote = who.person.has(Role::Approver);
-    render(&Queue { frame: who.frame("Queue"), filter: &filter, choices, rows, done, may_vote })
+    let rows = listing.rows(&app, &user.person, &filter).await?;
+    let may_vote = user.person.has(Role::Approver);
+    render(&Queue { layout: user.layout("Queue"), filter: &filter, choices, rows, done, may_vote })
 }
 
 /// The script asks for this every second or two. Any replica can answer.
 async fn rows(
     State(app): State<App>,
-    who: Signed,
+    user: SignedIn,
     Query(filter): Query<Filter>,
-    Query(seen): Query<Seen>,
+    Query(seen): Query<VersionQuery>,
 ) -> Page {
-    let listing = Listing::read(&app, &who.person, &filter).await?;
+    let listing = Listing::read(&app, &user.person, &filter).await?;
     if seen.version == Some(listing.version()) {
         return Ok(StatusCode::NO_CONTENT.into_response());
     }
-    render(&listing.rows(&app, &who.person, &filter).await?)
+    render(&listing.rows(&app, &user.person, &filter).await?)
 }
 
 /// Each `hold` field is `<id>:<digest>`.
 async fn reject(
     State(app): State<App>,
-    who: Signed,
+    user: SignedIn,
     Form(form): Form<Vec<(String, String)>>,
 ) -> Page {
     let values = |name| form.iter().filter(move |(key, _)| key == name).map(|(_, value)| value);
@@ -222,7 +223,8 @@ async fn reject(
     if chosen.is_empty() {
         return Err(Problem::bad_request("Tick the holds to reject first."));
     }
-    let (voter, mut done) = (Voter::from(&who.person), Done::default());
+    let voter = Voter::from(&user.person);
+    let mut done = BulkRejection::default();
     for (hold, digest) in chosen {
         let choice = Choice::Reject { reason: values("reason").next().cloned() };
         let ballot = Ballot { hold, digest: Some(digest), voter: &voter, choice };
@@ -234,6 +236,6 @@ async fn reject(
             Err(_) => done.skipped += 1,
         }
     }
-    let Done { rejected, skipped } = done;
+    let BulkRejection { rejected, skipped } = done;
     Ok(Redirect::to(&format!("/?rejected={rejected}&skipped={skipped}")).into_response())
 }

@@ -1,4 +1,4 @@
-//! Who is asking. A handler that takes a [`Signed`] runs only for a person with that role.
+//! Authentication. A handler that takes a [`SignedIn`] runs only for a person with that role.
 
 use std::marker::PhantomData;
 
@@ -10,9 +10,9 @@ use axum::response::{IntoResponse, Redirect, Response};
 use axum_extra::extract::CookieJar;
 use axum_extra::extract::cookie::{Cookie, SameSite};
 
-use super::page::{Frame, Problem, Tab};
+use super::page::{Layout, Problem, Tab};
 use super::{App, Shared, guard, show};
-use crate::model::{PassKind, Person, Role, Scope};
+use crate::model::{CredentialKind, Person, Role, Scope};
 
 pub const SESSION: &str = "tollhouse";
 
@@ -52,34 +52,34 @@ impl Requirement for Admin {
 }
 
 /// A person with a session or, under `/api/`, with an API token.
-pub struct Signed<R = Anyone> {
+pub struct SignedIn<R = Anyone> {
     pub person: Person,
     app: App,
     path: String,
     role: PhantomData<fn() -> R>,
 }
 
-impl<R: Requirement> FromRequestParts<App> for Signed<R> {
+impl<R: Requirement> FromRequestParts<App> for SignedIn<R> {
     type Rejection = Response;
 
     async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self, Response> {
-        let person = match pass(parts, app) {
-            Some((kind, secret)) => app.people.holder(kind, &secret).await,
+        let person = match credential(parts, app) {
+            Some((kind, secret)) => app.people.owner_of(kind, &secret).await,
             None => Ok(None),
         };
         let person = person.map_err(|error| Problem::from(error).into_response())?;
-        let person = person.ok_or_else(|| stranger(parts))?;
+        let person = person.ok_or_else(|| unauthenticated(parts))?;
         require(&person, R::ROLES).map_err(IntoResponse::into_response)?;
         Ok(Self { person, app: app.clone(), path: parts.uri.path().into(), role: PhantomData })
     }
 }
 
-impl<R> Signed<R> {
+impl<R> SignedIn<R> {
     pub fn is<Other: Requirement>(&self) -> bool {
         require(&self.person, Other::ROLES).is_ok()
     }
 
-    pub fn frame(&self, title: impl Into<String>) -> Frame {
+    pub fn layout(&self, title: impl Into<String>) -> Layout {
         let here = if self.path.starts_with("/holds/") { "/" } else { &self.path };
         let tabs = TABS.iter().filter(|(.., roles)| require(&self.person, roles).is_ok());
         let tabs = tabs.map(|&(label, path, _)| Tab {
@@ -93,7 +93,7 @@ impl<R> Signed<R> {
             [scope] => Some(show::sentence(&format_args!("{scope} is frozen"))),
             scopes => Some(format!("{} freezes are in force.", scopes.len())),
         };
-        Frame {
+        Layout {
             title: title.into(),
             name: self.person.name.clone(),
             tabs: tabs.collect(),
@@ -111,18 +111,18 @@ fn require(person: &Person, any_of: &[Role]) -> Result<(), Problem> {
     Err(Problem::forbidden(format!("This needs the {} role. Ask an admin.", roles.join(" or "))))
 }
 
-fn pass(parts: &Parts, app: &App) -> Option<(PassKind, String)> {
+fn credential(parts: &Parts, app: &App) -> Option<(CredentialKind, String)> {
     if guard::is_api(parts.uri.path()) {
         let (scheme, token) = parts.headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
         return scheme
             .eq_ignore_ascii_case("bearer")
-            .then(|| (PassKind::Token, token.trim().into()));
+            .then(|| (CredentialKind::Token, token.trim().into()));
     }
     let jar = CookieJar::from_headers(&parts.headers);
-    Some((PassKind::Session, jar.get(&app.cookie_name(SESSION))?.value().into()))
+    Some((CredentialKind::Session, jar.get(&app.cookie_name(SESSION))?.value().into()))
 }
 
-fn stranger(parts: &Parts) -> Response {
+fn unauthenticated(parts: &Parts) -> Response {
     if guard::is_api(parts.uri.path()) {
         let advice = "Send a live personal API token as `Authorization: Bearer`. \
                       The console's Account page makes one.";
@@ -151,14 +151,14 @@ impl Shared {
         &self,
         name: &str,
         value: String,
-        lasts: std::time::Duration,
+        lifetime: std::time::Duration,
     ) -> CookieJar {
         let cookie = Cookie::build((self.cookie_name(name), value))
             .path("/")
             .http_only(true)
             .secure(self.is_https())
             .same_site(SameSite::Lax)
-            .max_age(lasts.try_into().unwrap_or_default());
+            .max_age(lifetime.try_into().unwrap_or_default());
         CookieJar::new().add(cookie)
     }
 
@@ -167,7 +167,7 @@ impl Shared {
     }
 
     /// Sets the session's cookie and goes on to `next`, if that is a page of the console.
-    pub(super) fn enter(&self, session: String, next: &str) -> Response {
+    pub(super) fn redirect_signed_in(&self, session: String, next: &str) -> Response {
         let is_ours = next.starts_with('/')
             && !next.starts_with("//")
             && next.bytes().all(|byte| byte.is_ascii_graphic() && byte != b'\\');

@@ -62,7 +62,8 @@ pub fn time(time: &Timestamp) -> Markup {
 /// The time since or until a moment, such as `4 min`. The script keeps it current.
 pub fn distance(time: &Timestamp) -> Markup {
     let seconds = time.duration_since(Timestamp::now()).as_secs();
-    let (exact, shown) = (time.strftime("%Y-%m-%d %H:%M:%S UTC"), span(seconds.abs()));
+    let exact = time.strftime("%Y-%m-%d %H:%M:%S UTC");
+    let shown = span(seconds.abs());
     Markup(format!(
         r#"<time datetime="{time:.3}" title="{exact}" data-seconds="{seconds}">{shown}</time>"#
     ))

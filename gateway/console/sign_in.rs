@@ -14,8 +14,8 @@ use serde::Deserialize;
 
 use super::App;
 use super::page::{Page, Problem, render};
-use super::session::{SESSION, Signed};
-use crate::accounts::{Invited, SHORTEST_PASSWORD};
+use super::session::{SESSION, SignedIn};
+use crate::accounts::{Invitation, MIN_PASSWORD_LENGTH};
 use crate::base::rates::Rates;
 
 pub fn routes() -> Router<App> {
@@ -39,7 +39,8 @@ pub struct Throttle {
 
 impl Default for Throttle {
     fn default() -> Self {
-        let (minute, second) = (Duration::from_secs(60), Duration::from_secs(1));
+        let minute = Duration::from_secs(60);
+        let second = Duration::from_secs(1);
         Self { names: Rates::new(minute, 10), addresses: Rates::new(second, 60) }
     }
 }
@@ -64,7 +65,7 @@ impl Throttle {
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Typed {
+struct SignInForm {
     name: String,
     password: String,
     next: String,
@@ -73,7 +74,7 @@ struct Typed {
 #[derive(Template)]
 #[template(path = "sign_in.html")]
 struct SignIn<'a> {
-    typed: &'a Typed,
+    input: &'a SignInForm,
     has_sso: bool,
     error: Option<&'a str>,
 }
@@ -87,64 +88,64 @@ struct Welcome<'a> {
 }
 
 impl<'a> SignIn<'a> {
-    fn new(app: &App, typed: &'a Typed, error: Option<&'a str>) -> Self {
-        Self { typed, has_sso: app.config.sso.is_some(), error }
+    fn new(app: &App, input: &'a SignInForm, error: Option<&'a str>) -> Self {
+        Self { input, has_sso: app.config.sso.is_some(), error }
     }
 }
 
 impl<'a> Welcome<'a> {
-    fn new(invited: &'a Invited, first_name: &'a str, error: Option<&'a str>) -> Self {
-        match invited {
-            Invited::FirstAccount => Self { is_first: true, name: first_name, error },
-            Invited::Person(person) => Self { is_first: false, name: &person.name, error },
+    fn new(invitation: &'a Invitation, first_name: &'a str, error: Option<&'a str>) -> Self {
+        match invitation {
+            Invitation::FirstAccount => Self { is_first: true, name: first_name, error },
+            Invitation::Person(person) => Self { is_first: false, name: &person.name, error },
         }
     }
 }
 
-async fn form(State(app): State<App>, Query(typed): Query<Typed>) -> Page {
-    render(&SignIn::new(&app, &typed, None))
+async fn form(State(app): State<App>, Query(input): Query<SignInForm>) -> Page {
+    render(&SignIn::new(&app, &input, None))
 }
 
 async fn sign_in(
     State(app): State<App>,
     ConnectInfo(peer): ConnectInfo<SocketAddr>,
-    Form(typed): Form<Typed>,
+    Form(input): Form<SignInForm>,
 ) -> Page {
     let session = async {
-        app.throttle.attempt(peer, &typed.name)?;
-        let lasts = app.session_length();
-        Ok::<_, Problem>(app.people.sign_in(&typed.name, &typed.password, lasts).await?)
+        app.throttle.attempt(peer, &input.name)?;
+        let lifetime = app.session_length();
+        Ok::<_, Problem>(app.people.sign_in(&input.name, &input.password, lifetime).await?)
     };
     match session.await {
-        Ok(session) => Ok(app.enter(session, &typed.next)),
-        Err(problem) => problem.on(&SignIn::new(&app, &typed, Some(&problem.detail))),
+        Ok(session) => Ok(app.redirect_signed_in(session, &input.next)),
+        Err(problem) => problem.on(&SignIn::new(&app, &input, Some(&problem.detail))),
     }
 }
 
-async fn sign_out(State(app): State<App>, who: Signed, jar: CookieJar) -> Page {
+async fn sign_out(State(app): State<App>, user: SignedIn, jar: CookieJar) -> Page {
     if let Some(session) = jar.get(&app.cookie_name(SESSION)) {
-        app.people.sign_out(&who.person.name, session.value()).await?;
+        app.people.sign_out(&user.person.name, session.value()).await?;
     }
     let forgotten = app.cookie(SESSION, String::new(), Duration::ZERO);
     Ok((forgotten, Redirect::to("/sign-in")).into_response())
 }
 
-/// Looking spends nothing, since chat programs fetch the links that are pasted into them.
+/// Viewing does not use up the link, since chat programs fetch the links that are pasted into them.
 async fn welcome(State(app): State<App>, Path(link): Path<String>) -> Page {
-    render(&Welcome::new(&app.people.invited(&link).await?, "admin", None))
+    render(&Welcome::new(&app.people.invitation(&link).await?, "admin", None))
 }
 
 async fn accept(
     State(app): State<App>,
     Path(link): Path<String>,
-    Form(typed): Form<Typed>,
+    Form(input): Form<SignInForm>,
 ) -> Page {
-    let invited = app.people.invited(&link).await?;
-    match app.people.accept(&link, &typed.name, &typed.password, app.session_length()).await {
-        Ok(session) => Ok(app.enter(session, "/")),
+    let invitation = app.people.invitation(&link).await?;
+    match app.people.accept(&link, &input.name, &input.password, app.session_length()).await {
+        Ok(session) => Ok(app.redirect_signed_in(session, "/")),
         Err(error) => {
             let problem = Problem::from(error);
-            problem.on(&Welcome::new(&invited, &typed.name, Some(&problem.detail)))
+            problem.on(&Welcome::new(&invitation, &input.name, Some(&problem.detail)))
         }
     }
 }

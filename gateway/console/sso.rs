@@ -29,13 +29,13 @@ use serde_json::Value;
 use super::App;
 use super::config::Sso;
 use super::page::{Page, Problem};
-use crate::accounts::Vouched;
+use crate::accounts::SsoIdentity;
 use crate::base::config::ConfigFile;
 use crate::model::{Claims, Entry};
 use crate::net::is_secure;
 
 const COOKIE: &str = "tollhouse-sso";
-const ATTEMPT_LASTS: Duration = Duration::from_secs(600);
+const ATTEMPT_LIFETIME: Duration = Duration::from_secs(600);
 const TIMEOUT: Duration = Duration::from_secs(15);
 
 type Client = CoreClient<
@@ -78,7 +78,7 @@ struct Params {
 }
 
 #[derive(Debug, thiserror::Error)]
-pub enum Unsent {
+pub enum HttpError {
     #[error("the provider names an endpoint that is not https")]
     Insecure,
     #[error(transparent)]
@@ -114,16 +114,18 @@ impl Provider {
         }))
     }
 
-    async fn send(&self, request: HttpRequest) -> Result<HttpResponse, Unsent> {
+    async fn send(&self, request: HttpRequest) -> Result<HttpResponse, HttpError> {
         let mut request = reqwest::Request::try_from(request)?;
         if !is_secure(request.url()) {
-            return Err(Unsent::Insecure);
+            return Err(HttpError::Insecure);
         }
         *request.timeout_mut() = Some(TIMEOUT);
         let response = self.http.execute(request).await?;
-        let (status, headers) = (response.status(), response.headers().clone());
+        let status = response.status();
+        let headers = response.headers().clone();
         let mut answer = HttpResponse::new(response.bytes().await?.into());
-        (*answer.status_mut(), *answer.headers_mut()) = (status, headers);
+        *answer.status_mut() = status;
+        *answer.headers_mut() = headers;
         Ok(answer)
     }
 
@@ -168,7 +170,7 @@ impl Provider {
         }
     }
 
-    fn vouched(&self, claims: &Claims) -> Result<Vouched, Problem> {
+    fn identity(&self, claims: &Claims) -> Result<SsoIdentity, Problem> {
         let Sso { issuer, name_claim, groups_claim, roles, groups, .. } = &self.config;
         let text = |claim: &str| claims.get(claim).and_then(Value::as_str).map(str::to_owned);
         let needed = |claim: &str| {
@@ -188,7 +190,7 @@ impl Provider {
             _ => text(groups_claim).into_iter().collect(),
         };
         let aliases = ["sub", "email", "preferred_username", name_claim];
-        Ok(Vouched {
+        Ok(SsoIdentity {
             subject: format!("{issuer} {}", needed("sub")?),
             name: needed(name_claim)?,
             aliases: aliases.into_iter().filter_map(text).collect(),
@@ -199,8 +201,8 @@ impl Provider {
 }
 
 impl<'c> AsyncHttpClient<'c> for Provider {
-    type Error = Unsent;
-    type Future = BoxFuture<'c, Result<HttpResponse, Unsent>>;
+    type Error = HttpError;
+    type Future = BoxFuture<'c, Result<HttpResponse, HttpError>>;
 
     fn call(&'c self, request: HttpRequest) -> Self::Future {
         Box::pin(self.send(request))
@@ -221,7 +223,7 @@ fn provider(app: &App, peer: SocketAddr) -> Result<&Provider, Problem> {
     app.sso.as_ref().ok_or_else(|| Problem::not_found("Single sign-on is not set up here."))
 }
 
-/// Strangers see this page, so the cause goes only to the operator.
+/// Anyone can see this page, so the cause goes only to the operator.
 fn failed(error: Report) -> Problem {
     tracing::warn!("single sign-on failed: {}", crate::base::text::line(&format!("{error:#}")));
     let advice = "Single sign-on failed. Try again; the gateway's own output says why.";
@@ -245,7 +247,7 @@ async fn start(
     let attempt = Attempt { state, nonce, verifier, next, began: Timestamp::now() };
     let attempt = serde_json::to_vec(&attempt).into_diagnostic()?;
     let sealed = app.services.state.keys.wrap(COOKIE, &attempt).into_diagnostic()?;
-    let cookie = app.cookie(COOKIE, BASE64_URL_SAFE_NO_PAD.encode(sealed), ATTEMPT_LASTS);
+    let cookie = app.cookie(COOKIE, BASE64_URL_SAFE_NO_PAD.encode(sealed), ATTEMPT_LIFETIME);
     Ok((cookie, Redirect::to(url.as_str())).into_response())
 }
 
@@ -253,7 +255,7 @@ fn attempt(app: &App, jar: &CookieJar, state: &str) -> Option<Attempt> {
     let sealed = BASE64_URL_SAFE_NO_PAD.decode(jar.get(&app.cookie_name(COOKIE))?.value()).ok()?;
     let opened = app.services.state.keys.unwrap(COOKIE, sealed).ok()?;
     let attempt: Attempt = serde_json::from_slice(opened.expose_secret()).ok()?;
-    let is_fresh = Timestamp::now().duration_since(attempt.began).unsigned_abs() < ATTEMPT_LASTS;
+    let is_fresh = Timestamp::now().duration_since(attempt.began).unsigned_abs() < ATTEMPT_LIFETIME;
     let ours = attempt.state.secret().as_bytes();
     let is_ours = aws_lc_rs::constant_time::verify_slices_are_equal(ours, state.as_bytes()).is_ok();
     (is_fresh && is_ours).then_some(attempt)
@@ -275,14 +277,14 @@ async fn callback(
     }
     let next = attempt.next.clone();
     let session = async {
-        let vouched =
-            provider.vouched(&provider.claims(params.code, attempt).await.map_err(failed)?)?;
-        Ok::<_, Problem>(app.people.sign_in_vouched(vouched, app.session_length()).await?)
+        let identity =
+            provider.identity(&provider.claims(params.code, attempt).await.map_err(failed)?)?;
+        Ok::<_, Problem>(app.people.sign_in_sso(identity, app.session_length()).await?)
     };
     match session.await {
         Ok(session) => {
             let spent = app.cookie(COOKIE, String::new(), Duration::ZERO);
-            Ok((spent, app.enter(session, &next)).into_response())
+            Ok((spent, app.redirect_signed_in(session, &next)).into_response())
         }
         Err(problem) => {
             app.services

@@ -14,7 +14,7 @@ use crate::base::text;
 use crate::model::{Code, Entry, Principal, Refusal, Scope};
 use crate::store::{self, Store};
 
-/// What a freeze came to.
+/// The result of a freeze.
 #[derive(Serialize, Deserialize)]
 pub struct Frozen {
     pub voided: usize,
@@ -35,10 +35,10 @@ pub enum FreezeError {
 
 /// What is frozen, as last read from the store.
 #[derive(Clone)]
-pub struct Freezes(watch::Receiver<Known>);
+pub struct Freezes(watch::Receiver<FreezeState>);
 
 #[derive(PartialEq)]
-enum Known {
+enum FreezeState {
     Frozen(HashSet<Scope>),
     /// The store has been silent for so long that a freeze may have been missed.
     Lost,
@@ -47,30 +47,30 @@ enum Known {
 impl Freezes {
     /// Every gateway learns of a freeze within this time, and one query.
     pub const POLL: Duration = Duration::from_millis(200);
-    const SPREAD: Duration = Duration::from_secs(1);
+    const PROPAGATION_DELAY: Duration = Duration::from_secs(1);
 
-    /// `patience` is how long the store may stay silent before open streams are cut.
+    /// `timeout` is how long the store may stay silent before open streams are cut.
     pub async fn watch(
         store: &Store,
-        patience: Duration,
+        timeout: Duration,
         shutdown: &Shutdown,
     ) -> store::Result<Self> {
         let read = |store: Store| async move {
             let scopes = store::freezes::all(&store).await?.into_iter().map(|f| f.scope);
-            store::Result::Ok(Known::Frozen(scopes.collect()))
+            store::Result::Ok(FreezeState::Frozen(scopes.collect()))
         };
         let (sender, receiver) = watch::channel(read(store.clone()).await?);
         let store = store.clone();
         shutdown.spawn_until_finished(async move {
-            let mut heard = Instant::now();
+            let mut last_read = Instant::now();
             while !sender.is_closed() {
                 tokio::time::sleep(Self::POLL).await;
-                let known = match store::within(patience, read(store.clone())).await {
+                let known = match store::within(timeout, read(store.clone())).await {
                     Ok(known) => {
-                        heard = Instant::now();
+                        last_read = Instant::now();
                         known
                     }
-                    Err(_) if heard.elapsed() >= patience => Known::Lost,
+                    Err(_) if last_read.elapsed() >= timeout => FreezeState::Lost,
                     Err(_) => continue,
                 };
                 if *sender.borrow() != known {
@@ -87,14 +87,14 @@ impl Freezes {
 
     pub fn scopes(&self) -> Vec<Scope> {
         match &*self.0.borrow() {
-            Known::Frozen(scopes) => scopes.iter().cloned().collect(),
-            Known::Lost => Vec::new(),
+            FreezeState::Frozen(scopes) => scopes.iter().cloned().collect(),
+            FreezeState::Lost => Vec::new(),
         }
     }
 
     /// Whether the store answers.
     pub fn is_current(&self) -> bool {
-        *self.0.borrow() != Known::Lost
+        *self.0.borrow() != FreezeState::Lost
     }
 
     /// Resolves when the actor's open streams must be cut. Safe to cancel.
@@ -111,7 +111,7 @@ impl Freezes {
     }
 }
 
-impl Known {
+impl FreezeState {
     fn check(&self, actor: &Principal) -> Result<(), Refusal> {
         let Self::Frozen(frozen) = self else { return Err(lost()) };
         if frozen.is_empty() {
@@ -141,7 +141,7 @@ pub fn checked(mut scope: Scope) -> Result<Scope, FreezeError> {
     Ok(scope)
 }
 
-/// Freezes a scope and voids its holds. Returns once every gateway has had time to hear.
+/// Freezes a scope and voids its holds. Returns once every gateway has had time to read it.
 pub async fn freeze(log: &Log, holds: &Holds, scope: &Scope, by: &str) -> store::Result<Frozen> {
     let mut batch = log.begin().await?;
     store::freezes::add(batch.connection(), scope, by).await?;
@@ -149,16 +149,16 @@ pub async fn freeze(log: &Log, holds: &Holds, scope: &Scope, by: &str) -> store:
     let mut voided = holds.void(&mut batch, scope).await?;
     batch.commit().await?;
 
-    // A gateway that had not yet heard may have opened more.
-    tokio::time::sleep(Freezes::SPREAD).await;
+    // A gateway that had not yet read it may have opened more.
+    tokio::time::sleep(Freezes::PROPAGATION_DELAY).await;
     let mut batch = log.begin().await?;
     voided += holds.void(&mut batch, scope).await?;
     batch.commit().await?;
 
     let store = &log.state().store;
     let unseen = match scope {
-        Scope::Actor(id) => !store::log::calls::has_any(store, id).await?,
-        Scope::Agent(name) => !store::log::calls::has_lately(store, name).await?,
+        Scope::Actor(id) => !store::log::calls::has_actor(store, id).await?,
+        Scope::Agent(name) => !store::log::calls::has_recent_agent(store, name).await?,
         Scope::Everything => false,
     };
     Ok(Frozen { voided, unseen })
@@ -172,6 +172,6 @@ pub async fn thaw(log: &Log, scope: &Scope, by: &str) -> Result<(), FreezeError>
     }
     batch.push(Entry::admin("thaw", Some(by), Some(&scope.to_string())));
     batch.commit().await?;
-    tokio::time::sleep(Freezes::SPREAD).await;
+    tokio::time::sleep(Freezes::PROPAGATION_DELAY).await;
     Ok(())
 }

@@ -7,18 +7,18 @@ use std::time::{Duration, Instant};
 use miette::{IntoDiagnostic, Report, Result, WrapErr, ensure, miette};
 use url::Url;
 
-use super::settings::{IssuerConfig, Mistake};
+use super::settings::{ConfigError, IssuerConfig};
 use crate::base::config::Period;
 use crate::model::{Code, Refusal};
 
 /// Substrate's tunnel gives up on a CONNECT after 10 s.
-const ANSWER_TIME: Duration = Duration::from_secs(8);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(8);
 /// The files rotate, so they are read again at this age.
-const READ_AGAIN: Duration = Duration::from_secs(1);
-/// Long enough to blunt a flood, and short enough that a new claim or a resume is not felt.
-const REFUSED_FOR: Duration = Duration::from_millis(250);
+const RELOAD_INTERVAL: Duration = Duration::from_secs(1);
+/// Long enough to absorb a flood, and short enough not to delay a new claim or a resume.
+const REFUSAL_TTL: Duration = Duration::from_millis(250);
 /// Kubernetes stores objects of up to 1.5 MiB.
-const LARGEST_BODY: usize = 4 << 20;
+const MAX_BODY_BYTES: usize = 4 << 20;
 
 pub(super) struct Api {
     url: Url,
@@ -69,7 +69,7 @@ impl Files {
             .no_proxy()
             .tls_certs_only(roots)
             .redirect(reqwest::redirect::Policy::none())
-            .timeout(ANSWER_TIME);
+            .timeout(REQUEST_TIMEOUT);
         if !content.identity.is_empty() {
             let identity = reqwest::Identity::from_pem(content.identity.join("\n").as_bytes());
             let wrong = "`api_certificate` and `api_key` do not hold a certificate and its key";
@@ -80,15 +80,19 @@ impl Files {
 }
 
 impl Api {
-    pub(super) fn new(settings: &IssuerConfig, usual: &str, files: Files) -> Result<Self, Mistake> {
-        let url = settings.api.clone().or_else(|| usual.parse().ok());
+    pub(super) fn new(
+        settings: &IssuerConfig,
+        default_url: &str,
+        files: Files,
+    ) -> Result<Self, ConfigError> {
+        let url = settings.api.clone().or_else(|| default_url.parse().ok());
         let Some(url) = url.filter(|url| url.scheme() == "https") else {
-            return Err(Mistake("`api` is not an https:// URL".into(), "Change it to one."));
+            return Err(ConfigError("`api` is not an https:// URL".into(), "Change it to one."));
         };
         let current = files.read().and_then(|content| files.open(content)).map_err(|error| {
             let remedy = "Name the files by which the gateway calls the control plane in the \
                           `api_…` keys. docs/identity.md lists them.";
-            Mistake(format!("{error:#}"), remedy)
+            ConfigError(format!("{error:#}"), remedy)
         })?;
         Ok(Self { url, files, current: current.into() })
     }
@@ -99,7 +103,7 @@ impl Api {
         path: &[&str],
     ) -> Result<reqwest::RequestBuilder> {
         let mut current = self.current.lock().await;
-        if current.read.elapsed() > READ_AGAIN {
+        if current.read.elapsed() > RELOAD_INTERVAL {
             let content = self.files.read()?;
             if content != current.content {
                 *current = self.files.open(content)?;
@@ -121,37 +125,37 @@ pub(super) async fn body(mut response: reqwest::Response) -> Result<Vec<u8>> {
     let mut body = Vec::new();
     while let Some(chunk) = response.chunk().await.into_diagnostic()? {
         body.extend(chunk);
-        ensure!(body.len() <= LARGEST_BODY, "{} is larger than 4 MiB", response.url());
+        ensure!(body.len() <= MAX_BODY_BYTES, "{} is larger than 4 MiB", response.url());
     }
     Ok(body)
 }
 
 /// The cause goes to the operator. The agent learns only that it could not be checked.
-pub(super) fn unanswered(error: Report) -> Refusal {
+pub(super) fn control_plane_failed(error: Report) -> Refusal {
     tracing::warn!("cannot ask the control plane about an actor: {error:#}");
     Refusal::new(Code::Unavailable, "The control plane could not be asked about this actor.")
 }
 
 /// The control plane's recent answers. Callers that ask together share one request.
-pub(super) struct Recent<K>(moka::future::Cache<K, Answer>);
+pub(super) struct AnswerCache<K>(moka::future::Cache<K, Answer>);
 
 type Answer = Result<String, Refusal>;
 
-struct Lifetimes(Duration);
+struct AnswerExpiry(Duration);
 
-impl<K> moka::Expiry<K, Answer> for Lifetimes {
+impl<K> moka::Expiry<K, Answer> for AnswerExpiry {
     fn expire_after_create(&self, _: &K, answer: &Answer, _: Instant) -> Option<Duration> {
-        Some(if answer.is_ok() { self.0 } else { self.0.min(REFUSED_FOR) })
+        Some(if answer.is_ok() { self.0 } else { self.0.min(REFUSAL_TTL) })
     }
 }
 
-impl<K: Hash + Eq + Clone + Send + Sync + 'static> Recent<K> {
+impl<K: Hash + Eq + Clone + Send + Sync + 'static> AnswerCache<K> {
     pub(super) fn new(settings: &IssuerConfig) -> Self {
-        let lifetimes = Lifetimes(settings.recheck.unwrap_or(Period::seconds(5)).0);
+        let lifetimes = AnswerExpiry(settings.recheck.unwrap_or(Period::seconds(5)).0);
         Self(moka::future::Cache::builder().max_capacity(100_000).expire_after(lifetimes).build())
     }
 
-    pub(super) async fn get(&self, key: &K, ask: impl Future<Output = Answer>) -> Answer {
-        self.0.get_with_by_ref(key, ask).await
+    pub(super) async fn get(&self, key: &K, fetch: impl Future<Output = Answer>) -> Answer {
+        self.0.get_with_by_ref(key, fetch).await
     }
 }

@@ -1,4 +1,4 @@
-//! An outside issuer: what all kinds share, and the way to each kind.
+//! An outside issuer: what all kinds share, and the dispatch to each kind.
 
 use jiff::Timestamp;
 use jsonwebtoken::{AlgorithmFamily, Validation};
@@ -8,7 +8,7 @@ use toml::Spanned;
 use super::actor::{self, Actor};
 use super::jwks::{Format, KeySet, Source};
 use super::kubernetes::Kubernetes;
-use super::settings::{IssuerConfig, Kind, Mistake, needed};
+use super::settings::{ConfigError, IssuerConfig, Kind, required};
 use super::substrate::Substrate;
 use super::x509::Svid;
 use super::{bad_token, builtin, oidc, spiffe, unidentified};
@@ -37,7 +37,7 @@ enum Platform {
 }
 
 /// Who a credential says is calling, in its issuer's own names.
-pub(super) struct Named {
+pub(super) struct Names {
     pub actor: String,
     pub agent: String,
     pub groups: Vec<String>,
@@ -54,9 +54,10 @@ pub fn issuers(
     for entry in entries {
         let client = network.own_client()?;
         let issuer = Issuer::new(entry.get_ref(), config, client).and_then(|issuer| {
-            issuers.iter().try_for_each(|other| issuer.check_apart(other)).map(|()| issuer)
+            issuers.iter().try_for_each(|other| issuer.check_no_overlap(other)).map(|()| issuer)
         });
-        issuers.push(issuer.map_err(|Mistake(what, fix)| config.error(entry.span(), what, fix))?);
+        issuers
+            .push(issuer.map_err(|ConfigError(what, fix)| config.error(entry.span(), what, fix))?);
     }
     let taken: Vec<_> = issuers.iter().map(|issuer| issuer.prefix.clone()).collect();
     issuers.iter_mut().for_each(|issuer| issuer.taken.clone_from(&taken));
@@ -68,7 +69,7 @@ impl Issuer {
         settings: &IssuerConfig,
         config: &ConfigFile,
         client: reqwest::Client,
-    ) -> Result<Self, Mistake> {
+    ) -> Result<Self, ConfigError> {
         settings.check()?;
         let (url, name, platform) = match settings.kind {
             Kind::Oidc => {
@@ -82,7 +83,7 @@ impl Issuer {
                 (settings.url.as_deref().unwrap_or(Kubernetes::URL).into(), "kubernetes", cluster)
             }
             Kind::Spiffe => {
-                let domain = needed(&settings.trust_domain, "trust_domain")?;
+                let domain = required(&settings.trust_domain, "trust_domain")?;
                 (spiffe::domain_url(domain)?, domain.as_str(), Platform::Spiffe)
             }
             Kind::Substrate => {
@@ -93,12 +94,12 @@ impl Issuer {
         };
         if url == builtin::ISSUER {
             let remedy = "It needs no entry; remove this.";
-            return Err(Mistake("`url` names the built-in issuer".into(), remedy));
+            return Err(ConfigError("`url` names the built-in issuer".into(), remedy));
         }
         let place = |place: &str, format| Source::at(place, format, config.folder());
         let source = match (&platform, &settings.jwks) {
             (Platform::Spiffe | Platform::Substrate(_), _) => {
-                place(needed(&settings.bundle, "bundle")?, Format::Bundle)?
+                place(required(&settings.bundle, "bundle")?, Format::Bundle)?
             }
             (_, Some(jwks)) => place(jwks, Format::Jwks)?,
             (Platform::Kubernetes(cluster), None) => Source::Cluster(cluster.api()),
@@ -115,17 +116,17 @@ impl Issuer {
         })
     }
 
-    fn check_apart(&self, other: &Self) -> Result<(), Mistake> {
+    fn check_no_overlap(&self, other: &Self) -> Result<(), ConfigError> {
         if self.url == other.url {
-            return Err(Mistake(format!("two issuers are both {}", self.url), "Remove one."));
+            return Err(ConfigError(format!("two issuers are both {}", self.url), "Remove one."));
         }
         if self.prefix == other.prefix {
             let message = format!("two issuers are both named {}", self.prefix);
-            return Err(Mistake(message, "Give each its own `name`."));
+            return Err(ConfigError(message, "Give each its own `name`."));
         }
         let both = [&self.settings, &other.settings];
         if both.iter().all(|one| one.is_bare()) && both.iter().any(|one| one.bare.is_none()) {
-            return Err(Mistake(
+            return Err(ConfigError(
                 format!("{} and {} could each name the other's agents", other.prefix, self.prefix),
                 "Set `bare = false` on one, so that policies name its agents and groups as \
                  \"<issuer>:<name>\". If they are meant to share names, set `bare = true` on both.",
@@ -166,10 +167,10 @@ impl Issuer {
         }
         self.check_required(&claims)?;
         let named = match &self.platform {
-            Platform::Oidc => oidc::named(&self.settings, &claims)?,
-            Platform::Github => oidc::github_named(&self.settings, &claims)?,
-            Platform::Kubernetes(cluster) => cluster.named(&claims).await?,
-            Platform::Spiffe => spiffe::token_named(&self.settings, token, &claims)?,
+            Platform::Oidc => oidc::names(&self.settings, &claims)?,
+            Platform::Github => oidc::github_names(&self.settings, &claims)?,
+            Platform::Kubernetes(cluster) => cluster.names(&claims).await?,
+            Platform::Spiffe => spiffe::token_names(&self.settings, token, &claims)?,
             Platform::Substrate(_) => {
                 return Err(unidentified("A Substrate actor is identified only by its tunnel."));
             }
@@ -202,8 +203,8 @@ impl Issuer {
         claims.insert("iss".into(), self.url.as_str().into());
         claims.insert("sub".into(), svid.id.to_string().into());
         let named = match self.substrate() {
-            Some(substrate) => substrate.named(svid, &mut claims).await?,
-            None => spiffe::named(&self.settings, &svid.id),
+            Some(substrate) => substrate.names(svid, &mut claims).await?,
+            None => spiffe::names(&self.settings, &svid.id),
         };
         self.check_required(&claims)?;
         Ok(Actor::new(self.principal(named, svid.expires, claims)?, None))
@@ -224,7 +225,7 @@ impl Issuer {
 
     fn check_required(&self, claims: &Claims) -> Result<(), Refusal> {
         for (claim, wanted) in &self.settings.require {
-            if !actor::optional_name(claims, claim)?.is_some_and(|value| wanted.admits(&value)) {
+            if !actor::optional_name(claims, claim)?.is_some_and(|value| wanted.allows(&value)) {
                 let reason = format!("The credential's `{claim}` is not the required one.");
                 return Err(unidentified(reason));
             }
@@ -234,7 +235,7 @@ impl Issuer {
 
     fn principal(
         &self,
-        named: Named,
+        named: Names,
         expires: Timestamp,
         claims: Claims,
     ) -> Result<Principal, Refusal> {

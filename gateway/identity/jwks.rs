@@ -14,16 +14,16 @@ use url::Url;
 use super::api::{self, Api};
 pub(super) use super::keyring::Format;
 use super::keyring::Keyring;
-use super::settings::Mistake;
+use super::settings::ConfigError;
 use super::unidentified;
 use crate::model::{Claims, Code, Refusal};
 use crate::net::is_secure;
 
 /// Keys are fetched again at this age, so that a withdrawn one stops working.
-const FRESH_FOR: Duration = Duration::from_mins(5);
+const REFRESH_AFTER: Duration = Duration::from_mins(5);
 /// An issuer may be down for this long before its keys are no longer trusted.
-const USABLE_FOR: Duration = Duration::from_hours(24);
-const FETCH_TIME: Duration = Duration::from_secs(10);
+const MAX_STALENESS: Duration = Duration::from_hours(24);
+const FETCH_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(super) enum Source {
     Discovery(String),
@@ -50,20 +50,20 @@ struct Fetched {
     ring: Keyring,
 }
 
-fn secure(text: &str) -> Result<Url, Mistake> {
+fn secure(text: &str) -> Result<Url, ConfigError> {
     Url::parse(text).ok().filter(is_secure).ok_or_else(|| {
         let remedy = "Use an https:// URL. Plain http:// is accepted only on loopback.";
-        Mistake(format!("keys cannot be fetched safely from {text:?}"), remedy)
+        ConfigError(format!("keys cannot be fetched safely from {text:?}"), remedy)
     })
 }
 
 impl Source {
-    pub(super) fn discovery(issuer: &str) -> Result<Self, Mistake> {
+    pub(super) fn discovery(issuer: &str) -> Result<Self, ConfigError> {
         secure(issuer).map(|_| Self::Discovery(issuer.into()))
     }
 
     /// A URL, or a file that must be readable now.
-    pub(super) fn at(place: &str, format: Format, folder: &Path) -> Result<Self, Mistake> {
+    pub(super) fn at(place: &str, format: Format, folder: &Path) -> Result<Self, ConfigError> {
         if place.contains("://") {
             return Ok(Self::Url(secure(place)?, format));
         }
@@ -71,7 +71,7 @@ impl Source {
         let read = std::fs::read(&path).into_diagnostic();
         match read.and_then(|bytes| Keyring::parse(&bytes, format)) {
             Ok(_) => Ok(Self::File(path, format)),
-            Err(error) => Err(Mistake(
+            Err(error) => Err(ConfigError(
                 format!("cannot read keys from {}: {error}", path.display()),
                 "Name a JSON key set or, for `bundle`, PEM certificates too.",
             )),
@@ -91,12 +91,12 @@ impl KeySet {
         header: &Header,
         validation: &Validation,
     ) -> Result<Claims, Refusal> {
-        let verdict = self.ask(|ring| ring.decode(token, header, validation)).await?;
+        let verdict = self.with_keys(|ring| ring.decode(token, header, validation)).await?;
         verdict.unwrap_or_else(|| Err(unidentified("None of the issuer's keys signed the token.")))
     }
 
     pub(super) async fn check_chain(&self, chain: &[CertificateDer<'_>]) -> Result<(), Refusal> {
-        let verdict = self.ask(|ring| ring.check_chain(chain)).await?;
+        let verdict = self.with_keys(|ring| ring.check_chain(chain)).await?;
         let reason = "No authority in the trust domain's bundle signed the client certificate.";
         verdict.unwrap_or_else(|| Err(unidentified(reason)))
     }
@@ -105,14 +105,17 @@ impl KeySet {
         self.0.fetch().await.map(drop)
     }
 
-    /// `judge` gives `None` if it lacks the key, and is then asked again with fresh keys.
-    async fn ask<T>(&self, judge: impl Fn(&Keyring) -> Option<T>) -> Result<Option<T>, Refusal> {
+    /// `check` gives `None` if it lacks the key, and is then asked again with fresh keys.
+    async fn with_keys<T>(
+        &self,
+        check: impl Fn(&Keyring) -> Option<T>,
+    ) -> Result<Option<T>, Refusal> {
         // A file costs too little to read for a stale copy to be worth using.
         if !matches!(self.0.source, Source::File(..))
             && let Some(known) = self.usable()
-            && let Some(verdict) = judge(&known.ring)
+            && let Some(verdict) = check(&known.ring)
         {
-            if known.at.elapsed() > FRESH_FOR && self.0.tried.try_lock().is_ok() {
+            if known.at.elapsed() > REFRESH_AFTER && self.0.tried.try_lock().is_ok() {
                 tokio::spawn(self.clone().refresh());
             }
             return Ok(Some(verdict));
@@ -120,11 +123,11 @@ impl KeySet {
         self.clone().refresh().await;
         let reason = "The keys of the credential's issuer cannot be fetched.";
         let known = self.usable().ok_or_else(|| Refusal::new(Code::Unavailable, reason))?;
-        Ok(judge(&known.ring))
+        Ok(check(&known.ring))
     }
 
     fn usable(&self) -> Option<Arc<Fetched>> {
-        self.0.keys.load_full().filter(|known| known.at.elapsed() < USABLE_FOR)
+        self.0.keys.load_full().filter(|known| known.at.elapsed() < MAX_STALENESS)
     }
 
     async fn refresh(self) {
@@ -181,6 +184,6 @@ impl Shared {
 }
 
 async fn document(request: reqwest::RequestBuilder) -> Result<Vec<u8>> {
-    let sent = request.timeout(FETCH_TIME).send().await;
+    let sent = request.timeout(FETCH_TIMEOUT).send().await;
     api::body(sent.and_then(reqwest::Response::error_for_status).into_diagnostic()?).await
 }

@@ -44,7 +44,8 @@ impl Keyring {
             return Ok(Self { keys: Vec::new(), authorities });
         }
         let Document { keys: entries } = serde_json::from_slice(bytes).into_diagnostic()?;
-        let (mut keys, mut roots) = (Vec::new(), Vec::new());
+        let mut keys = Vec::new();
+        let mut roots = Vec::new();
         // An entry of a kind that is not understood must not spoil the others.
         for entry in &entries {
             match (format, entry.get("use").and_then(Value::as_str)) {
@@ -79,16 +80,16 @@ impl Keyring {
         use CertificateError::{BadSignature, ExpiredContext, NotValidYetContext, UnknownIssuer};
         use rustls::Error::InvalidCertificate;
         let (leaf, rest) = chain.split_first()?;
-        let flaw = match self.authorities.as_ref()?.verify_client_cert(leaf, rest, UnixTime::now())
-        {
-            Ok(_) => return Some(Ok(())),
-            // A new authority often has the old one's name, and then only its signature differs.
-            Err(InvalidCertificate(UnknownIssuer | BadSignature)) => return None,
-            Err(InvalidCertificate(ExpiredContext { .. })) => "has expired",
-            Err(InvalidCertificate(NotValidYetContext { .. })) => "is not valid yet",
-            Err(_) => "has no valid chain",
-        };
-        Some(Err(unidentified(format!("The client certificate {flaw}."))))
+        let violation =
+            match self.authorities.as_ref()?.verify_client_cert(leaf, rest, UnixTime::now()) {
+                Ok(_) => return Some(Ok(())),
+                // A new authority often has the old one's name, and then only its signature differs.
+                Err(InvalidCertificate(UnknownIssuer | BadSignature)) => return None,
+                Err(InvalidCertificate(ExpiredContext { .. })) => "has expired",
+                Err(InvalidCertificate(NotValidYetContext { .. })) => "is not valid yet",
+                Err(_) => "has no valid chain",
+            };
+        Some(Err(unidentified(format!("The client certificate {violation}."))))
     }
 }
 

@@ -10,20 +10,20 @@ use std::sync::Arc;
 use miette::IntoDiagnostic;
 use serde::Deserialize;
 
-use super::api::{self, Api, Files, Recent};
-use super::issuer::Named;
-use super::settings::{IssuerConfig, Mistake};
+use super::api::{self, AnswerCache, Api, Files};
+use super::issuer::Names;
+use super::settings::{ConfigError, IssuerConfig};
 use super::{actor, unidentified};
 use crate::base::config::{ConfigFile, FilePath};
 use crate::model::{Claims, Refusal};
 
-const OWN_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
+const SERVICE_ACCOUNT_FOLDER: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 const SANDBOXES: &str = "agents.x-k8s.io";
 const EXTENSIONS: &str = "extensions.agents.x-k8s.io";
 
 pub(super) struct Kubernetes {
     api: Arc<Api>,
-    owners: Recent<Pod>,
+    owners: AnswerCache<Pod>,
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -78,27 +78,28 @@ impl Metadata {
 impl Kubernetes {
     pub(super) const URL: &str = "https://kubernetes.default.svc.cluster.local";
 
-    pub(super) fn new(settings: &IssuerConfig, config: &ConfigFile) -> Result<Self, Mistake> {
+    pub(super) fn new(settings: &IssuerConfig, config: &ConfigFile) -> Result<Self, ConfigError> {
         let file = |given: &Option<FilePath>, usual: &str| match given {
             Some(path) => config.resolve(path),
-            None => Path::new(OWN_ACCOUNT).join(usual),
+            None => Path::new(SERVICE_ACCOUNT_FOLDER).join(usual),
         };
-        let (ca, token) = (file(&settings.api_ca, "ca.crt"), file(&settings.api_token, "token"));
+        let ca = file(&settings.api_ca, "ca.crt");
+        let token = file(&settings.api_token, "token");
         let files = Files { ca, token: Some(token), identity: Vec::new() };
         let api = Api::new(settings, "https://kubernetes.default.svc", files)?;
-        Ok(Self { api: Arc::new(api), owners: Recent::new(settings) })
+        Ok(Self { api: Arc::new(api), owners: AnswerCache::new(settings) })
     }
 
     pub(super) fn api(&self) -> Arc<Api> {
         self.api.clone()
     }
 
-    pub(super) async fn named(&self, claims: &Claims) -> Result<Named, Refusal> {
+    pub(super) async fn names(&self, claims: &Claims) -> Result<Names, Refusal> {
         let actor = self.owner(claims).await?;
         let namespace = actor::name(claims, "/kubernetes.io/namespace")?;
         let account = actor::name(claims, "/kubernetes.io/serviceaccount/name")?;
         let agent = format!("{namespace}/{account}");
-        Ok(Named { actor, agent, groups: vec![namespace], person: None })
+        Ok(Names { actor, agent, groups: vec![namespace], person: None })
     }
 
     /// `<namespace>/<name>/<uid>` of the pod's SandboxClaim, or of a Sandbox that stands alone.
@@ -141,7 +142,7 @@ impl Kubernetes {
 
     /// Names are reused, so an object with another UID means that this one is gone.
     async fn live(&self, kind: &str, path: &[&str], uid: &str) -> Result<Object, Refusal> {
-        let object = self.get(path).await.map_err(api::unanswered)?;
+        let object = self.get(path).await.map_err(api::control_plane_failed)?;
         object
             .filter(|it| it.metadata.uid == uid && it.metadata.deletion_timestamp.is_none())
             .ok_or_else(|| unidentified(format!("The token's {kind} has been deleted.")))

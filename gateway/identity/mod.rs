@@ -1,4 +1,4 @@
-//! Workload identity: who is calling, by the word of a verified credential.
+//! Workload identity: who is calling, according to a verified credential.
 
 mod actor;
 mod api;
@@ -30,26 +30,26 @@ pub use settings::IssuerConfig;
 use spiffe::SpiffeId;
 
 /// A key that an outside issuer has withdrawn stops working within this time and one refresh.
-const CACHE_FOR: std::time::Duration = std::time::Duration::from_secs(60);
-const LONGEST_TOKEN: usize = 16 << 10;
+const CACHE_TTL: std::time::Duration = std::time::Duration::from_secs(60);
+const MAX_TOKEN_BYTES: usize = 16 << 10;
 
 pub struct Identity {
     pub builtin: Builtin,
     issuers: Vec<Issuer>,
-    tokens: Verified,
+    tokens: ActorCache,
     /// Apart from the tokens, since a certificate is public and anyone could send it as one.
-    certificates: Verified,
+    certificates: ActorCache,
 }
 
-type Verified = moka::sync::Cache<Vec<u8>, Arc<Actor>>;
+type ActorCache = moka::sync::Cache<Vec<u8>, Arc<Actor>>;
 
 impl Identity {
     pub fn new(keys: &Keys, issuers: Vec<Issuer>) -> miette::Result<Self> {
         let cache = || {
-            Verified::builder()
+            ActorCache::builder()
                 .weigher(|credential, _| u32::try_from(credential.len()).unwrap_or(u32::MAX))
                 .max_capacity(16 << 20)
-                .time_to_live(CACHE_FOR)
+                .time_to_live(CACHE_TTL)
                 .build()
         };
         Ok(Self { builtin: Builtin::new(keys)?, issuers, tokens: cache(), certificates: cache() })
@@ -76,7 +76,7 @@ impl Identity {
     /// For a TLS listener. A certificate that passes it means nothing until its chain is verified.
     pub fn client_verifier(&self) -> Arc<dyn ClientCertVerifier> {
         match self.issuers.iter().any(Issuer::is_spiffe) {
-            true => Arc::new(x509::HoldsKey::new()),
+            true => Arc::new(x509::KeyPossessionVerifier::new()),
             false => Arc::new(NoClientAuth),
         }
     }
@@ -102,7 +102,7 @@ impl Identity {
 
     async fn cached<F: Future<Output = Result<Actor, Refusal>>>(
         &self,
-        cache: &Verified,
+        cache: &ActorCache,
         credential: &[u8],
         verify: impl FnOnce() -> F,
     ) -> Result<Arc<Actor>, Refusal> {
@@ -123,7 +123,7 @@ impl Identity {
             iss: Option<String>,
             sub: Option<serde_json::Value>,
         }
-        if token.len() > LONGEST_TOKEN {
+        if token.len() > MAX_TOKEN_BYTES {
             return Err(unidentified("The token is longer than 16 KiB."));
         }
         let Unverified { iss, sub } =

@@ -1,26 +1,29 @@
 //! Issuers whose tokens name the agent and the actor in claims: OpenID Connect and GitHub Actions.
 
 use super::actor;
-use super::issuer::Named;
-use super::settings::{IssuerConfig, Mistake, needed};
+use super::issuer::Names;
+use super::settings::{ConfigError, IssuerConfig, required};
 use crate::model::{Claims, Refusal};
 
 const GITHUB: &str = "https://token.actions.githubusercontent.com";
 
-pub(super) fn url(settings: &IssuerConfig) -> Result<&str, Mistake> {
-    let url = needed(&settings.url, "url")?;
+pub(super) fn url(settings: &IssuerConfig) -> Result<&str, ConfigError> {
+    let url = required(&settings.url, "url")?;
     if url.starts_with(GITHUB) {
         let message = "every repository on GitHub can get a token from this issuer";
-        return Err(Mistake(message.into(), "Set kind = \"github\", which checks the repository."));
+        return Err(ConfigError(
+            message.into(),
+            "Set kind = \"github\", which checks the repository.",
+        ));
     }
     Ok(url)
 }
 
 /// A repository's name can be given up and registered by a stranger. Its id cannot.
-pub(super) fn github_url(settings: &IssuerConfig) -> Result<&str, Mistake> {
+pub(super) fn github_url(settings: &IssuerConfig) -> Result<&str, ConfigError> {
     if !["repository_id", "repository_owner_id"].iter().any(|id| settings.require.contains_key(*id))
     {
-        return Err(Mistake(
+        return Err(ConfigError(
             "this issuer would admit every repository on GitHub".into(),
             "Add require = { repository_id = 123 } or { repository_owner_id = 123 }. \
              `gh api repos/OWNER/NAME --jq .id,.owner.id` prints both.",
@@ -29,8 +32,8 @@ pub(super) fn github_url(settings: &IssuerConfig) -> Result<&str, Mistake> {
     Ok(settings.url.as_deref().unwrap_or(GITHUB))
 }
 
-pub(super) fn named(settings: &IssuerConfig, claims: &Claims) -> Result<Named, Refusal> {
-    Ok(Named {
+pub(super) fn names(settings: &IssuerConfig, claims: &Claims) -> Result<Names, Refusal> {
+    Ok(Names {
         actor: actor::name(claims, settings.actor.as_deref().unwrap_or("sub"))?,
         agent: actor::name(claims, settings.agent.as_deref().unwrap_or("sub"))?,
         groups: actor::names(claims, settings.groups.as_deref().unwrap_or("groups"))?,
@@ -39,9 +42,10 @@ pub(super) fn named(settings: &IssuerConfig, claims: &Claims) -> Result<Named, R
 }
 
 /// All attempts of a run are one actor, so running a held job again finds its approval.
-pub(super) fn github_named(settings: &IssuerConfig, claims: &Claims) -> Result<Named, Refusal> {
-    let (repository, run) = (actor::name(claims, "repository_id")?, actor::name(claims, "run_id")?);
-    Ok(Named {
+pub(super) fn github_names(settings: &IssuerConfig, claims: &Claims) -> Result<Names, Refusal> {
+    let repository = actor::name(claims, "repository_id")?;
+    let run = actor::name(claims, "run_id")?;
+    Ok(Names {
         actor: format!("{repository}/{run}"),
         agent: actor::name(claims, settings.agent.as_deref().unwrap_or("repository"))?,
         groups: actor::names(claims, settings.groups.as_deref().unwrap_or("repository_owner"))?,

@@ -28,10 +28,10 @@ pub struct IssuerConfig {
     /// Leaves the prefix off agents and groups.
     pub(super) bare: Option<bool>,
     /// Claims that must have one of these values.
-    pub(super) require: BTreeMap<String, Wanted>,
+    pub(super) require: BTreeMap<String, AllowedValues>,
     /// The least time between two fetches of its keys.
     pub(super) cooldown: Option<Period>,
-    /// The tokens' `iss`, to the letter.
+    /// The tokens' `iss`, exactly.
     pub(super) url: Option<String>,
     pub(super) audience: Option<String>,
     /// Where its keys are, if it has no discovery document: a URL or a file.
@@ -49,7 +49,7 @@ pub struct IssuerConfig {
     pub(super) api_token: Option<FilePath>,
     pub(super) api_certificate: Option<FilePath>,
     pub(super) api_key: Option<FilePath>,
-    /// How long the control plane's word on an actor stands.
+    /// How long the control plane's answer about an actor is cached.
     pub(super) recheck: Option<Period>,
     pub(super) extension: Option<String>,
     pub(super) own_name: Option<String>,
@@ -57,18 +57,18 @@ pub struct IssuerConfig {
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(untagged, expecting = "expected text, a whole number or a list of them")]
-pub(super) enum Wanted {
+pub(super) enum AllowedValues {
     Text(String),
     Number(u64),
-    AnyOf(Vec<Wanted>),
+    AnyOf(Vec<AllowedValues>),
 }
 
-impl Wanted {
-    pub(super) fn admits(&self, value: &str) -> bool {
+impl AllowedValues {
+    pub(super) fn allows(&self, value: &str) -> bool {
         match self {
             Self::Text(text) => text == value,
             Self::Number(number) => number.to_string() == value,
-            Self::AnyOf(all) => all.iter().any(|one| one.admits(value)),
+            Self::AnyOf(all) => all.iter().any(|one| one.allows(value)),
         }
     }
 
@@ -82,11 +82,11 @@ impl Wanted {
 }
 
 /// What is wrong with an entry, and its remedy.
-pub(super) struct Mistake(pub String, pub &'static str);
+pub(super) struct ConfigError(pub String, pub &'static str);
 
-pub(super) fn needed<'a, T>(value: &'a Option<T>, key: &str) -> Result<&'a T, Mistake> {
+pub(super) fn required<'a, T>(value: &'a Option<T>, key: &str) -> Result<&'a T, ConfigError> {
     let remedy = "Add it. docs/identity.md has an example of each kind.";
-    value.as_ref().ok_or_else(|| Mistake(format!("this issuer has no `{key}`"), remedy))
+    value.as_ref().ok_or_else(|| ConfigError(format!("this issuer has no `{key}`"), remedy))
 }
 
 impl IssuerConfig {
@@ -99,13 +99,13 @@ impl IssuerConfig {
             .collect()
     }
 
-    /// A platform's names are chosen by its tenants, so only a plain issuer's stand bare unasked.
+    /// A platform's names are chosen by its tenants, so only a plain issuer's lack a prefix by default.
     pub(super) fn is_bare(&self) -> bool {
         self.bare.unwrap_or(self.kind == Kind::Oidc)
     }
 
     /// A key that its kind would ignore is a mistake: the operator expects it to restrict.
-    pub(super) fn check(&self) -> Result<(), Mistake> {
+    pub(super) fn check(&self) -> Result<(), ConfigError> {
         use Kind::{Github, Kubernetes, Oidc, Spiffe, Substrate};
         let texts: [(_, _, &[Kind]); 11] = [
             ("url", &self.url, &[Oidc, Github, Kubernetes]),
@@ -134,15 +134,15 @@ impl IssuerConfig {
         if let Some((key, ..)) = given.find(|(_, set, kinds)| *set && !kinds.contains(&self.kind)) {
             let kind = format!("{:?}", self.kind).to_lowercase();
             let message = format!("an issuer of kind \"{kind}\" takes no `{key}`");
-            return Err(Mistake(message, "Remove the key, or set `kind`."));
+            return Err(ConfigError(message, "Remove the key, or set `kind`."));
         }
         let blank = |text: &Option<String>| text.as_ref().is_some_and(|t| t.trim().is_empty());
         if let Some((key, ..)) = texts.iter().find(|(_, text, _)| blank(text)) {
-            return Err(Mistake(format!("this issuer's `{key}` is empty"), "Give it a value."));
+            return Err(ConfigError(format!("this issuer's `{key}` is empty"), "Give it a value."));
         }
         match self.require.iter().find(|(_, wanted)| wanted.is_empty()) {
             Some((claim, _)) => {
-                Err(Mistake(format!("`require.{claim}` is empty"), "Give it a value."))
+                Err(ConfigError(format!("`require.{claim}` is empty"), "Give it a value."))
             }
             None => Ok(()),
         }

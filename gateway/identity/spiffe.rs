@@ -6,12 +6,12 @@ use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::issuer::Named;
-use super::settings::{IssuerConfig, Mistake};
+use super::issuer::Names;
+use super::settings::{ConfigError, IssuerConfig};
 use super::unidentified;
 use crate::model::{Claims, Refusal};
 
-const LONGEST_ID: usize = 2048;
+const MAX_ID_BYTES: usize = 2048;
 
 /// A workload's ID, so its path is never empty.
 pub(super) struct SpiffeId {
@@ -35,7 +35,7 @@ impl SpiffeId {
         let parts = id.strip_prefix("spiffe://").and_then(|rest| rest.split_once('/'));
         parts
             .filter(|(domain, path)| is_domain(domain) && path.split('/').all(is_segment))
-            .filter(|_| id.len() <= LONGEST_ID)
+            .filter(|_| id.len() <= MAX_ID_BYTES)
             .map(|(domain, path)| Self { domain: domain.into(), path: path.into() })
             .ok_or_else(|| unidentified("The credential names no valid SPIFFE ID of a workload."))
     }
@@ -51,25 +51,25 @@ impl fmt::Display for SpiffeId {
     }
 }
 
-pub(super) fn domain_url(domain: &str) -> Result<String, Mistake> {
+pub(super) fn domain_url(domain: &str) -> Result<String, ConfigError> {
     if !is_domain(domain) {
         let remedy = "Write it in lower case and without spiffe://, such as \"example.org\".";
-        return Err(Mistake(format!("{domain:?} is not a trust domain"), remedy));
+        return Err(ConfigError(format!("{domain:?} is not a trust domain"), remedy));
     }
     Ok(format!("spiffe://{domain}"))
 }
 
-pub(super) fn named(settings: &IssuerConfig, id: &SpiffeId) -> Named {
+pub(super) fn names(settings: &IssuerConfig, id: &SpiffeId) -> Names {
     let kept = settings.agent_segments.map_or(usize::MAX, usize::from);
     let agent = id.path.split('/').take(kept).collect::<Vec<_>>().join("/");
-    Named { actor: id.path.clone(), agent, groups: Vec::new(), person: None }
+    Names { actor: id.path.clone(), agent, groups: Vec::new(), person: None }
 }
 
-pub(super) fn token_named(
+pub(super) fn token_names(
     settings: &IssuerConfig,
     token: &str,
     claims: &Claims,
-) -> Result<Named, Refusal> {
+) -> Result<Names, Refusal> {
     #[derive(Deserialize)]
     #[serde(deny_unknown_fields)]
     struct Header {
@@ -88,7 +88,7 @@ pub(super) fn token_named(
         return Err(unidentified("The token has a header or algorithm that a JWT-SVID may not."));
     }
     let id = SpiffeId::parse(claims.get("sub").and_then(Value::as_str).unwrap_or_default())?;
-    Ok(named(settings, &id))
+    Ok(names(settings, &id))
 }
 
 #[cfg(test)]
@@ -97,7 +97,7 @@ mod tests {
 
     #[test]
     fn only_the_standards_form_of_id_parses() {
-        let longest = format!("spiffe://a/{}", "b".repeat(LONGEST_ID - 11));
+        let longest = format!("spiffe://a/{}", "b".repeat(MAX_ID_BYTES - 11));
         for good in ["spiffe://example.org/ns/A_b-1.x", &longest] {
             assert_eq!(SpiffeId::parse(good).unwrap().to_string(), good);
         }

@@ -5,9 +5,9 @@ use prost::Message;
 use serde::Deserialize;
 use x509_parser::oid_registry::Oid;
 
-use super::api::{self, Api, Files, Recent};
-use super::issuer::Named;
-use super::settings::{IssuerConfig, Mistake, needed};
+use super::api::{self, AnswerCache, Api, Files};
+use super::issuer::Names;
+use super::settings::{ConfigError, IssuerConfig, required};
 use super::x509::Svid;
 use super::{actor, unidentified};
 use crate::base::config::ConfigFile;
@@ -22,13 +22,13 @@ pub(super) struct Substrate {
     api: Api,
     extension: Oid<'static>,
     own_name: Option<String>,
-    templates: Recent<Certified>,
+    templates: AnswerCache<ActorExtension>,
 }
 
 /// The certificate's extension, which is JSON.
 #[derive(Clone, PartialEq, Eq, Hash, Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Certified {
+struct ActorExtension {
     atespace: String,
     actor_name: String,
     actor_uid: String,
@@ -77,22 +77,25 @@ struct ActorStatus {
 impl Substrate {
     pub(super) const DOMAIN: &str = "substrate-actor.local";
 
-    pub(super) fn new(settings: &IssuerConfig, config: &ConfigFile) -> Result<Self, Mistake> {
-        let certificate = needed(&settings.api_certificate, "api_certificate")?;
+    pub(super) fn new(settings: &IssuerConfig, config: &ConfigFile) -> Result<Self, ConfigError> {
+        let certificate = required(&settings.api_certificate, "api_certificate")?;
         let identity = [certificate].into_iter().chain(&settings.api_key);
         let files = Files {
-            ca: config.resolve(needed(&settings.api_ca, "api_ca")?),
+            ca: config.resolve(required(&settings.api_ca, "api_ca")?),
             identity: identity.map(|path| config.resolve(path)).collect(),
             token: None,
         };
         let extension =
             settings.extension.as_deref().unwrap_or(EXTENSION).parse().map_err(|_| {
-                Mistake("`extension` is not an OID".into(), "Write numbers with dots between them.")
+                ConfigError(
+                    "`extension` is not an OID".into(),
+                    "Write numbers with dots between them.",
+                )
             })?;
         Ok(Self {
             api: Api::new(settings, "https://api.ate-system.svc", files)?,
             own_name: settings.own_name.as_deref().map(str::to_ascii_lowercase),
-            templates: Recent::new(settings),
+            templates: AnswerCache::new(settings),
             extension,
         })
     }
@@ -101,63 +104,64 @@ impl Substrate {
         self.own_name.as_deref()
     }
 
-    pub(super) async fn named(
+    pub(super) async fn names(
         &self,
         svid: &Svid<'_>,
         claims: &mut Claims,
-    ) -> Result<Named, Refusal> {
-        let certified = self.certified(svid)?;
-        let template = self.template(&certified).await?;
-        let Certified { atespace, actor_name: name, actor_uid: uid, .. } = certified;
-        let (actor, agent) = (format!("{atespace}/{name}/{uid}"), format!("{atespace}/{template}"));
+    ) -> Result<Names, Refusal> {
+        let extension = self.extension(svid)?;
+        let template = self.template(&extension).await?;
+        let ActorExtension { atespace, actor_name: name, actor_uid: uid, .. } = extension;
+        let actor = format!("{atespace}/{name}/{uid}");
+        let agent = format!("{atespace}/{template}");
         for name in [&actor, &agent] {
             actor::check_name("A Substrate name", name).map_err(unidentified)?;
         }
         let groups = vec![atespace.clone()];
         let said = [("atespace", atespace), ("name", name), ("uid", uid), ("template", template)];
         claims.extend(said.map(|(claim, value)| (claim.into(), value.into())));
-        Ok(Named { actor, agent, groups, person: None })
+        Ok(Names { actor, agent, groups, person: None })
     }
 
     pub(super) async fn confirm(&self, claims: &Claims) -> Result<(), Refusal> {
-        let certified = Certified {
+        let extension = ActorExtension {
             atespace: actor::name(claims, "atespace")?,
             actor_name: actor::name(claims, "name")?,
             actor_uid: actor::name(claims, "uid")?,
             purpose: None,
         };
-        if self.template(&certified).await? != actor::name(claims, "template")? {
+        if self.template(&extension).await? != actor::name(claims, "template")? {
             return Err(unidentified("The actor has changed template since it connected."));
         }
         Ok(())
     }
 
-    fn certified(&self, svid: &Svid) -> Result<Certified, Refusal> {
+    fn extension(&self, svid: &Svid) -> Result<ActorExtension, Refusal> {
         let extension = svid.certificate.get_extension_unique(&self.extension).ok().flatten();
-        let Some(certified) = extension
-            .and_then(|extension| serde_json::from_slice::<Certified>(extension.value).ok())
-            .filter(|certified| !certified.actor_uid.is_empty())
+        let Some(extension) = extension
+            .and_then(|extension| serde_json::from_slice::<ActorExtension>(extension.value).ok())
+            .filter(|extension| !extension.actor_uid.is_empty())
         else {
             return Err(unidentified("The client certificate needs one valid actor extension."));
         };
         // An actor holds a certificate of its own, as `actor/…`, which must not open a tunnel.
         let segments: Vec<_> = svid.id.path.split('/').collect();
-        let named = match (segments.as_slice(), certified.purpose.as_deref()) {
+        let named = match (segments.as_slice(), extension.purpose.as_deref()) {
             (["worker-for-actor" | "ateom-for-actor", space, name], None | Some("atunnel"))
             | (["atespace", space, "actor", name], Some("atunnel")) => (*space, *name),
             _ => return Err(unidentified("The client certificate is not one for a tunnel.")),
         };
-        if named != (&certified.atespace, &certified.actor_name) {
+        if named != (&extension.atespace, &extension.actor_name) {
             return Err(unidentified("The client certificate names two different actors."));
         }
-        Ok(Certified { purpose: None, ..certified })
+        Ok(ActorExtension { purpose: None, ..extension })
     }
 
     /// The name of the actor's template, if the actor exists and is on a worker.
-    async fn template(&self, certified: &Certified) -> Result<String, Refusal> {
+    async fn template(&self, extension: &ActorExtension) -> Result<String, Refusal> {
         let ask = async {
-            let found = self.get_actor(certified).await.map_err(api::unanswered)?;
-            let same = |metadata: &ResourceMetadata| metadata.uid == certified.actor_uid;
+            let found = self.get_actor(extension).await.map_err(api::control_plane_failed)?;
+            let same = |metadata: &ResourceMetadata| metadata.uid == extension.actor_uid;
             let Some(actor) = found.filter(|actor| actor.metadata.as_ref().is_some_and(same))
             else {
                 return Err(unidentified("The certificate's actor has been deleted."));
@@ -167,12 +171,13 @@ impl Substrate {
             }
             Ok(actor.actor_template.unwrap_or_default().name)
         };
-        self.templates.get(certified, ask).await
+        self.templates.get(extension, ask).await
     }
 
     /// One unary gRPC call. A message follows a byte for compression and four for its length.
-    async fn get_actor(&self, certified: &Certified) -> miette::Result<Option<ActorResource>> {
-        let (atespace, name) = (certified.atespace.clone(), certified.actor_name.clone());
+    async fn get_actor(&self, extension: &ActorExtension) -> miette::Result<Option<ActorResource>> {
+        let atespace = extension.atespace.clone();
+        let name = extension.actor_name.clone();
         let message = GetActorRequest { actor: Some(ObjectRef { atespace, name }) }.encode_to_vec();
         let length = u32::try_from(message.len()).into_diagnostic()?;
         let method = ["substrate.ateapi.v1.Control", "GetActor"];

@@ -26,8 +26,8 @@ fn malformed<E>(_: E) -> Refusal {
 impl<'a> Svid<'a> {
     pub(super) fn parse(der: &'a [u8]) -> Result<Self, Refusal> {
         let (_, certificate) = X509Certificate::from_der(der).map_err(malformed)?;
-        if let Some(flaw) = flaw(&certificate).map_err(malformed)? {
-            return Err(unidentified(format!("The client certificate {flaw}.")));
+        if let Some(violation) = violation(&certificate).map_err(malformed)? {
+            return Err(unidentified(format!("The client certificate {violation}.")));
         }
         let names = certificate.subject_alternative_name().map_err(malformed)?;
         let names = names.iter().flat_map(|names| &names.value.general_names);
@@ -44,7 +44,7 @@ impl<'a> Svid<'a> {
     }
 }
 
-fn flaw(leaf: &X509Certificate) -> Result<Option<&'static str>, X509Error> {
+fn violation(leaf: &X509Certificate) -> Result<Option<&'static str>, X509Error> {
     let usage = leaf.key_usage()?.map(|usage| *usage.value);
     let signs_others = usage.is_some_and(|usage| usage.key_cert_sign() || usage.crl_sign());
     let purposes = leaf.extended_key_usage()?;
@@ -64,15 +64,15 @@ fn flaw(leaf: &X509Certificate) -> Result<Option<&'static str>, X509Error> {
 /// [`super::Identity::verify_chain`] decides whose it is, after the handshake, where a bundle can
 /// be fetched and a refusal can be recorded and explained.
 #[derive(Debug)]
-pub(super) struct HoldsKey(WebPkiSupportedAlgorithms);
+pub(super) struct KeyPossessionVerifier(WebPkiSupportedAlgorithms);
 
-impl HoldsKey {
+impl KeyPossessionVerifier {
     pub(super) fn new() -> Self {
         Self(crypto::aws_lc_rs::default_provider().signature_verification_algorithms)
     }
 }
 
-impl ClientCertVerifier for HoldsKey {
+impl ClientCertVerifier for KeyPossessionVerifier {
     fn client_auth_mandatory(&self) -> bool {
         false
     }

@@ -83,7 +83,7 @@ impl Keys {
     ) -> Result<SecretSlice<u8>> {
         let wrapped = match store::keys::get(store, name).await? {
             Some(wrapped) => wrapped,
-            None => store::keys::first(store, name, self.wrap(name, &generate()?)?).await?,
+            None => store::keys::get_or_insert(store, name, self.wrap(name, &generate()?)?).await?,
         };
         Ok(self.unwrap(name, wrapped)?)
     }

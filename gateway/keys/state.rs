@@ -40,7 +40,7 @@ impl State {
         };
         let canary = match store::keys::get(&store, CANARY).await? {
             Some(canary) => canary,
-            None => store::keys::first(&store, CANARY, keys.wrap(CANARY, b"")?).await?,
+            None => store::keys::get_or_insert(&store, CANARY, keys.wrap(CANARY, b"")?).await?,
         };
         if keys.unwrap(CANARY, canary).is_err() {
             bail!(

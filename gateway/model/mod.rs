@@ -20,7 +20,7 @@ pub use encoding::Payload;
 pub use freeze::{Freeze, Scope};
 pub use hold::{Hold, HoldEvent, HoldState, Vote};
 pub use outcome::{Capture, Captured, Ending, Outcome, Reply};
-pub use person::{PassKind, Person, Role, Token};
+pub use person::{CredentialKind, Person, Role, Token};
 pub use principal::{Claims, Principal};
 pub use record::{
     Checkpoint, Content, Decided, Disposition, Engine, Entry, Erasable, Event, Record, RecordId,

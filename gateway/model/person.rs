@@ -50,7 +50,7 @@ pub struct Person {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
-pub enum PassKind {
+pub enum CredentialKind {
     Session,
     Token,
     Link,
@@ -71,7 +71,7 @@ impl Role {
 }
 
 impl Person {
-    pub fn way_in(&self) -> &'static str {
+    pub fn sign_in_method(&self) -> &'static str {
         match self {
             Self { disabled: true, .. } => "disabled",
             Self { subject: Some(_), .. } => "single sign-on",
@@ -90,7 +90,7 @@ impl Person {
     }
 }
 
-impl PassKind {
+impl CredentialKind {
     pub fn as_str(self) -> &'static str {
         self.into()
     }

@@ -19,7 +19,7 @@ pub struct RecordId {
     pub seq: u64,
 }
 
-/// A record before the writer has given it a place.
+/// A record before the writer has given it an id.
 #[derive(Debug, Clone)]
 pub struct Entry {
     /// For a decision, the `context.time` that policy saw. Whole milliseconds.
@@ -211,7 +211,8 @@ impl Entry {
     }
 
     pub fn admin(action: &str, by: Option<&str>, target: Option<&str>) -> Self {
-        let (by, target) = (by.map(Into::into), target.map(Into::into));
+        let by = by.map(Into::into);
+        let target = target.map(Into::into);
         Self::new(None, Event::Admin { action: action.into(), by, target })
     }
 

@@ -1,4 +1,4 @@
-//! What policy says of a call, and the history that it says it from.
+//! Policy's verdict on a call, and the history that it is based on.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;

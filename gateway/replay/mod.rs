@@ -1,7 +1,7 @@
 //! Decides recorded calls again, under the rules of their time or under others.
 
-mod past;
 mod playback;
+mod simulated;
 
 use std::sync::Arc;
 
@@ -13,7 +13,7 @@ use crate::base::text;
 use crate::model::{Content, Disposition, Per, RecordId, Verdict};
 use crate::policy::{ENGINE, NeedsBody, Rules};
 use crate::present::sections;
-use crate::replay::past::Past;
+use crate::replay::simulated::SimulatedHistory;
 
 pub use playback::{Playback, Played};
 
@@ -23,7 +23,7 @@ pub struct Replay {
     filter: Filter,
     /// Rules to decide by in place of the recorded ones.
     candidate: Option<Arc<Rules>>,
-    past: Past,
+    simulated: SimulatedHistory,
     pub tally: Tally,
 }
 
@@ -80,7 +80,9 @@ impl std::fmt::Display for Tally {
 impl Replay {
     pub fn new(filter: Filter, candidate: Option<Arc<Rules>>) -> Self {
         let filter = Filter { kind: Some("decision".into()), ..filter };
-        let (kind, agent, until) = (filter.kind.clone(), filter.agent.clone(), filter.until);
+        let kind = filter.kind.clone();
+        let agent = filter.agent.clone();
+        let until = filter.until;
         let earlier = Filter { kind, agent, until, ..Filter::default() };
         let searched = match candidate.as_ref().and_then(|rules| rules.remembers()) {
             None => filter.clone(),
@@ -88,7 +90,13 @@ impl Replay {
             Some(Per::Agent) => earlier,
         };
         let search = Search::new(searched, sections::mentions);
-        Self { search, filter, candidate, past: Past::default(), tally: Tally::default() }
+        Self {
+            search,
+            filter,
+            candidate,
+            simulated: SimulatedHistory::default(),
+            tally: Tally::default(),
+        }
     }
 
     pub fn is_done(&self) -> bool {
@@ -117,7 +125,7 @@ impl Replay {
                     let recorded = reader.rules(&decided.snapshot).await?;
                     history.spent.retain(|id, _| recorded.rule_text(id) == rules.rule_text(id));
                 }
-                (rules.clone(), self.past.widen(history, rules, &actor, &call, record.time))
+                (rules.clone(), self.simulated.extend(history, rules, &actor, &call, record.time))
             }
             None => (reader.rules(&decided.snapshot).await?, history),
         };
@@ -131,7 +139,7 @@ impl Replay {
             && decided.disposition == Disposition::Forwarded
             && decision.verdict != Verdict::Deny
         {
-            self.past.add(reader, &stored, &actor, &decision.history_update).await?;
+            self.simulated.add(reader, &stored, &actor, &decision.history_update).await?;
         }
         if !matches_filter {
             return Ok(None);

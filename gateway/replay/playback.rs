@@ -198,7 +198,7 @@ impl Loader<'_> {
 
 impl Playback {
     pub async fn load(state: &State, approval: &approval::Config, actor: &str) -> Result<Self> {
-        let reader = Reader::still(state).await?;
+        let reader = Reader::consistent(state).await?;
         let (steps, forwarded, holds) = Default::default();
         let mut run = Loader { reader, approval, actor: None, erased: 0, steps, forwarded, holds };
         let mut search = Search::of_actor(actor);

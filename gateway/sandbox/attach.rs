@@ -1,4 +1,4 @@
-//! How `tollhouse run` lends its sandbox's listener to a running gateway.
+//! How `tollhouse run` passes its sandbox's listener to a running gateway.
 //!
 //! It connects to a socket in the state folder and sends the listener with a fresh token. The
 //! gateway serves that listener as the token's actor for as long as the connection stays open,
@@ -41,7 +41,7 @@ impl Attachment {
         Ok(Self(BufReader::new(UnixStream::from_std(stream)?)))
     }
 
-    pub async fn lend(&mut self, listener: BorrowedFd<'_>, token: &str) -> io::Result<()> {
+    pub async fn send_listener(&mut self, listener: BorrowedFd<'_>, token: &str) -> io::Result<()> {
         send_socket(self.0.get_ref().as_fd(), listener)?;
         self.0.write_all(format!("{token}\n").as_bytes()).await?;
         let mut answer = String::new();
@@ -50,7 +50,7 @@ impl Attachment {
     }
 
     /// Resolves when the gateway has gone.
-    pub async fn lost(&mut self) {
+    pub async fn disconnected(&mut self) {
         let _ = self.0.read_u8().await;
     }
 }

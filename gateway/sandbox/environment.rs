@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::path::Path;
 use std::{fs, io};
 
-use super::{OWN, Settings};
+use super::{RUNTIME_FOLDER, Settings};
 
 pub type Variables = BTreeMap<OsString, OsString>;
 
@@ -15,7 +15,7 @@ pub(super) const HOSTS_FILE: &str = "hosts";
 /// Another loopback address, for when `127.0.0.1` has to mean the gateway's machine.
 const SPARE_LOOPBACK: &str = "127.0.0.87";
 
-const HARMLESS: [&str; 11] = [
+const INHERITED_VARIABLES: [&str; 11] = [
     "PATH",
     "HOME",
     "USER",
@@ -29,9 +29,9 @@ const HARMLESS: [&str; 11] = [
     "TZ",
 ];
 
-const PROXY: [&str; 4] = ["HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"];
+const PROXY_VARIABLES: [&str; 4] = ["HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"];
 
-const TRUST: [&str; 10] = [
+const CA_VARIABLES: [&str; 10] = [
     "SSL_CERT_FILE",
     "CURL_CA_BUNDLE",
     "GIT_SSL_CAINFO",
@@ -46,7 +46,7 @@ const TRUST: [&str; 10] = [
 
 /// The few of this process's variables that a sandbox keeps, and those that `also` names.
 pub fn inherited(also: &[String]) -> Variables {
-    let names = HARMLESS.into_iter().chain(also.iter().map(String::as_str));
+    let names = INHERITED_VARIABLES.into_iter().chain(also.iter().map(String::as_str));
     names.filter_map(|name| Some((name.into(), std::env::var_os(name)?))).collect()
 }
 
@@ -82,9 +82,9 @@ pub(super) fn routing(config: &Settings) -> Vec<(&'static str, String)> {
     let url = format!("http://{address}:{}", port(config));
     let direct = [local, vec![SPARE_LOOPBACK]].concat().join(",");
     let mut variables = vec![("NODE_USE_ENV_PROXY", "1".into()), ("TOLLHOUSE_URL", url.clone())];
-    variables.extend(PROXY.map(|name| (name, url.clone())));
+    variables.extend(PROXY_VARIABLES.map(|name| (name, url.clone())));
     variables.extend(["NO_PROXY", "no_proxy"].map(|name| (name, direct.clone())));
-    variables.extend(TRUST.map(|name| (name, format!("{OWN}/{CA_FILE}"))));
+    variables.extend(CA_VARIABLES.map(|name| (name, format!("{RUNTIME_FOLDER}/{CA_FILE}"))));
     variables
 }
 

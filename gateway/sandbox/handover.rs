@@ -57,7 +57,8 @@ pub fn enter(port: u16, program: &OsString, arguments: &[OsString]) -> io::Resul
     // The namespace has only loopback, so this is every loopback address.
     let listener = std::net::TcpListener::bind(("0.0.0.0", port))?;
     rustix::net::listen(&listener, 1024)?;
-    let mut outside = std::os::unix::net::UnixStream::connect(format!("{}/{SOCKET}", super::OWN))?;
+    let mut outside =
+        std::os::unix::net::UnixStream::connect(format!("{}/{SOCKET}", super::RUNTIME_FOLDER))?;
     send_socket(outside.as_fd(), listener.as_fd())?;
     // The outer end hangs up once it has stopped listening.
     io::copy(&mut outside, &mut io::sink())?;

@@ -36,9 +36,8 @@ struct Manifest {
     permissions: BTreeSet<String>,
 }
 
-/// Fails if the grants go beyond the manifest. `sets_variables` says whether the server's `env`
-/// table gives it any.
-pub(super) fn check(path: &Path, grants: &Grants, sets_variables: bool) -> Result<()> {
+/// Fails if the grants go beyond the manifest. `variables` are from the server's `env` table.
+pub(super) fn check(path: &Path, grants: &Grants, variables: &super::Variables) -> Result<()> {
     let file = path.display();
     let text =
         std::fs::read_to_string(path).map_err(|error| miette!("cannot read {file}: {error}"))?;
@@ -55,7 +54,7 @@ pub(super) fn check(path: &Path, grants: &Grants, sets_variables: bool) -> Resul
     let needed = [
         ("read", !grants.read.is_empty(), "filesystem.read"),
         ("write", !grants.write.is_empty(), "filesystem.write"),
-        ("env", !grants.env.is_empty() || sets_variables, "system.env.read"),
+        ("env", !grants.env.is_empty() || !variables.is_empty(), "system.env.read"),
         ("hosts", !grants.hosts.is_empty(), "network.client"),
     ];
     for (key, granted, permission) in needed {

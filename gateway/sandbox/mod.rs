@@ -31,7 +31,7 @@ use handover::Handover;
 pub use mounts::Masks;
 
 /// Where the sandbox finds the gateway's binary, its CA and the socket for the handover.
-const OWN: &str = "/run/tollhouse";
+const RUNTIME_FOLDER: &str = "/run/tollhouse";
 
 const ISOLATION: [&str; 8] = [
     "--unshare-all",
@@ -94,10 +94,10 @@ impl Plan {
 
         let mut command = Command::new(bubblewrap()?);
         command.args(ISOLATION).args(mounts);
-        command.arg("--ro-bind").arg(binary).arg(format!("{OWN}/tollhouse"));
+        command.arg("--ro-bind").arg(binary).arg(format!("{RUNTIME_FOLDER}/tollhouse"));
         for (name, inside) in [
-            (handover::SOCKET, format!("{OWN}/{}", handover::SOCKET)),
-            (environment::CA_FILE, format!("{OWN}/{}", environment::CA_FILE)),
+            (handover::SOCKET, format!("{RUNTIME_FOLDER}/{}", handover::SOCKET)),
+            (environment::CA_FILE, format!("{RUNTIME_FOLDER}/{}", environment::CA_FILE)),
             (environment::HOSTS_FILE, "/etc/hosts".into()),
         ] {
             command.arg("--ro-bind").arg(handover.folder().join(name)).arg(inside);
@@ -105,7 +105,7 @@ impl Plan {
         command
             .args(["--remount-ro", "/", "--chdir"])
             .arg(self.folder.canonicalize().into_diagnostic()?);
-        command.arg(format!("{OWN}/tollhouse")).arg("enter-sandbox");
+        command.arg(format!("{RUNTIME_FOLDER}/tollhouse")).arg("enter-sandbox");
         command.arg(environment::port(config).to_string()).arg("--").args(&self.command);
         // By the environment and not by arguments, which every user of the machine can list.
         command.env_clear().envs(self.variables).envs(environment::routing(config));

@@ -18,7 +18,7 @@ impl Grants {
         variables: Variables,
     ) -> Result<Sandbox> {
         if let Some(file) = &self.manifest {
-            manifest::check(&config.file.resolve(file), self, !variables.is_empty())?;
+            manifest::check(&config.file.resolve(file), self, &variables)?;
         }
         let plan = Plan {
             command: command.iter().map(Into::into).collect(),

@@ -21,7 +21,9 @@ pub struct Terminal {
 impl Terminal {
     /// Stands in for each standard stream that is a terminal. `None` if none is.
     pub fn interpose(command: &mut Command) -> io::Result<Option<Self>> {
-        let (stdin, stdout, stderr) = (io::stdin(), io::stdout(), io::stderr());
+        let stdin = io::stdin();
+        let stdout = io::stdout();
+        let stderr = io::stderr();
         let streams = [stdout.as_fd(), stderr.as_fd(), stdin.as_fd()];
         let Some(outer) = streams.into_iter().find(IsTerminal::is_terminal) else {
             return Ok(None);
@@ -41,7 +43,8 @@ impl Terminal {
         if stderr.is_terminal() {
             command.stderr(device);
         }
-        let (mut from, mut to) = (inner.try_clone()?, File::from(outer.try_clone()?));
+        let mut from = inner.try_clone()?;
+        let mut to = File::from(outer.try_clone()?);
         // It ends with an error, once the last process inside has closed the terminal.
         let output = std::thread::spawn(move || drop(io::copy(&mut from, &mut to)));
         let terminal = Self { outer, inner, restore: None, output };

@@ -3,7 +3,7 @@
 //! It decides nothing. Each of the agent's connections has one of its own to the gateway, so the
 //! gateway sees an agent hang up just as it would without the sidecar.
 
-mod link;
+mod client;
 
 use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
@@ -24,22 +24,22 @@ use tokio::sync::Mutex;
 
 use crate::model::{Code, Refusal};
 use crate::net::accept;
-use link::Connection;
-pub use link::Link;
+use client::Connection;
+pub use client::GatewayClient;
 
 /// Above the gateway's own limit, so that the gateway is the one to refuse and record.
-const MOST_HEADERS: usize = 1024;
+const MAX_HEADERS: usize = 1024;
 /// Where SDKs put the placeholder that they need in place of a key.
 const KEY_HEADERS: [&str; 3] = ["x-api-key", "api-key", "x-goog-api-key"];
 
 pub struct Sidecar {
-    link: Link,
+    client: GatewayClient,
     token: PathBuf,
 }
 
 impl Sidecar {
-    pub fn new(link: Link, token: PathBuf) -> Result<Self> {
-        let sidecar = Self { link, token };
+    pub fn new(client: GatewayClient, token: PathBuf) -> Result<Self> {
+        let sidecar = Self { client, token };
         sidecar.bearer().map_err(|error| {
             miette!(
                 help = "Mount a projected service-account token there, or name one with --token.",
@@ -61,7 +61,7 @@ impl Sidecar {
 
     async fn fetch_ca(&self) -> Result<Bytes> {
         let request = Request::get("/ca.pem").header(HOST, "localhost").body(Body::empty());
-        let mut connection = self.link.connect().await.into_diagnostic()?;
+        let mut connection = self.client.connect().await.into_diagnostic()?;
         let response =
             connection.send_request(request.into_diagnostic()?).await.into_diagnostic()?;
         ensure!(response.status() == StatusCode::OK, "it answered {}", response.status());
@@ -74,15 +74,15 @@ impl Sidecar {
     }
 
     async fn serve_connection(self: Arc<Self>, stream: TcpStream) {
-        let kept = Mutex::new(None);
+        let cached = Mutex::new(None);
         let service = hyper::service::service_fn(|request| async {
-            self.relay(request, &mut *kept.lock().await).await.or_else(problem)
+            self.relay(request, &mut *cached.lock().await).await.or_else(problem)
         });
         let served = hyper::server::conn::http1::Builder::new()
             .preserve_header_case(true)
             .auto_date_header(false)
             .header_read_timeout(None)
-            .max_headers(MOST_HEADERS)
+            .max_headers(MAX_HEADERS)
             .serve_connection(TokioIo::new(stream), service)
             .with_upgrades();
         if let Err(error) = served.await {
@@ -93,12 +93,12 @@ impl Sidecar {
     async fn relay(
         &self,
         mut request: Request<Incoming>,
-        kept: &mut Option<Connection>,
+        cached: &mut Option<Connection>,
     ) -> Result<Response<Body>, Refusal> {
         self.attach_token(&mut request)?;
-        let (connect, agent) =
-            (request.method() == Method::CONNECT, hyper::upgrade::on(&mut request));
-        let mut response = self.send(request.map(Body::new), kept).await?;
+        let connect = request.method() == Method::CONNECT;
+        let agent = hyper::upgrade::on(&mut request);
+        let mut response = self.send(request.map(Body::new), cached).await?;
         let status = response.status();
         if status == StatusCode::SWITCHING_PROTOCOLS || connect && status.is_success() {
             tokio::spawn(splice(agent, hyper::upgrade::on(&mut response)));
@@ -137,13 +137,13 @@ impl Sidecar {
     async fn send(
         &self,
         mut request: Request<Body>,
-        kept: &mut Option<Connection>,
+        cached: &mut Option<Connection>,
     ) -> Result<Response<Incoming>, Refusal> {
         let lost = |error: hyper::Error| {
             tracing::warn!("the gateway gave no answer: {error}");
             Refusal::new(Code::UpstreamFailed, "The sidecar lost the gateway during this call.")
         };
-        if let Some(connection) = kept
+        if let Some(connection) = cached
             && connection.ready().await.is_ok()
         {
             request = match connection.try_send_request(request).await {
@@ -151,20 +151,21 @@ impl Sidecar {
                 Err(mut error) => error.take_message().ok_or_else(|| lost(error.into_error()))?,
             };
         }
-        let connection = self.link.connect().await.map_err(|error| {
+        let connection = self.client.connect().await.map_err(|error| {
             tracing::warn!("cannot reach the gateway: {error}");
             Refusal::new(
                 Code::Unavailable,
                 format!("The sidecar cannot reach the gateway: {error}"),
             )
         })?;
-        kept.insert(connection).send_request(request).await.map_err(lost)
+        cached.insert(connection).send_request(request).await.map_err(lost)
     }
 }
 
 async fn splice(agent: OnUpgrade, gateway: OnUpgrade) {
     if let Ok((agent, gateway)) = tokio::try_join!(agent, gateway) {
-        let (mut agent, mut gateway) = (TokioIo::new(agent), TokioIo::new(gateway));
+        let mut agent = TokioIo::new(agent);
+        let mut gateway = TokioIo::new(gateway);
         let _ = tokio::io::copy_bidirectional(&mut agent, &mut gateway).await;
     }
 }

@@ -48,7 +48,8 @@ pub async fn spend(
          ON CONFLICT (account, slice) DO UPDATE SET amount = spending.amount + excluded.amount
          RETURNING slice",
     );
-    let (window, width) = (millis(window), (millis(window) / SLICES).max(1));
+    let window = millis(window);
+    let width = (window / SLICES).max(1);
     Ok(query.bind(account).bind(width).bind(amount).bind(window).fetch_one(db).await?)
 }
 

@@ -8,7 +8,7 @@ pub async fn get(store: &Store, name: &str) -> Result<Option<Vec<u8>>> {
 }
 
 /// Stores `wrapped` unless the name is taken, and returns what stands.
-pub async fn first(store: &Store, name: &str, wrapped: Vec<u8>) -> Result<Vec<u8>> {
+pub async fn get_or_insert(store: &Store, name: &str, wrapped: Vec<u8>) -> Result<Vec<u8>> {
     sqlx::query("INSERT INTO keys (name, wrapped) VALUES ($1, $2) ON CONFLICT (name) DO NOTHING")
         .bind(name)
         .bind(wrapped)

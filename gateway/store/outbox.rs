@@ -8,7 +8,7 @@ use super::{Connection, Result, Store, millis, time};
 use crate::base::random::random_id;
 use crate::model::HoldEvent;
 
-pub struct Letter {
+pub struct Notification {
     pub id: String,
     pub event: HoldEvent,
     pub hold: String,
@@ -40,7 +40,7 @@ pub async fn add(
 }
 
 /// Takes the notification that has been due longest. Other replicas leave it alone for `lease`.
-pub async fn take(store: &Store, receiver: &str, lease: Duration) -> Result<Option<Letter>> {
+pub async fn take(store: &Store, receiver: &str, lease: Duration) -> Result<Option<Notification>> {
     let due = sqlx::query_scalar(
         "SELECT id FROM outbox WHERE receiver = $1 AND due <= (SELECT now FROM clock)
          ORDER BY due LIMIT 1",
@@ -55,11 +55,12 @@ pub async fn take(store: &Store, receiver: &str, lease: Duration) -> Result<Opti
     let taken: Option<(String, String, i64, i64)> =
         taken.bind(&id).bind(millis(lease)).fetch_optional(&store.pool).await?;
     let Some((event, hold, happened, attempts)) = taken else { return Ok(None) };
-    let (event, happened) = (serde_json::from_value(event.into())?, time(happened)?);
-    Ok(Some(Letter { id, event, hold, happened, attempts }))
+    let event = serde_json::from_value(event.into())?;
+    let happened = time(happened)?;
+    Ok(Some(Notification { id, event, hold, happened, attempts }))
 }
 
-pub async fn put_off(store: &Store, id: &str, delay: Duration) -> Result<()> {
+pub async fn postpone(store: &Store, id: &str, delay: Duration) -> Result<()> {
     let query = sqlx::query("UPDATE outbox SET due = (SELECT now FROM clock) + $2 WHERE id = $1");
     query.bind(id).bind(millis(delay)).execute(&store.pool).await?;
     Ok(())

@@ -7,15 +7,15 @@ use sqlx::Row;
 use sqlx::any::AnyRow;
 
 use super::{Connection, Result, millis, time};
-use crate::model::{PassKind, Person, Token};
+use crate::model::{CredentialKind, Person, Token};
 
-pub struct NewPass<'a> {
+pub struct NewCredential<'a> {
     pub hash: &'a str,
     pub id: &'a str,
-    pub kind: PassKind,
+    pub kind: CredentialKind,
     pub person: Option<&'a str>,
     pub label: &'a str,
-    pub lasts: Duration,
+    pub lifetime: Duration,
 }
 
 fn person(row: AnyRow) -> Result<Person> {
@@ -72,26 +72,30 @@ pub async fn save(db: &mut Connection, person: &Person) -> Result<()> {
 }
 
 /// Adds a pass, and clears away those whose time is up.
-pub async fn add_pass(db: &mut Connection, pass: NewPass<'_>) -> Result<()> {
+pub async fn add_credential(db: &mut Connection, credential: NewCredential<'_>) -> Result<()> {
     let expired = sqlx::query("DELETE FROM passes WHERE expires <= (SELECT now FROM clock)");
     expired.execute(&mut *db).await?;
     sqlx::query(
         "INSERT INTO passes (hash, id, kind, person, label, expires)
          SELECT $1, $2, $3, $4, $5, now + $6 FROM clock",
     )
-    .bind(pass.hash)
-    .bind(pass.id)
-    .bind(pass.kind.as_str())
-    .bind(pass.person)
-    .bind(pass.label)
-    .bind(millis(pass.lasts))
+    .bind(credential.hash)
+    .bind(credential.id)
+    .bind(credential.kind.as_str())
+    .bind(credential.person)
+    .bind(credential.label)
+    .bind(millis(credential.lifetime))
     .execute(db)
     .await?;
     Ok(())
 }
 
 /// Whose live pass this is, unless their account is disabled.
-pub async fn holder(db: &mut Connection, kind: PassKind, hash: &str) -> Result<Option<Person>> {
+pub async fn owner_of(
+    db: &mut Connection,
+    kind: CredentialKind,
+    hash: &str,
+) -> Result<Option<Person>> {
     let query = sqlx::query(
         "SELECT people.* FROM passes JOIN people ON name = person
          WHERE hash = $1 AND kind = $2 AND disabled = 0 AND expires > (SELECT now FROM clock)",
@@ -119,18 +123,18 @@ pub async fn tokens(db: &mut Connection, person: &str) -> Result<Vec<Token>> {
 }
 
 /// Removes one of a person's passes by its id or its hash. Returns whether it was there.
-pub async fn remove_pass(db: &mut Connection, person: &str, key: &str) -> Result<bool> {
+pub async fn remove_credential(db: &mut Connection, person: &str, key: &str) -> Result<bool> {
     let query = sqlx::query("DELETE FROM passes WHERE person = $1 AND (id = $2 OR hash = $2)");
     Ok(query.bind(person).bind(key).execute(db).await?.rows_affected() > 0)
 }
 
 /// Removes a person's passes of one kind, or of all.
-pub async fn remove_passes(
+pub async fn remove_credentials(
     db: &mut Connection,
     person: &str,
-    kind: Option<PassKind>,
+    kind: Option<CredentialKind>,
 ) -> Result<()> {
     let query = sqlx::query("DELETE FROM passes WHERE person = $1 AND kind = coalesce($2, kind)");
-    query.bind(person).bind(kind.map(PassKind::as_str)).execute(db).await?;
+    query.bind(person).bind(kind.map(CredentialKind::as_str)).execute(db).await?;
     Ok(())
 }

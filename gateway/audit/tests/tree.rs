@@ -37,7 +37,7 @@ fn only_siblings_join() {
 fn a_proof_holds_for_its_own_leaf_and_position_alone() {
     for size in 2..20 {
         let mut prover = Prover::default();
-        (0..size).for_each(|index| prover.push(leaf(index), true));
+        (0..size).for_each(|index| prover.push_wanted(leaf(index)));
         let root = Some(root_by_definition(0, size));
         for index in 0..size {
             let proof = prover.proof(index).unwrap();

@@ -48,7 +48,7 @@ async fn stored(log: &Log, name: &str) -> Vec<RecordId> {
 }
 
 async fn verified(log: &Log) -> Report {
-    let mut reader = Reader::still(log.state()).await.unwrap();
+    let mut reader = Reader::consistent(log.state()).await.unwrap();
     let report = verify(&mut reader, Vec::new(), &NoProgress).await.unwrap();
     assert_eq!(report.damage, Vec::<String>::new());
     report

@@ -97,7 +97,7 @@ impl ApprovalBackend {
 impl Host {
     async fn change<T>(&self, work: impl AsyncFnOnce(&Log, &Holds) -> Result<T>) -> Result<T> {
         let Self { config, state } = self;
-        logged(config, state, async |log| {
+        with_log(config, state, async |log| {
             work(log, &Holds::new(state, log, &config.approval, &config.limits)).await
         })
         .await
@@ -105,7 +105,7 @@ impl Host {
 }
 
 /// Runs `work` with a log of its own, which is sealed however it ends.
-pub async fn logged<T>(
+pub async fn with_log<T>(
     config: &Config,
     state: &State,
     work: impl AsyncFnOnce(&Log) -> Result<T>,

@@ -15,6 +15,7 @@ use crate::accounts::People;
 use crate::app::Config;
 use crate::approval::Choice;
 use crate::base::text;
+use crate::cli::output::OutputFormat;
 use crate::freeze;
 use crate::freeze::Frozen;
 use crate::keys::State;
@@ -35,9 +36,9 @@ pub enum Command {
         command: Approvals,
     },
     /// Stop an actor, an agent or everything at once
-    Freeze(Switch),
+    Freeze(FreezeArgs),
     /// Lift a freeze
-    Thaw(Switch),
+    Thaw(FreezeArgs),
     /// List the freezes in force
     Freezes {
         #[command(flatten)]
@@ -87,7 +88,7 @@ pub struct Vote {
 }
 
 #[derive(clap::Args)]
-pub struct Switch {
+pub struct FreezeArgs {
     #[command(flatten)]
     target: Target,
     #[command(flatten)]
@@ -119,7 +120,7 @@ pub async fn run(config: &Path, command: Command) -> Result<ExitCode> {
         Command::Approvals { address, command } => {
             approvals(&ApprovalBackend::open(config, address).await?, command).await?;
         }
-        Command::Freeze(Switch { target, address }) => {
+        Command::Freeze(FreezeArgs { target, address }) => {
             let scope = target.scope()?;
             let Frozen { voided, unseen } =
                 ApprovalBackend::open(config, address).await?.freeze(&scope).await?;
@@ -130,13 +131,16 @@ pub async fn run(config: &Path, command: Command) -> Result<ExitCode> {
                 );
             }
         }
-        Command::Thaw(Switch { target, address }) => {
+        Command::Thaw(FreezeArgs { target, address }) => {
             let scope = target.scope()?;
             ApprovalBackend::open(config, address).await?.thaw(&scope).await?;
             print(format_args!("Thawed {scope}."));
         }
         Command::Freezes { address, json } => {
-            report::freezes(&ApprovalBackend::open(config, address).await?.freezes().await?, json)?;
+            report::freezes(
+                &ApprovalBackend::open(config, address).await?.freezes().await?,
+                OutputFormat::from_flag(json),
+            )?;
         }
         Command::Users(command) => users(&Config::load(config)?, command).await?,
     }
@@ -145,7 +149,9 @@ pub async fn run(config: &Path, command: Command) -> Result<ExitCode> {
 
 async fn approvals(backend: &ApprovalBackend, command: Approvals) -> Result<()> {
     let (vote, choice) = match command {
-        Approvals::List { json } => return report::queue(&backend.pending().await?, json),
+        Approvals::List { json } => {
+            return report::queue(&backend.pending().await?, OutputFormat::from_flag(json));
+        }
         Approvals::Show { id, json: true } => return output::json(&backend.detail(&id).await?),
         Approvals::Show { id, json: false } => {
             print(text::block(&report::hold(&backend.detail(&id).await?)));
@@ -163,10 +169,10 @@ async fn users(config: &Config, command: Users) -> Result<()> {
     if let Users::List { json } = command {
         return users::list(
             &store::people::all(&mut *state.store.connection().await?).await?,
-            json,
+            OutputFormat::from_flag(json),
         );
     }
-    backend::logged(config, &state, async |log| {
+    backend::with_log(config, &state, async |log| {
         users::run(config, &People::new(&state, log), command).await
     })
     .await

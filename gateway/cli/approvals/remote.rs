@@ -54,7 +54,8 @@ impl Address {
 
 impl Remote {
     pub async fn pending(&self) -> Result<Vec<View>> {
-        let (mut views, mut after) = (Vec::new(), Some(String::new()));
+        let mut views = Vec::new();
+        let mut after = Some(String::new());
         while let Some(cursor) = after {
             let request = self.request(Method::GET, &["holds"]).query(&[("after", cursor)]);
             let page: HoldList = send(request).await?;

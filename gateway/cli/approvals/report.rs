@@ -6,14 +6,14 @@ use miette::Result;
 use serde::Serialize;
 
 use crate::base::text;
-use crate::cli::output::{self, print};
+use crate::cli::output::{self, OutputFormat, print};
 use crate::model::{Freeze, HoldState};
 use crate::present::hold::{Detail, View, span};
 use crate::present::lookalikes::annotated;
 use crate::present::raw;
 
-pub fn queue(views: &[View], json: bool) -> Result<()> {
-    if json {
+pub fn queue(views: &[View], format: OutputFormat) -> Result<()> {
+    if format == OutputFormat::Json {
         return views.iter().try_for_each(output::json);
     }
     if views.is_empty() {
@@ -48,7 +48,8 @@ pub fn hold(Detail { view, ran_before, call }: &Detail) -> String {
     view.subject.person.iter().for_each(|person| fact("For", &annotated(person)));
     for need in &view.needs {
         fact("Rule", format!("{}. {}", need.rule, need.reason.as_deref().unwrap_or("")).trim_end());
-        let (cast, by) = (need.counted(), need.approvers.join(", "));
+        let cast = need.counted();
+        let by = need.approvers.join(", ");
         fact("Votes", format!("{cast} of {} from {}  {by}", need.quorum, need.group).trim_end());
     }
     view.rejected_by.iter().for_each(|name| fact("Rejecter", name));
@@ -75,14 +76,14 @@ pub fn vote(view: &View) -> String {
     format!("{} is {standing}: {}", view.id, view.headline())
 }
 
-pub fn freezes(freezes: &[Freeze], json: bool) -> Result<()> {
+pub fn freezes(freezes: &[Freeze], format: OutputFormat) -> Result<()> {
     #[derive(Serialize)]
     struct Listed<'a> {
         id: String,
         #[serde(flatten)]
         freeze: &'a Freeze,
     }
-    if json {
+    if format == OutputFormat::Json {
         let mut listed =
             freezes.iter().map(|freeze| Listed { id: freeze.scope.to_string(), freeze });
         return listed.try_for_each(|listed| output::json(&listed));

@@ -8,7 +8,7 @@ use miette::Result;
 use crate::accounts::{Change, People};
 use crate::app::Config;
 use crate::approval::Voter;
-use crate::cli::output::{self, print};
+use crate::cli::output::{self, OutputFormat, print};
 use crate::console::welcome_url;
 use crate::model::{Person, Role};
 
@@ -72,7 +72,7 @@ pub async fn run(config: &Config, people: &People, command: Users) -> Result<()>
     let url = |link: String| welcome_url(&config.console.url(config.listen.console), &link);
     let lock = |disabled| Change { disabled: Some(disabled), ..Change::default() };
     match command {
-        Users::List { json } => list(&people.all().await?, json)?,
+        Users::List { json } => list(&people.all().await?, OutputFormat::from_flag(json))?,
         Users::Add(account) => {
             let mut change = account.change();
             if change.roles.get_or_insert([Role::Approver].into()).contains(&Role::Approver) {
@@ -91,8 +91,8 @@ pub async fn run(config: &Config, people: &People, command: Users) -> Result<()>
     Ok(())
 }
 
-pub fn list(people: &[Person], json: bool) -> Result<()> {
-    if json {
+pub fn list(people: &[Person], format: OutputFormat) -> Result<()> {
+    if format == OutputFormat::Json {
         return people.iter().try_for_each(output::json);
     }
     table(people);
@@ -104,7 +104,12 @@ fn table(people: &[Person]) {
         items.iter().map(ToString::to_string).collect::<Vec<_>>().join(",")
     }
     let rows = people.iter().map(|person| {
-        [person.name.clone(), joined(&person.roles), joined(&person.groups), person.way_in().into()]
+        [
+            person.name.clone(),
+            joined(&person.roles),
+            joined(&person.groups),
+            person.sign_in_method().into(),
+        ]
     });
     output::table(["NAME", "ROLES", "GROUPS", "SIGN-IN"], rows);
 }

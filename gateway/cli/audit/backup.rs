@@ -8,14 +8,14 @@ use std::path::Path;
 use miette::{IntoDiagnostic, Result, WrapErr, bail};
 use tempfile::{NamedTempFile, TempDir};
 
-use super::Site;
+use super::Deployment;
 use crate::app::Config;
 use crate::cli::output::print;
 use crate::model::{Entry, Event, Scope};
 use crate::store::{self, Dialect, SQLITE_FILE};
 
-pub async fn backup(site: &Site, file: &Path) -> Result<()> {
-    if site.state.store.dialect() == Dialect::Postgres {
+pub async fn backup(deployment: &Deployment, file: &Path) -> Result<()> {
+    if deployment.state.store.dialect() == Dialect::Postgres {
         bail!(help = "Use pg_dump, as docs/audit.md shows.", "this copies only the embedded store");
     }
     let file = std::path::absolute(file).into_diagnostic()?;
@@ -25,9 +25,10 @@ pub async fn backup(site: &Site, file: &Path) -> Result<()> {
     let unwritable = || format!("cannot write {}", file.display());
     let folder = file.parent().unwrap_or(&file);
     let draft = TempDir::new_in(folder).into_diagnostic().wrap_err_with(unwritable)?;
-    site.logged(async |log, by| Ok(log.append(Entry::admin("backup", Some(by), None)).await?))
+    deployment
+        .with_log(async |log, by| Ok(log.append(Entry::admin("backup", Some(by), None)).await?))
         .await?;
-    store::log::copy_into(&site.state.store, draft.path()).await?;
+    store::log::copy_into(&deployment.state.store, draft.path()).await?;
     let copy = draft.path().join(SQLITE_FILE);
     fs::set_permissions(&copy, fs::Permissions::from_mode(0o600))
         .and_then(|()| File::open(&copy)?.sync_all())
@@ -35,19 +36,19 @@ pub async fn backup(site: &Site, file: &Path) -> Result<()> {
         .and_then(|()| File::open(folder)?.sync_all())
         .into_diagnostic()
         .wrap_err_with(unwritable)?;
-    let root = site.config.state().join("root.key");
+    let root = deployment.config.state().join("root.key");
     print(format_args!("Wrote {}.", file.display()));
     print(format_args!("It cannot be used without {}: keep that apart from it.", root.display()));
     Ok(())
 }
 
 pub async fn restore(config: &Path, file: Option<&Path>) -> Result<()> {
-    let site = match file {
-        Some(file) => put_back(config, file).await?,
-        None => Site::open(config).await?,
+    let deployment = match file {
+        Some(file) => restore_file(config, file).await?,
+        None => Deployment::open(config).await?,
     };
-    let voided = site
-        .logged(async |log, by| {
+    let voided = deployment
+        .with_log(async |log, by| {
             let mut batch = log.begin().await?;
             batch.push(Entry::admin("restore", Some(by), None));
             // An approval that was open at the backup may have been spent since.
@@ -65,7 +66,7 @@ pub async fn restore(config: &Path, file: Option<&Path>) -> Result<()> {
     Ok(())
 }
 
-async fn put_back(config_file: &Path, file: &Path) -> Result<Site> {
+async fn restore_file(config_file: &Path, file: &Path) -> Result<Deployment> {
     let config = Config::load(config_file)?;
     if config.store().database()?.is_some() {
         bail!(
@@ -95,7 +96,7 @@ async fn put_back(config_file: &Path, file: &Path) -> Result<Site> {
             folder.display()
         )
     })?;
-    Site::open(config_file)
+    Deployment::open(config_file)
         .await
         .inspect_err(|_| files.iter().for_each(|f| drop(fs::remove_file(f))))
 }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use miette::{IntoDiagnostic, Result, WrapErr, bail};
 
-use super::{Site, progress};
+use super::{Deployment, progress};
 use crate::audit::{Cursor, Filter, Reader, Stored, Unread, bundle};
 use crate::base::files::write_private;
 use crate::base::text;
@@ -38,7 +38,7 @@ const COLUMNS: [&str; 18] = [
     "status",
 ];
 /// How many records may be exported twice, if the command is killed and run again.
-const SAVE_EVERY: u64 = 10_000;
+const CURSOR_SAVE_RECORDS: u64 = 10_000;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -72,25 +72,32 @@ enum Format {
     Csv,
 }
 
+#[derive(PartialEq)]
+enum IfExists {
+    Append,
+    Fail,
+}
+
 struct Output {
     writer: BufWriter<Box<dyn Write + Send>>,
     file: Option<File>,
 }
 
-pub async fn run(site: &Site, args: Args) -> Result<()> {
+pub async fn run(deployment: &Deployment, args: Args) -> Result<()> {
     if args.format == Format::Bundle {
-        return write_bundle(site, &args).await;
+        return write_bundle(deployment, &args).await;
     }
     let saved = args.cursor.as_deref().map(read_cursor).transpose()?.flatten();
     if args.content || args.filter.text.is_some() {
-        site.record_reading(&args.filter).await?;
+        deployment.record_reading(&args.filter).await?;
     }
-    let mut out = Output::open(args.output.as_deref(), args.cursor.is_some())?;
+    let if_exists = if args.cursor.is_some() { IfExists::Append } else { IfExists::Fail };
+    let mut out = Output::open(args.output.as_deref(), if_exists)?;
     let length = out.file.as_ref().and_then(|file| file.metadata().ok()).map(|file| file.len());
     if args.format == Format::Csv && length.map_or(saved.is_none(), |length| length == 0) {
         out.put(&csv_row(COLUMNS.into_iter().chain(["summary"]))?)?;
     }
-    let mut reader = Reader::open(&site.state).await?;
+    let mut reader = Reader::open(&deployment.state).await?;
     let mut unread = Unread::new(
         &mut reader,
         args.filter.clone(),
@@ -98,13 +105,15 @@ pub async fn run(site: &Site, args: Args) -> Result<()> {
         saved.unwrap_or_default(),
     )
     .await?;
-    let (progress, all, mut count) = (progress(), unread.left(), 0_u64);
+    let progress = progress();
+    let all = unread.left();
+    let mut count = 0_u64;
     progress.set_length(all);
     while let Some(stored) = unread.next(&mut reader).await? {
         let content = if args.content { reader.content(&stored).await? } else { None };
         out.put(&line(args.format, &stored, content.as_ref())?)?;
         count += 1;
-        if count.is_multiple_of(SAVE_EVERY) {
+        if count.is_multiple_of(CURSOR_SAVE_RECORDS) {
             progress.set_position(all - unread.left());
             out.save(args.cursor.as_deref(), unread.cursor())?;
         }
@@ -112,7 +121,7 @@ pub async fn run(site: &Site, args: Args) -> Result<()> {
     out.save(args.cursor.as_deref(), unread.cursor())
 }
 
-async fn write_bundle(site: &Site, args: &Args) -> Result<()> {
+async fn write_bundle(deployment: &Deployment, args: &Args) -> Result<()> {
     let whole = |actor: &&str| args.filter == Filter::actor(actor) && args.cursor.is_none();
     let Some(actor) = args.filter.actor.as_deref().filter(whole) else {
         bail!(
@@ -120,12 +129,13 @@ async fn write_bundle(site: &Site, args: &Args) -> Result<()> {
             "a bundle is all of one actor's records: give --actor, and no other filter"
         );
     };
-    site.known(actor).await?;
-    site.record_reading(&args.filter).await?;
-    let mut out = Output::open(args.output.as_deref(), false)?;
-    let mut reader = Reader::still(&site.state).await?;
-    let count =
-        bundle::write(&mut reader, actor, args.all_rules, &mut out.writer, &progress()).await?;
+    deployment.require_actor(actor).await?;
+    deployment.record_reading(&args.filter).await?;
+    let mut out = Output::open(args.output.as_deref(), IfExists::Fail)?;
+    let included =
+        if args.all_rules { bundle::IncludedRules::All } else { bundle::IncludedRules::Deciding };
+    let mut reader = Reader::consistent(&deployment.state).await?;
+    let count = bundle::write(&mut reader, actor, included, &mut out.writer, &progress()).await?;
     out.sync()?;
     if let (Some(file), Some(key)) = (&args.output, reader.public_keys().await?.last()) {
         let file = file.display();
@@ -183,12 +193,16 @@ fn csv_row(cells: impl Iterator<Item = impl AsRef<str>>) -> Result<Vec<u8>> {
 
 impl Output {
     /// An existing file is added to or left alone, never replaced.
-    fn open(path: Option<&Path>, append: bool) -> Result<Self> {
+    fn open(path: Option<&Path>, if_exists: IfExists) -> Result<Self> {
         let Some(path) = path else {
             return Ok(Self { writer: BufWriter::new(Box::new(io::stdout())), file: None });
         };
-        let file =
-            File::options().append(true).create(true).create_new(!append).mode(0o600).open(path);
+        let file = File::options()
+            .append(true)
+            .create(true)
+            .create_new(if_exists == IfExists::Fail)
+            .mode(0o600)
+            .open(path);
         let (copy, file) = file
             .and_then(|file| Ok((file.try_clone()?, file)))
             .into_diagnostic()

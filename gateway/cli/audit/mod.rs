@@ -2,9 +2,9 @@
 
 mod backup;
 mod export;
-mod keep;
 mod play;
 mod replay;
+mod retention;
 mod show;
 mod verify;
 
@@ -42,12 +42,12 @@ pub enum Audit {
     /// Print every log's latest checkpoint, to keep somewhere else
     Checkpoint,
     /// Erase one actor's content for good. Its records stay, and the log still verifies
-    Erase(keep::EraseArgs),
+    Erase(retention::EraseArgs),
     /// Apply the retention periods now, as a running gateway does every hour
     Prune,
     /// Keep an actor from retention and erasure
     #[command(subcommand)]
-    LegalHold(keep::LegalHold),
+    LegalHold(retention::LegalHold),
     /// Copy the embedded store to a new file, even while the gateway runs
     Backup { file: PathBuf },
     /// Put a backup back, and void the holds that were open in it
@@ -58,47 +58,50 @@ pub enum Audit {
 }
 
 pub async fn run(config: &Path, command: Command) -> Result<ExitCode> {
-    let site = Site::open(config);
+    let deployment = Deployment::open(config);
     let done = match command {
-        Command::Replay(args) => return replay::run(site.await?, *args).await,
-        Command::Audit(Audit::Show(args)) => return show::run(&site.await?, *args).await,
+        Command::Replay(args) => return replay::run(deployment.await?, *args).await,
+        Command::Audit(Audit::Show(args)) => return show::run(&deployment.await?, *args).await,
         Command::Audit(Audit::Verify(args)) => return verify::run(config, args).await,
-        Command::Audit(Audit::Export(args)) => export::run(&site.await?, *args).await,
-        Command::Audit(Audit::Key(args)) => verify::key(&site.await?, args).await,
-        Command::Audit(Audit::Checkpoint) => verify::checkpoint(&site.await?).await,
-        Command::Audit(Audit::Erase(args)) => keep::erase(&site.await?, args).await,
-        Command::Audit(Audit::Prune) => keep::prune(&site.await?).await,
-        Command::Audit(Audit::LegalHold(command)) => keep::legal_hold(&site.await?, command).await,
-        Command::Audit(Audit::Backup { file }) => backup::backup(&site.await?, &file).await,
+        Command::Audit(Audit::Export(args)) => export::run(&deployment.await?, *args).await,
+        Command::Audit(Audit::Key(args)) => verify::key(&deployment.await?, args).await,
+        Command::Audit(Audit::Checkpoint) => verify::checkpoint(&deployment.await?).await,
+        Command::Audit(Audit::Erase(args)) => retention::erase(&deployment.await?, args).await,
+        Command::Audit(Audit::Prune) => retention::prune(&deployment.await?).await,
+        Command::Audit(Audit::LegalHold(command)) => {
+            retention::legal_hold(&deployment.await?, command).await
+        }
+        Command::Audit(Audit::Backup { file }) => backup::backup(&deployment.await?, &file).await,
         Command::Audit(Audit::Restore { file }) => backup::restore(config, file.as_deref()).await,
     };
     done.map(|()| ExitCode::SUCCESS)
 }
 
 /// A gateway's settings and state, whether or not it runs.
-struct Site {
+struct Deployment {
     config: Config,
     state: State,
 }
 
-impl Site {
+impl Deployment {
     async fn open(config: &Path) -> Result<Self> {
         let config = Config::load(config)?;
         Ok(Self { state: State::existing(&config.store()).await?, config })
     }
 
     /// Does `work` with a log of this command's own.
-    async fn logged<T>(&self, work: impl AsyncFnOnce(&Log, &str) -> Result<T>) -> Result<T> {
+    async fn with_log<T>(&self, work: impl AsyncFnOnce(&Log, &str) -> Result<T>) -> Result<T> {
         let log = Log::open(&self.state, &self.config.audit, &self.config.limits);
-        let (done, sealed) = (work(&log, &Voter::host().name).await, log.seal().await);
+        let done = work(&log, &Voter::host().name).await;
+        let sealed = log.seal().await;
         let done = done?;
         sealed?;
         Ok(done)
     }
 
     /// A mistyped id must not pass for an actor that did nothing.
-    async fn known(&self, actor: &str) -> Result<()> {
-        if !Reader::open(&self.state).await?.knows(actor).await? {
+    async fn require_actor(&self, actor: &str) -> Result<()> {
+        if !Reader::open(&self.state).await?.has_actor(actor).await? {
             bail!(help = "`tollhouse audit show` lists actors.", "the log has no actor {actor:?}");
         }
         Ok(())
@@ -106,7 +109,8 @@ impl Site {
 
     /// Comes before any content is printed.
     async fn record_reading(&self, filter: &Filter) -> Result<()> {
-        let recorded = self.logged(async |log, by| Ok(log.append(filter.reading(by)).await?)).await;
+        let recorded =
+            self.with_log(async |log, by| Ok(log.append(filter.reading(by)).await?)).await;
         recorded.map(drop).wrap_err("content is shown only once its reading is on record")
     }
 }
@@ -122,20 +126,20 @@ impl Progress for ProgressBar {
 }
 
 fn progress() -> ProgressBar {
-    drawn("{wide_bar} {human_pos}/{human_len} records, {eta} left")
+    progress_with("{wide_bar} {human_pos}/{human_len} records, {eta} left")
 }
 
 /// For work whose extent is not known beforehand.
 fn counter() -> ProgressBar {
-    drawn("{spinner} {human_pos} records")
+    progress_with("{spinner} {human_pos} records")
 }
 
 /// Progress goes to standard error, and only if that is a terminal.
-fn drawn(template: &str) -> ProgressBar {
+fn progress_with(template: &str) -> ProgressBar {
     let style = ProgressStyle::with_template(template).unwrap_or(ProgressStyle::default_bar());
     ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear)
 }
 
-fn exit(success: bool) -> ExitCode {
+fn exit_code(success: bool) -> ExitCode {
     if success { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use miette::{IntoDiagnostic, Result, WrapErr};
 use tokio::net::TcpListener;
 
-use super::{Site, exit};
+use super::{Deployment, exit_code};
 use crate::audit::Filter;
 use crate::base::text;
 use crate::cli::output::print;
@@ -19,16 +19,16 @@ use crate::replay::Playback;
 use crate::upstream::Upstreams;
 
 /// Serves the real doors in front of a pipeline that only ever answers from the recording.
-pub async fn run(site: Site, actor: &str, listen: SocketAddr) -> Result<ExitCode> {
+pub async fn run(deployment: Deployment, actor: &str, listen: SocketAddr) -> Result<ExitCode> {
     let interrupted = interrupted()?;
-    site.record_reading(&Filter::actor(actor)).await?;
-    let playback = Playback::load(&site.state, &site.config.approval, actor).await?;
-    let token = Builtin::new(&site.state.keys)?.issue(&stand_in(&playback.actor))?;
+    deployment.record_reading(&Filter::actor(actor)).await?;
+    let playback = Playback::load(&deployment.state, &deployment.config.approval, actor).await?;
+    let token = Builtin::new(&deployment.state.keys)?.issue(&stand_in(&playback.actor))?;
     let listener = TcpListener::bind(listen).await.into_diagnostic();
     let listener = listener.wrap_err_with(|| format!("cannot listen on {listen}"))?;
     let address = listener.local_addr().into_diagnostic()?;
 
-    let gateway = Gateway::start(Arc::new(site.config)).await?;
+    let gateway = Gateway::start(Arc::new(deployment.config)).await?;
     let playback = gateway.playback.get_or_init(|| playback);
     let upstreams = Upstreams::new(&gateway.config, gateway.secrets.clone(), &[address])?;
     let servers = mcp::Servers::new(gateway.clone(), upstreams.clone())?;
@@ -61,7 +61,7 @@ pub async fn run(site: Site, actor: &str, listen: SocketAddr) -> Result<ExitCode
     if let Some(first) = left.first() {
         print(format_args!("The first that was not made: {}", text::line(first)));
     }
-    Ok(exit(left.is_empty() && playback.departure().borrow().is_none()))
+    Ok(exit_code(left.is_empty() && playback.departure().borrow().is_none()))
 }
 
 /// A new actor that is shown the same tools as the recorded one.

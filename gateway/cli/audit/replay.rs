@@ -7,10 +7,10 @@ use std::sync::Arc;
 
 use miette::{Result, bail};
 
-use super::{Site, counter, exit, play};
+use super::{Deployment, counter, exit_code, play};
 use crate::audit::{Filter, Reader};
 use crate::base::text::{self, word};
-use crate::cli::output::{self, print};
+use crate::cli::output::{self, OutputFormat, print};
 use crate::policy::Rules;
 use crate::replay::{Finding, Replay};
 
@@ -39,30 +39,30 @@ pub struct Args {
     filter: Filter,
 }
 
-pub async fn run(site: Site, args: Args) -> Result<ExitCode> {
+pub async fn run(deployment: Deployment, args: Args) -> Result<ExitCode> {
     if let Some(actor) = &args.filter.actor {
-        site.known(actor).await?;
+        deployment.require_actor(actor).await?;
         if args.serve {
-            return play::run(site, actor, args.listen).await;
+            return play::run(deployment, actor, args.listen).await;
         }
     }
-    let compile = |folder: &PathBuf| Rules::compile(site.config.snapshot(folder)?);
+    let compile = |folder: &PathBuf| Rules::compile(deployment.config.snapshot(folder)?);
     let candidate = args.policies.as_ref().map(compile).transpose()?.map(Arc::new);
-    let mut reader = Reader::still(&site.state).await?;
+    let mut reader = Reader::consistent(&deployment.state).await?;
     let progress = counter();
     let mut replay = Replay::new(args.filter.clone(), candidate);
     let mut reading_recorded = args.filter.text.is_some();
     if reading_recorded {
-        site.record_reading(&args.filter).await?;
+        deployment.record_reading(&args.filter).await?;
     }
     while !replay.is_done() {
         let finding = replay.step(&mut reader).await?;
         progress.set_position(replay.tally.total());
         let Some(finding) = finding else { continue };
         if !std::mem::replace(&mut reading_recorded, true) {
-            site.record_reading(&args.filter).await?;
+            deployment.record_reading(&args.filter).await?;
         }
-        progress.suspend(|| show(&finding, args.json))?;
+        progress.suspend(|| show(&finding, OutputFormat::from_flag(args.json)))?;
     }
     progress.finish_and_clear();
     // A mistyped name or date must not pass for a check that found nothing wrong.
@@ -78,15 +78,16 @@ pub async fn run(site: Site, args: Args) -> Result<ExitCode> {
         true => eprintln!("{}", replay.tally),
         false => print(replay.tally),
     }
-    Ok(exit(replay.tally.changed + replay.tally.unread == 0))
+    Ok(exit_code(replay.tally.changed + replay.tally.unread == 0))
 }
 
-fn show(finding: &Finding, json: bool) -> Result<()> {
-    if json {
+fn show(finding: &Finding, format: OutputFormat) -> Result<()> {
+    if format == OutputFormat::Json {
         return output::json(finding);
     }
     let Finding { id, time, actor, call, was, now, rules, reason, due_to_upgrade } = finding;
-    let (was, now) = (word(was), now.map_or("unknown".into(), word));
+    let was = word(was);
+    let now = now.map_or("unknown".into(), word);
     let why = if rules.is_empty() { reason.clone() } else { rules.join(", ") };
     let label = if *due_to_upgrade { "  [due to an upgrade]" } else { "" };
     print(text::line(&format!("{time:.3}  {id}  {actor}  {was} -> {now}  {call}  ({why}){label}")));

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use miette::Result;
 
-use super::{Site, exit};
+use super::{Deployment, exit_code};
 use crate::audit::{Filter, Reader, Search, Stored, Unread};
 use crate::base::text;
 use crate::cli::output;
@@ -14,7 +14,7 @@ use crate::present::sections::{self, ContentSection};
 use crate::present::timeline;
 use crate::store;
 
-const FOLLOW_EVERY: Duration = Duration::from_millis(250);
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -35,17 +35,17 @@ pub struct Args {
 }
 
 struct Printer<'a> {
-    site: &'a Site,
+    deployment: &'a Deployment,
     args: &'a Args,
     reader: Reader,
     reading_recorded: bool,
     damaged: bool,
 }
 
-pub async fn run(site: &Site, args: Args) -> Result<ExitCode> {
-    let reader = Reader::open(&site.state).await?;
+pub async fn run(deployment: &Deployment, args: Args) -> Result<ExitCode> {
+    let reader = Reader::open(&deployment.state).await?;
     let mut printer =
-        Printer { site, args: &args, reader, reading_recorded: false, damaged: false };
+        Printer { deployment, args: &args, reader, reading_recorded: false, damaged: false };
     // Even a search that finds nothing tells its reader something about the content.
     if args.filter.text.is_some() {
         printer.record_reading().await?;
@@ -57,7 +57,7 @@ pub async fn run(site: &Site, args: Args) -> Result<ExitCode> {
         printer.print(found.map(|found| found.filter(|stored| cursor.has_passed(stored)))).await?;
     }
     if !args.follow {
-        return Ok(exit(!printer.damaged));
+        return Ok(exit_code(!printer.damaged));
     }
     loop {
         let mut unread =
@@ -67,14 +67,14 @@ pub async fn run(site: &Site, args: Args) -> Result<ExitCode> {
             printer.print(found.map(Some)).await?;
         }
         cursor = unread.cursor().clone();
-        tokio::time::sleep(FOLLOW_EVERY).await;
+        tokio::time::sleep(POLL_INTERVAL).await;
     }
 }
 
 impl Printer<'_> {
     async fn record_reading(&mut self) -> Result<()> {
         if !std::mem::replace(&mut self.reading_recorded, true) {
-            self.site.record_reading(&self.args.filter).await?;
+            self.deployment.record_reading(&self.args.filter).await?;
         }
         Ok(())
     }
@@ -107,7 +107,8 @@ impl Printer<'_> {
         }
         let (label, line) = timeline::headline(&stored, content.as_ref());
         let actor = record.subject.as_ref().map_or("-", |subject| &subject.actor);
-        let (time, id) = (record.time, record.id.to_string());
+        let time = record.time;
+        let id = record.id.to_string();
         output::print(text::line(&format!("{time:.3}  {id:21}  {actor}  {label:9}  {line}")));
         if self.args.full {
             let rules = sections::rule_texts(&mut self.reader, record).await?;

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 
 use miette::{IntoDiagnostic, Result, WrapErr};
 
-use super::{Site, exit, progress};
+use super::{Deployment, exit_code, progress};
 use crate::audit::{self, PublicKey, Reader, Report, bundle, sinks};
 use crate::base::text;
 use crate::cli::output::{self, print};
@@ -46,23 +46,24 @@ pub async fn run(config: &Path, args: Args) -> Result<ExitCode> {
             let (actor, report) = bundle::verify(BufReader::new(file), &[key])?;
             (format!(" of actor {}", text::line(&actor)), report)
         }
-        _ => (String::new(), in_store(&Site::open(config).await?, &args.checkpoints).await?),
+        _ => (String::new(), in_store(&Deployment::open(config).await?, &args.checkpoints).await?),
     };
     match args.json {
         true => output::json(&report)?,
         false => describe(&report, &what),
     }
-    Ok(exit(report.findings == 0))
+    Ok(exit_code(report.findings == 0))
 }
 
-async fn in_store(site: &Site, files: &[PathBuf]) -> Result<Report> {
+async fn in_store(deployment: &Deployment, files: &[PathBuf]) -> Result<Report> {
     // The files come first: a checkpoint exported after the store was read would be ahead of it.
-    let keys = Reader::open(&site.state).await?.public_keys().await?;
+    let keys = Reader::open(&deployment.state).await?.public_keys().await?;
     let mut exported = Vec::new();
     for file in files {
         exported.extend(sinks::read(file, &keys)?);
     }
-    Ok(audit::verify(&mut Reader::still(&site.state).await?, exported, &progress()).await?)
+    Ok(audit::verify(&mut Reader::consistent(&deployment.state).await?, exported, &progress())
+        .await?)
 }
 
 fn describe(report: &Report, whose: &str) {
@@ -85,11 +86,11 @@ fn describe(report: &Report, whose: &str) {
     }
 }
 
-pub async fn key(site: &Site, args: KeyArgs) -> Result<()> {
+pub async fn key(deployment: &Deployment, args: KeyArgs) -> Result<()> {
     if args.rotate {
-        site.logged(async |log, by| Ok(audit::rotate_key(log, by).await?)).await?;
+        deployment.with_log(async |log, by| Ok(audit::rotate_key(log, by).await?)).await?;
     }
-    let keys = Reader::open(&site.state).await?.public_keys().await?;
+    let keys = Reader::open(&deployment.state).await?.public_keys().await?;
     if keys.is_empty() {
         miette::bail!("there is no key yet: the first `tollhouse serve` makes it");
     }
@@ -97,6 +98,9 @@ pub async fn key(site: &Site, args: KeyArgs) -> Result<()> {
     Ok(())
 }
 
-pub async fn checkpoint(site: &Site) -> Result<()> {
-    sinks::current(&mut Reader::open(&site.state).await?).await?.iter().try_for_each(output::json)
+pub async fn checkpoint(deployment: &Deployment) -> Result<()> {
+    sinks::current(&mut Reader::open(&deployment.state).await?)
+        .await?
+        .iter()
+        .try_for_each(output::json)
 }

@@ -45,8 +45,8 @@ pub async fn run(config: &Config, args: Args) -> Result<bool> {
             print(text::line(&format!("{id}: {severity}: {message}")));
             print(text::line(&format!("  {remedy}")));
         }
-        let (errors, warnings) =
-            (count(errors, "error"), count(problems.len() - errors, "warning"));
+        let warnings = count(problems.len() - errors, "warning");
+        let errors = count(errors, "error");
         print(format_args!("Checked {}: {errors}, {warnings}.", count(rules.count(), "rule")));
     }
     Ok(errors == 0 && (problems.is_empty() || !args.strict))

@@ -10,7 +10,7 @@ use super::{Folder, reader};
 use crate::app::Config;
 use crate::audit::Reader;
 use crate::base::text;
-use crate::cli::output::{json, print, table};
+use crate::cli::output::{OutputFormat, json, print, table};
 use crate::keys::State;
 use crate::model::{Call, Content, History, RecordId};
 use crate::policy::Decision;
@@ -63,9 +63,10 @@ pub async fn run(config: &Config, args: Args) -> Result<()> {
     if args.agent.is_none() {
         return recorded(config, &args).await;
     }
-    let (rules, imagined) = (args.folder.rules(config)?, args.imagined());
+    let rules = args.folder.rules(config)?;
+    let imagined = args.imagined();
     if args.call.is_empty() {
-        return show_reach(rules.reach(&imagined.actor()), args.json);
+        return show_reach(rules.reach(&imagined.actor()), OutputFormat::from_flag(args.json));
     }
     let call =
         imagined.call().map_err(|why| miette!(help = "See --help for examples.", "{why}"))?;
@@ -76,13 +77,14 @@ pub async fn run(config: &Config, args: Args) -> Result<()> {
         &call,
         &history,
         explained.map_err(|_| miette!("the body is missing"))?,
-        args.json,
+        OutputFormat::from_flag(args.json),
     )
 }
 
 impl Args {
     fn imagined(&self) -> Imagined {
-        let (words, data) = (Some(self.call.join(" ")), self.data.clone().map(Json::Text));
+        let words = Some(self.call.join(" "));
+        let data = self.data.clone().map(Json::Text);
         let (request, tool) = if self.call.len() == 1 && !self.call.concat().contains(' ') {
             (None, words)
         } else {
@@ -133,7 +135,7 @@ async fn recorded(config: &Config, args: &Args) -> Result<()> {
     let explained = explain(&call).ok().or_else(|| explain(whole.as_ref()?).ok());
     let explained =
         explained.ok_or_else(|| miette!("these rules need the body, which was not kept whole"))?;
-    show(&id, &call, &history, explained, args.json)
+    show(&id, &call, &history, explained, OutputFormat::from_flag(args.json))
 }
 
 fn show(
@@ -141,12 +143,12 @@ fn show(
     call: &Call,
     history: &History,
     explained: Explanation,
-    as_json: bool,
+    format: OutputFormat,
 ) -> Result<()> {
     let Explanation { decision: Decision { verdict, effect, rules: by, reason, .. }, rules } =
         explained;
     let call = text::shorten(&call.headline(), 300).into_owned();
-    if as_json {
+    if format == OutputFormat::Json {
         return json(&json!({
             "id": id, "call": call, "verdict": verdict, "effect": effect, "rules": by,
             "reason": reason, "history": history, "considered": rules,
@@ -176,8 +178,8 @@ fn show(
     Ok(())
 }
 
-fn show_reach(reach: Vec<Reach>, as_json: bool) -> Result<()> {
-    if as_json {
+fn show_reach(reach: Vec<Reach>, format: OutputFormat) -> Result<()> {
+    if format == OutputFormat::Json {
         return reach.iter().try_for_each(json);
     }
     if reach.is_empty() {

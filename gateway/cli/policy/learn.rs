@@ -29,7 +29,8 @@ pub struct Args {
 }
 
 pub async fn run(config: &Config, args: Args) -> Result<()> {
-    let (rules, out) = (args.folder.rules(config)?, &args.out);
+    let rules = args.folder.rules(config)?;
+    let out = &args.out;
     if out.read_dir().is_ok_and(|mut entries| entries.next().is_some()) {
         return Err(miette!(help = "Name another with --out.", "{} is not empty", out.display()));
     }

@@ -21,11 +21,11 @@ use crate::policy::Rules;
 pub enum Command {
     /// Check, test, explain and draft policies
     #[command(subcommand)]
-    Policy(Tool),
+    Policy(PolicyCommand),
 }
 
 #[derive(clap::Subcommand)]
-pub enum Tool {
+pub enum PolicyCommand {
     /// Find mistakes in the policies, checking them against the pins and the config
     Check(check::Args),
     /// Run the cases in the policies folder's tests.toml files
@@ -53,13 +53,13 @@ impl Folder {
     }
 }
 
-pub async fn run(config: &Path, Command::Policy(tool): Command) -> Result<ExitCode> {
+pub async fn run(config: &Path, Command::Policy(command): Command) -> Result<ExitCode> {
     let config = &Config::load(config)?;
-    let passed = match tool {
-        Tool::Check(args) => check::run(config, args).await?,
-        Tool::Test(args) => test::run(config, args)?,
-        Tool::Explain(args) => explain::run(config, *args).await.map(|()| true)?,
-        Tool::Learn(args) => learn::run(config, args).await.map(|()| true)?,
+    let passed = match command {
+        PolicyCommand::Check(args) => check::run(config, args).await?,
+        PolicyCommand::Test(args) => test::run(config, args)?,
+        PolicyCommand::Explain(args) => explain::run(config, *args).await.map(|()| true)?,
+        PolicyCommand::Learn(args) => learn::run(config, args).await.map(|()| true)?,
     };
     Ok(if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

@@ -1,6 +1,6 @@
 //! `tollhouse run`.
 
-mod link;
+mod connection;
 
 use std::ffi::OsString;
 use std::os::unix::process::ExitStatusExt;
@@ -12,18 +12,18 @@ use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 use secrecy::ExposeSecret;
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::token::Who;
+use super::token::ActorArgs;
 use crate::app::Config;
 use crate::identity::{Builtin, Grant};
 use crate::keys::State;
 use crate::sandbox::terminal::Terminal;
 use crate::sandbox::{self, AgentConfig, Plan, Sandbox};
-use link::Link;
+use connection::GatewayConnection;
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    who: Who,
+    who: ActorArgs,
     /// The command and its arguments, after --
     #[arg(required = true, last = true)]
     command: Vec<OsString>,
@@ -61,11 +61,12 @@ pub async fn run(config: &Path, args: Args) -> Result<ExitCode> {
     // A name that no token can carry is reported before anything starts.
     issuer.issue(&grant)?;
 
-    let mut link = Link::open(&config).await?;
-    let ended =
-        async { supervise(plan.prepare(&config.sandbox())?, &mut link, &issuer, &grant).await }
-            .await;
-    link.close().await;
+    let mut connection = GatewayConnection::open(&config).await?;
+    let ended = async {
+        supervise(plan.prepare(&config.sandbox())?, &mut connection, &issuer, &grant).await
+    }
+    .await;
+    connection.close().await;
     let status = ended?;
     let code = status.code().or(status.signal().map(|signal| 128 + signal));
     Ok(code.and_then(|code| u8::try_from(code).ok()).map_or(ExitCode::FAILURE, ExitCode::from))
@@ -99,7 +100,7 @@ fn plan(config: &Config, agent: &AgentConfig, command: Vec<OsString>) -> Result<
 
 async fn supervise(
     sandbox: Sandbox,
-    link: &mut Link<'_>,
+    connection: &mut GatewayConnection<'_>,
     issuer: &Builtin,
     grant: &Grant,
 ) -> Result<ExitStatus> {
@@ -117,7 +118,7 @@ async fn supervise(
             terminal.relay_keys().into_diagnostic()?;
         }
         tokio::select! {
-            error = link.keep(&listener, issuer, grant) => Err(error),
+            error = connection.keep_attached(&listener, issuer, grant) => Err(error),
             () = signals.forward(pid, terminal.as_ref()) => Ok(()),
             path = masks.uncovered() => Err(miette!(
                 help = "Keep the gateway's files outside the working folder to edit them during a run.",

@@ -4,11 +4,11 @@ use serde::Deserialize;
 
 use crate::audit::Filter;
 use crate::console::page::Problem;
-use crate::store::log::Place;
+use crate::store::log::SortKey;
 
 #[derive(Debug, Default, Clone, PartialEq, Deserialize)]
 #[serde(default)]
-pub struct Asked {
+pub struct FilterForm {
     pub text: String,
     pub since: String,
     pub until: String,
@@ -24,15 +24,18 @@ pub struct Asked {
     pub after: String,
 }
 
-fn given(text: &str) -> Option<String> {
+fn non_empty(text: &str) -> Option<String> {
     Some(text.trim().to_owned()).filter(|text| !text.is_empty())
 }
 
 fn parsed<T>(text: &str, parse: fn(&str) -> Result<T, String>) -> Result<Option<T>, Problem> {
-    given(text).map(|text| parse(&text)).transpose().map_err(|why| Problem::bad_request(why + "."))
+    non_empty(text)
+        .map(|text| parse(&text))
+        .transpose()
+        .map_err(|why| Problem::bad_request(why + "."))
 }
 
-impl Asked {
+impl FilterForm {
     /// The boxes that take a name, as label, field and value.
     pub fn names(&self) -> [(&'static str, &'static str, &str); 7] {
         [
@@ -48,29 +51,29 @@ impl Asked {
 
     pub fn filter(&self) -> Result<Filter, Problem> {
         Ok(Filter {
-            actor: given(&self.actor),
-            agent: given(&self.agent),
-            person: given(&self.person),
+            actor: non_empty(&self.actor),
+            agent: non_empty(&self.agent),
+            person: non_empty(&self.person),
             since: parsed(&self.since, Filter::since)?,
             until: parsed(&self.until, Filter::until)?,
-            host: given(&self.host),
-            tool: given(&self.tool),
-            rule: given(&self.rule),
+            host: non_empty(&self.host),
+            tool: non_empty(&self.tool),
+            rule: non_empty(&self.rule),
             verdict: parsed(&self.verdict, Filter::verdict)?,
-            approver: given(&self.approver),
-            text: given(&self.text),
+            approver: non_empty(&self.approver),
+            text: non_empty(&self.text),
             ..Filter::default()
         })
     }
 
-    pub fn after(&self) -> Option<Place> {
+    pub fn after(&self) -> Option<SortKey> {
         let (time, id) = self.after.split_once('-')?;
         let (log, seq) = id.split_once('-')?;
         Some((time.parse().ok()?, log.into(), seq.parse().ok()?))
     }
 
     /// The query of the same search, going on after a place.
-    pub fn onward(&self, (time, log, seq): &Place) -> String {
+    pub fn query_after(&self, (time, log, seq): &SortKey) -> String {
         let after = format!("{time}-{log}-{seq}");
         let rest = [
             ("text", &self.text),

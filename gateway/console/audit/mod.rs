@@ -13,7 +13,7 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::App;
 use super::page::Problem;
-use super::session::{Auditor, Signed};
+use super::session::{Auditor, SignedIn};
 use crate::audit::{Filter, Reader, Stored};
 use crate::model::{Content, Decided, Event};
 use crate::present::timeline::headline;
@@ -42,7 +42,8 @@ struct Line {
 
 impl Line {
     async fn of(reader: &mut Reader, stored: &Stored, content: Option<&Content>) -> Self {
-        let (record, (label, mut text)) = (&stored.record, headline(stored, content));
+        let record = &stored.record;
+        let (label, mut text) = headline(stored, content);
         // A page links to the call, and so can name it in words rather than by its id.
         if let Event::Outcome { call, .. } = &record.event
             && let Ok(Some(decision)) = reader.record(call).await
@@ -70,17 +71,21 @@ async fn reader(app: &App) -> Result<(Reader, SemaphorePermit<'static>), Problem
     Ok((Reader::open(&app.services.state).await?, turn))
 }
 
-async fn record_reading(app: &App, who: &Signed<Auditor>, filter: &Filter) -> Result<(), Problem> {
+async fn record_reading(
+    app: &App,
+    user: &SignedIn<Auditor>,
+    filter: &Filter,
+) -> Result<(), Problem> {
     // An id from the address bar may be of any length, and a record is kept for good.
     if filter.actor.as_ref().is_some_and(|actor| actor.len() > 1024) {
         return Err(Problem::bad_request("No actor has so long an id."));
     }
-    app.services.log.append(filter.reading(&who.person.name)).await?;
+    app.services.log.append(filter.reading(&user.person.name)).await?;
     Ok(())
 }
 
 /// Damage is shown beside the other records, which the auditor then needs all the more.
-fn tolerate<T>(
+fn collect_damage<T>(
     read: store::Result<Option<T>>,
     damage: &mut Vec<String>,
 ) -> store::Result<Option<T>> {

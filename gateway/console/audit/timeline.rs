@@ -5,26 +5,31 @@ use std::collections::HashSet;
 use askama::Template;
 use axum::extract::{Path, Query, State};
 
-use super::form::Asked;
-use super::{Line, reader, record_reading, tolerate};
+use super::form::FilterForm;
+use super::{Line, collect_damage, reader, record_reading};
 use crate::audit::{Filter, Reader, Search, Stored};
 use crate::base::text;
 use crate::console::call_view::CallView;
-use crate::console::page::{Frame, Page, Problem, render};
-use crate::console::session::{Auditor, Signed};
+use crate::console::page::{Layout, Page, Problem, render};
+use crate::console::session::{Auditor, SignedIn};
 use crate::console::{App, show};
 use crate::model::{Call, Content, Event, McpAction, McpCall, RecordId, Subject};
 use crate::present::sections;
 use crate::present::sections::{ContentSection, passages};
 
 const PAGE: usize = 60;
-/// The most passages, and characters of each, on the timeline and on a record's own page.
-const GLIMPSE: (usize, usize) = (12, 1500);
-const IN_FULL: (usize, usize) = (400, 100_000);
+const TIMELINE_LIMITS: ContentLimits = ContentLimits { sections: 12, chars_each: 1500 };
+const RECORD_LIMITS: ContentLimits = ContentLimits { sections: 400, chars_each: 100_000 };
+
+/// How much of a record's content a page shows.
+struct ContentLimits {
+    sections: usize,
+    chars_each: usize,
+}
 
 struct Step {
     line: Line,
-    passages: Vec<ContentSection>,
+    sections: Vec<ContentSection>,
     left_out: usize,
     rules: Vec<ContentSection>,
 }
@@ -32,7 +37,7 @@ struct Step {
 #[derive(Template)]
 #[template(path = "audit_actor.html")]
 struct Timeline {
-    frame: Frame,
+    layout: Layout,
     subject: Subject,
     damage: Vec<String>,
     steps: Vec<Step>,
@@ -42,12 +47,12 @@ struct Timeline {
 
 #[derive(Template)]
 #[template(path = "audit_record.html")]
-struct One {
-    frame: Frame,
+struct RecordPage {
+    layout: Layout,
     step: Step,
     damage: Vec<String>,
     /// The call as an approver is shown it.
-    exhibit: Option<CallView>,
+    call_view: Option<CallView>,
     is_vote: bool,
     related: Option<(&'static str, String)>,
     /// The query that starts the actor's timeline at this record.
@@ -60,16 +65,16 @@ impl Step {
         reader: &mut Reader,
         stored: &Stored,
         content: Option<&Content>,
-        mut passages: Vec<ContentSection>,
-        (most, longest): (usize, usize),
+        mut sections: Vec<ContentSection>,
+        limits: ContentLimits,
     ) -> Result<Self, Problem> {
-        let left_out = passages.drain(..passages.len().saturating_sub(most)).count();
-        for passage in &mut passages {
-            passage.label = text::shorten(&passage.label, 80).into_owned();
-            passage.text = text::shorten(&passage.text, longest).into_owned();
+        let left_out = sections.drain(..sections.len().saturating_sub(limits.sections)).count();
+        for section in &mut sections {
+            section.label = text::shorten(&section.label, 80).into_owned();
+            section.text = text::shorten(&section.text, limits.chars_each).into_owned();
         }
         let rules = sections::rule_texts(reader, &stored.record).await?;
-        Ok(Self { line: Line::of(reader, stored, content).await, passages, left_out, rules })
+        Ok(Self { line: Line::of(reader, stored, content).await, sections, left_out, rules })
     }
 }
 
@@ -82,22 +87,27 @@ fn call_of(content: Option<&Content>) -> Option<&Call> {
 
 pub async fn actor(
     State(app): State<App>,
-    who: Signed<Auditor>,
+    user: SignedIn<Auditor>,
     Path(actor): Path<String>,
-    Query(asked): Query<Asked>,
+    Query(form): Query<FilterForm>,
 ) -> Page {
     let filter = Filter::actor(&actor);
-    record_reading(&app, &who, &filter).await?;
-    let (mut reader, _turn) = reader(&app).await?;
+    record_reading(&app, &user, &filter).await?;
+    let (mut reader, _permit) = reader(&app).await?;
     let mut search =
-        Search::new(filter, sections::mentions).after(asked.after().unwrap_or_default());
-    let (mut steps, mut damage, mut subject) = (Vec::new(), Vec::new(), None);
+        Search::new(filter, sections::mentions).after(form.after().unwrap_or_default());
+    let mut steps = Vec::new();
+    let mut damage = Vec::new();
+    let mut subject = None;
     // Handshakes and lists, whose content would bury the rest.
     let mut routine = HashSet::new();
     while !search.is_done() && steps.len() < PAGE {
-        let Some(stored) = tolerate(search.step(&mut reader).await, &mut damage)? else { continue };
-        let content = tolerate(reader.content(&stored).await, &mut damage)?;
-        let (record, content) = (&stored.record, content.as_ref());
+        let Some(stored) = collect_damage(search.step(&mut reader).await, &mut damage)? else {
+            continue;
+        };
+        let content = collect_damage(reader.content(&stored).await, &mut damage)?;
+        let record = &stored.record;
+        let content = content.as_ref();
         subject = subject.or_else(|| record.subject.clone());
         if let Some(Call::Mcp(McpCall { action: McpAction::Housekeeping, .. })) = call_of(content) {
             routine.insert(record.id.clone());
@@ -107,57 +117,63 @@ pub async fn actor(
             (Event::Decision(_) | Event::Outcome { .. }, Some(content)) => passages(content),
             _ => Vec::new(),
         };
-        shown.retain(|passage| !passage.earlier && !routine.contains(&record.id));
-        let mut step = Step::of(&mut reader, &stored, content, shown, GLIMPSE).await?;
+        shown.retain(|section| !section.earlier && !routine.contains(&record.id));
+        let mut step = Step::of(&mut reader, &stored, content, shown, TIMELINE_LIMITS).await?;
         if routine.contains(&record.id) {
-            (step.line.label, step.line.tone) = ("routine".into(), "");
+            step.line.label = "routine".into();
+            step.line.tone = "";
         }
         steps.push(step);
     }
     let subject = subject.ok_or_else(|| Problem::not_found("The log has no such records."))?;
-    let more = (!search.is_done()).then(|| asked.onward(search.reached()));
-    let is_first = asked.after().is_none();
-    render(&Timeline { frame: who.frame(actor), subject, damage, steps, is_first, more })
+    let more = (!search.is_done()).then(|| form.query_after(search.reached()));
+    let is_first = form.after().is_none();
+    render(&Timeline { layout: user.layout(actor), subject, damage, steps, is_first, more })
 }
 
-pub async fn record(State(app): State<App>, who: Signed<Auditor>, Path(id): Path<String>) -> Page {
-    let (mut reader, _turn) = reader(&app).await?;
-    let (id, mut damage): (RecordId, _) = (id.parse().map_err(Problem::not_found)?, Vec::new());
-    let Some(stored) = tolerate(reader.record(&id).await, &mut damage)? else {
+pub async fn record(
+    State(app): State<App>,
+    user: SignedIn<Auditor>,
+    Path(id): Path<String>,
+) -> Page {
+    let (mut reader, _permit) = reader(&app).await?;
+    let id: RecordId = id.parse().map_err(Problem::not_found)?;
+    let mut damage = Vec::new();
+    let Some(stored) = collect_damage(reader.record(&id).await, &mut damage)? else {
         let why = damage.pop().unwrap_or("the log has no such record".into());
         return Err(Problem::not_found(show::sentence(&why)));
     };
     let record = &stored.record;
     let actor = record.subject.as_ref().map(|subject| subject.actor.clone());
-    record_reading(&app, &who, &Filter { actor, ..Filter::default() }).await?;
-    let content = tolerate(reader.content(&stored).await, &mut damage)?;
+    record_reading(&app, &user, &Filter { actor, ..Filter::default() }).await?;
+    let content = collect_damage(reader.content(&stored).await, &mut damage)?;
     let mut shown = content.as_ref().map(passages).unwrap_or_default();
-    let mut exhibit = call_of(content.as_ref()).map(CallView::of);
-    // The exhibit lays out any body but a conversation.
-    if exhibit.is_some() && shown.first().is_none_or(|passage| passage.label != "model") {
+    let mut call_view = call_of(content.as_ref()).map(CallView::of);
+    // The call view lays out any body but a conversation.
+    if call_view.is_some() && shown.first().is_none_or(|section| section.label != "model") {
         shown.clear();
     }
     let related = match &record.event {
         Event::Vote { call, .. } => {
-            if let Some(call) = tolerate(reader.record(call).await, &mut damage)? {
-                let seen = tolerate(reader.content(&call).await, &mut damage)?;
-                exhibit = call_of(seen.as_ref()).map(CallView::of);
+            if let Some(call) = collect_damage(reader.record(call).await, &mut damage)? {
+                let seen = collect_damage(reader.content(&call).await, &mut damage)?;
+                call_view = call_of(seen.as_ref()).map(CallView::of);
             }
             Some(("The call", call.to_string()))
         }
         Event::Outcome { call, .. } => Some(("The call", call.to_string())),
-        _ => tolerate(reader.outcome(&stored).await, &mut damage)?
+        _ => collect_damage(reader.outcome(&stored).await, &mut damage)?
             .map(|outcome| ("Its outcome", outcome.record.id.to_string())),
     };
-    let (time, log, seq) = stored.place();
-    render(&One {
-        frame: who.frame(format!("Record {id}")),
-        step: Step::of(&mut reader, &stored, content.as_ref(), shown, IN_FULL).await?,
+    let (time, log, seq) = stored.sort_key();
+    render(&RecordPage {
+        layout: user.layout(format!("Record {id}")),
+        step: Step::of(&mut reader, &stored, content.as_ref(), shown, RECORD_LIMITS).await?,
         damage,
-        exhibit,
+        call_view,
         is_vote: matches!(record.event, Event::Vote { .. }),
         related,
-        here: Asked::default().onward(&(time, log, seq - 1)),
+        here: FilterForm::default().query_after(&(time, log, seq - 1)),
         leaf: serde_json::to_string_pretty(record).unwrap_or_default(),
     })
 }

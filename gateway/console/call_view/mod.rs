@@ -40,7 +40,7 @@ const RECIPIENTS: [&str; 8] =
 const WORDS: [&str; 6] = ["subject", "body", "text", "message", "content", "html"];
 
 #[derive(Default, Template)]
-#[template(path = "exhibit.html")]
+#[template(path = "call_view.html")]
 pub struct CallView {
     verb: String,
     /// The host or the server, which stands out.

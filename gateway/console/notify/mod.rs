@@ -21,14 +21,14 @@ use crate::base::shutdown::Shutdown;
 use crate::model::{Entry, HoldEvent, HoldState};
 use crate::net::is_secure;
 use crate::present::hold::View;
-use crate::store::outbox::{self, Letter};
+use crate::store::outbox::{self, Notification};
 use crate::store::{self};
 
-const LOOK_EVERY: Duration = Duration::from_millis(500);
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// After this, another gateway sends what a crashed one had taken.
 const LEASE: Duration = Duration::from_secs(15);
-const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+const MAX_RETRY_DELAY: Duration = Duration::from_secs(60);
 const GIVE_UP_AFTER: SignedDuration = SignedDuration::from_hours(72);
 
 struct OutboxWorker {
@@ -113,7 +113,7 @@ impl OutboxWorker {
                 false
             });
             if !sent {
-                tokio::time::sleep(LOOK_EVERY).await;
+                tokio::time::sleep(POLL_INTERVAL).await;
             }
         }
     }
@@ -121,51 +121,65 @@ impl OutboxWorker {
     /// Returns whether to go straight on to the next.
     async fn deliver_one(&self) -> store::Result<bool> {
         let state = self.log.state();
-        let Some(letter) = outbox::take(&state.store, &self.name, LEASE).await? else {
+        let Some(notification) = outbox::take(&state.store, &self.name, LEASE).await? else {
             return Ok(false);
         };
-        let is_reminder = letter.event == HoldEvent::Reminder;
-        let hold = self.holds.get(&letter.hold).await?;
+        let is_reminder = notification.event == HoldEvent::Reminder;
+        let hold = self.holds.get(&notification.hold).await?;
         let hold = hold.filter(|hold| !is_reminder || hold.state == HoldState::Pending);
         if let Some(hold) = &hold
-            && let Err(error) = self.send(&letter, &View::load(state, &hold).await?).await
+            && let Err(error) = self.send(&notification, &View::load(state, &hold).await?).await
         {
-            let (name, error) = (&self.name, miette::Report::from_err(error));
-            tracing::warn!("cannot notify {name} (attempt {}): {error:#}", letter.attempts);
-            if Timestamp::now().duration_since(letter.happened) < GIVE_UP_AFTER {
-                let pause = Duration::from_secs(1 << (letter.attempts - 1).clamp(0, 10));
-                outbox::put_off(&state.store, &letter.id, pause.min(LONGEST_PAUSE)).await?;
+            let name = &self.name;
+            let error = miette::Report::from_err(error);
+            tracing::warn!("cannot notify {name} (attempt {}): {error:#}", notification.attempts);
+            if Timestamp::now().duration_since(notification.happened) < GIVE_UP_AFTER {
+                let pause = Duration::from_secs(1 << (notification.attempts - 1).clamp(0, 10));
+                outbox::postpone(&state.store, &notification.id, pause.min(MAX_RETRY_DELAY))
+                    .await?;
                 return Ok(false);
             }
-            let lost = format!("{name} {} {}", letter.event.as_str(), letter.hold);
+            let lost = format!("{name} {} {}", notification.event.as_str(), notification.hold);
             self.log.append(Entry::admin("drop_notification", None, Some(&lost))).await?;
         }
         let mut transaction = state.store.begin().await?;
-        if outbox::remove(&mut transaction, &letter.id).await? && is_reminder && hold.is_some() {
+        if outbox::remove(&mut transaction, &notification.id).await?
+            && is_reminder
+            && hold.is_some()
+        {
             let again = self.remind;
-            outbox::add(&mut transaction, &self.name, letter.event, &letter.hold, again).await?;
+            outbox::add(
+                &mut transaction,
+                &self.name,
+                notification.event,
+                &notification.hold,
+                again,
+            )
+            .await?;
         }
         transaction.commit().await?;
         Ok(true)
     }
 
-    async fn send(&self, letter: &Letter, view: &View) -> Result<(), Undelivered> {
+    async fn send(&self, notification: &Notification, view: &View) -> Result<(), DeliveryError> {
         let link = format!("{}/holds/{}", self.console, view.id);
         let request = self.client.post(self.url.clone()).timeout(TIMEOUT);
         let request = request.header(CONTENT_TYPE, "application/json");
         let request = match &self.style {
-            Style::Webhook(key) => webhook::signed(request, key, letter, view, &link),
-            Style::Slack => request.body(slack::message(letter.event, view, &link).to_string()),
+            Style::Webhook(key) => webhook::signed(request, key, notification, view, &link),
+            Style::Slack => {
+                request.body(slack::message(notification.event, view, &link).to_string())
+            }
         };
         match request.send().await.map_err(reqwest::Error::without_url)?.status() {
             status if status.is_success() => Ok(()),
-            status => Err(Undelivered::Refused(status)),
+            status => Err(DeliveryError::Refused(status)),
         }
     }
 }
 
 #[derive(Debug, thiserror::Error)]
-enum Undelivered {
+enum DeliveryError {
     #[error(transparent)]
     Unreachable(#[from] reqwest::Error),
     #[error("it answered {0}")]

@@ -8,7 +8,7 @@ use crate::present::hold::View;
 use crate::present::lookalikes::annotated;
 
 /// Slack refuses a text of over 3,000 characters, and escaping makes one into five at most.
-const LONGEST: usize = 580;
+const MAX_TEXT_CHARS: usize = 580;
 
 pub fn message(event: HoldEvent, view: &View, link: &str) -> Value {
     let title = match event {
@@ -18,11 +18,12 @@ pub fn message(event: HoldEvent, view: &View, link: &str) -> Value {
         HoldEvent::Rejected => "A call was rejected",
         HoldEvent::Expired => "A held call expired",
     };
-    let who = &view.subject;
-    let person = who.person.as_ref().map(|person| format!(", for {person}")).unwrap_or_default();
-    let asker = annotated(&format!("Asked by {} ({}){person}", who.agent, who.actor));
+    let user = &view.subject;
+    let person = user.person.as_ref().map(|person| format!(", for {person}")).unwrap_or_default();
+    let asker = annotated(&format!("Asked by {} ({}){person}", user.agent, user.actor));
     let needs = view.needs.iter().map(|need| {
-        let (reason, cast) = (need.reason.as_deref().unwrap_or_default(), need.counted());
+        let reason = need.reason.as_deref().unwrap_or_default();
+        let cast = need.counted();
         format!("{}: {reason} {cast} of {} from {}.", need.rule, need.quorum, need.group)
     });
     let rejecter = view.rejected_by.iter().map(|name| format!("Rejected by {name}."));
@@ -45,7 +46,7 @@ pub fn message(event: HoldEvent, view: &View, link: &str) -> Value {
 /// Text in which Slack finds no markup, mention or emoji.
 fn plain(text: &str) -> Value {
     let text = text::line(text);
-    let text = text::shorten(&text, LONGEST);
+    let text = text::shorten(&text, MAX_TEXT_CHARS);
     let text = text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
     json!({ "type": "plain_text", "text": text, "emoji": false })
 }

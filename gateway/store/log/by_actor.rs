@@ -1,13 +1,13 @@
 //! The index that finds an actor's records.
 //!
 //! PostgreSQL has a plain index. On SQLite that would write a page for each record, so entries
-//! wait in `by_actor_new` and are filed in bulk.
+//! wait in `by_actor_new` and are merged in bulk.
 
 use crate::store::{Connection, Dialect, Result, Store};
 
 /// What to select from where an actor is named. It is no view, which could be changed unnoticed.
 /// An entry that disagrees with its record finds nothing.
-pub(super) fn timelines(dialect: Dialect) -> String {
+pub(super) fn records_by_actor(dialect: Dialect) -> String {
     let through = |index| {
         format!(
             "SELECT i.log, i.seq, i.time, i.actor, leaf, tag, content
@@ -24,8 +24,8 @@ pub(super) fn timelines(dialect: Dialect) -> String {
 }
 
 /// Whoever inserts many records must call this, since each search by actor reads all that is
-/// unfiled, and it is all filed at once.
-pub async fn file_by_actor(db: &mut Connection, dialect: Dialect) -> Result<()> {
+/// unmerged.
+pub async fn merge_actor_index(db: &mut Connection, dialect: Dialect) -> Result<()> {
     if dialect == Dialect::Sqlite {
         let file = "INSERT OR IGNORE INTO by_actor
                       SELECT actor, time, log, seq FROM by_actor_new ORDER BY actor, time;
@@ -36,7 +36,7 @@ pub async fn file_by_actor(db: &mut Connection, dialect: Dialect) -> Result<()> 
 }
 
 /// Records that their actor's timeline would leave out, or show twice.
-pub async fn misfiled(store: &Store, most: i64) -> Result<Vec<(String, i64)>> {
+pub async fn misindexed(store: &Store, limit: i64) -> Result<Vec<(String, i64)>> {
     if store.dialect != Dialect::Sqlite {
         return Ok(Vec::new());
     }
@@ -48,5 +48,5 @@ pub async fn misfiled(store: &Store, most: i64) -> Result<Vec<(String, i64)>> {
                    WHERE actor = r.actor AND time = r.time AND log = r.log AND seq = r.seq)
          LIMIT $1",
     );
-    Ok(query.bind(most).fetch_all(&store.pool).await?)
+    Ok(query.bind(limit).fetch_all(&store.pool).await?)
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use sqlx::AssertSqlSafe;
 
-use super::by_actor::timelines;
+use super::by_actor::records_by_actor;
 use crate::model::{Record, Verdict};
 use crate::store::{Dialect, Result, Store, millis};
 
@@ -36,14 +36,15 @@ pub async fn verdict_counts(
 pub async fn blocked_hosts(
     store: &Store,
     since: Timestamp,
-    most: i64,
+    limit: i64,
 ) -> Result<Vec<(String, i64)>> {
     // PostgreSQL's JSON operators fail on a leaf with an escaped NUL anywhere in it.
     let member = |leaf: &str, name: &str| match store.dialect {
         Dialect::Sqlite => format!("({leaf} ->> '{name}')"),
         Dialect::Postgres => format!(r#"substring({leaf} FROM '"{name}":"([^"]*)"')"#),
     };
-    let (host, call) = (member("leaf", "resource"), member("outcome.leaf", "call"));
+    let host = member("leaf", "resource");
+    let call = member("outcome.leaf", "call");
     let query = sqlx::query_as(AssertSqlSafe(format!(
         r#"SELECT {host}, count(*) FROM (
                SELECT leaf FROM records
@@ -56,30 +57,31 @@ pub async fn blocked_hosts(
            ) AS blocked WHERE leaf NOT LIKE '%"door":"mcp"%' AND {host} IS NOT NULL
            GROUP BY 1 ORDER BY 2 DESC, 1 LIMIT $2"#
     )));
-    Ok(query.bind(since.as_millisecond()).bind(most).fetch_all(&store.pool).await?)
+    Ok(query.bind(since.as_millisecond()).bind(limit).fetch_all(&store.pool).await?)
 }
 
-pub async fn has_any(store: &Store, actor: &str) -> Result<bool> {
-    let query = format!("SELECT seq FROM {} WHERE actor = $1 LIMIT 1", timelines(store.dialect));
+pub async fn has_actor(store: &Store, actor: &str) -> Result<bool> {
+    let query =
+        format!("SELECT seq FROM {} WHERE actor = $1 LIMIT 1", records_by_actor(store.dialect));
     let query = sqlx::query(AssertSqlSafe(query)).bind(actor);
     Ok(query.fetch_optional(&store.pool).await?.is_some())
 }
 
 /// An actor's newest decisions, apart from those on one hold.
-pub async fn latest(store: &Store, actor: &str, hold: &str, most: i64) -> Result<Vec<Record>> {
+pub async fn latest(store: &Store, actor: &str, hold: &str, limit: i64) -> Result<Vec<Record>> {
     let query = sqlx::query_scalar(AssertSqlSafe(format!(
         r#"SELECT leaf, time, log, seq FROM {}
            WHERE actor = $1 AND leaf LIKE '%"kind":"decision"%' AND leaf NOT LIKE $2
            ORDER BY time DESC, log DESC, seq DESC LIMIT $3"#,
-        timelines(store.dialect)
+        records_by_actor(store.dialect)
     )));
-    let query = query.bind(actor).bind(format!(r#"%"hold":"{hold}"%"#)).bind(most);
+    let query = query.bind(actor).bind(format!(r#"%"hold":"{hold}"%"#)).bind(limit);
     let leaves: Vec<String> = query.fetch_all(&store.pool).await?;
     leaves.iter().map(|leaf| Ok(serde_json::from_str(leaf)?)).collect()
 }
 
 /// Whether an agent is in the newest records. No index covers agents, so the search is bounded.
-pub async fn has_lately(store: &Store, agent: &str) -> Result<bool> {
+pub async fn has_recent_agent(store: &Store, agent: &str) -> Result<bool> {
     // SQLite's LIKE would ignore letter case.
     let query = sqlx::query(
         "SELECT seq FROM (SELECT seq, leaf FROM records ORDER BY time DESC LIMIT 100000) AS newest

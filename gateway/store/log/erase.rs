@@ -5,12 +5,12 @@ use sqlx::AssertSqlSafe;
 
 use super::read::{data_key, gaps, records_where, rows, timeline_where};
 use super::write::insert_all;
-use super::{DataKey, Gap, Place, Row};
+use super::{DataKey, Gap, Row, SortKey};
 use crate::store::{Connection, Dialect, Result, holds, time};
 
 /// The actors whose past is kept although it is older than `$1`. A hold's call is recorded a
 /// moment before the hold is made, and by another clock.
-const SPARED: &str = "(SELECT actor FROM legal_holds
+const EXEMPT_ACTORS: &str = "(SELECT actor FROM legal_holds
     UNION SELECT actor FROM holds WHERE created - 60000 < $1
       AND (state IN ('pending', 'approved', 'rejected', 'running')
            OR result_record IS NOT NULL AND expires > (SELECT now FROM clock)))";
@@ -39,7 +39,7 @@ pub async fn keys_of(db: &mut Connection, actor: &str) -> Result<Vec<DataKey>> {
 pub async fn keys_before(db: &mut Connection, before: i64, from: i64) -> Result<Vec<DataKey>> {
     let query = sqlx::query_as(AssertSqlSafe(format!(
         "SELECT id, actor, since, expires, wrapped FROM data_keys
-         WHERE since < $1 AND id >= $2 AND actor NOT IN {SPARED} ORDER BY id LIMIT 200"
+         WHERE since < $1 AND id >= $2 AND actor NOT IN {EXEMPT_ACTORS} ORDER BY id LIMIT 200"
     )));
     Ok(query.bind(before).bind(from).fetch_all(db).await?.into_iter().map(data_key).collect())
 }
@@ -56,7 +56,7 @@ pub async fn with_content(
     dialect: Dialect,
     actor: &str,
     period: std::ops::Range<i64>,
-    most: usize,
+    limit: usize,
 ) -> Result<Vec<Row>> {
     let rest = "time >= $2 AND time < $3 AND length(content) > 16 ORDER BY time LIMIT $4";
     let select = match actor {
@@ -64,7 +64,7 @@ pub async fn with_content(
         _ => timeline_where(dialect, &format!("actor = $1 AND {rest}")),
     };
     let query = sqlx::query_as(select).bind(actor);
-    Ok(rows(query.bind(period.start).bind(period.end).bind(most as i64).fetch_all(db).await?))
+    Ok(rows(query.bind(period.start).bind(period.end).bind(limit as i64).fetch_all(db).await?))
 }
 
 /// Records that retention may remove, in time order after the place `after`.
@@ -72,15 +72,15 @@ pub async fn records_before(
     db: &mut Connection,
     dialect: Dialect,
     before: i64,
-    after: &Place,
-    most: usize,
+    after: &SortKey,
+    limit: usize,
 ) -> Result<Vec<Row>> {
     let rest = format!(
-        "time < $1 AND (time, log, seq) > ($2, $3, $4) AND coalesce(actor, '') NOT IN {SPARED}
+        "time < $1 AND (time, log, seq) > ($2, $3, $4) AND coalesce(actor, '') NOT IN {EXEMPT_ACTORS}
          ORDER BY time, log, seq LIMIT $5"
     );
     let query = sqlx::query_as(records_where(dialect, &rest)).bind(before);
-    let query = query.bind(after.0).bind(&after.1).bind(after.2).bind(most as i64);
+    let query = query.bind(after.0).bind(&after.1).bind(after.2).bind(limit as i64);
     Ok(rows(query.fetch_all(db).await?))
 }
 
@@ -129,7 +129,7 @@ pub async fn delete_holds_of(db: &mut Connection, dialect: Dialect, actor: &str)
 /// Removes holds that ended before a time, since they carry an approver's reason.
 pub async fn delete_holds_before(db: &mut Connection, before: i64) -> Result<()> {
     let query = sqlx::query(AssertSqlSafe(format!(
-        "DELETE FROM holds WHERE changed < $1 AND actor NOT IN {SPARED}"
+        "DELETE FROM holds WHERE changed < $1 AND actor NOT IN {EXEMPT_ACTORS}"
     )));
     query.bind(before).execute(db).await?;
     Ok(())

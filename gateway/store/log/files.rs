@@ -7,7 +7,7 @@ use sqlx::{AssertSqlSafe, Connection as _};
 use crate::store::{Connection, Dialect, Result, Store, sqlite_url};
 
 /// A connection that gives up a lock at once, since writers queue behind whoever waits for it.
-async fn impatient(store: &Store) -> Result<Connection> {
+async fn connect_with_short_lock_timeout(store: &Store) -> Result<Connection> {
     let mut db = store.connection().await?.detach();
     let setting = match store.dialect {
         Dialect::Sqlite => "PRAGMA busy_timeout = 200",
@@ -19,7 +19,7 @@ async fn impatient(store: &Store) -> Result<Connection> {
 
 /// Writes the tables of keys and holds anew, so that no page keeps a copy of a deleted row.
 pub async fn rewrite_tables(store: &Store) -> Result<()> {
-    let mut db = impatient(store).await?;
+    let mut db = connect_with_short_lock_timeout(store).await?;
     for table in ["holds", "data_keys"] {
         let (begin, empty) = match store.dialect {
             Dialect::Sqlite => ("BEGIN IMMEDIATE".to_owned(), "DELETE FROM"),
@@ -45,16 +45,17 @@ pub async fn shrink(store: &Store) -> Result<bool> {
     let free: i64 = sqlx::query_scalar("PRAGMA freelist_count").fetch_one(&mut *db).await?;
     for _ in (0..free).step_by(1000) {
         sqlx::raw_sql("PRAGMA incremental_vacuum(1000)").execute(&mut *db).await?;
-        tokio::time::sleep(super::BREATHER).await;
+        tokio::time::sleep(super::STEP_PAUSE).await;
     }
     drop(db);
     let checkpoint = sqlx::query_scalar("PRAGMA wal_checkpoint(TRUNCATE)");
-    let busy: i64 = checkpoint.fetch_one(&mut impatient(store).await?).await?;
+    let busy: i64 =
+        checkpoint.fetch_one(&mut connect_with_short_lock_timeout(store).await?).await?;
     Ok(busy == 0)
 }
 
 /// Copies SQLite's write-ahead log back now, so that no commit has to before it answers.
-pub async fn copy_back(store: &Store) -> Result<()> {
+pub async fn checkpoint_wal(store: &Store) -> Result<()> {
     if store.dialect == Dialect::Sqlite {
         sqlx::raw_sql("PRAGMA wal_checkpoint(PASSIVE)").execute(&store.writers).await?;
     }

@@ -14,7 +14,7 @@ pub use read::*;
 pub use write::*;
 
 /// The pause between the steps of a long job. SQLite's waiting writers poll for its one lock.
-pub const BREATHER: std::time::Duration = std::time::Duration::from_millis(25);
+pub const STEP_PAUSE: std::time::Duration = std::time::Duration::from_millis(25);
 
 /// One log and its latest checkpoint.
 #[derive(Debug, Clone)]
@@ -63,11 +63,11 @@ pub struct Chunk {
     pub data: Vec<u8>,
 }
 
-/// A record's place in time order: time, log and position.
-pub type Place = (i64, String, i64);
+/// What orders records in time: the time, the log and the position.
+pub type SortKey = (i64, String, i64);
 
 impl Row {
-    pub fn place(&self) -> Place {
+    pub fn sort_key(&self) -> SortKey {
         (self.time, self.log.clone(), self.seq)
     }
 }

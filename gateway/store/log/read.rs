@@ -3,24 +3,24 @@
 use sqlx::pool::PoolConnection;
 use sqlx::{Any, AssertSqlSafe};
 
-use super::by_actor::timelines;
-use super::{DataKey, Gap, LogRow, Place, Row};
+use super::by_actor::records_by_actor;
+use super::{DataKey, Gap, LogRow, Row, SortKey};
 use crate::store::{Connection, Dialect, Result, Store, Transaction};
 
 /// A connection to read from.
 pub struct Source {
-    link: Link,
+    handle: Handle,
     dialect: Dialect,
 }
 
-enum Link {
+enum Handle {
     Live(PoolConnection<Any>),
-    Still(Transaction),
+    Consistent(Transaction),
 }
 
 /// What the database can narrow a search by. The caller checks each row exactly.
 #[derive(Debug, Default)]
-pub struct Narrowing {
+pub struct Prefilter {
     pub actor: Option<String>,
     pub until: Option<i64>,
     /// A leaf must contain all the pieces of text in one of these lists.
@@ -36,7 +36,7 @@ pub(super) fn records_where(dialect: Dialect, rest: &str) -> AssertSqlSafe<Strin
 
 /// The same, where `rest` names an actor.
 pub(super) fn timeline_where(dialect: Dialect, rest: &str) -> AssertSqlSafe<String> {
-    select(dialect, &timelines(dialect), rest)
+    select(dialect, &records_by_actor(dialect), rest)
 }
 
 fn select(dialect: Dialect, from: &str, rest: &str) -> AssertSqlSafe<String> {
@@ -79,11 +79,11 @@ pub async fn signing_keys(db: &mut Connection) -> Result<Vec<(i64, Vec<u8>)>> {
 impl Source {
     /// Each query sees the latest commits.
     pub async fn live(store: &Store) -> Result<Self> {
-        Ok(Self { link: Link::Live(store.connection().await?), dialect: store.dialect })
+        Ok(Self { handle: Handle::Live(store.connection().await?), dialect: store.dialect })
     }
 
     /// Every query sees the store as the first one did, whatever gateways write meanwhile.
-    pub async fn still(store: &Store) -> Result<Self> {
+    pub async fn consistent(store: &Store) -> Result<Self> {
         let begin = match store.dialect {
             Dialect::Sqlite => "BEGIN",
             // An erasure rewrites that table, and an older snapshot would then see it empty.
@@ -92,13 +92,16 @@ impl Source {
                  LOCK TABLE data_keys IN ACCESS SHARE MODE"
             }
         };
-        Ok(Self { link: Link::Still(store.pool.begin_with(begin).await?), dialect: store.dialect })
+        Ok(Self {
+            handle: Handle::Consistent(store.pool.begin_with(begin).await?),
+            dialect: store.dialect,
+        })
     }
 
     pub fn db(&mut self) -> &mut Connection {
-        match &mut self.link {
-            Link::Live(connection) => connection,
-            Link::Still(transaction) => transaction,
+        match &mut self.handle {
+            Handle::Live(connection) => connection,
+            Handle::Consistent(transaction) => transaction,
         }
     }
 
@@ -136,26 +139,32 @@ impl Source {
         Ok(query.fetch_all(self.db()).await?)
     }
 
-    /// Up to `most` of a log's records, from the position `from` on.
-    pub async fn run(&mut self, log: &str, from: i64, most: i64) -> Result<Vec<Row>> {
+    /// Up to `limit` of a log's records, from the position `from` on.
+    pub async fn records(&mut self, log: &str, from: i64, limit: i64) -> Result<Vec<Row>> {
         let query = records_where(self.dialect, "log = $1 AND seq >= $2 ORDER BY seq LIMIT $3");
-        let query = sqlx::query_as(query).bind(log).bind(from).bind(most);
+        let query = sqlx::query_as(query).bind(log).bind(from).bind(limit);
         Ok(rows(query.fetch_all(self.db()).await?))
     }
 
     /// The same for its gaps.
-    pub async fn gaps(&mut self, log: &str, from: i64, most: i64) -> Result<Vec<Gap>> {
+    pub async fn gaps(&mut self, log: &str, from: i64, limit: i64) -> Result<Vec<Gap>> {
         let query = sqlx::query_as(
             "SELECT seq, size, hash, tag FROM gaps WHERE log = $1 AND seq >= $2
              ORDER BY seq LIMIT $3",
         );
-        Ok(gaps(query.bind(log).bind(from).bind(most).fetch_all(self.db()).await?))
+        Ok(gaps(query.bind(log).bind(from).bind(limit).fetch_all(self.db()).await?))
     }
 
-    /// Up to `most` records in time order, after the place `after`.
-    pub async fn search(&mut self, by: &Narrowing, after: &Place, most: i64) -> Result<Vec<Row>> {
+    /// Up to `limit` records in time order, starting after `after`.
+    pub async fn search(
+        &mut self,
+        by: &Prefilter,
+        after: &SortKey,
+        limit: i64,
+    ) -> Result<Vec<Row>> {
         let find = if self.dialect == Dialect::Sqlite { "instr" } else { "strpos" };
-        let (mut texts, mut rest) = (Vec::new(), "(time, log, seq) > ($1, $2, $3)".to_owned());
+        let mut texts = Vec::new();
+        let mut rest = "(time, log, seq) > ($1, $2, $3)".to_owned();
         let mut mark = |text| {
             texts.push(text);
             texts.len() + 5
@@ -164,9 +173,9 @@ impl Source {
             rest += &format!(" AND actor = ${}", mark(actor));
         }
         let mut lists = Vec::new();
-        for pieces in &by.any_of {
+        for needles in &by.any_of {
             let tests =
-                pieces.iter().map(|piece| format!(" AND {find}(leaf, ${}) > 0", mark(piece)));
+                needles.iter().map(|needle| format!(" AND {find}(leaf, ${}) > 0", mark(needle)));
             lists.push(format!("1 = 1{}", tests.collect::<String>()));
         }
         if !lists.is_empty() {
@@ -180,14 +189,14 @@ impl Source {
         let select = if by.actor.is_some() { timeline_where } else { records_where };
         let query = sqlx::query_as(select(self.dialect, &rest));
         let query = query.bind(after.0).bind(&after.1).bind(after.2);
-        let query = query.bind(by.until.unwrap_or(i64::MAX)).bind(most);
+        let query = query.bind(by.until.unwrap_or(i64::MAX)).bind(limit);
         let query = texts.into_iter().fold(query, |query, text| query.bind(text));
         Ok(rows(query.fetch_all(self.db()).await?))
     }
 
     /// The logs that hold an actor's records.
     pub async fn logs_of(&mut self, actor: &str) -> Result<Vec<String>> {
-        let from = timelines(self.dialect);
+        let from = records_by_actor(self.dialect);
         let query = sqlx::query_scalar(AssertSqlSafe(format!(
             "SELECT DISTINCT log FROM {from} WHERE actor = $1"
         )));

@@ -14,7 +14,7 @@ use crate::store::{Connection, Dialect, Error, Result, Store, millis};
 pub(super) type Statement = Query<'static, Any, AnyArguments>;
 
 /// Each count of rows is a statement to prepare and keep, so larger counts go in steps.
-const ROWS_AT_ONCE: usize = 128;
+const MAX_ROWS_PER_INSERT: usize = 128;
 const STEP: usize = 16;
 
 /// Inserts many rows with few statements. `into` is a table with its list of columns.
@@ -27,19 +27,19 @@ pub(super) async fn insert_all<T>(
 ) -> Result<()> {
     let mut rows = rows.into_iter();
     while rows.len() > 0 {
-        let count = match rows.len().min(ROWS_AT_ONCE) {
+        let count = match rows.len().min(MAX_ROWS_PER_INSERT) {
             few @ ..STEP => few,
             many => many - many % STEP,
         };
-        let statement = sqlx::query(AssertSqlSafe(insertion(dialect, into, count)));
+        let statement = sqlx::query(AssertSqlSafe(insert_statement(dialect, into, count)));
         rows.by_ref().take(count).fold(statement, &bind).execute(&mut *db).await?;
     }
     Ok(())
 }
 
-fn insertion(dialect: Dialect, into: &'static str, rows: usize) -> Arc<str> {
+fn insert_statement(dialect: Dialect, into: &'static str, rows: usize) -> Arc<str> {
     type Shape = (bool, &'static str, usize);
-    static MADE: LazyLock<Mutex<HashMap<Shape, Arc<str>>>> = LazyLock::new(Mutex::default);
+    static STATEMENTS: LazyLock<Mutex<HashMap<Shape, Arc<str>>>> = LazyLock::new(Mutex::default);
     // SQLite finds a numbered placeholder by a linear search, at every execution.
     let numbered = dialect == Dialect::Postgres;
     // A failure ends the whole transaction, so SQLite need not copy pages to undo one statement.
@@ -51,7 +51,7 @@ fn insertion(dialect: Dialect, into: &'static str, rows: usize) -> Arc<str> {
         let values = Vec::from_iter((0..rows).map(row)).join("), (");
         format!("{insert} INTO {into} VALUES ({values})").into()
     };
-    MADE.lock().entry((numbered, into, rows)).or_insert_with(make).clone()
+    STATEMENTS.lock().entry((numbered, into, rows)).or_insert_with(make).clone()
 }
 
 /// Moves a log on from the size `from`, and returns its epoch. The log's row stays locked, so an

@@ -36,7 +36,7 @@ async fn a_notification_returns_after_its_lease_or_its_delay_until_it_is_removed
 
     set_clock(&store, HOUR * 2).await;
     assert_eq!(take(&store).await, Some(("h".into(), 2)));
-    outbox::put_off(&store, &id, Duration::ZERO).await.unwrap();
+    outbox::postpone(&store, &id, Duration::ZERO).await.unwrap();
     assert_eq!(take(&store).await, Some(("h".into(), 3)));
 
     assert!(outbox::remove(db, &id).await.unwrap());

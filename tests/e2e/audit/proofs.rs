@@ -26,7 +26,7 @@ fn every_root_and_proof_agrees_with_ct_merkle() {
     let (mut ours, mut theirs) = (Prover::default(), MemoryBackedTree::<Sha256, Vec<u8>>::new());
     let leaf = |index: u64| Subtree::leaf(index, &index.to_be_bytes());
     for size in 1..=130 {
-        ours.push(leaf(size - 1), true);
+        ours.push_wanted(leaf(size - 1));
         theirs.push((size - 1).to_be_bytes().into());
         let root = ours.tree().root();
         assert_eq!(root[..], theirs.root().as_bytes()[..]);

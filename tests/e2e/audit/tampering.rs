@@ -165,7 +165,7 @@ async fn any_alteration_is_named_every_time() {
     let keys = Reader::open(&state).await.unwrap().public_keys().await.unwrap();
     let kept = sinks::read(&setup.path("kept"), &keys).unwrap();
     let damage = async || {
-        let mut reader = Reader::still(&state).await.unwrap();
+        let mut reader = Reader::consistent(&state).await.unwrap();
         audit::verify(&mut reader, kept.clone(), &audit::NoProgress).await.unwrap().damage
     };
     setup.database().execute(&save()).await;

@@ -11,7 +11,7 @@ use crate::policy::history::{HistoryUpdate, Measure};
 use crate::store;
 
 #[derive(Default)]
-pub struct Past {
+pub struct SimulatedHistory {
     labels: HashMap<String, BTreeSet<String>>,
     accounts: HashMap<String, Account>,
 }
@@ -22,9 +22,9 @@ struct Account {
     total: i128,
 }
 
-impl Past {
+impl SimulatedHistory {
     /// Adds to a decision's recorded history what only the other rules would have known.
-    pub fn widen(
+    pub fn extend(
         &mut self,
         mut history: History,
         rules: &Rules,

@@ -4,7 +4,7 @@ use std::io::IsTerminal;
 
 use miette::{IntoDiagnostic, Result, bail};
 
-use super::{Site, counter};
+use super::{Deployment, counter};
 use crate::audit::{erase, retention};
 use crate::base::text;
 use crate::cli::output::{self, print};
@@ -23,7 +23,7 @@ pub struct EraseArgs {
 #[derive(clap::Subcommand)]
 pub enum LegalHold {
     /// Keep an actor's records and content from retention and erasure
-    Place {
+    SortKey {
         #[arg(long, value_name = "ID")]
         actor: String,
         /// The case or request that calls for it
@@ -43,8 +43,8 @@ pub enum LegalHold {
     },
 }
 
-pub async fn erase(site: &Site, EraseArgs { actor, yes }: EraseArgs) -> Result<()> {
-    site.known(&actor).await?;
+pub async fn erase(deployment: &Deployment, EraseArgs { actor, yes }: EraseArgs) -> Result<()> {
+    deployment.require_actor(&actor).await?;
     let shown = text::line(&actor);
     if !yes {
         if !std::io::stdin().is_terminal() {
@@ -59,14 +59,15 @@ pub async fn erase(site: &Site, EraseArgs { actor, yes }: EraseArgs) -> Result<(
             bail!("nothing was erased");
         }
     }
-    let count =
-        site.logged(async |log, by| erase::actor(log, &actor, by, &counter()).await).await?;
+    let count = deployment
+        .with_log(async |log, by| erase::actor(log, &actor, by, &counter()).await)
+        .await?;
     print(format_args!("Erased the content of {count} records of actor {shown}."));
     Ok(())
 }
 
-pub async fn prune(site: &Site) -> Result<()> {
-    let config = &site.config.audit;
+pub async fn prune(deployment: &Deployment) -> Result<()> {
+    let config = &deployment.config.audit;
     if config.content_period().is_none() {
         bail!(
             help = "Set `keep_content` or `keep_records` under [audit], such as \"90d\".",
@@ -74,8 +75,8 @@ pub async fn prune(site: &Site) -> Result<()> {
         );
     }
     let progress = counter();
-    let removed = site
-        .logged(async |log, by| Ok(retention::apply(log, config, Some(by), &progress).await?))
+    let removed = deployment
+        .with_log(async |log, by| Ok(retention::apply(log, config, Some(by), &progress).await?))
         .await?;
     progress.finish_and_clear();
     let retention::Removed { content, records } = removed;
@@ -83,19 +84,20 @@ pub async fn prune(site: &Site) -> Result<()> {
     Ok(())
 }
 
-pub async fn legal_hold(site: &Site, command: LegalHold) -> Result<()> {
+pub async fn legal_hold(deployment: &Deployment, command: LegalHold) -> Result<()> {
     match command {
-        LegalHold::Place { actor, reason } => {
-            site.known(&actor).await?;
-            site.logged(async |log, by| {
-                Ok(erase::place_legal_hold(log, &actor, &reason, by).await?)
-            })
-            .await?;
+        LegalHold::SortKey { actor, reason } => {
+            deployment.require_actor(&actor).await?;
+            deployment
+                .with_log(async |log, by| {
+                    Ok(erase::place_legal_hold(log, &actor, &reason, by).await?)
+                })
+                .await?;
             print(format_args!("Actor {} is under a legal hold.", text::line(&actor)));
         }
         LegalHold::Lift { actor } => {
-            if !site
-                .logged(async |log, by| Ok(erase::lift_legal_hold(log, &actor, by).await?))
+            if !deployment
+                .with_log(async |log, by| Ok(erase::lift_legal_hold(log, &actor, by).await?))
                 .await?
             {
                 bail!("actor {actor:?} is under no legal hold");
@@ -103,7 +105,8 @@ pub async fn legal_hold(site: &Site, command: LegalHold) -> Result<()> {
             print(format_args!("Lifted the legal hold on actor {}.", text::line(&actor)));
         }
         LegalHold::List { json } => {
-            let holds = store::log::legal_holds(&mut *site.state.store.connection().await?).await?;
+            let holds =
+                store::log::legal_holds(&mut *deployment.state.store.connection().await?).await?;
             if json {
                 return holds.iter().try_for_each(output::json);
             }

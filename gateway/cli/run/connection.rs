@@ -1,4 +1,4 @@
-//! A run's tie to its gateway, which it starts if none runs.
+//! A run's connection to its gateway, which it starts if none runs.
 
 use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
@@ -16,19 +16,19 @@ use crate::sandbox::attach::Attachment;
 const STARTUP_POLL: Duration = Duration::from_millis(20);
 const RECONNECT_DELAY: Duration = Duration::from_millis(200);
 
-pub struct Link<'a> {
+pub struct GatewayConnection<'a> {
     config: &'a Config,
     attachment: Attachment,
     /// A gateway that this run started. It stops by itself once the last run has left it.
     started: Option<Child>,
 }
 
-impl<'a> Link<'a> {
+impl<'a> GatewayConnection<'a> {
     pub async fn open(config: &'a Config) -> Result<Self> {
         let log = config.state().join("serve.log");
-        // Runs that begin together take turns, so that the first starts the gateway for all.
-        let turn = File::create(config.state().join("serve.lock")).into_diagnostic()?;
-        turn.lock().into_diagnostic()?;
+        // Runs that begin together queue on this lock, so that the first starts the gateway for all.
+        let lock = File::create(config.state().join("serve.lock")).into_diagnostic()?;
+        lock.lock().into_diagnostic()?;
         if let Ok(attachment) = Attachment::connect(&config.sandbox()) {
             return Ok(Self { config, attachment, started: None });
         }
@@ -43,17 +43,18 @@ impl<'a> Link<'a> {
         let mut started = serve.spawn().into_diagnostic()?;
         loop {
             let exited = started.try_wait().into_diagnostic()?.is_some();
-            let said = std::fs::read_to_string(&log).into_diagnostic()?;
+            let printed = std::fs::read_to_string(&log).into_diagnostic()?;
             if exited {
-                bail!("no gateway is running, and one could not be started:\n{said}");
+                bail!("no gateway is running, and one could not be started:\n{printed}");
             }
-            if said.contains(crate::cli::serve::READY) {
+            if printed.contains(crate::cli::serve::READY) {
                 let attachment = Attachment::connect(&config.sandbox()).into_diagnostic()?;
                 eprintln!(
                     "tollhouse: started a gateway for this run, logging to {}",
                     log.display()
                 );
-                said.lines()
+                printed
+                    .lines()
                     .filter(|line| line.contains("://"))
                     .for_each(|line| eprintln!("{line}"));
                 return Ok(Self { config, attachment, started: Some(started) });
@@ -63,14 +64,19 @@ impl<'a> Link<'a> {
     }
 
     /// Keeps the listener served, across restarts of the gateway. Meanwhile connections wait.
-    pub async fn keep(&mut self, listener: &OwnedFd, issuer: &Builtin, grant: &Grant) -> Report {
+    pub async fn keep_attached(
+        &mut self,
+        listener: &OwnedFd,
+        issuer: &Builtin,
+        grant: &Grant,
+    ) -> Report {
         loop {
             let token = match issuer.issue(grant) {
                 Ok(token) => token,
                 Err(error) => return error,
             };
-            if self.attachment.lend(listener.as_fd(), &token).await.is_ok() {
-                self.attachment.lost().await;
+            if self.attachment.send_listener(listener.as_fd(), &token).await.is_ok() {
+                self.attachment.disconnected().await;
             }
             eprint!("tollhouse: the gateway has stopped; calls wait until it is back\r\n");
             let reconnect = || async { Attachment::connect(&self.config.sandbox()) };

@@ -19,11 +19,11 @@ use tokio::time::{Instant, timeout};
 use tokio_rustls::TlsConnector;
 use url::Url;
 
-const CONNECT_TIME: Duration = Duration::from_secs(10);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(super) type Connection = http1::SendRequest<Body>;
 
-pub struct Link {
+pub struct GatewayClient {
     name: ServerName<'static>,
     port: u16,
     ca: Option<PathBuf>,
@@ -32,7 +32,7 @@ pub struct Link {
     wait: Duration,
 }
 
-impl Link {
+impl GatewayClient {
     pub fn new(gateway: &Url, ca: Option<PathBuf>, wait: Duration) -> Result<Self> {
         let plain = gateway.path() == "/" && gateway.query().is_none();
         ensure!(
@@ -43,7 +43,7 @@ impl Link {
         let name = ServerName::try_from(host.to_owned()).into_diagnostic()?;
         let tls = match &ca {
             Some(path) => std::fs::read_to_string(path)
-                .and_then(|pem| Ok((trusting(&pem)?, pem)))
+                .and_then(|pem| Ok((connector_from_pem(&pem)?, pem)))
                 .map(|(tls, pem)| (pem, tls))
                 .map_err(|error| miette!("cannot use {}: {error}", path.display()))?,
             None => {
@@ -64,7 +64,7 @@ impl Link {
             .with_min_delay(Duration::from_millis(25))
             .with_max_delay(Duration::from_secs(1))
             .without_max_times();
-        let connect = || async { timeout(CONNECT_TIME, self.connect_once()).await? };
+        let connect = || async { timeout(CONNECT_TIMEOUT, self.connect_once()).await? };
         let in_time = |delay: &Duration| Instant::now() + *delay < deadline;
         connect.retry(backoff).adjust(|_, delay| delay.filter(in_time)).await
     }
@@ -75,7 +75,7 @@ impl Link {
         let stream = self.tls()?.connect(self.name.clone(), stream).await?;
         let (sender, connection) = http1::Builder::new()
             .preserve_header_case(true)
-            .max_headers(super::MOST_HEADERS)
+            .max_headers(super::MAX_HEADERS)
             .handshake(TokioIo::new(stream))
             .await
             .map_err(io::Error::other)?;
@@ -88,14 +88,14 @@ impl Link {
         let pem = self.ca.as_ref().map(std::fs::read_to_string).transpose()?;
         let mut known = self.tls.lock();
         if let Some(pem) = pem.filter(|pem| *pem != known.0) {
-            let tls = trusting(&pem)?;
+            let tls = connector_from_pem(&pem)?;
             *known = (pem, tls);
         }
         Ok(known.1.clone())
     }
 }
 
-fn trusting(pem: &str) -> io::Result<TlsConnector> {
+fn connector_from_pem(pem: &str) -> io::Result<TlsConnector> {
     let roots = CertificateDer::pem_slice_iter(pem.trim_start_matches('\u{feff}').as_bytes());
     connector(roots.collect::<Result<_, _>>().map_err(io::Error::other)?)
 }
