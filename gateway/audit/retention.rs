@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
+use tokio_util::sync::CancellationToken;
 
 use super::erase::{BATCH_RECORDS, begin, erase_content};
 use super::progress::Progress;
@@ -25,20 +26,25 @@ struct Sweep<'a> {
     by: Option<&'a str>,
     before: Timestamp,
     progress: &'a dyn Progress,
+    stop: &'a CancellationToken,
 }
 
 /// Applies `audit.keep_content` and `audit.keep_records` once. `by` is whoever asked for it.
+///
+/// After `stop` it ends at the next commit, and leaves the rest to a later run.
 pub async fn apply(
     log: &Log,
     config: &Config,
     by: Option<&str>,
     progress: &dyn Progress,
+    stop: &CancellationToken,
 ) -> Result<Removed> {
     let now = now();
     let sweep = |period| Sweep {
         log,
         by,
         progress,
+        stop,
         before: now.checked_sub(period).unwrap_or(Timestamp::MIN),
     };
     let mut removed = Removed::default();
@@ -48,7 +54,7 @@ pub async fn apply(
     if let Some(period) = config.keep_records {
         removed.records = sweep(period.0).records().await?;
     }
-    if removed.content + removed.records > 0 {
+    if removed.content + removed.records > 0 && !stop.is_cancelled() {
         rows::shrink(&log.state().store).await?;
     }
     Ok(removed)
@@ -77,7 +83,7 @@ impl Sweep<'_> {
         let mut next_key = 0;
         let mut resume = None;
         let mut total = 0;
-        loop {
+        while !self.stop.is_cancelled() {
             let mut batch = begin(self.log).await?;
             let keys = rows::keys_before(batch.connection(), before, next_key).await?;
             if keys.is_empty() {
@@ -107,6 +113,7 @@ impl Sweep<'_> {
             }
             total += self.commit(batch, Erasable::Content, count).await?;
         }
+        Ok(total)
     }
 
     async fn records(&self) -> Result<u64> {
@@ -114,7 +121,7 @@ impl Sweep<'_> {
         let before = self.before.as_millisecond();
         let mut after = (i64::MIN, String::new(), 0);
         let mut total = 0;
-        loop {
+        while !self.stop.is_cancelled() {
             let mut batch = begin(self.log).await?;
             let found =
                 rows::records_before(batch.connection(), dialect, before, &after, BATCH_RECORDS)
@@ -125,6 +132,7 @@ impl Sweep<'_> {
             rows::delete_records(batch.connection(), &found).await?;
             total += self.commit(batch, Erasable::Records, found.len()).await?;
         }
+        Ok(total)
     }
 
     /// Keeps the hashes of the largest whole subtrees, from which the rest still verifies.

@@ -38,7 +38,9 @@ impl Log {
 
     async fn apply_retention(self, config: Config, interval: Duration, shutdown: Shutdown) {
         loop {
-            if let Err(error) = retention::apply(&self, &config, None, &NoProgress).await {
+            if let Err(error) =
+                retention::apply(&self, &config, None, &NoProgress, shutdown.draining()).await
+            {
                 tracing::warn!("cannot apply retention: {error}");
             }
             if !shutdown.pause(interval).await {

@@ -140,7 +140,7 @@ impl Listing {
 
     pub async fn views(&self, app: &App) -> Result<Vec<View>, Problem> {
         let views: Vec<_> =
-            self.holds.iter().map(|hold| View::load(&app.services.state, &hold)).collect();
+            self.holds.iter().map(|hold| View::load(&app.services.state, hold)).collect();
         // A few at a time, to leave connections for agents' calls.
         Ok(stream::iter(views).buffered(3).try_collect().await?)
     }

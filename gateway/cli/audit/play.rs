@@ -19,16 +19,16 @@ use crate::replay::Playback;
 use crate::upstream::Upstreams;
 
 /// Serves the real doors in front of a pipeline that only ever answers from the recording.
-pub async fn run(deployment: Deployment, actor: &str, listen: SocketAddr) -> Result<ExitCode> {
+pub async fn run(site: Deployment, actor: &str, listen: SocketAddr) -> Result<ExitCode> {
     let interrupted = interrupted()?;
-    deployment.record_reading(&Filter::actor(actor)).await?;
-    let playback = Playback::load(&deployment.state, &deployment.config.approval, actor).await?;
-    let token = Builtin::new(&deployment.state.keys)?.issue(&stand_in(&playback.actor))?;
+    site.record_reading(&Filter::actor(actor)).await?;
+    let playback = Playback::load(&site.state, &site.config.approval, actor).await?;
+    let token = Builtin::new(&site.state.keys)?.issue(&stand_in(&playback.actor))?;
     let listener = TcpListener::bind(listen).await.into_diagnostic();
     let listener = listener.wrap_err_with(|| format!("cannot listen on {listen}"))?;
     let address = listener.local_addr().into_diagnostic()?;
 
-    let gateway = Gateway::start(Arc::new(deployment.config)).await?;
+    let gateway = Gateway::start(Arc::new(site.config)).await?;
     let playback = gateway.playback.get_or_init(|| playback);
     let upstreams = Upstreams::new(&gateway.config, gateway.secrets.clone(), &[address])?;
     let servers = mcp::Servers::new(gateway.clone(), upstreams.clone())?;

@@ -3,6 +3,7 @@
 use std::io::IsTerminal;
 
 use miette::{IntoDiagnostic, Result, bail};
+use tokio_util::sync::CancellationToken;
 
 use super::{Deployment, counter};
 use crate::audit::{erase, retention};
@@ -23,7 +24,7 @@ pub struct EraseArgs {
 #[derive(clap::Subcommand)]
 pub enum LegalHold {
     /// Keep an actor's records and content from retention and erasure
-    SortKey {
+    Place {
         #[arg(long, value_name = "ID")]
         actor: String,
         /// The case or request that calls for it
@@ -75,8 +76,11 @@ pub async fn prune(deployment: &Deployment) -> Result<()> {
         );
     }
     let progress = counter();
+    let never = CancellationToken::new();
     let removed = deployment
-        .with_log(async |log, by| Ok(retention::apply(log, config, Some(by), &progress).await?))
+        .with_log(async |log, by| {
+            Ok(retention::apply(log, config, Some(by), &progress, &never).await?)
+        })
         .await?;
     progress.finish_and_clear();
     let retention::Removed { content, records } = removed;
@@ -86,7 +90,7 @@ pub async fn prune(deployment: &Deployment) -> Result<()> {
 
 pub async fn legal_hold(deployment: &Deployment, command: LegalHold) -> Result<()> {
     match command {
-        LegalHold::SortKey { actor, reason } => {
+        LegalHold::Place { actor, reason } => {
             deployment.require_actor(&actor).await?;
             deployment
                 .with_log(async |log, by| {

@@ -128,7 +128,7 @@ impl OutboxWorker {
         let hold = self.holds.get(&notification.hold).await?;
         let hold = hold.filter(|hold| !is_reminder || hold.state == HoldState::Pending);
         if let Some(hold) = &hold
-            && let Err(error) = self.send(&notification, &View::load(state, &hold).await?).await
+            && let Err(error) = self.send(&notification, &View::load(state, hold).await?).await
         {
             let name = &self.name;
             let error = miette::Report::from_err(error);
