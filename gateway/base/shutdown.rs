@@ -66,9 +66,14 @@ pub async fn unless_draining<T>(&self, grace: Duration, work: impl Future<Output
         self.loops.spawn(self.finishing.clone().run_until_cancelled_owned(work));
     }
 
-    /// Sleeps between two rounds of a loop. Gives false, at once, when the loop must stop.
+    /// Awaits what a loop waits for. Gives `None` when the loop must stop.
+pub async fn unless_finished<T>(&self, next: impl Future<Output = T>) -> Option<T> {
+self.finishing.run_until_cancelled(next).await
+}
+
+/// Sleeps between two rounds of a loop. Gives false, at once, when the loop must stop.
     pub async fn pause(&self, period: Duration) -> bool {
-        self.finishing.run_until_cancelled(sleep(period)).await.is_some()
+        self.unless_finished(sleep(period)).await.is_some()
     }
 
     /// Lets open calls run for `drain`, and then cuts them. Says whether all ended by themselves.

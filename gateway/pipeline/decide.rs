@@ -151,6 +151,7 @@ impl DecidedCall {
             disposition,
             hold: hold.map(str::to_owned),
             shadow: None,
+engine: crate::policy::ENGINE,
         }
     }
 

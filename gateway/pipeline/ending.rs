@@ -11,6 +11,8 @@ use super::meter::Meter;
 use crate::approval::Lease;
 use crate::model::{Content, Delivery, Entry, Event, Hold, HoldState, Outcome, RecordId, Subject};
 use crate::store::{self, Connection, holds};
+use crate::audit::Unacknowledged;
+use crate::model::Ending;
 
 const RETRY_AFTER: Duration = Duration::from_millis(500);
 
@@ -63,7 +65,31 @@ impl Gateway {
         Some(stored)
     }
 
-    /// Tries for as long as the gateway runs, so that the hold and the log come to agree.
+    /// Ends a call whose decision was committed after it had been refused for want of a record.
+pub(super) async fn end_unacknowledged(self: &Arc<Self>, call: Unacknowledged) {
+    let Unacknowledged { record, subject, hold } = call;
+    let claimed = async {
+        let Some(id) = &hold else { return Ok(None) };
+        let mut db = self.store().connection().await?;
+        match holds::is_claimed_by(&mut db, id, &record).await? {
+            true => holds::get(&mut db, id).await,
+            false => Ok(None),
+        }
+    };
+    // If the store fails again, the hold's lease lapses, which is the safe side.
+    let approval = self.in_time(claimed).await.ok().flatten().map(|hold| {
+        let used = ApprovalUse::Claim { _lease: self.parts.holds.lease(&hold.id) };
+        Box::new(Approval { hold, used, charges: Vec::new() })
+    });
+    let why = "The store confirmed the decision too late, so the call was not sent.";
+    let outcome = Arc::new(Outcome::unanswered(Ending::Unreachable, why));
+    let ended = Ended { decision: record, subject, outcome, approval, meter: None };
+    if let Some(stored) = self.record_ending(ended) {
+        let _ = tokio::time::timeout(self.limits().commit.0, stored).await;
+    }
+}
+
+/// Tries for as long as the gateway runs, so that the hold and the log come to agree.
     async fn end_claim(&self, ended: Ended, approval: &Approval) -> Option<HoldState> {
         let mut is_last_try = false;
         loop {

@@ -38,7 +38,14 @@ impl Gateway {
         self.parts.holds.maintain(self.shutdown());
         self.shutdown().spawn_loop(self.clone().keep_counting_refusals());
         self.shutdown().spawn_loop(self.clone().keep_pruning_spending());
+self.shutdown().spawn_loop(self.clone().keep_ending_unacknowledged());
+}
+
+async fn keep_ending_unacknowledged(self: Arc<Self>) {
+    while let Some(call) = self.shutdown().unless_finished(self.parts.log.next_unacknowledged()).await {
+        self.end_unacknowledged(call).await;
     }
+}
 
     async fn keep_counting_refusals(self: Arc<Self>) {
         while self.shutdown().pause(COUNT_EVERY).await {
@@ -64,10 +71,18 @@ impl Gateway {
     }
 
     /// Stops every background loop, commits what is still queued, and closes the log.
-    pub async fn seal(&self) -> store::Result<()> {
-        self.shutdown().end_loops(self.limits().commit.0 * 2).await;
-        self.refusals.flush(&self.parts.log);
-        let sealed = self.parts.log.seal().await;
+    pub async fn seal(self: &Arc<Self>) -> store::Result<()> {
+let log = &self.parts.log;
+self.shutdown().end_loops(self.limits().commit.0 * 2).await;
+self.refusals.flush(log);
+let sealed = async {
+    log.flush().await?;
+    for call in log.take_unacknowledged() {
+        self.end_unacknowledged(call).await;
+    }
+    log.seal().await
+};
+let sealed = sealed.await;
         self.parts.telemetry.flush().await;
         sealed
     }

@@ -16,7 +16,7 @@ pub struct ResponseBody {
     pub(super) exchange: Exchange,
     /// `None` once the body has ended, or if there is none.
     filter: Option<Filter>,
-    read_all: bool,
+    
 }
 
 impl Upstreams {
@@ -47,7 +47,7 @@ impl Upstreams {
             false if request.door == Door::Mcp => Some(self.secrets.decoding_filter(headers)?),
             false => Some(self.secrets.response_filter(&request.destination(), headers)?),
         };
-        Ok(ResponseBody { exchange, filter, read_all: false })
+        Ok(ResponseBody { exchange, filter })
     }
 }
 
@@ -61,14 +61,8 @@ impl ResponseBody {
         while let Some(filter) = &mut self.filter {
             match filter.pull()? {
                 Some(chunk) => return Ok(Some(chunk)),
-                None if self.read_all => self.filter = None,
-                None => match self.exchange.chunk().await? {
-                    Some(chunk) => filter.push(chunk),
-                    None => {
-                        filter.finish();
-                        self.read_all = true;
-                    }
-                },
+                None if filter.is_finished() => self.filter = None,
+None => filter.fill(self.exchange.chunk()).await?,
             }
         }
         Ok(None)

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use miette::{IntoDiagnostic, Result, WrapErr};
 use tokio::net::TcpListener;
 
-use super::{Site, exit};
+use super::{Deployment, exit_code};
 use crate::audit::Filter;
 use crate::base::text;
 use crate::cli::output::print;
@@ -18,7 +18,7 @@ use crate::app::Core;
 use crate::model::Principal;
 
 /// Serves the real doors in front of a pipeline that only ever answers from the recording.
-pub async fn run(site: Site, actor: &str, listen: SocketAddr) -> Result<ExitCode> {
+pub async fn run(site: Deployment, actor: &str, listen: SocketAddr) -> Result<ExitCode> {
     let interrupted = interrupted()?;
     site.record_reading(&Filter::actor(actor)).await?;
     let playback = Playback::load(&site.state, &site.config.approval, actor).await?;
@@ -59,7 +59,7 @@ return core.stop().await.and(Err(error));
     if let Some(first) = left.first() {
         print(format_args!("The first that was not made: {}", text::line(first)));
     }
-    Ok(exit(left.is_empty() && playback.departure().borrow().is_none()))
+    Ok(exit_code(left.is_empty() && playback.departure().borrow().is_none()))
 }
 
 /// A new actor that is shown the same tools as the recorded one.

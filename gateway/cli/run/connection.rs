@@ -1,10 +1,11 @@
-//! A run's tie to its gateway, which it starts if none runs.
+//! A run's connection to its gateway, which it starts if none runs.
 
 use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 use std::process::Stdio;
 use std::time::Duration;
 
+use backon::{ConstantBuilder, Retryable};
 use miette::{IntoDiagnostic, Report, Result, bail};
 use tokio::process::{Child, Command};
 
@@ -12,21 +13,22 @@ use crate::app::Config;
 use crate::identity::{Builtin, Grant};
 use crate::sandbox::attach::Attachment;
 
-const RETRY: Duration = Duration::from_millis(20);
+const STARTUP_POLL: Duration = Duration::from_millis(20);
+const RECONNECT_DELAY: Duration = Duration::from_millis(200);
 
-pub struct Link<'a> {
+pub struct GatewayConnection<'a> {
     config: &'a Config,
     attachment: Attachment,
     /// A gateway that this run started. It stops by itself once the last run has left it.
     started: Option<Child>,
 }
 
-impl<'a> Link<'a> {
+impl<'a> GatewayConnection<'a> {
     pub async fn open(config: &'a Config) -> Result<Self> {
         let log = config.state().join("serve.log");
-        // Runs that begin together take turns, so that the first starts the gateway for all.
-        let turn = File::create(config.state().join("serve.lock")).into_diagnostic()?;
-        turn.lock().into_diagnostic()?;
+        // Runs that begin together queue on this lock, so that the first starts the gateway for all.
+        let lock = File::create(config.state().join("serve.lock")).into_diagnostic()?;
+        lock.lock().into_diagnostic()?;
         if let Ok(attachment) = Attachment::connect(&config.sandbox()) {
             return Ok(Self { config, attachment, started: None });
         }
@@ -41,42 +43,50 @@ impl<'a> Link<'a> {
         let mut started = serve.spawn().into_diagnostic()?;
         loop {
             let exited = started.try_wait().into_diagnostic()?.is_some();
-            let said = std::fs::read_to_string(&log).into_diagnostic()?;
+            let printed = std::fs::read_to_string(&log).into_diagnostic()?;
             if exited {
-                bail!("no gateway is running, and one could not be started:\n{said}");
+                bail!("no gateway is running, and one could not be started:\n{printed}");
             }
-            if said.contains(crate::cli::serve::READY) {
+            if printed.contains(crate::cli::serve::READY) {
                 let attachment = Attachment::connect(&config.sandbox()).into_diagnostic()?;
                 eprintln!(
                     "tollhouse: started a gateway for this run, logging to {}",
                     log.display()
                 );
-                said.lines()
+                printed
+                    .lines()
                     .filter(|line| line.contains("://"))
                     .for_each(|line| eprintln!("{line}"));
                 return Ok(Self { config, attachment, started: Some(started) });
             }
-            tokio::time::sleep(RETRY).await;
+            tokio::time::sleep(STARTUP_POLL).await;
         }
     }
 
     /// Keeps the listener served, across restarts of the gateway. Meanwhile connections wait.
-    pub async fn keep(&mut self, listener: &OwnedFd, issuer: &Builtin, grant: &Grant) -> Report {
+    pub async fn keep_attached(
+        &mut self,
+        listener: &OwnedFd,
+        issuer: &Builtin,
+        grant: &Grant,
+    ) -> Report {
         loop {
             let token = match issuer.issue(grant) {
                 Ok(token) => token,
                 Err(error) => return error,
             };
-            if self.attachment.lend(listener.as_fd(), &token).await.is_ok() {
-                self.attachment.lost().await;
+            if self.attachment.send_listener(listener.as_fd(), &token).await.is_ok() {
+                self.attachment.disconnected().await;
             }
             eprint!("tollhouse: the gateway has stopped; calls wait until it is back\r\n");
-            self.attachment = loop {
-                tokio::time::sleep(RETRY * 10).await;
-                if let Ok(attachment) = Attachment::connect(&self.config.sandbox()) {
-                    break attachment;
-                }
-            };
+            let reconnect = || async { Attachment::connect(&self.config.sandbox()) };
+            let forever = ConstantBuilder::new().with_delay(RECONNECT_DELAY).without_max_times();
+            // A gateway that is stopping may still accept, and then hang up at once.
+            tokio::time::sleep(RECONNECT_DELAY).await;
+            match reconnect.retry(forever).await {
+                Ok(attachment) => self.attachment = attachment,
+                Err(error) => return Report::from_err(error),
+            }
         }
     }
 
