@@ -3,9 +3,10 @@
 mod doctor;
 mod faults;
 mod overload;
-mod postgres;
+pub mod postgres;
 mod restarts;
 mod telemetry;
+mod upgrades;
 
 use crate::harness::{Gate, HOLD_IRREVERSIBLE, PERMIT_ALL, Setup, Upstream};
 
