@@ -1,13 +1,16 @@
-//! A running gateway. When its test ends, its log must verify and replay.
+//! A running gateway. When its test ends, its log must verify and replay, and must hold one
+//! outcome for each forwarded call.
 
 use std::fs::File;
 use std::ops::{Deref, DerefMut};
 use std::process::Child;
+use std::sync::atomic::Ordering;
 
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tokio::process::Command;
 
+use super::outcomes::assert_one_outcome_each;
 use super::{Ran, Setup, client, eventually, tools};
 
 pub struct Gate {
@@ -35,6 +38,7 @@ impl Gate {
         let mut serve = self.command(&["serve"]).into_std();
         serve.stdout(File::create(self.output("stdout")).unwrap()).stderr(stderr);
         self.process = Some(serve.stdin(std::process::Stdio::null()).spawn().unwrap());
+        self.unstopped.fetch_add(1, Ordering::SeqCst);
         eventually("the gateway to start", async || {
             let exited = self.process.as_mut().unwrap().try_wait().unwrap();
             assert!(exited.is_none(), "the gateway exited");
@@ -63,6 +67,7 @@ impl Gate {
         let process = self.process.as_mut().unwrap();
         let status = eventually("the gateway to stop", async || process.try_wait().unwrap()).await;
         self.process = None;
+        self.unstopped.fetch_sub(1, Ordering::SeqCst);
         assert!(status.success(), "{status}");
     }
 
@@ -193,6 +198,7 @@ impl Drop for Gate {
             }
             let _ = process.kill();
             let status = process.wait().unwrap();
+            self.unstopped.fetch_sub(1, Ordering::SeqCst);
             assert!(status.success() || std::thread::panicking(), "{status}\n{}", self.stderr());
         }
         if std::thread::panicking() {
@@ -200,9 +206,11 @@ impl Drop for Gate {
         }
         assert!(!self.stderr().contains("panicked at"), "{}", self.stderr());
         if self.sound {
-            for check in [["audit", "verify"], ["replay", "--all"]] {
-                Ran::from(self.command(&check).into_std().output().unwrap()).ok();
-            }
+            let cli = |args: &[&str]| Ran::from(self.command(args).into_std().output().unwrap());
+            cli(&["audit", "verify"]).ok();
+            cli(&["replay", "--all"]).ok();
+            let records = cli(&["audit", "show", "--json", "--no-content"]).json();
+            assert_one_outcome_each(&records, self.unstopped.load(Ordering::SeqCst));
         }
     }
 }

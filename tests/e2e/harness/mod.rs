@@ -8,6 +8,7 @@
 
 mod database;
 mod gate;
+mod outcomes;
 mod process;
 mod setup;
 pub mod tools;
@@ -17,6 +18,7 @@ use std::time::{Duration, Instant};
 
 pub use database::Database;
 pub use gate::Gate;
+pub use outcomes::log_of;
 pub use process::{Ran, run};
 pub use setup::Setup;
 pub use upstream::{Seen, Upstream, authority_pem, server_tls};

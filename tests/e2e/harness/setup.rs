@@ -3,6 +3,7 @@
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 
 use tempfile::TempDir;
 use tokio::process::Command;
@@ -26,6 +27,8 @@ pub struct Setup {
     database: Option<Database>,
     /// Each gateway has a loopback address of its own, so its ports survive a restart.
     ip: Ipv4Addr,
+    /// How many gateways have started on this store without stopping in good order.
+    pub(super) unstopped: Arc<AtomicUsize>,
 }
 
 impl Setup {
@@ -34,8 +37,16 @@ impl Setup {
         std::fs::create_dir(folder.path().join("policies")).unwrap();
         let (file, config) = (folder.path().join("tollhouse.toml"), DEFAULTS.parse().unwrap());
         let launcher = vec![env!("CARGO_BIN_EXE_tollhouse").into()];
-        let setup =
-            Self { folder, file, config, env: Vec::new(), launcher, database: None, ip: own_ip() };
+        let setup = Self {
+            folder,
+            file,
+            config,
+            env: Vec::new(),
+            launcher,
+            database: None,
+            ip: own_ip(),
+            unstopped: Arc::default(),
+        };
         setup.listening().file("upstreams.pem", authority_pem())
     }
 
@@ -45,8 +56,17 @@ impl Setup {
         let (folder, file) = (self.folder.clone(), self.path(&format!("{ip}.toml")));
         let (config, env, database) =
             (self.config.clone(), self.env.clone(), self.database.clone());
-        Self { folder, file, config, env, launcher: self.launcher.clone(), database, ip }
-            .listening()
+        Self {
+            folder,
+            file,
+            config,
+            env,
+            launcher: self.launcher.clone(),
+            database,
+            ip,
+            unstopped: self.unstopped.clone(),
+        }
+        .listening()
     }
 
     fn listening(self) -> Self {
