@@ -1,8 +1,10 @@
 //! Mixed load under faults, judged by what the upstream counted.
 //!
-//! `TOLLHOUSE_FAULT_SECONDS` and `TOLLHOUSE_FAULT_SEED` make a longer or another run.
+//! Each run prints its seed, and `TOLLHOUSE_FAULT_SEED` repeats that order of faults.
+//! `TOLLHOUSE_FAULT_SECONDS` makes a run longer.
 
 use std::collections::{HashMap, HashSet};
+use std::hash::{BuildHasher, RandomState};
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
@@ -24,6 +26,13 @@ fn setting(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |value| value.parse().unwrap())
 }
 
+/// Whether a refusal tells the agent, in any way, that its call never left.
+fn says_not_sent(status: http::StatusCode, refusal: &Value) -> bool {
+    matches!(status.as_u16(), 428 | 429 | 503)
+        || refusal["delivery"] == "not_sent"
+        || refusal["detail"].as_str().is_some_and(|detail| detail.contains("Nothing was sent"))
+}
+
 struct Load {
     urls: Vec<String>,
     token: String,
@@ -32,6 +41,8 @@ struct Load {
     until: Instant,
     votes: Mutex<Vec<String>>,
     unavailable: Mutex<usize>,
+    /// For each path, how many of its attempts were not answered "not sent".
+    maybe_sent: Mutex<HashMap<String, usize>>,
 }
 
 impl Load {
@@ -43,6 +54,7 @@ impl Load {
             until: Instant::now() + Duration::from_secs(setting("TOLLHOUSE_FAULT_SECONDS", 15)),
             votes: Mutex::default(),
             unavailable: Mutex::default(),
+            maybe_sent: Mutex::default(),
         }
     }
 
@@ -50,10 +62,16 @@ impl Load {
         let client = client(&[]).timeout(Duration::from_secs(20)).build().unwrap();
         let send = async |method: http::Method, replica: usize, path: &str| {
             let url = format!("{}{path}", self.urls[replica % self.urls.len()]);
+            *self.maybe_sent.lock().entry(path.to_owned()).or_default() += 1;
             let response =
                 client.request(method, url).bearer_auth(&self.token).send().await.ok()?;
-            *self.unavailable.lock() += usize::from(response.status() == 503);
-            response.json::<Value>().await.ok()
+            let status = response.status();
+            *self.unavailable.lock() += usize::from(status == 503);
+            let refusal = response.json::<Value>().await.ok()?;
+            if says_not_sent(status, &refusal) {
+                *self.maybe_sent.lock().get_mut(path).unwrap() -= 1;
+            }
+            Some(refusal)
         };
         let read = async |worker: usize| {
             for n in (0..).take_while(|_| Instant::now() < self.until) {
@@ -102,6 +120,11 @@ impl Load {
         for (target, count) in &arrived {
             assert!(permitted.get(target) >= Some(count), "{target} arrived without a record");
             assert!(*count == 1 || target == "/last", "{target} ran {count} times");
+            let all_not_sent = self.maybe_sent.lock().get(target) == Some(&0);
+            assert!(
+                !all_not_sent,
+                "{target} arrived, though the agent was told that it was not sent"
+            );
         }
         let votes = records.iter().filter(|record| record["kind"] == "vote");
         let recorded: HashSet<_> = votes.map(|vote| vote["hold"].as_str().unwrap()).collect();
@@ -122,8 +145,9 @@ impl Load {
 
 /// Goes through all of `count` faults again and again, in a seeded order, with calm between.
 async fn misfortunes(load: &Load, count: u64, mut strike: impl AsyncFnMut(u64, Duration)) {
-    let seed = setting("TOLLHOUSE_FAULT_SEED", 1).to_le_bytes().repeat(2);
-    let mut random = TestRng::from_seed(RngAlgorithm::XorShift, &seed);
+    let seed = setting("TOLLHOUSE_FAULT_SEED", RandomState::new().hash_one("seed"));
+    println!("TOLLHOUSE_FAULT_SEED={seed}");
+    let mut random = TestRng::from_seed(RngAlgorithm::ChaCha, &seed.to_le_bytes().repeat(4));
     eventually("a first payment", async || load.votes.lock().first().cloned()).await;
     let mut fault = random.next_u64();
     while Instant::now() < load.until {
