@@ -18,6 +18,7 @@ mod holds;
 mod identity;
 mod mcp;
 mod operations;
+mod pipeline;
 mod policy;
 mod sandbox;
 mod secrets;

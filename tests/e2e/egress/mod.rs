@@ -7,7 +7,7 @@ mod faithful;
 mod guard;
 mod holds;
 mod limits;
-mod raw;
+pub mod raw;
 mod shutdown;
 mod streams;
 mod tls;

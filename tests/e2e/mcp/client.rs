@@ -165,12 +165,20 @@ impl Messages {
     }
 
     pub async fn next(&mut self) -> Option<Value> {
+        self.try_next().await.map(Result::unwrap)
+    }
+
+    /// The next message, or the error of a stream that was cut.
+    pub async fn try_next(&mut self) -> Option<Result<Value, sse_stream::Error>> {
         loop {
-            let block = self.blocks.next().await?.unwrap();
+            let block = match self.blocks.next().await? {
+                Ok(block) => block,
+                Err(error) => return Some(Err(error)),
+            };
             self.last_event = block.id.or(self.last_event.take());
             if let Some(data) = block.data.filter(|data| !data.is_empty()) {
                 assert_eq!(block.event.as_deref(), Some("message"));
-                return Some(serde_json::from_str(&data).expect(&data));
+                return Some(Ok(serde_json::from_str(&data).expect(&data)));
             }
         }
     }

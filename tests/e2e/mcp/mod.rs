@@ -1,14 +1,14 @@
 //! The MCP door, with real clients and servers and with mocks that misbehave.
 
 mod adoption;
-mod client;
+pub mod client;
 mod clients;
 mod conformance;
 mod eras;
 mod holds;
 mod lines;
 mod lists;
-mod mock;
+pub mod mock;
 mod pins;
 mod requests;
 mod servers;
