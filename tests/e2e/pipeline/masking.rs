@@ -20,9 +20,10 @@ use super::{Door, test_doors};
 use crate::egress::raw::{Raw, RawServer};
 use crate::harness::{Gate, Upstream, eventually, server_tls};
 
-const SECRET: &str = "key-7Qm2xV9pL4sT8wZ1nB6cR3";
-const RIGHT: &str = "key-7Qm2xV";
-const WRONG: &str = "key-7Qm2xW";
+const SECRET: &str = "key-7Qm2V.9pL4sT8wZ1nB6cR3";
+// They end in a dot, since an upload that ends inside a word is held back whatever the word is.
+const RIGHT: &str = "key-7Qm2V.";
+const WRONG: &str = "key-7Qm2W.";
 
 /// `api.test` is sent the credential, and `other.test` is not.
 const HOSTS: [&str; 2] = ["api.test", "other.test"];
@@ -63,20 +64,25 @@ impl Arrived {
         String::from_utf8_lossy(&self.bytes.lock()).into_owned()
     }
 
-    /// How much of a [`piece`] came, leaving out the framing around it.
+    /// How much of the filler and the guess came, leaving out the framing around it.
     fn count(&self) -> usize {
         let text = self.text();
         let last_line = text.rsplit_once("~\n").map_or("", |(_, rest)| rest);
         let guess = (0..=RIGHT.len()).rev().find(|length| {
-            [RIGHT, WRONG].iter().any(|guess| last_line.contains(&guess[..*length]))
+            [RIGHT, WRONG].iter().any(|guess| last_line.contains(guess.split_at(*length).0))
         });
         text.matches('~').count() + guess.unwrap_or_default()
     }
+
+    async fn begins(self) -> Self {
+        eventually("the stream to begin", async || (self.count() > 0).then_some(())).await;
+        self
+    }
 }
 
-/// Lines of filler, which are longer than anything that is held back, and then the guess.
-fn piece(guess: &str) -> String {
-    format!("{}\n", "~".repeat(63)).repeat(128) + guess
+/// What comes before a guess. It is longer than anything that may be held back.
+fn filler() -> String {
+    format!("{}\n", "~".repeat(63)).repeat(128)
 }
 
 fn chunk(data: &str) -> String {
@@ -122,6 +128,18 @@ impl Guessing {
         server
     }
 
+    /// The server's end of a reply, and what the agent has of it, once its filler has begun to arrive.
+    async fn reply(&self, door: Door, host: &str) -> (Raw, Arrived) {
+        let serve = async {
+            let mut server = self.accept(host).await;
+            server.send(REPLY_HEAD.to_owned() + &chunk(&filler())).await;
+            server
+        };
+        let request = self.request(door, http::Method::GET, host).send();
+        let (response, server) = tokio::join!(request, serve);
+        (server, Arrived::from_stream(response.unwrap().bytes_stream()).begins().await)
+    }
+
     /// Both ends of an open WebSocket: the agent's, then the server's.
     async fn websocket(&self, host: &str) -> (Raw, Raw) {
         let upgrade = "Connection: upgrade\r\nUpgrade: websocket\r\n\r\n";
@@ -133,15 +151,17 @@ impl Guessing {
         (agent, server)
     }
 
-    /// `streams` are the right guess and the wrong one.
-    async fn assert_alike(&self, host: &str, streams: &[Arrived]) {
-        let have_begun = || streams.iter().all(|stream| stream.count() > 0);
-        eventually("both streams to begin", async || have_begun().then_some(())).await;
-        // Whatever was let through with those first bytes has arrived once later calls are done.
+    /// What was sent before these calls has been dealt with by the time that they are done.
+    async fn let_gateway_catch_up(&self) {
         let client = self.gate.proxied(&self.token).build().unwrap();
-        for _ in 0..5 {
+        for _ in 0..10 {
             assert_eq!(client.get(self.echo.url("/")).send().await.unwrap().status(), 200);
         }
+    }
+
+    /// `streams` are the right guess and the wrong one.
+    async fn assert_alike(&self, host: &str, streams: &[Arrived]) {
+        self.let_gateway_catch_up().await;
         assert_eq!(streams[0].count(), streams[1].count(), "the guess shows, on {host}");
     }
 }
@@ -152,14 +172,9 @@ async fn a_reply_is_held_back_alike(door: Door) {
         let mut servers = Vec::new();
         let mut replies = Vec::new();
         for guess in [RIGHT, WRONG] {
-            let serve = async {
-                let mut server = scene.accept(host).await;
-                server.send(REPLY_HEAD.to_owned() + &chunk(&piece(guess))).await;
-                server
-            };
-            let request = scene.request(door, http::Method::GET, host).send();
-            let (response, server) = tokio::join!(request, serve);
-            replies.push(Arrived::from_stream(response.unwrap().bytes_stream()));
+            let (mut server, reply) = scene.reply(door, host).await;
+            server.send(chunk(guess)).await;
+            replies.push(reply);
             servers.push(server);
         }
         scene.assert_alike(host, &replies).await;
@@ -170,16 +185,12 @@ test_doors!(a_reply_is_held_back_alike: ProxyHttp1, ProxyHttp2, Route);
 async fn a_secret_in_two_pieces_is_still_masked(door: Door) {
     let scene = Guessing::start().await;
     for host in HOSTS {
-        let serve = async {
-            let mut server = scene.accept(host).await;
-            server.send(REPLY_HEAD.to_owned() + &chunk(&piece(RIGHT))).await;
-            server
-        };
-        let request = scene.request(door, http::Method::GET, host).send();
-        let (response, mut server) = tokio::join!(request, serve);
-        let reply = Arrived::from_stream(response.unwrap().bytes_stream());
-        eventually("the first piece", async || (reply.count() > 0).then_some(())).await;
-        server.send(chunk(&format!("{} end", &SECRET[RIGHT.len()..])) + &chunk("")).await;
+        let (mut server, reply) = scene.reply(door, host).await;
+        server.send(chunk(RIGHT)).await;
+        scene.let_gateway_catch_up().await;
+        server
+            .send(chunk(&format!("{} end", SECRET.strip_prefix(RIGHT).unwrap())) + &chunk(""))
+            .await;
         let has_ended = |text: &String| text.ends_with(" end");
         let text = eventually("the end", async || Some(reply.text()).filter(has_ended)).await;
         assert_eq!(text.lines().last().unwrap(), format!("{} end", "*".repeat(SECRET.len())));
@@ -199,8 +210,10 @@ async fn an_upload_is_held_back_alike(door: Door) {
             let call = tokio::spawn(request.body(reqwest::Body::wrap_stream(body)).send());
             // A long binary start makes the gateway decide, and stream the rest.
             feed.send(Ok(vec![0; 128 << 10].into())).await.unwrap();
-            uploads.push(Arrived::from_reader(scene.accept(host).await.0));
-            feed.send(Ok(piece(guess).into())).await.unwrap();
+            let upload = Arrived::from_reader(scene.accept(host).await.0);
+            feed.send(Ok(filler().into())).await.unwrap();
+            uploads.push(upload.begins().await);
+            feed.send(Ok(guess.into())).await.unwrap();
             open_calls.push((feed, AbortOnDropHandle::new(call)));
         }
         scene.assert_alike(host, &uploads).await;
@@ -208,7 +221,7 @@ async fn an_upload_is_held_back_alike(door: Door) {
 }
 test_doors!(an_upload_is_held_back_alike: ProxyHttp1, ProxyHttp2, Route);
 
-/// The start of a text frame that is longer than `payload`. A client's frame has a mask key.
+/// The start of a text frame, with room for a guess after `payload`. A client's frame has a mask key.
 fn unfinished_frame(payload: &str, mask_key: Option<[u8; 4]>) -> Vec<u8> {
     let length = u16::try_from(payload.len() + 100).unwrap();
     let mut frame = vec![0x81, if mask_key.is_some() { 0xfe } else { 0x7e }];
@@ -226,8 +239,9 @@ async fn a_servers_frame_is_held_back_alike() {
         let mut frames = Vec::new();
         for guess in [RIGHT, WRONG] {
             let (agent, mut server) = scene.websocket(host).await;
-            server.send(unfinished_frame(&piece(guess), None)).await;
-            frames.push(Arrived::from_reader(agent.0));
+            server.send(unfinished_frame(&filler(), None)).await;
+            frames.push(Arrived::from_reader(agent.0).begins().await);
+            server.send(guess).await;
             servers.push(server);
         }
         scene.assert_alike(host, &frames).await;
@@ -243,8 +257,9 @@ async fn an_agents_frame_is_held_back_alike() {
         for guess in [RIGHT, WRONG] {
             let (mut agent, server) = scene.websocket(host).await;
             // A key of zeros leaves the payload as it is.
-            agent.send(unfinished_frame(&piece(guess), Some([0; 4]))).await;
-            frames.push(Arrived::from_reader(server.0));
+            agent.send(unfinished_frame(&filler(), Some([0; 4]))).await;
+            frames.push(Arrived::from_reader(server.0).begins().await);
+            agent.send(guess).await;
             agents.push(agent);
         }
         scene.assert_alike(host, &frames).await;
