@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use tokio::task::JoinHandle;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -32,6 +32,24 @@ impl Shutdown {
         &self.cutting
     }
 
+    /// Runs `work`, unless the shutdown has begun and `grace` has passed since this call.
+    pub async fn unless_draining<T>(
+        &self,
+        grace: Duration,
+        work: impl Future<Output = T>,
+    ) -> Option<T> {
+        let spared_until = Instant::now() + grace;
+        let stopped = async {
+            self.draining.cancelled().await;
+            sleep_until(spared_until).await;
+        };
+        tokio::select! {
+            biased;
+            done = work => Some(done),
+            () = stopped => None,
+        }
+    }
+
     /// Runs a connection or a call. The drain waits for it, and drops it if it outstays that.
     pub fn spawn_call(&self, work: impl Future<Output = ()> + Send + 'static) -> JoinHandle<()> {
         let aborting = self.aborting.clone();
@@ -52,9 +70,14 @@ impl Shutdown {
         self.loops.spawn(self.finishing.clone().run_until_cancelled_owned(work));
     }
 
+    /// Awaits what a loop waits for. Gives `None` when the loop must stop.
+    pub async fn unless_finished<T>(&self, next: impl Future<Output = T>) -> Option<T> {
+        self.finishing.run_until_cancelled(next).await
+    }
+
     /// Sleeps between two rounds of a loop. Gives false, at once, when the loop must stop.
     pub async fn pause(&self, period: Duration) -> bool {
-        self.finishing.run_until_cancelled(sleep(period)).await.is_some()
+        self.unless_finished(sleep(period)).await.is_some()
     }
 
     /// Lets open calls run for `drain`, and then cuts them. Says whether all ended by themselves.

@@ -19,12 +19,12 @@ pub use call::{
 pub use encoding::Payload;
 pub use freeze::{Freeze, Scope};
 pub use hold::{Hold, HoldEvent, HoldState, Vote};
-pub use outcome::{Capture, Captured, Ending, Outcome, Reply};
-pub use person::{PassKind, Person, Role, Token};
+pub use outcome::{Capture, Captured, Delivery, Ending, Outcome, Reply};
+pub use person::{CredentialKind, Person, Role, Token};
 pub use principal::{Claims, Principal};
 pub use record::{
-    Checkpoint, Content, Decided, Disposition, Entry, Erasable, Event, Record, RecordId, Subject,
-    now,
+    Checkpoint, Content, Decided, Disposition, Engine, Entry, Erasable, Event, Record, RecordId,
+    Subject, now,
 };
 pub use refusal::{Code, Refusal};
 pub use verdict::{ApprovalRequirement, Effect, History, Per, Shadow, Verdict};

@@ -17,21 +17,18 @@ use crate::model::{
     Body, Call, Captured, Code, Content, Decided, Disposition, Ending, Event, HttpCall, Outcome,
     Principal, RecordId, Refusal, Reply,
 };
+use crate::model::{Delivery, Subject};
+use crate::pipeline::{Played, Recording};
 
 pub struct Playback {
     state: State,
     /// Who made the recorded calls.
     pub actor: Arc<Principal>,
+    subject: Subject,
     /// Decisions that cannot be played, because their content was erased.
     pub erased: u64,
     steps: Mutex<Vec<Step>>,
     departure: watch::Sender<Option<String>>,
-}
-
-pub enum Played {
-    Reply(Reply),
-    NeedsBody,
-    Refused(Refusal),
 }
 
 /// One call of the recorded run.
@@ -215,7 +212,7 @@ impl Loader<'_> {
 
 impl Playback {
     pub async fn load(state: &State, approval: &approval::Config, actor: &str) -> Result<Self> {
-        let reader = Reader::still(state).await?;
+        let reader = Reader::consistent(state).await?;
         let (steps, forwarded, holds) = Default::default();
         let mut run = Loader { reader, approval, actor: None, erased: 0, steps, forwarded, holds };
         let mut search = Search::of_actor(actor);
@@ -226,7 +223,14 @@ impl Playback {
             bail!("this actor has no call to play back; {} were erased", run.erased);
         };
         let (steps, departure) = (run.steps.into(), watch::Sender::new(None));
-        Ok(Self { state: state.clone(), actor, erased: run.erased, steps, departure })
+        Ok(Self {
+            state: state.clone(),
+            subject: Subject::from(&*actor),
+            actor,
+            erased: run.erased,
+            steps,
+            departure,
+        })
     }
 
     /// Where the run first departed from the recording, or the recording gave out.
@@ -240,26 +244,6 @@ impl Playback {
         let (played, left): (Vec<_>, Vec<_>) =
             steps.iter().filter(|step| !step.asked.routine).partition(|step| step.played);
         (played.len(), left.into_iter().map(Step::name).collect())
-    }
-
-    /// Nothing here can reach an upstream: it makes no [`super::Committed`].
-    pub async fn answer(&self, call: &Call) -> Played {
-        let asked = Asked::of(call);
-        let played = match self.find(&asked, call) {
-            Ok(None) => Ok(Played::NeedsBody),
-            Ok(Some((name, answer))) => self
-                .play(call, answer)
-                .await
-                .map_err(|why| format!("{name} cannot be played: {why}")),
-            Err(departure) => Err(departure),
-        };
-        played.unwrap_or_else(|why| {
-            if !asked.routine {
-                let first = |known: &mut Option<String>| known.get_or_insert(why.clone()) == &why;
-                self.departure.send_if_modified(first);
-            }
-            Played::Refused(Refusal::new(Code::NotFound, format!("This is a replay, and {why}")))
-        })
     }
 
     /// Takes the first unplayed step that is this call. Calls made side by side may change order.
@@ -306,6 +290,7 @@ impl Playback {
         let Outcome { ending, reply, detail, .. } = &*outcome;
         let code = match (ending, reply) {
             (Ending::Aborted, _) => return Err("its reply broke off".into()),
+            (Ending::Unknown, _) => Code::UpstreamFailed,
             (_, Some(reply)) if reply.body.is_whole() => return Ok(Played::Reply(reply.clone())),
             (_, Some(Reply { body, .. })) => {
                 let kept = body.kept.0.len();
@@ -315,7 +300,34 @@ impl Playback {
             (Ending::Unreachable, None) => Code::Unreachable,
             (_, None) => Code::UpstreamFailed,
         };
-        Ok(Played::Refused(Refusal::new(code, detail.clone().unwrap_or_default())))
+        let refusal = Refusal::new(code, detail.clone().unwrap_or_default());
+        Ok(Played::Refused(refusal.with_delivery(ending.delivery())))
+    }
+}
+
+#[async_trait::async_trait]
+impl Recording for Playback {
+    fn subject(&self) -> &Subject {
+        &self.subject
+    }
+
+    async fn answer(&self, call: &Call) -> Played {
+        let asked = Asked::of(call);
+        let played = match self.find(&asked, call) {
+            Ok(None) => Ok(Played::NeedsBody),
+            Ok(Some((name, answer))) => self
+                .play(call, answer)
+                .await
+                .map_err(|why| format!("{name} cannot be played: {why}")),
+            Err(departure) => Err(departure),
+        };
+        played.unwrap_or_else(|why| {
+            if !asked.routine {
+                let first = |known: &mut Option<String>| known.get_or_insert(why.clone()) == &why;
+                self.departure.send_if_modified(first);
+            }
+            Played::Refused(Refusal::new(Code::NotFound, format!("This is a replay, and {why}")))
+        })
     }
 }
 

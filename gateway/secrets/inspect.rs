@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use http::{HeaderMap, HeaderValue};
 
-use super::filter::Side;
 use super::matcher::SecretMatcher;
 use super::scan::{Leak, Scanner};
 use super::tokens::is_for_gateway;
@@ -80,7 +79,7 @@ impl Secrets {
     ) -> Filter {
         let coding = Coding::of(headers).filter(|_| !findings.contains(UNREADABLE));
         let scanner = self.scanner(actor, is_text(headers));
-        Filter::watch(Side::Request(findings.clone()), coding.unwrap_or(Coding::Identity), scanner)
+        Filter::upload(headers, coding.unwrap_or(Coding::Identity), scanner, findings.clone())
     }
 
     fn scanner(&self, actor: &Actor, formats: bool) -> Scanner {

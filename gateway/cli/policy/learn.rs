@@ -29,7 +29,8 @@ pub struct Args {
 }
 
 pub async fn run(config: &Config, args: Args) -> Result<()> {
-    let (rules, out) = (args.folder.rules(config)?, &args.out);
+    let rules = args.folder.rules(config)?;
+    let out = &args.out;
     if out.read_dir().is_ok_and(|mut entries| entries.next().is_some()) {
         return Err(miette!(help = "Name another with --out.", "{} is not empty", out.display()));
     }
@@ -49,7 +50,7 @@ pub async fn run(config: &Config, args: Args) -> Result<()> {
             if wanted
                 && let Some(Content::Call { actor, call, .. }) = reader.content(&stored).await?
             {
-                learner.add(&rules, &actor, &call, denied);
+                learner.add(&rules, &actor, &call, decided.verdict);
             }
         }
     }

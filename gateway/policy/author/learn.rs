@@ -100,11 +100,17 @@ fn list<T: std::fmt::Debug>(items: impl IntoIterator<Item = T>) -> String {
 
 impl Learner {
     /// Notes a call, under each method that it needs a permit for.
-    pub fn add(&mut self, rules: &Rules, actor: &Arc<Principal>, call: &Arc<Call>, denied: bool) {
-        self.add_action(rules, actor, call, denied);
+    pub fn add(
+        &mut self,
+        rules: &Rules,
+        actor: &Arc<Principal>,
+        call: &Arc<Call>,
+        verdict: Verdict,
+    ) {
+        self.add_action(rules, actor, call, verdict);
         for alias in rules.aliases(call).unwrap_or_default() {
             if alias.cause == AliasCause::Override {
-                self.add_action(rules, actor, &Arc::new(alias.call), denied);
+                self.add_action(rules, actor, &Arc::new(alias.call), verdict);
             }
         }
     }
@@ -115,7 +121,7 @@ impl Learner {
         rules: &Rules,
         actor: &Arc<Principal>,
         call: &Arc<Call>,
-        denied: bool,
+        verdict: Verdict,
     ) {
         let action = call.action();
         let usable = match &**call {
@@ -147,7 +153,7 @@ impl Learner {
             folders: call.as_mcp().map(folders).unwrap_or_default(),
         });
         used.add(call);
-        used.denied += usize::from(denied);
+        used.denied += usize::from(verdict == Verdict::Deny);
     }
 
     pub fn is_empty(&self) -> bool {

@@ -101,7 +101,7 @@ fn a_draft_admits_the_override_that_it_learned_from() {
     let present = rules(ALL);
     let case = test_case(TO_DELETE);
     let mut learner = Learner::default();
-    learner.add(&present, &Arc::new(case.actor()), &Arc::new(case.call().unwrap()), false);
+    learner.add(&present, &Arc::new(case.actor()), &Arc::new(case.call().unwrap()), Allow);
     let drafted = rules(&learner.draft(&present).unwrap().files["learned.cedar"]);
     expect(&drafted, &[(TO_DELETE, Allow, ""), ("form = '_method=PUT'", Deny, "PUT")]);
 }
