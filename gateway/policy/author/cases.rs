@@ -147,9 +147,9 @@ impl TestCase {
     pub fn actor(&self) -> Principal {
         let Self { agent, actor, groups, claims, .. } = self.clone();
         let agent = agent.unwrap_or("agent".into());
-        let case =
+        let principal =
             Principal::imagined(&agent, groups.unwrap_or_default(), claims.unwrap_or_default());
-        Principal { id: actor.unwrap_or(agent), ..imagined }
+        Principal { id: actor.unwrap_or(agent), ..principal }
     }
 
     fn compare(
