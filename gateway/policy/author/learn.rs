@@ -322,9 +322,11 @@ impl Usage {
 
     fn case(&self) -> TestCase {
         let call = &*self.sample;
-        let mut case = TestCase::default();
-        case.agent = Some(self.actor.agent.clone());
-        case.groups = Some(self.actor.groups.clone()).filter(|groups| !groups.is_empty());
+        let mut case = TestCase {
+            agent: Some(self.actor.agent.clone()),
+            groups: Some(self.actor.groups.clone()).filter(|groups| !groups.is_empty()),
+            ..TestCase::default()
+        };
         match call {
             Call::Http(http) => {
                 let url = HttpCall { query: None, ..http.clone() }.url();
