@@ -1,5 +1,8 @@
 //! Tollhouse, a governance gateway for AI agents. `docs/architecture.md` shows the layers.
 
+// The compiler needs this depth to see that the future of a whole call is `Send`.
+#![recursion_limit = "256"]
+
 pub mod accounts;
 pub mod app;
 pub mod approval;

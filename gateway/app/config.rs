@@ -11,12 +11,12 @@ use toml::Spanned;
 
 use crate::base::config::{ConfigFile, FilePath, Name, Template};
 use crate::base::limits::Limits;
+use crate::model::memory::MemoryBudget;
+use crate::pipeline::Operator;
 use crate::pipeline::RuleSource;
 use crate::secrets::{self, Secrets};
 use crate::upstream::Upstreams;
 use crate::upstream::mcp::{self, ServerConfig, ServerConfigs, Survey};
-use crate::model::memory::MemoryBudget;
-use crate::pipeline::Operator;
 use crate::{approval, audit, console, identity, net, policy, sandbox, store};
 
 #[derive(Debug, Default, Deserialize)]
@@ -142,18 +142,20 @@ impl Config {
     }
 
     /// `own` lists the gateway's listeners, which are never dialled.
-pub fn upstreams(&self, secrets: Arc<Secrets>, own: &[SocketAddr]) -> Result<Arc<Upstreams>> {
-    Upstreams::new(self.network(), &self.mcp, secrets, own)
-}
+    pub fn upstreams(&self, secrets: Arc<Secrets>, own: &[SocketAddr]) -> Result<Arc<Upstreams>> {
+        Upstreams::new(self.network(), &self.mcp, secrets, own)
+    }
 
-/// Asks an MCP server for its tools, with no gateway running.
-pub async fn survey(&self, operator: &Operator, server: &str) -> Result<Survey> {
-    let upstreams = self.upstreams(self.secrets()?, &[self.listen.agents, self.listen.console])?;
-    let runtime = mcp::Runtime::new(upstreams, self.sandbox(), MemoryBudget::new(&self.limits), None);
-    Survey::take(operator, &runtime, &self.mcp, server).await
-}
+    /// Asks an MCP server for its tools, with no gateway running.
+    pub async fn survey(&self, operator: &Operator, server: &str) -> Result<Survey> {
+        let upstreams =
+            self.upstreams(self.secrets()?, &[self.listen.agents, self.listen.console])?;
+        let runtime =
+            mcp::Runtime::new(upstreams, self.sandbox(), MemoryBudget::new(&self.limits), None);
+        Survey::take(operator, &runtime, &self.mcp, server).await
+    }
 
-pub fn sandbox(&self) -> sandbox::Settings {
+    pub fn sandbox(&self) -> sandbox::Settings {
         let issuers = self.issuer.iter().flat_map(|issuer| issuer.get_ref().files(&self.file));
         let secrets = self.credential.iter().flat_map(|entry| entry.get_ref().files(&self.file));
         let servers = self.mcp.iter().map(|(name, server)| sandbox::ServerProgram {

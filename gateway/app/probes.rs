@@ -10,17 +10,17 @@ use axum::http::header::CONTENT_TYPE;
 use axum::routing::get;
 use opentelemetry::KeyValue;
 
+use crate::console::Services;
 use crate::pipeline::Gateway;
 use crate::store;
-use crate::console::Services;
 use crate::telemetry::Telemetry;
 
 const COUNT_EVERY: Duration = Duration::from_secs(2);
 
 pub fn routes(gateway: &Arc<Gateway>, telemetry: &Arc<Telemetry>, services: &Services) -> Router {
-gauges(gateway, telemetry, services);
-let watched = gateway.clone();
-let telemetry = telemetry.clone();
+    gauges(gateway, telemetry, services);
+    let watched = gateway.clone();
+    let telemetry = telemetry.clone();
     let ready = async move || match watched.is_ready() {
         true => (StatusCode::OK, "ready\n"),
         false => (StatusCode::SERVICE_UNAVAILABLE, "stopping, or cannot write to the store\n"),
@@ -42,13 +42,15 @@ fn gauges(gateway: &Arc<Gateway>, telemetry: &Telemetry, services: &Services) {
     let rules = services.rules.clone();
     let stale = meter.u64_observable_gauge("tollhouse.rules.stale");
     let stale = stale.with_description("Whether the last reload failed");
-    stale.with_callback(move |gauge| gauge.observe(rules.load_error().is_some().into(), &[])).build();
+    stale
+        .with_callback(move |gauge| gauge.observe(rules.load_error().is_some().into(), &[]))
+        .build();
 
     // Read on a timer, so that scrapes cannot load the store or hang with it.
     let totals = Arc::new(ArcSwap::<Vec<(String, i64)>>::default());
     let pending = totals.clone();
-let decided = totals.clone();
-let store = services.state.store.clone();
+    let decided = totals.clone();
+    let store = services.state.store.clone();
     let gauge = meter.i64_observable_gauge("tollhouse.holds.pending");
     let gauge = gauge.with_description("Holds that wait for a person, across replicas");
     gauge

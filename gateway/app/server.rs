@@ -21,7 +21,6 @@ use crate::identity::Identity;
 use crate::keys::State;
 use crate::model::memory::MemoryBudget;
 use crate::pipeline::{Gateway, LiveRules, Parts, Recording};
-use crate::secrets::Secrets;
 use crate::telemetry::Telemetry;
 use crate::upstream::mcp;
 
@@ -52,7 +51,8 @@ impl Server {
             let probes = probes::routes(&core.gateway, &core.telemetry, &core.services);
             let services = core.services.clone();
             let shutdown = core.gateway.shutdown();
-            let console = console::start(for_people, &config.console(), services, probes, shutdown).await?;
+            let console =
+                console::start(for_people, &config.console(), services, probes, shutdown).await?;
             let runs = core.listener.accept_runs(&config.sandbox()).into_diagnostic();
             let runs = runs.wrap_err("cannot make a socket in the state folder")?;
             core.serve(for_agents)?;
@@ -71,7 +71,11 @@ impl Server {
 
 impl Core {
     /// `own` lists the gateway's listeners. With a `recording`, no call is forwarded.
-    pub async fn start(config: &Config, own: &[SocketAddr], recording: Option<Arc<dyn Recording>>) -> Result<Self> {
+    pub async fn start(
+        config: &Config,
+        own: &[SocketAddr],
+        recording: Option<Arc<dyn Recording>>,
+    ) -> Result<Self> {
         // Mistakes in files are reported before anything is created.
         let secrets = config.secrets()?;
         let issuers = config.issuers()?;
@@ -115,12 +119,19 @@ impl Core {
         let telemetry = parts.telemetry.clone();
         let upstreams = config.upstreams(parts.secrets.clone(), own)?;
         let (confined, sandboxes) = mpsc::channel(1);
-        let mcp = mcp::Runtime::new(upstreams.clone(), config.sandbox(), parts.memory.clone(), Some(confined));
+        let mcp = mcp::Runtime::new(
+            upstreams.clone(),
+            config.sandbox(),
+            parts.memory.clone(),
+            Some(confined),
+        );
         let gateway = Gateway::start(parts).await?;
-        let mcp_door = McpDoor::new(gateway.clone(), &mcp, &config.mcp, &services.state.keys, &network)?;
+        let mcp_door =
+            McpDoor::new(gateway.clone(), &mcp, &config.mcp, &services.state.keys, &network)?;
         let http_door = HttpDoor::new(gateway.clone(), upstreams);
         let ca = Ca::open(&network, &services.state).await?;
-        let listener = Listener::new(gateway.clone(), network, config.route.clone(), ca, http_door, mcp_door);
+        let listener =
+            Listener::new(gateway.clone(), network, config.route.clone(), ca, http_door, mcp_door);
         listener.accept_servers(sandboxes);
         Ok(Self { services, gateway, telemetry, listener, mcp })
     }
@@ -162,4 +173,3 @@ async fn bind(key: &str, address: SocketAddr) -> Result<(TcpListener, SocketAddr
     let bound = listener.local_addr().into_diagnostic()?;
     Ok((listener, bound))
 }
-

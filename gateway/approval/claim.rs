@@ -78,8 +78,11 @@ impl Holds {
             return Ok(Some("its gateway lost touch with the store (approval.lease)"));
         }
         let subject = &hold.subject;
-        let scopes =
-            [Scope::Actor(subject.actor.clone()), Scope::Agent(subject.agent.clone()), Scope::Everything];
+        let scopes = [
+            Scope::Actor(subject.actor.clone()),
+            Scope::Agent(subject.agent.clone()),
+            Scope::Everything,
+        ];
         let freezes = store::freezes::all(&self.state.store).await?;
         if freezes.iter().any(|freeze| scopes.contains(&freeze.scope)) {
             return Ok(Some("a freeze has voided the approval"));

@@ -23,8 +23,8 @@ use crate::base::limits::Limits;
 use crate::keys::State;
 use crate::model::{Call, Hold, Scope};
 use crate::store;
-pub use stored::{drop_lapsed_votes, stored_call, stored_summary, with_reason};
 pub use claim::Lease;
+pub use stored::{drop_lapsed_votes, stored_call, stored_summary, with_reason};
 pub use submit::{Submission, Submitted};
 pub use vote::{Ballot, Choice, VoteError, Voter};
 

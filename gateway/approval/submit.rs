@@ -1,15 +1,13 @@
 //! What a held call finds: no hold, a pending one, a rejection, an approval or its own result.
 
-use std::sync::Arc;
-
 use jiff::Timestamp;
 
 use super::Holds;
-use crate::audit::{self, Batch, Committed};
+use crate::audit::{self, Batch};
 use crate::base::random::random_id;
 use crate::model::{
-    ApprovalRequirement, Code, Content, Disposition, Ending, Entry, Event, Hold, HoldEvent,
-    HoldState, Outcome, RecordId, Refusal, Reply, Subject,
+    ApprovalRequirement, Code, Content, Disposition, Entry, Event, Hold, HoldEvent, HoldState,
+    RecordId, Refusal, Reply, Subject,
 };
 use crate::store::{self, holds};
 
@@ -107,12 +105,12 @@ impl Holds {
         to: HoldState,
     ) -> store::Result<()> {
         let lasts = match to {
-    HoldState::Pending => Some(self.lifetime(&hold.needs)),
-    HoldState::Approved => Some(self.config.lapse.0),
-    _ => None,
-};
-let from = std::mem::replace(&mut hold.state, to);
-*hold = holds::update(batch.connection(), hold, from, lasts, None).await?;
+            HoldState::Pending => Some(self.lifetime(&hold.needs)),
+            HoldState::Approved => Some(self.config.lapse.0),
+            _ => None,
+        };
+        let from = std::mem::replace(&mut hold.state, to);
+        *hold = holds::update(batch.connection(), hold, from, lasts, None).await?;
         self.announce(batch, hold).await
     }
 
@@ -128,7 +126,8 @@ let from = std::mem::replace(&mut hold.state, to);
         call: &Submission<'_>,
     ) -> store::Result<Option<(String, Reply)>> {
         let taken =
-            holds::take_result(batch.connection(), &call.subject.actor, call.call_key).await?; let Some((hold, record)) = taken else { return Ok(None) };
+            holds::take_result(batch.connection(), &call.subject.actor, call.call_key).await?;
+        let Some((hold, record)) = taken else { return Ok(None) };
         Ok(match audit::content(&self.state, &record).await? {
             Some(Content::Outcome(outcome)) => outcome.reply.clone().map(|reply| (hold, reply)),
             _ => None,
@@ -137,7 +136,8 @@ let from = std::mem::replace(&mut hold.state, to);
 
     /// The call's live hold, brought in line with the clock and with today's rules.
     async fn live(&self, batch: &mut Batch, call: &Submission<'_>) -> store::Result<Option<Hold>> {
-        let live = holds::live(batch.connection(), &call.subject.actor, call.call_key, call.stored).await?;
+        let live = holds::live(batch.connection(), &call.subject.actor, call.call_key, call.stored)
+            .await?;
         let Some(mut hold) = live else { return Ok(None) };
         if hold.state == HoldState::Expired {
             for lapsed in holds::lapse(batch.connection(), Some(&hold.id)).await? {
@@ -189,13 +189,17 @@ let from = std::mem::replace(&mut hold.state, to);
         &self,
         batch: &mut Batch,
         id: String,
-        call: &Submission<'_>, summary: &str, record: &RecordId) -> store::Result<Hold> {
+        call: &Submission<'_>,
+        summary: &str,
+        record: &RecordId,
+    ) -> store::Result<Hold> {
         let opened = Event::Hold { hold: id.clone(), state: HoldState::Pending };
         let opened = Entry::new(Some(call.subject.clone()), opened);
         let summary = batch.push(opened.with(Content::Text(summary.into())));
         let new = holds::New {
             id: &id,
-            subject: call.subject, digest: call.call_key,
+            subject: call.subject,
+            digest: call.call_key,
             needs: call.needs,
             lasts: self.lifetime(call.needs),
             call: record,
@@ -207,5 +211,3 @@ let from = std::mem::replace(&mut hold.state, to);
         Ok(hold)
     }
 }
-
-

@@ -8,35 +8,35 @@ use std::time::Duration;
 use tokio::sync::watch;
 
 use super::Holds;
-use crate::store::{self, holds};
 use crate::base::shutdown::Shutdown;
+use crate::store::{self, holds};
 
 const WAKE_EVERY: Duration = Duration::from_millis(100);
 const SWEEP_EVERY: Duration = Duration::from_secs(1);
 
 impl Holds {
     pub fn maintain(self: &Arc<Self>, shutdown: &Shutdown) {
-    shutdown.spawn_loop(self.clone().keep_waking(shutdown.clone()));
-    shutdown.spawn_loop(self.clone().keep_sweeping(shutdown.clone()));
-}
+        shutdown.spawn_loop(self.clone().keep_waking(shutdown.clone()));
+        shutdown.spawn_loop(self.clone().keep_sweeping(shutdown.clone()));
+    }
 
-async fn keep_waking(self: Arc<Self>, shutdown: Shutdown) {
-    while shutdown.pause(WAKE_EVERY).await {
-        if let Err(error) = store::within(self.limits.commit.0, self.wake()).await {
-            tracing::debug!("cannot look for decided holds: {error}");
+    async fn keep_waking(self: Arc<Self>, shutdown: Shutdown) {
+        while shutdown.pause(WAKE_EVERY).await {
+            if let Err(error) = store::within(self.limits.commit.0, self.wake()).await {
+                tracing::debug!("cannot look for decided holds: {error}");
+            }
         }
     }
-}
 
-async fn keep_sweeping(self: Arc<Self>, shutdown: Shutdown) {
-    while shutdown.pause(SWEEP_EVERY.min(self.config.lease.0 / 4)).await {
-        if let Err(error) = store::within(self.limits.commit.0, self.sweep()).await {
-            tracing::debug!("cannot renew or expire holds: {error}");
+    async fn keep_sweeping(self: Arc<Self>, shutdown: Shutdown) {
+        while shutdown.pause(SWEEP_EVERY.min(self.config.lease.0 / 4)).await {
+            if let Err(error) = store::within(self.limits.commit.0, self.sweep()).await {
+                tracing::debug!("cannot renew or expire holds: {error}");
+            }
         }
     }
-}
 
-/// Waits for a hold that was just seen pending to leave that state. Safe to cancel.
+    /// Waits for a hold that was just seen pending to leave that state. Safe to cancel.
     pub async fn settled(&self, id: &str, limit: Duration) -> bool {
         let mut settled = self
             .waiting

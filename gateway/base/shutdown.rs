@@ -33,20 +33,24 @@ impl Shutdown {
     }
 
     /// Runs `work`, unless the shutdown has begun and `grace` has passed since this call.
-pub async fn unless_draining<T>(&self, grace: Duration, work: impl Future<Output = T>) -> Option<T> {
-    let spared_until = Instant::now() + grace;
-    let stopped = async {
-        self.draining.cancelled().await;
-        sleep_until(spared_until).await;
-    };
-    tokio::select! {
-        biased;
-        done = work => Some(done),
-        () = stopped => None,
+    pub async fn unless_draining<T>(
+        &self,
+        grace: Duration,
+        work: impl Future<Output = T>,
+    ) -> Option<T> {
+        let spared_until = Instant::now() + grace;
+        let stopped = async {
+            self.draining.cancelled().await;
+            sleep_until(spared_until).await;
+        };
+        tokio::select! {
+            biased;
+            done = work => Some(done),
+            () = stopped => None,
+        }
     }
-}
 
-/// Runs a connection or a call. The drain waits for it, and drops it if it outstays that.
+    /// Runs a connection or a call. The drain waits for it, and drops it if it outstays that.
     pub fn spawn_call(&self, work: impl Future<Output = ()> + Send + 'static) -> JoinHandle<()> {
         let aborting = self.aborting.clone();
         // Boxed, or the task would keep room for the future twice.
@@ -67,11 +71,11 @@ pub async fn unless_draining<T>(&self, grace: Duration, work: impl Future<Output
     }
 
     /// Awaits what a loop waits for. Gives `None` when the loop must stop.
-pub async fn unless_finished<T>(&self, next: impl Future<Output = T>) -> Option<T> {
-self.finishing.run_until_cancelled(next).await
-}
+    pub async fn unless_finished<T>(&self, next: impl Future<Output = T>) -> Option<T> {
+        self.finishing.run_until_cancelled(next).await
+    }
 
-/// Sleeps between two rounds of a loop. Gives false, at once, when the loop must stop.
+    /// Sleeps between two rounds of a loop. Gives false, at once, when the loop must stop.
     pub async fn pause(&self, period: Duration) -> bool {
         self.unless_finished(sleep(period)).await.is_some()
     }

@@ -6,28 +6,28 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use miette::{IntoDiagnostic, Result, bail, ensure, miette};
-use serde::Serialize;
 use rustls::server::NoClientAuth;
+use serde::Serialize;
 
 use super::output::{self, print};
 use crate::app::Config;
 use crate::audit::sinks::CheckpointSinks;
 use crate::base::text;
+use crate::doors::listener;
 use crate::keys::State;
+use crate::pipeline::Operator;
 use crate::policy::Rules;
 use crate::sandbox;
 use crate::sandbox::attach::Attachment;
 use crate::store::{self, Dialect, Store};
-use crate::doors::listener;
-use crate::pipeline::Operator;
 
 #[derive(clap::Args)]
 pub struct Args {
     /// Print one JSON object a line
     #[arg(long)]
     json: bool,
-#[command(flatten)]
-operator: Operator,
+    #[command(flatten)]
+    operator: Operator,
 }
 
 #[derive(Serialize)]
@@ -156,7 +156,12 @@ fn listeners(config: &Config) -> Result<String> {
     Ok("both addresses are free".into())
 }
 
-async fn server(operator: &Operator, config: &Config, name: &str, rules: Option<&Rules>) -> Result<String> {
+async fn server(
+    operator: &Operator,
+    config: &Config,
+    name: &str,
+    rules: Option<&Rules>,
+) -> Result<String> {
     let live = config.survey(operator, name).await?;
     let Some(rules) = rules else { return Ok("it answers".into()) };
     let pin = |tool: &str| rules.pins(name)?.tools.get(tool);

@@ -26,9 +26,9 @@ pub struct Hold {
     #[serde(flatten)]
     pub subject: Subject,
     pub digest: String,
-/// What a repeat of its call finds it by. It is the digest, unless an upgrade has changed it.
-#[serde(skip)]
-pub call_key: String,
+    /// What a repeat of its call finds it by. It is the digest, unless an upgrade has changed it.
+    #[serde(skip)]
+    pub call_key: String,
     /// As of the moment that it was read: a hold past its time reads as expired or unknown.
     pub state: HoldState,
     pub needs: Vec<ApprovalRequirement>,

@@ -41,19 +41,19 @@ impl MemoryBudget {
 
 impl Reservation {
     /// Refuses a body of this length as too large, before any of it is read.
-pub fn check_length(&self, bytes: u64) -> Result<(), Refusal> {
-    let most = self.budget.one;
-    if bytes <= most.0 as u64 {
-        return Ok(());
+    pub fn check_length(&self, bytes: u64) -> Result<(), Refusal> {
+        let most = self.budget.one;
+        if bytes <= most.0 as u64 {
+            return Ok(());
+        }
+        let reason = format!("The body must be read whole, and is over {most} (limits.body).");
+        Err(Refusal::new(Code::TooLarge, reason))
     }
-    let reason = format!("The body must be read whole, and is over {most} (limits.body).");
-    Err(Refusal::new(Code::TooLarge, reason))
-}
 
-pub fn grow(&mut self, bytes: usize) -> Result<(), Refusal> {
-    self.check_length(self.bytes.saturating_add(bytes) as u64)?;
-    let MemoryBudget { all, used, .. } = &*self.budget;
-    let mut used = used.lock();
+    pub fn grow(&mut self, bytes: usize) -> Result<(), Refusal> {
+        self.check_length(self.bytes.saturating_add(bytes) as u64)?;
+        let MemoryBudget { all, used, .. } = &*self.budget;
+        let mut used = used.lock();
         let own = used.by_agent.get(&self.agent).copied().unwrap_or_default();
         if used.all + bytes > all.0 || own + bytes > all.0 / 2 {
             let reason = format!(
@@ -69,10 +69,11 @@ pub fn grow(&mut self, bytes: usize) -> Result<(), Refusal> {
     }
 }
 
-impl Drop for Reservation { fn drop(&mut self) {
-if self.bytes == 0 {
-return;
-}
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        if self.bytes == 0 {
+            return;
+        }
         let mut used = self.budget.used.lock();
         used.all -= self.bytes;
         if let Some(own) = used.by_agent.get_mut(&self.agent) {
@@ -93,7 +94,7 @@ mod tests {
         let budget =
             MemoryBudget::new(&Limits { body: Size(8), buffered: Size(20), ..Limits::default() });
         let mut first = budget.reserve("a");
-let mut second = budget.reserve("a");
+        let mut second = budget.reserve("a");
         first.grow(8).unwrap();
         assert_eq!(first.grow(1).unwrap_err().code, Code::TooLarge);
         assert_eq!(second.grow(3).unwrap_err().code, Code::Throttled);

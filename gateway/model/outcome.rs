@@ -80,12 +80,11 @@ impl Ending {
 }
 
 impl Outcome {
-/// The reply, if it came in full and all of it was kept.
-pub fn whole_reply(&self) -> Option<&Reply> {
-    let answered = matches!(self.ending, Ending::Completed | Ending::Failed);
-    self.reply.as_ref().filter(|reply| answered && reply.body.is_whole())
-}
-
+    /// The reply, if it came in full and all of it was kept.
+    pub fn whole_reply(&self) -> Option<&Reply> {
+        let answered = matches!(self.ending, Ending::Completed | Ending::Failed);
+        self.reply.as_ref().filter(|reply| answered && reply.body.is_whole())
+    }
 
     /// A call that got no reply.
     pub fn unanswered(ending: Ending, detail: impl Into<String>) -> Self {

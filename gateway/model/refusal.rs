@@ -53,9 +53,9 @@ pub struct Facts {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub hold: Option<String>,
     pub record: Option<String>,
-/// For a call that was let through: whether it reached the upstream.
-#[serde(skip_serializing_if = "Option::is_none")]
-pub delivery: Option<Delivery>,
+    /// For a call that was let through: whether it reached the upstream.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub delivery: Option<Delivery>,
 }
 
 const CHECK: &str = "It may have taken effect. Check before you repeat it.";
@@ -113,38 +113,41 @@ impl std::ops::Deref for Refusal {
 impl Refusal {
     pub fn new(code: Code, reason: impl Into<String>) -> Self {
         let reason = reason.into();
-Self(Box::new(Facts { code, reason, rule: None, hold: None, record: None, delivery: None })) }
+        Self(Box::new(Facts { code, reason, rule: None, hold: None, record: None, delivery: None }))
+    }
 
-/// Says how far the call got, and replaces a code whose advice would contradict that.
-pub fn with_delivery(mut self, delivery: Delivery) -> Self {
-    use Code::{Unauthenticated, Unavailable, Throttled, Unreachable, UpstreamFailed, UpstreamTimeout};
-    self.0.code = match (delivery, self.code) {
-        (Delivery::NotSent, UpstreamFailed | UpstreamTimeout) => Unreachable,
-        (Delivery::NotSent, code) => code,
-        // Clients repeat a call that is answered in one of these ways.
-        (_, Unauthenticated | Unavailable | Throttled | Unreachable) => UpstreamFailed,
-        (_, code) => code,
-    };
-    self.0.delivery = Some(delivery);
-    self
-}
+    /// Says how far the call got, and replaces a code whose advice would contradict that.
+    pub fn with_delivery(mut self, delivery: Delivery) -> Self {
+        use Code::{
+            Throttled, Unauthenticated, Unavailable, Unreachable, UpstreamFailed, UpstreamTimeout,
+        };
+        self.0.code = match (delivery, self.code) {
+            (Delivery::NotSent, UpstreamFailed | UpstreamTimeout) => Unreachable,
+            (Delivery::NotSent, code) => code,
+            // Clients repeat a call that is answered in one of these ways.
+            (_, Unauthenticated | Unavailable | Throttled | Unreachable) => UpstreamFailed,
+            (_, code) => code,
+        };
+        self.0.delivery = Some(delivery);
+        self
+    }
 
-/// Adds a sentence to the reason.
-pub fn noting(mut self, sentence: &str) -> Self {
-    self.0.reason = format!("{} {sentence}", self.reason);
-    self
-}
+    /// Adds a sentence to the reason.
+    pub fn noting(mut self, sentence: &str) -> Self {
+        self.0.reason = format!("{} {sentence}", self.reason);
+        self
+    }
 
-/// Whether repeating the call could make it take effect twice.
-pub fn may_have_been_sent(&self) -> bool {
-    matches!(self.delivery, Some(Delivery::Sent | Delivery::Unknown))
-}
+    /// Whether repeating the call could make it take effect twice.
+    pub fn may_have_been_sent(&self) -> bool {
+        matches!(self.delivery, Some(Delivery::Sent | Delivery::Unknown))
+    }
 
     pub fn upstream_failed(reason: impl Into<String>) -> Self {
-Self::new(Code::UpstreamFailed, reason)
-}
+        Self::new(Code::UpstreamFailed, reason)
+    }
 
-pub fn by_rule(mut self, rule: Option<&str>) -> Self {
+    pub fn by_rule(mut self, rule: Option<&str>) -> Self {
         self.0.rule = rule.map(str::to_owned);
         self
     }
@@ -165,8 +168,9 @@ pub fn by_rule(mut self, rule: Option<&str>) -> Self {
 
     /// Seconds for a `Retry-After` header.
     pub fn retry_after(&self) -> Option<u32> {
-        match self.code { _ if self.may_have_been_sent() => None,
-Code::Pending => Some(10),
+        match self.code {
+            _ if self.may_have_been_sent() => None,
+            Code::Pending => Some(10),
             Code::Throttled | Code::Unavailable => Some(1),
             _ => None,
         }
@@ -183,10 +187,10 @@ Code::Pending => Some(10),
             if names.is_empty() { String::new() } else { format!(" ({})", names.join(", ")) };
         let stop = if self.reason.ends_with(['.', '?', '!']) { "" } else { "." };
         let mut message = format!("Tollhouse: {title}{names}. {}{stop} {next}", self.reason);
-if self.may_have_been_sent() && next != CHECK {
-    message = format!("{message} {CHECK}");
-}
-message
+        if self.may_have_been_sent() && next != CHECK {
+            message = format!("{message} {CHECK}");
+        }
+        message
     }
 
     /// The body of an `application/problem+json` response with the given status.
@@ -200,7 +204,7 @@ message
             facts: &'a Facts,
         }
         let (_, title, _) = self.code.meaning();
-let status = status.as_u16();
+        let status = status.as_u16();
         let problem = Problem { title, status, detail: self.message(), facts: self };
         let mut body = serde_json::to_vec(&problem).unwrap_or_default();
         body.push(b'\n');

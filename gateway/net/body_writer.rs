@@ -41,9 +41,13 @@ enum End {
 pub struct Gone;
 
 impl BodyWriter {
-    pub fn h1(wire: Wire) -> Self { Self { to: Stream::H1 { wire, chunked: false }, queued: 0 } }
+    pub fn h1(wire: Wire) -> Self {
+        Self { to: Stream::H1 { wire, chunked: false }, queued: 0 }
+    }
 
-pub fn h1_chunked(wire: Wire) -> Self { Self { to: Stream::H1 { wire, chunked: true }, queued: 0 } }
+    pub fn h1_chunked(wire: Wire) -> Self {
+        Self { to: Stream::H1 { wire, chunked: true }, queued: 0 }
+    }
 
     pub fn h2(stream: SendStream<Bytes>) -> Self {
         Self { to: Stream::H2 { stream, queue: VecDeque::new(), end: None }, queued: 0 }
@@ -97,11 +101,11 @@ pub fn h1_chunked(wire: Wire) -> Self { Self { to: Stream::H1 { wire, chunked: t
     }
 
     /// The same, taking a reader that stalls for `limit` to have gone.
-pub async fn flush_within(&mut self, limit: Duration) -> Result<(), Gone> {
-tokio::time::timeout(limit, self.flush()).await.unwrap_or(Err(Gone))
-}
+    pub async fn flush_within(&mut self, limit: Duration) -> Result<(), Gone> {
+        tokio::time::timeout(limit, self.flush()).await.unwrap_or(Err(Gone))
+    }
 
-/// Resolves if the reader cancels an HTTP/2 stream.
+    /// Resolves if the reader cancels an HTTP/2 stream.
     pub async fn cancelled(&mut self) -> Gone {
         match &mut self.to {
             Stream::H2 { stream, .. } => drop(poll_fn(|cx| stream.poll_reset(cx)).await),

@@ -39,7 +39,7 @@ pub async fn read_head(wire: &Wire, most: Size) -> Result<Option<BytesMut>, Refu
             }
         }
         let before = head.len();
-let from = before.saturating_sub(2);
+        let from = before.saturating_sub(2);
         head.extend_from_slice(&more);
         let end = blank_line_end(head.get(from..).unwrap_or_default()).map(|end| from + end);
         if end.unwrap_or(head.len()) > most.0 {

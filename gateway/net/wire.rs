@@ -40,18 +40,23 @@ struct Shared {
 impl Wire {
     pub fn new(io: impl Io) -> Self {
         static NEXT: AtomicI32 = AtomicI32::new(0);
-        
-        let shared = Shared { io: Box::new(io), unread: Bytes::new(), unsent: BytesMut::new(), corked: false, stalled: false };
+
+        let shared = Shared {
+            io: Box::new(io),
+            unread: Bytes::new(),
+            unsent: BytesMut::new(),
+            corked: false,
+            stalled: false,
+        };
         Self { shared: Arc::new(Mutex::new(shared)), id: NEXT.fetch_add(1, Ordering::Relaxed) }
     }
 
-
     /// Tells it from every other wire of this process.
-pub fn number(&self) -> i32 {
-self.id
-}
+    pub fn number(&self) -> i32 {
+        self.id
+    }
 
-/// Puts bytes back, to be read before any others.
+    /// Puts bytes back, to be read before any others.
     pub fn unread(&self, bytes: Bytes) {
         let unread = &mut self.shared.lock().unread;
         *unread = if unread.is_empty() { bytes } else { [bytes, unread.clone()].concat().into() };
@@ -196,4 +201,3 @@ impl std::fmt::Debug for Wire {
         write!(f, "wire {}", self.id)
     }
 }
-

@@ -52,7 +52,11 @@ impl Gateway {
     }
 
     /// Asks the store only if a label or a budget turns out to matter.
-    async fn evaluate(&self, actor: &Arc<Actor>, call: Arc<Call>) -> store::Result<Option<DecidedCall>> {
+    async fn evaluate(
+        &self,
+        actor: &Arc<Actor>,
+        call: Arc<Call>,
+    ) -> store::Result<Option<DecidedCall>> {
         let began = Instant::now();
         let rules = self.rules();
         let time = model::now();
@@ -70,7 +74,8 @@ impl Gateway {
         if decided.decision.history_update.is_empty() {
             return Ok(Some(decided));
         }
-        let again = async { decided.again_with_history(&mut *self.store().connection().await?).await };
+        let again =
+            async { decided.again_with_history(&mut *self.store().connection().await?).await };
         Ok(self.in_time(again).await?.ok().map(|()| decided))
     }
 
@@ -92,14 +97,19 @@ impl Gateway {
         let DecidedCall { actor, call, rules, stored_in, .. } = decided;
         match stored_in {
             Some(hold) => hold.call_key.clone(),
-            None => self.parts.holds.digest(actor.subject(), call, &rules.headers_read(actor, call)),
+            None => {
+                self.parts.holds.digest(actor.subject(), call, &rules.headers_read(actor, call))
+            }
         }
     }
 }
 
 impl DecidedCall {
     /// Decides again, after what the store remembers.
-    pub async fn again_with_history(&mut self, db: &mut Connection) -> store::Result<Result<(), NeedsBody>> {
+    pub async fn again_with_history(
+        &mut self,
+        db: &mut Connection,
+    ) -> store::Result<Result<(), NeedsBody>> {
         let labels = history::labels(db, &self.actor.id).await?;
         self.history = History { labels, ..History::default() };
         for budget in self.rules.budgets(&self.actor, &self.call) {
@@ -151,7 +161,7 @@ impl DecidedCall {
             disposition,
             hold: hold.map(str::to_owned),
             shadow: None,
-engine: crate::policy::ENGINE,
+            engine: crate::policy::ENGINE,
         }
     }
 
@@ -159,7 +169,10 @@ engine: crate::policy::ENGINE,
         Entry {
             time: self.time,
             subject: Some(self.actor.subject().clone()),
-            event: Event::Decision(Decided { shadow: self.shadow(), ..self.event(disposition, hold) }),
+            event: Event::Decision(Decided {
+                shadow: self.shadow(),
+                ..self.event(disposition, hold)
+            }),
             content: Some(Content::Call {
                 actor: self.actor.principal().clone(),
                 call: self.call.clone(),

@@ -9,10 +9,10 @@ use super::Gateway;
 use super::decide::Charge;
 use super::meter::Meter;
 use crate::approval::Lease;
-use crate::model::{Content, Delivery, Entry, Event, Hold, HoldState, Outcome, RecordId, Subject};
-use crate::store::{self, Connection, holds};
 use crate::audit::Unacknowledged;
 use crate::model::Ending;
+use crate::model::{Content, Delivery, Entry, Event, Hold, HoldState, Outcome, RecordId, Subject};
+use crate::store::{self, Connection, holds};
 
 const RETRY_AFTER: Duration = Duration::from_millis(500);
 
@@ -41,7 +41,10 @@ pub(super) struct Ended {
 
 impl Gateway {
     /// For an approved call, it gives word of the hold's state once that is stored.
-    pub(super) fn record_ending(self: &Arc<Self>, mut ended: Ended) -> Option<oneshot::Receiver<HoldState>> {
+    pub(super) fn record_ending(
+        self: &Arc<Self>,
+        mut ended: Ended,
+    ) -> Option<oneshot::Receiver<HoldState>> {
         // The runtime is gone only if the process is exiting. A lease then lapses to unknown.
         tokio::runtime::Handle::try_current().ok()?;
         if let Some(meter) = ended.meter.take() {
@@ -66,30 +69,30 @@ impl Gateway {
     }
 
     /// Ends a call whose decision was committed after it had been refused for want of a record.
-pub(super) async fn end_unacknowledged(self: &Arc<Self>, call: Unacknowledged) {
-    let Unacknowledged { record, subject, hold } = call;
-    let claimed = async {
-        let Some(id) = &hold else { return Ok(None) };
-        let mut db = self.store().connection().await?;
-        match holds::is_claimed_by(&mut db, id, &record).await? {
-            true => holds::get(&mut db, id).await,
-            false => Ok(None),
+    pub(super) async fn end_unacknowledged(self: &Arc<Self>, call: Unacknowledged) {
+        let Unacknowledged { record, subject, hold } = call;
+        let claimed = async {
+            let Some(id) = &hold else { return Ok(None) };
+            let mut db = self.store().connection().await?;
+            match holds::is_claimed_by(&mut db, id, &record).await? {
+                true => holds::get(&mut db, id).await,
+                false => Ok(None),
+            }
+        };
+        // If the store fails again, the hold's lease lapses, which is the safe side.
+        let approval = self.in_time(claimed).await.ok().flatten().map(|hold| {
+            let used = ApprovalUse::Claim { _lease: self.parts.holds.lease(&hold.id) };
+            Box::new(Approval { hold, used, charges: Vec::new() })
+        });
+        let why = "The store confirmed the decision too late, so the call was not sent.";
+        let outcome = Arc::new(Outcome::unanswered(Ending::Unreachable, why));
+        let ended = Ended { decision: record, subject, outcome, approval, meter: None };
+        if let Some(stored) = self.record_ending(ended) {
+            let _ = tokio::time::timeout(self.limits().commit.0, stored).await;
         }
-    };
-    // If the store fails again, the hold's lease lapses, which is the safe side.
-    let approval = self.in_time(claimed).await.ok().flatten().map(|hold| {
-        let used = ApprovalUse::Claim { _lease: self.parts.holds.lease(&hold.id) };
-        Box::new(Approval { hold, used, charges: Vec::new() })
-    });
-    let why = "The store confirmed the decision too late, so the call was not sent.";
-    let outcome = Arc::new(Outcome::unanswered(Ending::Unreachable, why));
-    let ended = Ended { decision: record, subject, outcome, approval, meter: None };
-    if let Some(stored) = self.record_ending(ended) {
-        let _ = tokio::time::timeout(self.limits().commit.0, stored).await;
     }
-}
 
-/// Tries for as long as the gateway runs, so that the hold and the log come to agree.
+    /// Tries for as long as the gateway runs, so that the hold and the log come to agree.
     async fn end_claim(&self, ended: Ended, approval: &Approval) -> Option<HoldState> {
         let mut is_last_try = false;
         loop {
@@ -107,7 +110,11 @@ pub(super) async fn end_unacknowledged(self: &Arc<Self>, call: Unacknowledged) {
         }
     }
 
-    async fn try_ending_claim(&self, ended: &Ended, approval: &Approval) -> store::Result<Option<HoldState>> {
+    async fn try_ending_claim(
+        &self,
+        ended: &Ended,
+        approval: &Approval,
+    ) -> store::Result<Option<HoldState>> {
         let id = &approval.hold.id;
         let mut batch = self.parts.holds.begin(&ended.subject.actor).await?;
         let Some(hold) = holds::get(batch.connection(), id).await? else {
@@ -128,7 +135,12 @@ pub(super) async fn end_unacknowledged(self: &Arc<Self>, call: Unacknowledged) {
     }
 
     /// A round that was never sent may be sent again. If that cannot be stored, it stays spent.
-    async fn end_round(&self, ended: Ended, after: &RecordId, approval: &Approval) -> Option<HoldState> {
+    async fn end_round(
+        &self,
+        ended: Ended,
+        after: &RecordId,
+        approval: &Approval,
+    ) -> Option<HoldState> {
         let delivery = ended.outcome.ending.delivery();
         self.parts.log.enqueue(ended.into_entry());
         if delivery != Delivery::NotSent {

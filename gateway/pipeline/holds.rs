@@ -74,7 +74,8 @@ impl Gateway {
         let mut is_decided = false;
         let over = async {
             let settled = self.parts.holds.settled(hold, limit);
-            is_decided = self.shutdown().draining().run_until_cancelled(settled).await == Some(true);
+            is_decided =
+                self.shutdown().draining().run_until_cancelled(settled).await == Some(true);
         };
         // An approval is left unspent for a caller who would not hear the result.
         caller.stay(hold, over).await == Presence::Listening && is_decided
@@ -116,7 +117,12 @@ impl Gateway {
     }
 
     /// Finds a hold that its actor names by id. A refusal is recorded.
-    pub async fn resumable(&self, door: Door, actor: &Arc<Actor>, id: &str) -> Result<Resumable, Refusal> {
+    pub async fn resumable(
+        &self,
+        door: Door,
+        actor: &Arc<Actor>,
+        id: &str,
+    ) -> Result<Resumable, Refusal> {
         let hold = self.own_hold(door, actor, id).await?;
         let is_open =
             matches!(hold.state, HoldState::Pending | HoldState::Approved | HoldState::Rejected);
@@ -129,15 +135,19 @@ impl Gateway {
     }
 
     /// Like [`Self::admit`], for the stored call of a hold. It never opens a new hold.
-    pub async fn resume(self: &Arc<Self>, resumable: Resumable, caller: &mut impl Caller) -> Result<Admitted, Refusal> {
+    pub async fn resume(
+        self: &Arc<Self>,
+        resumable: Resumable,
+        caller: &mut impl Caller,
+    ) -> Result<Admitted, Refusal> {
         let Resumable { actor, hold, call } = resumable;
         self.pass(&actor, Arc::unwrap_or_clone(call), Basis::Resumed(hold), caller).await
     }
 
     /// How long an approval waits to be claimed, and a round to be answered.
-pub fn approval_lapse(&self) -> Duration {
-self.parts.approval.lapse.0
-}
+    pub fn approval_lapse(&self) -> Duration {
+        self.parts.approval.lapse.0
+    }
 
     /// Finds the round that may follow the record `after`. A refusal is recorded.
     pub async fn round(
@@ -158,7 +168,12 @@ self.parts.approval.lapse.0
     }
 
     /// Like [`Self::admit`], for the call of a later round. It is decided again.
-    pub async fn admit_round(self: &Arc<Self>, round: Round, call: Call, caller: &mut impl Caller) -> Result<Admitted, Refusal> {
+    pub async fn admit_round(
+        self: &Arc<Self>,
+        round: Round,
+        call: Call,
+        caller: &mut impl Caller,
+    ) -> Result<Admitted, Refusal> {
         let actor = round.actor.clone();
         self.pass(&actor, call, Basis::Round(round.into()), caller).await
     }

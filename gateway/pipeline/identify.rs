@@ -17,7 +17,11 @@ pub enum Credential<'a> {
 
 impl Gateway {
     /// Verifies a credential. A failure is recorded.
-    pub async fn identify(&self, door: Door, credential: Credential<'_>) -> Result<Arc<Actor>, Refusal> {
+    pub async fn identify(
+        &self,
+        door: Door,
+        credential: Credential<'_>,
+    ) -> Result<Arc<Actor>, Refusal> {
         let identity = self.identity();
         let verified = match credential {
             Credential::Token(token) => identity.verify(token).await,

@@ -13,7 +13,9 @@ use super::progress::{Progress, ReplyBody, ReplySoFar, Stage};
 use super::recorder::{BodyRecorder, Keep};
 use crate::audit::Committed;
 use crate::identity::Actor;
-use crate::model::{Call, Captured, Code, Delivery, Disposition, Ending, HoldState, RecordId, Refusal};
+use crate::model::{
+    Call, Captured, Code, Delivery, Disposition, Ending, HoldState, RecordId, Refusal,
+};
 use crate::store;
 use crate::telemetry::CallSpan;
 
@@ -92,26 +94,26 @@ impl Permit {
     /// Notes that the caller has gone. Only an approved call carries on without it.
     pub fn caller_left(&self) -> Result<(), Refusal> {
         self.progress.lock().caller_left = true;
-match self.approval {
+        match self.approval {
             Some(_) => Ok(()),
             None => Err(Refusal::new(Code::BadRequest, "The caller hung up.")),
         }
     }
 
     /// Notes that all of the reply was written to the caller. An approved call's is otherwise kept.
-pub fn mark_delivered(&self) {
-self.progress.lock().delivered = true;
-}
+    pub fn mark_delivered(&self) {
+        self.progress.lock().delivered = true;
+    }
 
     pub fn has_caller(&self) -> bool {
         !self.progress.lock().caller_left
     }
 
     pub fn may_have_been_sent(&self) -> bool {
-self.progress.lock().stage != Stage::NotSent
-}
+        self.progress.lock().stage != Stage::NotSent
+    }
 
-pub(super) fn mark_sent(&self) {
+    pub(super) fn mark_sent(&self) {
         self.advance(Stage::Sent);
     }
 
@@ -160,7 +162,11 @@ pub(super) fn mark_sent(&self) {
     }
 
     fn streaming(&self, status: StatusCode, headers: HeaderMap, keep: Keep) -> ReplySoFar {
-        ReplySoFar { status: status.as_u16(), headers, body: ReplyBody::Streaming(self.recorder(keep)) }
+        ReplySoFar {
+            status: status.as_u16(),
+            headers,
+            body: ReplyBody::Streaming(self.recorder(keep)),
+        }
     }
 
     fn recorder(&self, keep: Keep) -> BodyRecorder {
@@ -173,9 +179,15 @@ pub(super) fn mark_sent(&self) {
         self.charge(chunk.len()).await?;
         // An MCP server's messages come ahead of its response, which then takes their place.
         let ahead = || {
-            self.streaming(StatusCode::OK, HeaderMap::new(), Keep::UpTo(self.gateway.limits().content.0))
+            self.streaming(
+                StatusCode::OK,
+                HeaderMap::new(),
+                Keep::UpTo(self.gateway.limits().content.0),
+            )
         };
-        if let ReplyBody::Streaming(body) = &mut self.progress.lock().reply.get_or_insert_with(ahead).body {
+        if let ReplyBody::Streaming(body) =
+            &mut self.progress.lock().reply.get_or_insert_with(ahead).body
+        {
             body.push(chunk);
         }
         Ok(())
@@ -195,10 +207,12 @@ pub(super) fn mark_sent(&self) {
 
     /// Sets a reply that is all at hand. `ending` is `Completed` or `Failed`.
     pub fn complete_with(&self, status: StatusCode, body: &[u8], ending: Ending) {
-        let keep = if self.approval.is_some() { usize::MAX } else { self.gateway.limits().content.0 };
+        let keep =
+            if self.approval.is_some() { usize::MAX } else { self.gateway.limits().content.0 };
         let body = ReplyBody::Whole(Captured::of(body, keep));
         let mut progress = self.progress.lock();
-        progress.reply = Some(ReplySoFar { status: status.as_u16(), headers: HeaderMap::new(), body });
+        progress.reply =
+            Some(ReplySoFar { status: status.as_u16(), headers: HeaderMap::new(), body });
         progress.stage = Stage::Answered(ending);
     }
 
@@ -220,7 +234,10 @@ pub(super) fn mark_sent(&self) {
     }
 
     /// Does nothing the second time. For an approved call, it gives word of the hold's new state.
-    fn end(&mut self, cause: Option<&Refusal>) -> Option<tokio::sync::oneshot::Receiver<HoldState>> {
+    fn end(
+        &mut self,
+        cause: Option<&Refusal>,
+    ) -> Option<tokio::sync::oneshot::Receiver<HoldState>> {
         let mut span = self.span.take()?;
         let outcome = std::mem::take(self.progress.get_mut()).into_outcome(cause);
         span.finish(&self.call, &outcome);

@@ -12,7 +12,7 @@ pub(super) struct Progress {
     pub request: Option<BodyRecorder>,
     pub reply: Option<ReplySoFar>,
     pub caller_left: bool,
-pub delivered: bool,
+    pub delivered: bool,
 }
 
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
@@ -42,9 +42,10 @@ impl Stage {
     pub fn ending(self, cause: &Refusal) -> Ending {
         use Code::{Throttled, Unavailable, Unreachable, UpstreamFailed, UpstreamTimeout};
         match (self, cause.code) {
-            (Self::NotSent, Unreachable | Unavailable | Throttled | UpstreamFailed | UpstreamTimeout) => {
-                Ending::Unreachable
-            }
+            (
+                Self::NotSent,
+                Unreachable | Unavailable | Throttled | UpstreamFailed | UpstreamTimeout,
+            ) => Ending::Unreachable,
             (Self::NotSent, _) => Ending::Blocked,
             (Self::Answered(ending), _) => ending,
             // An answer came whole, and could not be used.

@@ -33,7 +33,11 @@ enum Action<'a> {
 }
 
 impl Gateway {
-    pub(super) async fn record(self: &Arc<Self>, decided: DecidedCall, basis: &Basis) -> store::Result<Step> {
+    pub(super) async fn record(
+        self: &Arc<Self>,
+        decided: DecidedCall,
+        basis: &Basis,
+    ) -> store::Result<Step> {
         let log = &self.parts.log;
         match decided.decision.verdict {
             // Most calls change nothing else, and so share a commit with others.
@@ -49,7 +53,11 @@ impl Gateway {
         }
     }
 
-    async fn transact(self: &Arc<Self>, mut decided: DecidedCall, basis: &Basis) -> store::Result<Step> {
+    async fn transact(
+        self: &Arc<Self>,
+        mut decided: DecidedCall,
+        basis: &Basis,
+    ) -> store::Result<Step> {
         // Even an allowed call may meet a hold, if another takes what is left of its budget.
         let mut batch = self.parts.holds.begin(&decided.actor.id).await?;
         if decided.updates_history() {
@@ -124,7 +132,8 @@ impl Gateway {
             return Ok((batch.push(decided.entry(Disposition::Forwarded, None)), Action::Forward));
         }
         let may_open = verdict == Verdict::Hold && !matches!(basis, Basis::Resumed(_));
-        let summary = || text::shorten(&decided.rules.summary(&decided.call), LONGEST_SUMMARY).into();
+        let summary =
+            || text::shorten(&decided.rules.summary(&decided.call), LONGEST_SUMMARY).into();
         let submission = Submission {
             subject: decided.actor.subject(),
             call_key: &self.call_key(decided),
@@ -143,7 +152,12 @@ impl Gateway {
     }
 
     /// The answer to a held call that did not spend an approval.
-    async fn not_claimed(&self, decided: &DecidedCall, record: RecordId, submitted: Submitted) -> store::Result<Step> {
+    async fn not_claimed(
+        &self,
+        decided: &DecidedCall,
+        record: RecordId,
+        submitted: Submitted,
+    ) -> store::Result<Step> {
         let observe = |disposition, hold| drop(self.observe(decided, &record, disposition, hold));
         let refusal = match submitted {
             Submitted::Collected(reply) => {
@@ -154,7 +168,8 @@ impl Gateway {
                 observe(Disposition::Pending, Some(hold));
                 let mut refusal = decided.refusal(Code::Pending, &decided.decision.reason);
                 if let Some(time) = ran_before {
-                    refusal = refusal.noting(&format!("An identical call already ran, at {time:.0}."));
+                    refusal =
+                        refusal.noting(&format!("An identical call already ran, at {time:.0}."));
                 }
                 return Ok(Step::Held(Held {
                     id: hold.id.clone(),

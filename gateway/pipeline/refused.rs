@@ -60,7 +60,8 @@ impl Gateway {
         mut refusal: Refusal,
     ) -> Refusal {
         // The request may not have been inspected, so its host may spell a secret.
-        let holds_secret = |host: &str| self.parts.secrets.mask(host.to_owned().into()) != host.as_bytes();
+        let holds_secret =
+            |host: &str| self.parts.secrets.mask(host.to_owned().into()) != host.as_bytes();
         if refusal.code != Code::Leak && resource.is_some_and(holds_secret) {
             refusal = Refusal::new(Code::Leak, "The request's host holds a credential.");
         }
@@ -69,7 +70,8 @@ impl Gateway {
         self.parts.telemetry.refused(door, code);
         let is_overload = matches!(code, Code::Throttled | Code::Unavailable);
         if is_overload || !self.refusals.rates.take(actor.map_or("", |actor| &actor.id)) {
-            *self.refusals.counts.lock().entry(RefusalKind { subject, door, code }).or_default() += 1;
+            *self.refusals.counts.lock().entry(RefusalKind { subject, door, code }).or_default() +=
+                1;
             return refusal;
         }
         let resource = resource.filter(|_| code != Code::Leak).map(str::to_owned);
@@ -87,7 +89,8 @@ impl Gateway {
 
     /// Records that an MCP server has departed from its pins.
     pub fn record_drift(&self, actor: &Actor, server: &str, details: String) {
-        let entry = Entry::new(Some(actor.subject().clone()), Event::Drift { server: server.into() });
+        let entry =
+            Entry::new(Some(actor.subject().clone()), Event::Drift { server: server.into() });
         self.parts.log.enqueue(entry.with(Content::Text(details)));
     }
 }

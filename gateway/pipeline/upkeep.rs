@@ -22,9 +22,11 @@ impl Gateway {
             }
             for hold in unkeyed {
                 let key = match audit::content(self.parts.log.state(), &hold.call).await {
-                    Ok(Some(Content::Call { actor, call, .. })) => {
-                        self.parts.holds.digest(&hold.subject, &call, &rules.headers_read(&actor, &call))
-                    }
+                    Ok(Some(Content::Call { actor, call, .. })) => self.parts.holds.digest(
+                        &hold.subject,
+                        &call,
+                        &rules.headers_read(&actor, &call),
+                    ),
                     // A call that is erased or damaged can never run, so nothing need find it.
                     Ok(_) | Err(store::Error::Unreadable(_)) => hold.digest,
                     Err(error) => return Err(error),
@@ -38,14 +40,16 @@ impl Gateway {
         self.parts.holds.maintain(self.shutdown());
         self.shutdown().spawn_loop(self.clone().keep_counting_refusals());
         self.shutdown().spawn_loop(self.clone().keep_pruning_spending());
-self.shutdown().spawn_loop(self.clone().keep_ending_unacknowledged());
-}
-
-async fn keep_ending_unacknowledged(self: Arc<Self>) {
-    while let Some(call) = self.shutdown().unless_finished(self.parts.log.next_unacknowledged()).await {
-        self.end_unacknowledged(call).await;
+        self.shutdown().spawn_loop(self.clone().keep_ending_unacknowledged());
     }
-}
+
+    async fn keep_ending_unacknowledged(self: Arc<Self>) {
+        while let Some(call) =
+            self.shutdown().unless_finished(self.parts.log.next_unacknowledged()).await
+        {
+            self.end_unacknowledged(call).await;
+        }
+    }
 
     async fn keep_counting_refusals(self: Arc<Self>) {
         while self.shutdown().pause(COUNT_EVERY).await {
@@ -72,17 +76,17 @@ async fn keep_ending_unacknowledged(self: Arc<Self>) {
 
     /// Stops every background loop, commits what is still queued, and closes the log.
     pub async fn seal(self: &Arc<Self>) -> store::Result<()> {
-let log = &self.parts.log;
-self.shutdown().end_loops(self.limits().commit.0 * 2).await;
-self.refusals.flush(log);
-let sealed = async {
-    log.flush().await?;
-    for call in log.take_unacknowledged() {
-        self.end_unacknowledged(call).await;
-    }
-    log.seal().await
-};
-let sealed = sealed.await;
+        let log = &self.parts.log;
+        self.shutdown().end_loops(self.limits().commit.0 * 2).await;
+        self.refusals.flush(log);
+        let sealed = async {
+            log.flush().await?;
+            for call in log.take_unacknowledged() {
+                self.end_unacknowledged(call).await;
+            }
+            log.seal().await
+        };
+        let sealed = sealed.await;
         self.parts.telemetry.flush().await;
         sealed
     }

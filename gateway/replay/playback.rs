@@ -12,25 +12,24 @@ use crate::approval;
 use crate::audit::{Reader, Search, Stored};
 use crate::base::text;
 use crate::keys::State;
+use crate::model::Subject;
 use crate::model::call::Identity;
 use crate::model::{
     Body, Call, Captured, Code, Content, Decided, Disposition, Ending, Event, HttpCall, Outcome,
     Principal, RecordId, Refusal, Reply,
 };
 use crate::pipeline::{Played, Recording};
-use crate::model::{Delivery, Subject};
 
 pub struct Playback {
     state: State,
     /// Who made the recorded calls.
     pub actor: Arc<Principal>,
-subject: Subject,
+    subject: Subject,
     /// Decisions that cannot be played, because their content was erased.
     pub erased: u64,
     steps: Mutex<Vec<Step>>,
     departure: watch::Sender<Option<String>>,
 }
-
 
 /// One call of the recorded run.
 struct Step {
@@ -224,7 +223,14 @@ impl Playback {
             bail!("this actor has no call to play back; {} were erased", run.erased);
         };
         let (steps, departure) = (run.steps.into(), watch::Sender::new(None));
-        Ok(Self { state: state.clone(), subject: Subject::from(&*actor), actor, erased: run.erased, steps, departure })
+        Ok(Self {
+            state: state.clone(),
+            subject: Subject::from(&*actor),
+            actor,
+            erased: run.erased,
+            steps,
+            departure,
+        })
     }
 
     /// Where the run first departed from the recording, or the recording gave out.
@@ -239,7 +245,6 @@ impl Playback {
             steps.iter().filter(|step| !step.asked.routine).partition(|step| step.played);
         (played.len(), left.into_iter().map(Step::name).collect())
     }
-
 
     /// Takes the first unplayed step that is this call. Calls made side by side may change order.
     fn find(&self, asked: &Asked, call: &Call) -> Result<Option<(String, Answer)>, String> {
@@ -286,7 +291,7 @@ impl Playback {
         let code = match (ending, reply) {
             (Ending::Aborted, _) => return Err("its reply broke off".into()),
             (Ending::Unknown, _) => Code::UpstreamFailed,
-(_, Some(reply)) if reply.body.is_whole() => return Ok(Played::Reply(reply.clone())),
+            (_, Some(reply)) if reply.body.is_whole() => return Ok(Played::Reply(reply.clone())),
             (_, Some(Reply { body, .. })) => {
                 let kept = body.kept.0.len();
                 return Err(format!("only {kept} of its reply's {} bytes were kept", body.length));
@@ -296,17 +301,17 @@ impl Playback {
             (_, None) => Code::UpstreamFailed,
         };
         let refusal = Refusal::new(code, detail.clone().unwrap_or_default());
-Ok(Played::Refused(refusal.with_delivery(ending.delivery())))
+        Ok(Played::Refused(refusal.with_delivery(ending.delivery())))
     }
 }
 
 #[async_trait::async_trait]
 impl Recording for Playback {
-fn subject(&self) -> &Subject {
-&self.subject
-}
+    fn subject(&self) -> &Subject {
+        &self.subject
+    }
 
-async fn answer(&self, call: &Call) -> Played {
+    async fn answer(&self, call: &Call) -> Played {
         let asked = Asked::of(call);
         let played = match self.find(&asked, call) {
             Ok(None) => Ok(Played::NeedsBody),
@@ -324,7 +329,6 @@ async fn answer(&self, call: &Call) -> Played {
             Played::Refused(Refusal::new(Code::NotFound, format!("This is a replay, and {why}")))
         })
     }
-
 }
 
 impl Step {

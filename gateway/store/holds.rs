@@ -49,7 +49,7 @@ fn hold(row: AnyRow) -> Result<Hold> {
             person: row.try_get("person")?,
         },
         digest: row.try_get("digest")?,
-call_key: row.try_get("call_key")?,
+        call_key: row.try_get("call_key")?,
         state: if due { state.lapsed() } else { state },
         needs: serde_json::from_str(&row.try_get::<String, _>("needs")?)?,
         votes: serde_json::from_str(&row.try_get::<String, _>("votes")?)?,
@@ -238,14 +238,17 @@ pub async fn end_claim(db: &mut Connection, to: &Hold, lasts: Duration) -> Resul
 /// Gives out, once, the hold and outcome record of a result that its caller missed.
 pub async fn take_result(
     db: &mut Connection,
-    actor: &str, call_key: &str) -> Result<Option<(String, RecordId)>> {
+    actor: &str,
+    call_key: &str,
+) -> Result<Option<(String, RecordId)>> {
     let waiting: Option<(String, String)> = sqlx::query_as(
         "SELECT id, result_record FROM holds
          WHERE actor = $1 AND call_key = $2 AND result_record IS NOT NULL
            AND expires > (SELECT now FROM clock)
          ORDER BY changed LIMIT 1",
     )
-    .bind(actor).bind(call_key)
+    .bind(actor)
+    .bind(call_key)
     .fetch_optional(&mut *db)
     .await?;
     let Some((id, record)) = waiting else { return Ok(None) };

@@ -16,13 +16,13 @@ use tokio_rustls::TlsConnector;
 
 use super::guard::{Checked, Hop};
 use crate::model::{Code, Refusal, Scheme};
+use crate::net;
 use crate::net::address::Origin;
 use crate::net::config::ProxyConfig;
 use crate::net::headers::read_head;
+use crate::net::pingora::HttpVersion;
 use crate::net::tls::{Clients, H1, H2};
 use crate::net::wire::Wire;
-use crate::net;
-use crate::net::pingora::HttpVersion;
 
 /// How long each of a host's addresses is given before the next is tried beside it.
 const HEAD_START: Duration = Duration::from_millis(250);
@@ -68,7 +68,7 @@ impl Dialler {
         let wire = self.connect(checked, origin).await?;
         if origin.scheme == Scheme::Http {
             let is_grpc = versions == Versions::Grpc;
-return Ok((wire, if is_grpc { HttpVersion::Http2 } else { HttpVersion::Http1 }));
+            return Ok((wire, if is_grpc { HttpVersion::Http2 } else { HttpVersion::Http1 }));
         }
         let offered: &[&[u8]] = if versions == Versions::H1 { &[H1] } else { &[H2, H1] };
         let limit = self.config.limits.tls;

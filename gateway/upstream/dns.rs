@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::FutureExt;
 use hickory_resolver::config::{LookupIpStrategy, ResolveHosts};
 use hickory_resolver::net::NetError;
 use hickory_resolver::proto::op::Query;
@@ -35,7 +36,7 @@ impl Resolver {
         if let Some(addresses) = self.cache.get(host).await {
             return Ok(addresses);
         }
-        let query = Box::pin(self.cache.try_get_with_by_ref(host, look_up(host)));
+        let query = self.cache.try_get_with_by_ref(host, look_up(host)).boxed();
         let reason = match tokio::time::timeout(self.limit.0, query).await {
             Ok(Ok(addresses)) => return Ok(addresses),
             Ok(Err(_)) => format!("DNS has no address for {host}."),
@@ -65,7 +66,8 @@ async fn look_up(host: &Host) -> Result<Arc<[IpAddr]>, NetError> {
 
 fn listed_in(hosts: &Hosts, name: &Name) -> Vec<IpAddr> {
     let queries = [RecordType::A, RecordType::AAAA].map(|kind| Query::query(name.clone(), kind));
-    let lookups: Vec<_> = queries.iter().filter_map(|query| hosts.lookup_static_host(query)).collect();
+    let lookups: Vec<_> =
+        queries.iter().filter_map(|query| hosts.lookup_static_host(query)).collect();
     let records = lookups.iter().flat_map(|lookup| lookup.answers());
     records.filter_map(|record| record.data.ip_addr()).collect()
 }
@@ -77,7 +79,9 @@ mod tests {
     #[test]
     fn the_hosts_file_answers_with_whichever_kinds_of_address_it_has() {
         let mut hosts = Hosts::default();
-        hosts.read_hosts_conf(&b"10.0.0.5 Db.test db\n10.0.0.6 both.test\nfd00::6 both.test\n"[..]).unwrap();
+        hosts
+            .read_hosts_conf(&b"10.0.0.5 Db.test db\n10.0.0.6 both.test\nfd00::6 both.test\n"[..])
+            .unwrap();
         let found = |name| {
             let addresses = listed_in(&hosts, &Name::from_ascii(name).unwrap());
             addresses.iter().map(ToString::to_string).collect::<Vec<_>>()

@@ -79,9 +79,16 @@ impl Upstreams {
         };
         let limits = &self.network.limits;
         let answered = timeout(limits.first_byte.0, answered).await;
-        let (mut head, sent_all) = answered.unwrap_or_else(|_| Err(no_answer(limits.first_byte)))?;
+        let (mut head, sent_all) =
+            answered.unwrap_or_else(|_| Err(no_answer(limits.first_byte)))?;
         let body = self.response_body(&request, exchange, &mut head)?;
-        Ok(Fetched { status: head.status, headers: head.headers, body, sent_all, idle: limits.idle_stream })
+        Ok(Fetched {
+            status: head.status,
+            headers: head.headers,
+            body,
+            sent_all,
+            idle: limits.idle_stream,
+        })
     }
 }
 

@@ -2,18 +2,16 @@
 
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::sync::Arc;
-use std::time::Duration;
 
 use percent_encoding::percent_decode_str;
 
-use crate::model::{Code, Host, Path, Refusal, Scheme};
-use crate::net::address::{Origin, Pattern, is_web_port, known_addresses, not_public};
 use super::dns::Resolver;
 use super::mcp::ServerConfigs;
-use crate::net;
-use crate::pipeline::Authority;
 use crate::model::{Call, Door};
-
+use crate::model::{Code, Path, Refusal, Scheme};
+use crate::net;
+use crate::net::address::{Origin, Pattern, is_web_port, known_addresses, not_public};
+use crate::pipeline::Authority;
 
 pub struct Guard {
     config: Arc<net::Settings>,
@@ -29,10 +27,9 @@ struct Endpoint {
     segments: Vec<Vec<u8>>,
 }
 
-
 pub struct Target<'a> {
     /// Who chose the destination: the agent, or the operator for a route or an MCP server.
-pub door: Door,
+    pub door: Door,
     pub origin: Origin,
     /// `None` for a tunnel, which may carry any path.
     pub path: Option<&'a Path>,
@@ -67,7 +64,11 @@ impl Checked {
 }
 
 impl Guard {
-    pub fn new(config: &Arc<net::Settings>, servers: &ServerConfigs, own: &[SocketAddr]) -> miette::Result<Self> {
+    pub fn new(
+        config: &Arc<net::Settings>,
+        servers: &ServerConfigs,
+        own: &[SocketAddr],
+    ) -> miette::Result<Self> {
         let mut endpoints = Vec::new();
         for (name, server) in servers {
             let Some(url) = server.get_ref().url() else { continue };
@@ -80,14 +81,19 @@ impl Guard {
                 segments: segments(url.path()),
             });
         }
-        Ok(Self { config: config.clone(), own: own.to_vec(), endpoints, resolver: Resolver::new(config.limits.dns) })
+        Ok(Self {
+            config: config.clone(),
+            own: own.to_vec(),
+            endpoints,
+            resolver: Resolver::new(config.limits.dns),
+        })
     }
 
     /// Refuses what can be refused without asking DNS.
     pub fn check_without_dns(&self, target: &Target) -> Result<(), Refusal> {
         let origin = &target.origin;
         let known = self.known(origin);
-let port = self.port(origin);
+        let port = self.port(origin);
         for endpoint in self.endpoints_at(target) {
             let theirs = &endpoint.origin;
             let same_name = theirs.host == origin.host && same_service(theirs.port, origin.port);
@@ -108,7 +114,11 @@ let port = self.port(origin);
 
     /// Resolves the target and checks its addresses. The query leaves the machine, so this comes
     /// after the decision is recorded.
-    pub async fn check(&self, authority: Authority<'_>, target: &Target<'_>) -> Result<Checked, Refusal> {
+    pub async fn check(
+        &self,
+        authority: Authority<'_>,
+        target: &Target<'_>,
+    ) -> Result<Checked, Refusal> {
         self.check_without_dns(target)?;
         let origin = &target.origin;
         if self.is_left_to_proxy(origin) {
@@ -137,11 +147,11 @@ let port = self.port(origin);
     /// Keeps the addresses that may be dialled.
     fn choose(&self, target: &Target, addresses: &[IpAddr]) -> Result<Checked, Refusal> {
         let origin = &target.origin;
-let egress = &self.config.egress;
+        let egress = &self.config.egress;
         let port = self.port(origin);
         let configured = self.is_configured(target);
         let mut hops = Vec::new();
-let mut refusal = None;
+        let mut refusal = None;
         for &ip in addresses {
             let address = SocketAddr::new(ip, port);
             if self.own.iter().any(|own| is_listener(*own, address)) {
@@ -215,10 +225,18 @@ let mut refusal = None;
             && at.iter().any(|ip| !is_told_apart(ours, *ip) && of.iter().any(|b| same(ip, b)))
     }
 
-    async fn resolve(&self, authority: Authority<'_>, origin: &Origin) -> Result<Arc<[IpAddr]>, Refusal> {
-    let known = self.known(origin);
-    if known.is_empty() { self.resolver.resolve(authority, &origin.host).await } else { Ok(known.into()) }
-}
+    async fn resolve(
+        &self,
+        authority: Authority<'_>,
+        origin: &Origin,
+    ) -> Result<Arc<[IpAddr]>, Refusal> {
+        let known = self.known(origin);
+        if known.is_empty() {
+            self.resolver.resolve(authority, &origin.host).await
+        } else {
+            Ok(known.into())
+        }
+    }
 }
 
 impl Endpoint {

@@ -79,7 +79,11 @@ impl Upstreams {
     }
 
     /// Connects and queues the request's head. If this fails, nothing was sent.
-    async fn open(&self, request: &Outgoing<'_>, mut headers: HeaderMap) -> Result<(Exchange, BodyWriter), Refusal> {
+    async fn open(
+        &self,
+        request: &Outgoing<'_>,
+        mut headers: HeaderMap,
+    ) -> Result<(Exchange, BodyWriter), Refusal> {
         let Outgoing { authority, door, origin, method, path, query, length, versions } = request;
         let uri = match query {
             Some(query) => format!("{}?{query}", path.raw()),
@@ -112,7 +116,12 @@ impl Upstreams {
     }
 
     /// An idle connection or a new one. Nothing has been sent on it.
-    async fn exchange(&self, checked: &Checked, origin: &Origin, versions: Versions) -> Result<Exchange, Refusal> {
+    async fn exchange(
+        &self,
+        checked: &Checked,
+        origin: &Origin,
+        versions: Versions,
+    ) -> Result<Exchange, Refusal> {
         let key = self.connection_keys.hash_one((checked, origin, versions));
         if let Some(exchange) = self.connections.reuse(key).await {
             return Ok(exchange);
@@ -120,7 +129,9 @@ impl Upstreams {
         let connected = async {
             let (wire, version) = self.dialler.http(checked, origin, versions).await?;
             let exchange = self.connections.add(key, wire, version).await;
-            exchange.ok_or_else(|| Refusal::new(Code::Unreachable, format!("{origin} broke off HTTP/2.")))
+            exchange.ok_or_else(|| {
+                Refusal::new(Code::Unreachable, format!("{origin} broke off HTTP/2."))
+            })
         };
         Box::pin(connected).await
     }

@@ -16,7 +16,6 @@ pub struct ResponseBody {
     pub(super) exchange: Exchange,
     /// `None` once the body has ended, or if there is none.
     filter: Option<Filter>,
-    
 }
 
 impl Upstreams {
@@ -37,11 +36,14 @@ impl Upstreams {
     ) -> Result<ResponseBody, Refusal> {
         let headers = &mut head.headers;
         if has_odd_transfer_coding(headers) {
-            return Err(Refusal::upstream_failed("The upstream used a transfer coding other than chunked."));
+            return Err(Refusal::upstream_failed(
+                "The upstream used a transfer coding other than chunked.",
+            ));
         }
         self.clean_headers(headers);
         // HTTP/2 lets such a response carry data, which an HTTP/1 client would take for the next.
-        let is_bodiless = request.method == Method::HEAD || matches!(head.status.as_u16(), 204 | 304);
+        let is_bodiless =
+            request.method == Method::HEAD || matches!(head.status.as_u16(), 204 | 304);
         let filter = match is_bodiless || exchange.is_over() {
             true => None,
             false if request.door == Door::Mcp => Some(self.secrets.decoding_filter(headers)?),
@@ -62,7 +64,7 @@ impl ResponseBody {
             match filter.pull()? {
                 Some(chunk) => return Ok(Some(chunk)),
                 None if filter.is_finished() => self.filter = None,
-None => filter.fill(self.exchange.chunk()).await?,
+                None => filter.fill(self.exchange.chunk()).await?,
             }
         }
         Ok(None)

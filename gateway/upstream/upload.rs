@@ -30,7 +30,12 @@ struct Checks {
 }
 
 impl<'a> Upload<'a> {
-    pub(super) fn new(secrets: &Secrets, permit: &'a Permit, call: &HttpCall, mut writer: BodyWriter) -> Self {
+    pub(super) fn new(
+        secrets: &Secrets,
+        permit: &'a Permit,
+        call: &HttpCall,
+        mut writer: BodyWriter,
+    ) -> Self {
         let stage = match &call.body {
             Body::Whole(body) => {
                 writer.push(body.0.clone());
@@ -41,7 +46,10 @@ impl<'a> Upload<'a> {
                 let mut secrets = secrets.request_filter(permit.actor(), permit.call());
                 secrets.push(start.0.clone());
                 permit.begin_request_body(&call.headers);
-                Stage::Streaming(Box::new(Checks { secrets, overrides: OverrideWatch::for_call(call) }))
+                Stage::Streaming(Box::new(Checks {
+                    secrets,
+                    overrides: OverrideWatch::for_call(call),
+                }))
             }
         };
         permit.call().release_reading();
@@ -49,7 +57,11 @@ impl<'a> Upload<'a> {
     }
 
     /// Runs until the body is sent or the upstream takes no more. Safe to cancel.
-    pub async fn run(&mut self, agent: &mut Downstream, activity: &Activity) -> Result<(), Refusal> {
+    pub async fn run(
+        &mut self,
+        agent: &mut Downstream,
+        activity: &Activity,
+    ) -> Result<(), Refusal> {
         while !matches!(self.stage, Stage::Sent | Stage::Unwanted) {
             if self.writer.flush().await.is_err() {
                 self.stage = Stage::Unwanted;

@@ -8,14 +8,14 @@ use miette::{IntoDiagnostic, Result, WrapErr};
 use tokio::net::TcpListener;
 
 use super::{Deployment, exit_code};
+use crate::app::Core;
 use crate::audit::Filter;
 use crate::base::text;
 use crate::cli::output::print;
 use crate::cli::serve::interrupted;
 use crate::identity::{Builtin, Grant};
-use crate::replay::Playback;
-use crate::app::Core;
 use crate::model::Principal;
+use crate::replay::Playback;
 
 /// Serves the real doors in front of a pipeline that only ever answers from the recording.
 pub async fn run(site: Deployment, actor: &str, listen: SocketAddr) -> Result<ExitCode> {
@@ -28,10 +28,10 @@ pub async fn run(site: Deployment, actor: &str, listen: SocketAddr) -> Result<Ex
     let address = listener.local_addr().into_diagnostic()?;
 
     let playback = Arc::new(playback);
-let core = Core::start(&site.config, &[address], Some(playback.clone())).await?;
-if let Err(error) = core.serve(listener) {
-return core.stop().await.and(Err(error));
-}
+    let core = Core::start(&site.config, &[address], Some(playback.clone())).await?;
+    if let Err(error) = core.serve(listener) {
+        return core.stop().await.and(Err(error));
+    }
 
     print(format_args!("Agents   {address}"));
     print(format_args!("Token    {token}"));

@@ -14,10 +14,10 @@ use tokio::signal::unix::{SignalKind, signal};
 use super::output::print;
 use super::serve::interrupted;
 use crate::app::{Config, Server};
-use crate::identity::Grant;
-use crate::model::HoldState;
 use crate::console::Services;
 use crate::identity::Builtin;
+use crate::identity::Grant;
+use crate::model::HoldState;
 use agent::Agent;
 
 const ACTOR: &str = "support-run-1";
@@ -67,8 +67,8 @@ async fn write_files(folder: &Path) -> Result<std::path::PathBuf> {
 
 async fn play(server: &Server, auto: bool) -> Result<()> {
     let Services { state, holds, .. } = &server.core.services;
-let config = server.config.file.path();
-let ca = server.config.state().join("ca.pem");
+    let config = server.config.file.path();
+    let ca = server.config.state().join("ca.pem");
     let token = Builtin::new(&state.keys)?.issue(&Grant {
         actor: ACTOR.into(),
         groups: vec!["support".into()],

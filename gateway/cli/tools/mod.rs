@@ -7,7 +7,6 @@ mod stdio;
 
 use std::path::Path;
 use std::process::ExitCode;
-use std::sync::Arc;
 
 use miette::{Result, bail};
 
@@ -34,16 +33,16 @@ pub enum Tools {
         /// Print one JSON object a line
         #[arg(long)]
         json: bool,
-#[command(flatten)]
-operator: Operator,
-},
+        #[command(flatten)]
+        operator: Operator,
+    },
     /// Write each tool's present definition to policies/tools/, for review
     Pin {
         /// The server's name [default: every server]
         server: Option<String>,
-#[command(flatten)]
-operator: Operator,
-},
+        #[command(flatten)]
+        operator: Operator,
+    },
 }
 
 pub async fn run(config: &Path, command: Command) -> Result<ExitCode> {
@@ -52,12 +51,15 @@ pub async fn run(config: &Path, command: Command) -> Result<ExitCode> {
         Command::Tools(Tools::List { server, json, operator }) => {
             each(&operator, config, server, |review| review.list(json)).await
         }
-        Command::Tools(Tools::Pin { server, operator }) => each(&operator, config, server, Review::pin).await,
+        Command::Tools(Tools::Pin { server, operator }) => {
+            each(&operator, config, server, Review::pin).await
+        }
     }
 }
 
 /// A server that cannot be reached does not keep the others from their turn.
-async fn each(operator: &Operator,
+async fn each(
+    operator: &Operator,
     config: &Path,
     server: Option<String>,
     act: impl Fn(Review) -> Result<()>,

@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 use std::io::ErrorKind;
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use miette::{IntoDiagnostic, Result, WrapErr, bail, miette};
 use serde::Serialize;
@@ -14,9 +13,9 @@ use crate::app::Config;
 use crate::base::text::{self, word};
 use crate::cli::output::{self, print};
 use crate::model::Effect;
+use crate::pipeline::Operator;
 use crate::policy::pins::{self, ServerPins, ToolPin};
 use crate::upstream::mcp::Survey;
-use crate::pipeline::Operator;
 
 pub struct Review {
     server: String,

@@ -3,7 +3,6 @@
 use http::header::{LOCATION, PROXY_AUTHENTICATE, WWW_AUTHENTICATE};
 use http::{HeaderMap, HeaderValue, StatusCode};
 
-
 use crate::identity::Actor;
 use crate::model::memory::Reservation;
 use crate::model::{Body, Call, Code, Door, Payload, Refusal, Scheme};
@@ -31,7 +30,13 @@ pub(super) struct HttpCaller<'a> {
 
 impl RequestContext<'_> {
     /// Records and sends a refusal that the door made by itself.
-    pub async fn record_refusal(&mut self, gateway: &Gateway, actor: Option<&Actor>, host: Option<&str>, refusal: Refusal) {
+    pub async fn record_refusal(
+        &mut self,
+        gateway: &Gateway,
+        actor: Option<&Actor>,
+        host: Option<&str>,
+        refusal: Refusal,
+    ) {
         let recorded = gateway.refuse(self.door, actor, host, refusal).await;
         self.refuse(&recorded).await;
     }
@@ -81,15 +86,19 @@ impl Caller for HttpCaller<'_> {
     }
 
     async fn read_whole(&mut self, call: &Call) -> Result<Call, Refusal> {
-        let Some(call) = call.as_http().filter(|call| matches!(call.body, Body::Streamed(_))) else {
-            return Err(Refusal::new(Code::Unavailable, "The rules asked for more of a body that had ended."));
+        let Some(call) = call.as_http().filter(|call| matches!(call.body, Body::Streamed(_)))
+        else {
+            return Err(Refusal::new(
+                Code::Unavailable,
+                "The rules asked for more of a body that had ended.",
+            ));
         };
         self.memory.check_length(content_length(&call.headers).unwrap_or_default())?;
         let mut body = call.body.bytes().to_vec();
         while self.agent.read_more(&mut self.memory, &mut body).await? {}
         let mut whole = call.clone();
         whole.body = Body::Whole(Payload(body.into()));
-        
+
         Ok(Call::Http(whole))
     }
 }

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::FutureExt;
 use http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use http::{HeaderMap, HeaderValue, Method, StatusCode};
 use jiff::Timestamp;
 use serde::Serialize;
-use futures::FutureExt;
 
 use super::context::HttpCaller;
 use super::{HttpDoor, RequestContext};
@@ -37,12 +37,20 @@ enum Operation {
 
 impl HttpDoor {
     /// `rest` is what follows the id in the request's target.
-    pub async fn hold(&self, mut context: RequestContext<'_>, actor: &Arc<Actor>, id: &str, rest: &str) {
+    pub async fn hold(
+        &self,
+        mut context: RequestContext<'_>,
+        actor: &Arc<Actor>,
+        id: &str,
+        rest: &str,
+    ) {
         let door = context.door;
         let mut caller = HttpCaller::new(context.agent, self.gateway.reserve_memory(actor));
         let (operation, wait) = match read(&mut caller, id, rest).await {
             Ok(asked) => asked,
-            Err(refusal) => return context.record_refusal(&self.gateway, Some(actor), None, refusal).await,
+            Err(refusal) => {
+                return context.record_refusal(&self.gateway, Some(actor), None, refusal).await;
+            }
         };
         let hold = self.gateway.own_hold_once_decided(door, actor, id, wait, &mut caller).await;
         match (hold, operation) {
@@ -55,14 +63,21 @@ impl HttpDoor {
         }
     }
 
-    async fn resume(&self, door: Door, actor: &Arc<Actor>, id: &str, caller: &mut HttpCaller<'_>) -> Result<Admitted, Refusal> {
+    async fn resume(
+        &self,
+        door: Door,
+        actor: &Arc<Actor>,
+        id: &str,
+        caller: &mut HttpCaller<'_>,
+    ) -> Result<Admitted, Refusal> {
         // An approval is left unspent for a caller who has gone.
         if caller.agent.hung_up().now_or_never().is_some() {
             return Err(Refusal::new(Code::BadRequest, "The caller hung up."));
         }
         let resumable = self.gateway.resumable(door, actor, id).await?;
         if resumable.call().as_http().is_none_or(|call| call.websocket) {
-            let reason = "Only a plain HTTP call resumes here. Repeat this one the way it was made.";
+            let reason =
+                "Only a plain HTTP call resumes here. Repeat this one the way it was made.";
             let refusal = Refusal::new(Code::BadRequest, reason).on_hold(id);
             return Err(self.gateway.refuse(door, Some(actor), None, refusal).await);
         }
@@ -71,7 +86,11 @@ impl HttpDoor {
 }
 
 /// What is asked, and how long to wait first.
-async fn read(caller: &mut HttpCaller<'_>, id: &str, rest: &str) -> Result<(Operation, Duration), Refusal> {
+async fn read(
+    caller: &mut HttpCaller<'_>,
+    id: &str,
+    rest: &str,
+) -> Result<(Operation, Duration), Refusal> {
     caller.agent.read_body(&mut caller.memory).await?;
     let (path, query) = rest.split_once('?').unwrap_or((rest, ""));
     let wait = wait(query)?;
@@ -127,8 +146,10 @@ fn next_step(hold: &Hold) -> &'static str {
             "The call has run. POST to this URL with /resume added to collect its result."
         }
         // An earlier release ended a hold in this way if its call never left.
-HoldState::Done if hold.reason.is_some() => "Not executed. Make the call again to ask anew.",
-HoldState::Done => "The call has run.",
+        HoldState::Done if hold.reason.is_some() => {
+            "Not executed. Make the call again to ask anew."
+        }
+        HoldState::Done => "The call has run.",
         HoldState::Unknown => {
             "The call may have been sent, and may have taken effect. Check before you repeat it."
         }

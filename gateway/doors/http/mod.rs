@@ -39,7 +39,12 @@ impl HttpDoor {
     }
 
     /// Answers one request in full.
-    pub async fn serve(&self, mut context: RequestContext<'_>, actor: &Arc<Actor>, to: &Destination<'_>) {
+    pub async fn serve(
+        &self,
+        mut context: RequestContext<'_>,
+        actor: &Arc<Actor>,
+        to: &Destination<'_>,
+    ) {
         let mut caller = HttpCaller::new(context.agent, self.gateway.reserve_memory(actor));
         let call = match self.read(&mut caller, to).await {
             Ok(call) => call,
@@ -62,14 +67,17 @@ impl HttpDoor {
         self.respond(context, admitted).await;
     }
 
-    async fn read(&self, caller: &mut HttpCaller<'_>, to: &Destination<'_>) -> Result<Call, Refusal> {
+    async fn read(
+        &self,
+        caller: &mut HttpCaller<'_>,
+        to: &Destination<'_>,
+    ) -> Result<Call, Refusal> {
         let mut call = Call::Http(request::call(caller.agent.request(), to)?);
         self.upstreams.check_address(&call)?;
         if let Call::Http(http) = &mut call {
             let limits = self.gateway.limits();
             let most = limits.content.min(limits.body);
             http.body = request::first_bytes(caller.agent, http, &mut caller.memory, most).await?;
-            
         }
         Ok(call)
     }

@@ -45,14 +45,20 @@ impl HttpDoor {
 }
 
 impl Relay<'_> {
-    async fn run(&self, agent: &mut Downstream, response: &mut Option<BodyWriter>) -> Result<(), Refusal> {
+    async fn run(
+        &self,
+        agent: &mut Downstream,
+        response: &mut Option<BodyWriter>,
+    ) -> Result<(), Refusal> {
         let websocket_key = agent.headers().get(SEC_WEBSOCKET_KEY).cloned();
-        let (mut forwarded, mut upload) = self.door.upstreams.forward(self.permit, websocket_key).await?;
+        let (mut forwarded, mut upload) =
+            self.door.upstreams.forward(self.permit, websocket_key).await?;
         let mut head = self.final_head(agent, &mut upload, &mut forwarded).await?;
         if head.status == StatusCode::SWITCHING_PROTOCOLS {
             let upstream = forwarded.into_websocket(&mut head)?;
             *response = Some(BodyWriter::closed());
-            return Box::pin(self.door.carry_websocket(agent, self.permit, head.headers, upstream)).await;
+            return Box::pin(self.door.carry_websocket(agent, self.permit, head.headers, upstream))
+                .await;
         }
         let mut body = forwarded.into_body(&mut head)?;
         let length = if body.has_more() { content_length(&head.headers) } else { Some(0) };
@@ -112,7 +118,12 @@ impl Relay<'_> {
         pending().await
     }
 
-    async fn start_response(&self, agent: &mut Downstream, head: Parts, body: &ResponseBody) -> BodyWriter {
+    async fn start_response(
+        &self,
+        agent: &mut Downstream,
+        head: Parts,
+        body: &ResponseBody,
+    ) -> BodyWriter {
         self.activity.note();
         self.permit.begin_reply(head.status, head.headers.clone());
         self.door.close_if_draining(agent);
@@ -122,12 +133,17 @@ impl Relay<'_> {
         };
         started.unwrap_or_else(|Gone| {
             // The next write finds that there is no caller, and decides whether to go on.
-let _ = self.permit.caller_left();
-BodyWriter::closed()
+            let _ = self.permit.caller_left();
+            BodyWriter::closed()
         })
     }
 
-    async fn download(&self, body: &mut ResponseBody, writer: &mut BodyWriter, length: Option<u64>) -> Result<(), Refusal> {
+    async fn download(
+        &self,
+        body: &mut ResponseBody,
+        writer: &mut BodyWriter,
+        length: Option<u64>,
+    ) -> Result<(), Refusal> {
         let has_body = body.has_more();
         let most_unheard = self.door.gateway.limits().body.0 as u64;
         let mut count = 0;
@@ -161,15 +177,17 @@ BodyWriter::closed()
             count += chunk.len() as u64;
             writer.push(chunk);
             if count > most_unheard && !self.permit.has_caller() {
-                return Err(Refusal::upstream_failed("The caller hung up, and the answer is over limits.body."));
+                return Err(Refusal::upstream_failed(
+                    "The caller hung up, and the answer is over limits.body.",
+                ));
             }
         }
         let trailers = if has_body { body.trailers(&self.door.upstreams).await? } else { None };
         writer.end(trailers);
         self.permit.complete();
         if writer.flush().await.is_ok() && self.permit.has_caller() {
-self.permit.mark_delivered();
-}
+            self.permit.mark_delivered();
+        }
         Ok(())
     }
 

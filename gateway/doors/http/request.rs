@@ -6,17 +6,17 @@ use http::header::{
     CONTENT_ENCODING, COOKIE, EXPECT, HOST, SEC_WEBSOCKET_EXTENSIONS, TRAILER, TRANSFER_ENCODING,
     UPGRADE,
 };
+use http::request::Parts;
 use http::{HeaderValue, Method, Version};
 use memchr::memmem;
 use tokio::time::{Instant, timeout_at};
-use http::request::Parts;
 
 use crate::base::config::Size;
 
-use crate::model::memory::Reservation;
-use crate::model::{Body, Code, HttpCall, Path, Payload, Refusal, Scheme};
-use crate::net::headers::{content_length, is_grpc, lists, remove_hop_by_hop};
 use super::Destination;
+use crate::model::memory::Reservation;
+use crate::model::{Body, Code, HttpCall, Payload, Refusal};
+use crate::net::headers::{content_length, is_grpc, lists, remove_hop_by_hop};
 use crate::net::pingora::Downstream;
 
 /// Headers by which frameworks let a request claim another path.
@@ -28,13 +28,9 @@ const STEP: usize = 64 << 10;
 const STEP_TIME: Duration = Duration::from_secs(2);
 const GRPC_STEP_TIME: Duration = Duration::from_millis(50);
 
-
-
-
 /// The call, with its body still unread.
-pub fn call(
-    request: &Parts, to: &Destination) -> Result<HttpCall, Refusal> {
-let Destination { origin, route, target } = to;
+pub fn call(request: &Parts, to: &Destination) -> Result<HttpCall, Refusal> {
+    let Destination { origin, route, target } = to;
     let (path, query) =
         target.split_once('?').map_or((*target, None), |(path, query)| (path, Some(query)));
     let path = path.parse().map_err(|error| malformed(format!("The URL is refused: {error}.")))?;
@@ -80,7 +76,6 @@ let Destination { origin, route, target } = to;
     })
 }
 
-
 pub fn is_git(call: &HttpCall) -> bool {
     is_push(call) || call.path.raw().ends_with("/info/refs")
 }
@@ -100,7 +95,7 @@ pub async fn first_bytes(
     let length = content_length(agent.headers());
     let step_time = if is_grpc(&call.headers) { GRPC_STEP_TIME } else { STEP_TIME };
     let mut body = Vec::new();
-let mut next_step = STEP;
+    let mut next_step = STEP;
     let mut deadline = length.is_none().then(|| Instant::now() + step_time);
     agent.invite_body().await;
     loop {
@@ -136,8 +131,6 @@ let mut next_step = STEP;
     }
     Ok(Body::Streamed(Payload(body.into())))
 }
-
-
 
 pub fn malformed(reason: impl Into<String>) -> Refusal {
     Refusal::new(Code::BadRequest, reason)

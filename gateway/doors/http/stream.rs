@@ -70,15 +70,15 @@ impl HttpDoor {
         };
         let limit = self.gateway.limits().idle_stream;
         tokio::select! {
-            biased;
-            carried = carried => carried.map(|_| {
-permit.complete();
-// There is nothing here that a caller could come back for.
-permit.mark_delivered();
-}),
-            () = activity.quiet_for(limit.0) => Err(stalled(limit)),
-            () = idle_at_shutdown => Err(Refusal::upstream_failed("The gateway stopped.")),
-        }
+                    biased;
+                    carried = carried => carried.map(|_| {
+        permit.complete();
+        // There is nothing here that a caller could come back for.
+        permit.mark_delivered();
+        }),
+                    () = activity.quiet_for(limit.0) => Err(stalled(limit)),
+                    () = idle_at_shutdown => Err(Refusal::upstream_failed("The gateway stopped.")),
+                }
     }
 }
 
@@ -90,7 +90,9 @@ async fn carry(
     activity: &Activity,
 ) -> Result<(), Refusal> {
     loop {
-        to.send().await.map_err(|_| Refusal::upstream_failed("One side broke off the connection."))?;
+        to.send()
+            .await
+            .map_err(|_| Refusal::upstream_failed("One side broke off the connection."))?;
         let bytes = from.wire.receive().await;
         if bytes.is_empty() {
             let _ = to.shutdown().await;

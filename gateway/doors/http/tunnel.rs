@@ -30,17 +30,27 @@ pub enum Tunnelled {
 }
 
 impl HttpDoor {
-    pub async fn tunnel(&self, mut context: RequestContext<'_>, wire: &Wire, actor: &Arc<Actor>, origin: Origin) -> Tunnelled {
+    pub async fn tunnel(
+        &self,
+        mut context: RequestContext<'_>,
+        wire: &Wire,
+        actor: &Arc<Actor>,
+        origin: Origin,
+    ) -> Tunnelled {
         let call = Call::Tunnel(TunnelCall { host: origin.host, port: origin.port });
         if let Err(refusal) = self.upstreams.check_address(&call) {
-            context.record_refusal(&self.gateway, Some(actor), Some(call.resource()), refusal).await;
+            context
+                .record_refusal(&self.gateway, Some(actor), Some(call.resource()), refusal)
+                .await;
             return Tunnelled::Refused;
         }
         let mut caller = HttpCaller::new(context.agent, self.gateway.reserve_memory(actor));
         let mut state = Tunnelled::Refused;
         let refusal = match self.gateway.admit(actor, call, &mut caller).await {
             Ok(Admitted::Forward(permit)) => {
-                let carried = permit.unless_revoked(pin!(self.carry_tunnel(&permit, wire.clone(), &mut state))).await;
+                let carried = permit
+                    .unless_revoked(pin!(self.carry_tunnel(&permit, wire.clone(), &mut state)))
+                    .await;
                 let Err(cause) = carried else { return state };
                 permit.fail(cause).await
             }
@@ -54,7 +64,12 @@ impl HttpDoor {
     }
 
     /// Dials only once the agent's TLS has named the host that policy permitted.
-    async fn carry_tunnel(&self, permit: &Permit, mut agent: Wire, state: &mut Tunnelled) -> Result<(), Refusal> {
+    async fn carry_tunnel(
+        &self,
+        permit: &Permit,
+        mut agent: Wire,
+        state: &mut Tunnelled,
+    ) -> Result<(), Refusal> {
         let tunnel = self.upstreams.tunnel(permit).await?;
         agent.queue(&[ESTABLISHED]);
         *state = Tunnelled::Established;
@@ -68,7 +83,8 @@ impl HttpDoor {
         let named = hello.map_err(|_| slow_handshake(limit))??;
         let origin = tunnel.origin();
         if named.as_ref() != Some(&origin.host).filter(|host| host.ip().is_none()) {
-            let reason = format!("The tunnel leads to {origin}, and its TLS names another host or none.");
+            let reason =
+                format!("The tunnel leads to {origin}, and its TLS names another host or none.");
             return Err(Refusal::new(Code::Misdirected, reason));
         }
         let upstream = End { wire: tunnel.connect().await?, filter: Ok };
@@ -85,7 +101,7 @@ pub fn slow_handshake(limit: Period) -> Refusal {
 pub async fn server_name(wire: &Wire) -> Result<Option<Host>, Refusal> {
     let not_tls = || Refusal::new(Code::BadRequest, "The tunnel does not start with TLS.");
     let mut acceptor = rustls::server::Acceptor::default();
-let mut seen = Vec::new();
+    let mut seen = Vec::new();
     loop {
         let bytes = wire.receive().await;
         seen.extend_from_slice(&bytes);
@@ -104,4 +120,3 @@ let mut seen = Vec::new();
         }
     }
 }
-

@@ -22,12 +22,12 @@ use x509_parser::oid_registry::{
 };
 use x509_parser::prelude::{FromDer, X509Certificate};
 
+use crate::base::config::ConfigFile;
 use crate::keys::State;
 use crate::model::Host;
+use crate::net;
 use crate::net::config::KeyFiles;
 use crate::net::tls::{self, H1, H2, PROVIDER};
-use crate::base::config::ConfigFile;
-use crate::net;
 
 pub struct Ca {
     issuer: Issuer<'static, KeyPair>,
@@ -170,12 +170,12 @@ fn generate() -> Result<Vec<u8>> {
 
 fn params(name: &str, life: Duration) -> CertificateParams {
     let mut params = CertificateParams::default();
-let now = OffsetDateTime::now_utc();
+    let now = OffsetDateTime::now_utc();
     params.distinguished_name = DistinguishedName::new();
     params.distinguished_name.push(DnType::CommonName, name);
     // A sandbox that was suspended may have a clock that is behind.
     params.not_before = now - Duration::days(7);
-params.not_after = now + life;
+    params.not_after = now + life;
     params.serial_number = Some(crate::base::random::random::<16>().to_vec().into());
     params
 }

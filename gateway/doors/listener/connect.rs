@@ -1,21 +1,19 @@
 //! CONNECT: a tunnel that is intercepted, or one to a host in `egress.tunnel` that is not.
 
 use std::io;
-use std::sync::Arc;
 use std::time::Duration;
 
 use http::{HeaderMap, StatusCode};
 use tokio::time::{Instant, timeout};
 
 use super::Listener;
-use super::connection::{HEAD_AT_SHUTDOWN, IDLE_AT_SHUTDOWN, ConnectionContext, Next, Tunnel};
+use super::connection::{ConnectionContext, HEAD_AT_SHUTDOWN, IDLE_AT_SHUTDOWN, Next, Tunnel};
 use crate::doors::http::{ESTABLISHED, RequestContext, Tunnelled, server_name, slow_handshake};
 use crate::identity::Actor;
 use crate::model::{Code, Door, Refusal, Scheme};
 use crate::net::address::{Authority, Origin};
 use crate::net::pingora::Downstream;
 use crate::net::wire::Wire;
-
 
 /// The first byte of a TLS handshake.
 const HANDSHAKE: u8 = 0x16;
@@ -54,21 +52,29 @@ impl Listener {
         let redirected = self.gateway.identity().is_redirected(&actor);
         if !redirected && listed.iter().any(|entry| entry.matches(&origin.host, origin.port)) {
             let tunnelled = Box::pin(self.http.tunnel(context, wire, &actor, origin)).await;
-return (tunnelled == Tunnelled::Established).then_some(Next::Close);
+            return (tunnelled == Tunnelled::Established).then_some(Next::Close);
         }
 
         let inside = Box::pin(self.intercept(wire.clone(), &actor, origin));
-        Some(match self.gateway.shutdown().unless_draining(HEAD_AT_SHUTDOWN, inside).await.flatten() {
-            Some((wire, origin)) => {
-                let retires = Instant::now() + actor.tunnel_life().min(LONGEST_LIFE);
-                let tunnel = Some(Tunnel { origin, redirected, retires });
-                Next::Enter(
-                    wire,
-                    ConnectionContext { slot: connection.slot.clone(), actor: Some(actor), chain: None, tunnel },
-                )
-            }
-            None => Next::Close,
-        })
+        Some(
+            match self.gateway.shutdown().unless_draining(HEAD_AT_SHUTDOWN, inside).await.flatten()
+            {
+                Some((wire, origin)) => {
+                    let retires = Instant::now() + actor.tunnel_life().min(LONGEST_LIFE);
+                    let tunnel = Some(Tunnel { origin, redirected, retires });
+                    Next::Enter(
+                        wire,
+                        ConnectionContext {
+                            slot: connection.slot.clone(),
+                            actor: Some(actor),
+                            chain: None,
+                            tunnel,
+                        },
+                    )
+                }
+                None => Next::Close,
+            },
+        )
     }
 
     /// Answers as the host itself. Nothing is resolved or dialled until a request inside passes.
@@ -110,9 +116,6 @@ return (tunnelled == Tunnelled::Established).then_some(Next::Close);
         self.gateway.refuse(Door::Proxy, Some(actor), Some(origin.host.as_str()), refusal).await;
         None
     }
-
-
-
 }
 
 fn connect_target(agent: &mut Downstream) -> Result<Origin, Refusal> {
@@ -123,5 +126,3 @@ fn connect_target(agent: &mut Downstream) -> Result<Origin, Refusal> {
     }
     Ok(authority.at(Scheme::Https))
 }
-
-

@@ -8,8 +8,7 @@ use std::time::Duration;
 
 use bytes::BytesMut;
 use futures::stream::{FuturesUnordered, StreamExt};
-use http::header::TRANSFER_ENCODING;
-use http::{Method, Version};
+use http::Method;
 use rustls::pki_types::CertificateDer;
 use tokio::io::AsyncWriteExt;
 use tokio::time::{Instant, sleep_until, timeout};
@@ -22,7 +21,6 @@ use crate::net::address::Origin;
 use crate::net::headers::read_head;
 use crate::net::pingora::{Accepted, Downstream, Http2Connection};
 use crate::net::wire::Wire;
-
 
 /// Pingora reads no more HTTP/1 header fields than this.
 const MOST_FIELDS: usize = 256;
@@ -75,9 +73,11 @@ pub enum Next {
 }
 
 impl Listener {
-
-
-    pub(super) async fn serve_connection(self: &Arc<Self>, mut wire: Wire, mut connection: ConnectionContext) {
+    pub(super) async fn serve_connection(
+        self: &Arc<Self>,
+        mut wire: Wire,
+        mut connection: ConnectionContext,
+    ) {
         let limits = self.gateway.limits();
         loop {
             let first = timeout(limits.idle_connection.0.min(connection.time_left()), wire.peek());
@@ -108,95 +108,100 @@ impl Listener {
                 Next::Request => {}
                 Next::Close => return self.linger(wire).await,
                 Next::Enter(inner_wire, inner) => {
-wire = inner_wire;
-connection = inner;
-}
+                    wire = inner_wire;
+                    connection = inner;
+                }
             }
         }
     }
 
-
-
-    async fn serve_http1(&self, wire: &Wire, connection: &ConnectionContext, head: Result<BytesMut, Refusal>) -> Next {
-    let parsed = async {
-        let head = head?;
-        self.check_fields(memchr::memchr_iter(b'\n', &head).count().saturating_sub(2))?;
-        Downstream::parse(wire, head, self.gateway.limits().idle_stream).await
-    };
-    let mut agent = match parsed.await {
-        Ok(agent) => agent,
-        Err(refusal) => {
-            write_error(wire, &self.record_unread(connection, refusal).await);
-            return Next::Close;
+    async fn serve_http1(
+        &self,
+        wire: &Wire,
+        connection: &ConnectionContext,
+        head: Result<BytesMut, Refusal>,
+    ) -> Next {
+        let parsed = async {
+            let head = head?;
+            self.check_fields(memchr::memchr_iter(b'\n', &head).count().saturating_sub(2))?;
+            Downstream::parse(wire, head, self.gateway.limits().idle_stream).await
+        };
+        let mut agent = match parsed.await {
+            Ok(agent) => agent,
+            Err(refusal) => {
+                write_error(wire, &self.record_unread(connection, refusal).await);
+                return Next::Close;
+            }
+        };
+        if self.gateway.shutdown().draining().is_cancelled() || connection.time_left().is_zero() {
+            agent.close_after_response();
         }
-    };
-    if self.gateway.shutdown().draining().is_cancelled() || connection.time_left().is_zero() {
-        agent.close_after_response();
-    }
-    if agent.request().method == Method::CONNECT && connection.tunnel.is_none() {
-        if let Some(next) = Box::pin(self.connect(&mut agent, wire, connection)).await {
-            return next;
+        if agent.request().method == Method::CONNECT && connection.tunnel.is_none() {
+            if let Some(next) = Box::pin(self.connect(&mut agent, wire, connection)).await {
+                return next;
+            }
+        } else {
+            self.dispatch(&mut agent, connection).await;
         }
-    } else {
-        self.dispatch(&mut agent, connection).await;
+        if agent.finish().await { Next::Request } else { Next::Close }
     }
-    if agent.finish().await { Next::Request } else { Next::Close }
-}
 
-async fn serve_http2(self: &Arc<Self>, wire: Wire, connection: &ConnectionContext) {
-    let limits = self.gateway.limits();
-    let shutdown = self.gateway.shutdown();
-    let handshake = timeout(limits.header_time.0, Http2Connection::handshake(wire.clone(), limits));
-    let Some(Ok(Some(mut http2))) = shutdown.unless_draining(HEAD_AT_SHUTDOWN, handshake).await else {
-        return;
-    };
-    let mut calls = FuturesUnordered::new();
-    let mut retiring = pin!(timeout(connection.time_left(), shutdown.draining().cancelled()));
-    let mut is_retired = false;
-    let mut last_used = Instant::now();
-    loop {
-        let idle = if is_retired { IDLE_AT_SHUTDOWN } else { limits.idle_connection.0 };
-        tokio::select! {
-            accepted = http2.accept() => match accepted {
-                // Streams that were opened and at once cancelled may still be running.
-                Accepted::Request(request) if calls.len() >= 2 * limits.streams.get() as usize => {
-                    request.decline();
+    async fn serve_http2(self: &Arc<Self>, wire: Wire, connection: &ConnectionContext) {
+        let limits = self.gateway.limits();
+        let shutdown = self.gateway.shutdown();
+        let handshake =
+            timeout(limits.header_time.0, Http2Connection::handshake(wire.clone(), limits));
+        let Some(Ok(Some(mut http2))) = shutdown.unless_draining(HEAD_AT_SHUTDOWN, handshake).await
+        else {
+            return;
+        };
+        let mut calls = FuturesUnordered::new();
+        let mut retiring = pin!(timeout(connection.time_left(), shutdown.draining().cancelled()));
+        let mut is_retired = false;
+        let mut last_used = Instant::now();
+        loop {
+            let idle = if is_retired { IDLE_AT_SHUTDOWN } else { limits.idle_connection.0 };
+            tokio::select! {
+                accepted = http2.accept() => match accepted {
+                    // Streams that were opened and at once cancelled may still be running.
+                    Accepted::Request(request) if calls.len() >= 2 * limits.streams.get() as usize => {
+                        request.decline();
+                    }
+                    Accepted::Request(request) => {
+                        let call = self.clone().serve_stream(request.into_downstream(), connection.clone());
+                        calls.push(shutdown.spawn_call(call));
+                    }
+                    Accepted::Malformed => {
+                        let reason = "An HTTP/2 request had a malformed target, host or length.";
+                        self.record_unread(connection, Refusal::new(Code::BadRequest, reason)).await;
+                    }
+                    Accepted::Closed => return,
+                },
+                Some(_) = calls.next() => last_used = Instant::now(),
+                () = sleep_until(last_used + idle), if calls.is_empty() => break,
+                _ = &mut retiring, if !is_retired => {
+                    http2.go_away();
+                    is_retired = true;
                 }
-                Accepted::Request(request) => {
-                    let call = self.clone().serve_stream(request.into_downstream(), connection.clone());
-                    calls.push(shutdown.spawn_call(call));
-                }
-                Accepted::Malformed => {
-                    let reason = "An HTTP/2 request had a malformed target, host or length.";
-                    self.record_unread(connection, Refusal::new(Code::BadRequest, reason)).await;
-                }
-                Accepted::Closed => return,
-            },
-            Some(_) = calls.next() => last_used = Instant::now(),
-            () = sleep_until(last_used + idle), if calls.is_empty() => break,
-            _ = &mut retiring, if !is_retired => {
-                http2.go_away();
-                is_retired = true;
             }
         }
+        http2.go_away();
+        // An idle client never acknowledges that, so wait only until all is written.
+        let written = poll_fn(|cx| match http2.poll_closed(cx) {
+            Poll::Pending if wire.is_stalled() => Poll::Pending,
+            _ => Poll::Ready(()),
+        });
+        let _ = timeout(limits.header_time.0, written).await;
+        if is_retired {
+            self.linger(wire).await;
+        }
     }
-    http2.go_away();
-    // An idle client never acknowledges that, so wait only until all is written.
-    let written = poll_fn(|cx| match http2.poll_closed(cx) {
-        Poll::Pending if wire.is_stalled() => Poll::Pending,
-        _ => Poll::Ready(()),
-    });
-    let _ = timeout(limits.header_time.0, written).await;
-    if is_retired {
-        self.linger(wire).await;
+
+    async fn serve_stream(self: Arc<Self>, mut agent: Downstream, connection: ConnectionContext) {
+        self.dispatch(&mut agent, &connection).await;
     }
-}
 
-async fn serve_stream(self: Arc<Self>, mut agent: Downstream, connection: ConnectionContext) {
-    self.dispatch(&mut agent, &connection).await;
-}
-
-pub(super) fn check_fields(&self, fields: usize) -> Result<(), Refusal> {
+    pub(super) fn check_fields(&self, fields: usize) -> Result<(), Refusal> {
         let most = MOST_FIELDS.min(self.gateway.limits().header_fields.get() as usize);
         if fields <= most {
             return Ok(());
@@ -207,10 +212,10 @@ pub(super) fn check_fields(&self, fields: usize) -> Result<(), Refusal> {
 
     /// Records the refusal of a request that could not be read.
     async fn record_unread(&self, connection: &ConnectionContext, refusal: Refusal) -> Refusal {
-        self.gateway.refuse(Door::Proxy, connection.actor.as_deref(), connection.host(), refusal).await
+        self.gateway
+            .refuse(Door::Proxy, connection.actor.as_deref(), connection.host(), refusal)
+            .await
     }
-
-
 
     /// Closes gently. Closing with input unread would reset the connection, and the client
     /// would lose the answer.
@@ -218,7 +223,8 @@ pub(super) fn check_fields(&self, fields: usize) -> Result<(), Refusal> {
         let drained = async {
             let _ = wire.shutdown().await;
             loop {
-                let quiet = if self.gateway.shutdown().draining().is_cancelled() { 100 } else { 1000 };
+                let quiet =
+                    if self.gateway.shutdown().draining().is_cancelled() { 100 } else { 1000 };
                 let more = timeout(Duration::from_millis(quiet), wire.receive()).await;
                 if !more.is_ok_and(|more| !more.is_empty()) {
                     return;

@@ -39,7 +39,7 @@ impl ConnectionLimiter {
     /// cannot keep agents out.
     pub fn take(self: &Arc<Self>) -> Result<ConnectionSlot, Refusal> {
         let all = self.limits.connections;
-let anonymous = self.limits.connections_unauthenticated;
+        let anonymous = self.limits.connections_unauthenticated;
         let mut taken = self.taken.lock();
         let waiting = taken.anonymous.len();
         if waiting + taken.owners.len() >= all.get() as usize || waiting >= anonymous.get() as usize
@@ -51,7 +51,7 @@ let anonymous = self.limits.connections_unauthenticated;
         }
         taken.next += 1;
         let number = taken.next;
-let evicted = CancellationToken::new();
+        let evicted = CancellationToken::new();
         taken.anonymous.insert(number, evicted.clone());
         Ok(ConnectionSlot { limiter: self.clone(), number, evicted })
     }

@@ -44,7 +44,10 @@ pub struct Listener {
 }
 
 /// What the agents' listener speaks, if `egress.tls` is set.
-pub fn acceptor(network: &net::Settings, clients: Arc<dyn ClientCertVerifier>) -> miette::Result<Option<TlsAcceptor>> {
+pub fn acceptor(
+    network: &net::Settings,
+    clients: Arc<dyn ClientCertVerifier>,
+) -> miette::Result<Option<TlsAcceptor>> {
     // CONNECT needs HTTP/1.1, so only a client that offers nothing else gets HTTP/2.
     let load = |files| tls::listener(&network.file, files, clients, [H1, H2]);
     network.egress.tls.as_ref().map(load).transpose()
@@ -74,15 +77,26 @@ impl Listener {
     }
 
     /// With `actor`, whatever connects is that actor, and needs no token.
-    async fn accept_all(self: Arc<Self>, mut socket: TcpListener, tls: Option<TlsAcceptor>, actor: Option<Arc<Actor>>) {
+    async fn accept_all(
+        self: Arc<Self>,
+        mut socket: TcpListener,
+        tls: Option<TlsAcceptor>,
+        actor: Option<Arc<Actor>>,
+    ) {
         let shutdown = self.gateway.shutdown();
         let serve = |stream: TcpStream| {
             let _ = stream.set_nodelay(true);
-            shutdown.spawn_call(self.clone().admit_connection(Wire::new(stream), tls.clone(), actor.clone()));
+            shutdown.spawn_call(self.clone().admit_connection(
+                Wire::new(stream),
+                tls.clone(),
+                actor.clone(),
+            ));
         };
         // axum's `accept` logs and waits out errors such as a full table of files.
         let accept = axum::serve::Listener::accept;
-        while let Some((stream, _)) = shutdown.draining().run_until_cancelled(accept(&mut socket)).await {
+        while let Some((stream, _)) =
+            shutdown.draining().run_until_cancelled(accept(&mut socket)).await
+        {
             serve(stream);
         }
         // Closing the socket would reset the connections that the kernel has queued.
@@ -90,14 +104,21 @@ impl Listener {
         let queued: Vec<_> = socket.incoming().map_while(Result::ok).take(4096).collect();
         drop(socket);
         for stream in queued {
-            if let Ok(stream) = stream.set_nonblocking(true).and_then(|()| TcpStream::from_std(stream)) {
+            if let Ok(stream) =
+                stream.set_nonblocking(true).and_then(|()| TcpStream::from_std(stream))
+            {
                 serve(stream);
             }
         }
     }
 
     /// Counts a new connection against the limits, secures it, and serves it to its end.
-    async fn admit_connection(self: Arc<Self>, mut wire: Wire, tls: Option<TlsAcceptor>, actor: Option<Arc<Actor>>) {
+    async fn admit_connection(
+        self: Arc<Self>,
+        mut wire: Wire,
+        tls: Option<TlsAcceptor>,
+        actor: Option<Arc<Actor>>,
+    ) {
         let gateway = &self.gateway;
         let slot = self.limiter.take().map(Arc::new);
         let mut chain = None;
@@ -122,7 +143,8 @@ impl Listener {
         }
         let refusal = match slot {
             Ok(slot) => {
-                let connection = ConnectionContext { slot: slot.clone(), actor, chain, tunnel: None };
+                let connection =
+                    ConnectionContext { slot: slot.clone(), actor, chain, tunnel: None };
                 tokio::select! {
                     biased;
                     () = self.serve_connection(wire.clone(), connection) => return,

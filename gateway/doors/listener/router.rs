@@ -26,22 +26,35 @@ impl Listener {
             Ok(read) => read,
             Err(refusal) => {
                 let actor = connection.actor.as_deref();
-                return context.record_refusal(&self.gateway, actor, connection.host(), refusal).await;
+                return context
+                    .record_refusal(&self.gateway, actor, connection.host(), refusal)
+                    .await;
             }
         };
         context.proxied = origin.as_ref().map(|origin| origin.scheme);
-        let alias = connection.actor.as_ref().and_then(|actor| self.gateway.identity().own_name(actor));
-        let is_own = |origin: &Origin| [Some(OWN_HOST), alias].contains(&Some(origin.host.as_str()));
+        let alias =
+            connection.actor.as_ref().and_then(|actor| self.gateway.identity().own_name(actor));
+        let is_own =
+            |origin: &Origin| [Some(OWN_HOST), alias].contains(&Some(origin.host.as_str()));
         let Some(origin) = origin.filter(|origin| !is_own(origin)) else {
             return self.serve_own_path(context, connection, &target).await;
         };
         match self.identify(&mut context, connection).await {
-            Ok(actor) => self.http.serve(context, &actor, &Destination { origin, route: None, target: &target }).await,
+            Ok(actor) => {
+                self.http
+                    .serve(context, &actor, &Destination { origin, route: None, target: &target })
+                    .await
+            }
             Err(refusal) => context.refuse(&refusal).await,
         }
     }
 
-    async fn serve_own_path(&self, mut context: RequestContext<'_>, connection: &ConnectionContext, target: &str) {
+    async fn serve_own_path(
+        &self,
+        mut context: RequestContext<'_>,
+        connection: &ConnectionContext,
+        target: &str,
+    ) {
         let (first, rest) = split_segment(target);
         let (name, rest) = split_segment(rest);
         if first == ".well-known" && name == "oauth-protected-resource" {
@@ -65,7 +78,8 @@ impl Listener {
             "route" => match self.routes.get(name) {
                 Some(route) => {
                     let target = &under(&route.url.path, rest);
-                    let to = Destination { origin: route.url.origin.clone(), route: Some(name), target };
+                    let to =
+                        Destination { origin: route.url.origin.clone(), route: Some(name), target };
                     return self.http.serve(context, &actor, &to).await;
                 }
                 None => "There is no route of that name.",
@@ -77,13 +91,19 @@ impl Listener {
     }
 
     async fn serve_ca(&self, agent: &mut Downstream) {
-        let headers = HeaderMap::from_iter([(CONTENT_TYPE, HeaderValue::from_static("application/x-pem-file"))]);
+        let headers = HeaderMap::from_iter([(
+            CONTENT_TYPE,
+            HeaderValue::from_static("application/x-pem-file"),
+        )]);
         agent.reply(StatusCode::OK, headers, self.ca.pem().into()).await;
     }
 
     /// Refuses a request that was not identified. An MCP client is told where to get a token.
     async fn challenge(&self, mut context: RequestContext<'_>, server: &str, refusal: &Refusal) {
-        if context.door != Door::Mcp || context.proxied.is_some() || refusal.code != Code::Unauthenticated {
+        if context.door != Door::Mcp
+            || context.proxied.is_some()
+            || refusal.code != Code::Unauthenticated
+        {
             return context.refuse(refusal).await;
         }
         let challenge = HeaderValue::try_from(self.mcp.challenge(context.agent, server));
@@ -92,11 +112,17 @@ impl Listener {
     }
 
     /// Who is asking. A refusal is recorded.
-    pub(super) async fn identify(&self, context: &mut RequestContext<'_>, connection: &ConnectionContext) -> Result<Arc<Actor>, Refusal> {
+    pub(super) async fn identify(
+        &self,
+        context: &mut RequestContext<'_>,
+        connection: &ConnectionContext,
+    ) -> Result<Arc<Actor>, Refusal> {
         let door = context.door;
         let actor = match (&connection.actor, &connection.chain) {
             (Some(actor), _) => actor.clone(),
-            (None, Some(chain)) => self.gateway.identify(door, Credential::Certificates(chain)).await?,
+            (None, Some(chain)) => {
+                self.gateway.identify(door, Credential::Certificates(chain)).await?
+            }
             (None, None) => {
                 let find = if door == Door::Proxy { token::for_proxy } else { token::for_gateway };
                 let token = find(context.agent.headers());
@@ -104,7 +130,9 @@ impl Listener {
                 self.gateway.identify(door, credential).await?
             }
         };
-        if let Err(refusal) = actor.check_unexpired().and_then(|()| connection.slot.claim(&actor.id)) {
+        if let Err(refusal) =
+            actor.check_unexpired().and_then(|()| connection.slot.claim(&actor.id))
+        {
             // No later request on this connection would fare better.
             context.agent.close_after_response();
             return Err(self.gateway.refuse(door, Some(&actor), None, refusal).await);

@@ -31,14 +31,22 @@ impl Listener {
         let _ = std::fs::remove_file(&path);
         let socket = at_short_path(&path, |path| UnixListener::bind(path))?;
         let runs = watch::Sender::new(0);
-        self.gateway.shutdown().spawn_until_finished(self.clone().keep_accepting_runs(socket, runs.clone()));
+        self.gateway
+            .shutdown()
+            .spawn_until_finished(self.clone().keep_accepting_runs(socket, runs.clone()));
         Ok(Attachments(runs))
     }
 
-    async fn keep_accepting_runs(self: Arc<Self>, mut socket: UnixListener, runs: watch::Sender<usize>) {
+    async fn keep_accepting_runs(
+        self: Arc<Self>,
+        mut socket: UnixListener,
+        runs: watch::Sender<usize>,
+    ) {
         let shutdown = self.gateway.shutdown();
         let accept = axum::serve::Listener::accept;
-        while let Some((run, _)) = shutdown.draining().run_until_cancelled(accept(&mut socket)).await {
+        while let Some((run, _)) =
+            shutdown.draining().run_until_cancelled(accept(&mut socket)).await
+        {
             let listener = self.clone();
             let runs = runs.clone();
             runs.send_modify(|runs| *runs += 1);
@@ -56,10 +64,13 @@ impl Listener {
         let mut run = BufReader::new(run);
         let mut token = String::new();
         (&mut run).take(LONGEST_TOKEN).read_line(&mut token).await?;
-        let actor = match self.gateway.identify(Door::Proxy, Credential::Token(token.trim_end())).await {
-            Ok(actor) => actor,
-            Err(refusal) => return run.write_all(format!("{}\n", refusal.reason).as_bytes()).await,
-        };
+        let actor =
+            match self.gateway.identify(Door::Proxy, Credential::Token(token.trim_end())).await {
+                Ok(actor) => actor,
+                Err(refusal) => {
+                    return run.write_all(format!("{}\n", refusal.reason).as_bytes()).await;
+                }
+            };
         run.write_all(SERVING.as_bytes()).await?;
         tokio::select! {
             served = self.serve_sandbox(socket, actor.in_sandbox()) => served,

@@ -18,7 +18,7 @@ pub struct RequestTarget {
 
 impl RequestTarget {
     pub fn read(agent: &Downstream, tunnel: Option<&Tunnel>) -> Result<Self, Refusal> {
-let request = agent.request();
+        let request = agent.request();
         let redirected = tunnel.is_some_and(|tunnel| tunnel.redirected);
         if redirected
             && (request.method == Method::CONNECT || request.headers.contains_key(UPGRADE))
@@ -84,4 +84,3 @@ pub fn split_segment(target: &str) -> (&str, &str) {
         None => ("", target),
     }
 }
-

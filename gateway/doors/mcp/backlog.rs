@@ -49,7 +49,7 @@ impl Position {
     pub fn read(id: &str) -> Option<Self> {
         let mut parts = id.strip_prefix("call.")?.split('.');
         let serial = parts.next()?.parse().ok()?;
-let event = parts.next()?.parse().ok()?;
+        let event = parts.next()?.parse().ok()?;
         let request = serde_json::from_slice(&BASE64.decode(parts.next()?).ok()?).ok()?;
         Some(Self { serial, event, request })
     }
@@ -58,11 +58,12 @@ let event = parts.next()?.parse().ok()?;
 impl Backlog {
     pub fn new(context: Context, serial: u64, request: &RawValue, primed: bool) -> Self {
         let gateway = context.gateway.clone();
-let actor = context.actor.clone();
+        let actor = context.actor.clone();
         Self {
             serial,
             request: request.to_owned(),
-            primed, gateway,
+            primed,
+            gateway,
             actor,
             kept: Default::default(),
         }

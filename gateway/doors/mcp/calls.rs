@@ -14,7 +14,7 @@ use crate::model::{Code, Ending, McpAction, McpCall, Refusal};
 use crate::net::mcp::envelope::{Message, Response, request_line};
 use crate::net::mcp::protocol::{self, CANCELLED, PROGRESS};
 use crate::pipeline::{self, Admitted, Authority, Permit, Presence, Waiting};
-use crate::upstream::mcp::{self, Connection, Client, Role, SendOptions};
+use crate::upstream::mcp::{self, Client, Connection, Role, SendOptions};
 
 /// The members of a result that the gateway acts on.
 const READ: [&str; 5] = ["resultType", "inputRequests", "requestState", "task", "taskId"];
@@ -62,7 +62,8 @@ impl<'a, 'h> McpRequest<'a, 'h> {
     }
 
     pub fn as_waiting_caller(&mut self) -> McpCaller<'_, 'a, 'h> {
-        let waiting = if self.progress_token.is_some() { Waiting::WithProgress } else { Waiting::Plain };
+        let waiting =
+            if self.progress_token.is_some() { Waiting::WithProgress } else { Waiting::Plain };
         McpCaller { request: self, waiting }
     }
 
@@ -107,7 +108,10 @@ impl<'a, 'h> McpRequest<'a, 'h> {
         self.writer.send(None, request_line(None, PROGRESS, &raw(&params)).as_bytes()).await;
     }
 
-    pub async fn execute(&mut self, admitted: Result<Admitted, Refusal>) -> Result<Answered, Refusal> {
+    pub async fn execute(
+        &mut self,
+        admitted: Result<Admitted, Refusal>,
+    ) -> Result<Answered, Refusal> {
         let permit = match admitted? {
             Admitted::Forward(permit) => permit,
             Admitted::Stored(reply) => {
@@ -125,7 +129,7 @@ impl<'a, 'h> McpRequest<'a, 'h> {
 
     async fn forward(&mut self, permit: &Permit) -> Result<Answered, Refusal> {
         let call = permit.call().as_mcp().ok_or_else(|| mcp::unusable("It is not an MCP call."))?;
-        let tool = call.tool();
+        let tool = call.action.tool();
         let client = self.client;
         let is_approved = permit.hold().is_some();
         // The rules may have changed while the call was held.
@@ -133,7 +137,8 @@ impl<'a, 'h> McpRequest<'a, 'h> {
         let connection = match client.ready(&rules, tool).filter(|_| !is_approved) {
             Some(connection) => connection,
             None => {
-                let prepared = client.prepare(self.context.requester(), &rules, permit, tool, self.era);
+                let prepared =
+                    client.prepare(self.context.requester(), &rules, permit, tool, self.era);
                 self.with_heartbeat(Some(permit), Box::pin(prepared)).await?
             }
         };
@@ -190,15 +195,15 @@ impl<'a, 'h> McpRequest<'a, 'h> {
         upstream: Option<StatusCode>,
     ) -> Result<Answered, Refusal> {
         let mut ending = Ending::Failed;
-let mut fits = false;
+        let mut fits = false;
         if let Ok(body) = &mut response.body {
             let unreadable = |why| mcp::unusable(format!("The result cannot be read: {why}."));
             let mut result =
                 Object::of(body).ok_or_else(|| unreadable("it is no object".into()))?;
             result.spells(&READ).map_err(unreadable)?;
             if result.get("isError").is_none_or(|flag| flag.get() != "true") {
-ending = Ending::Completed;
-}
+                ending = Ending::Completed;
+            }
             let kind = result.get("resultType").map(RawValue::get);
             fits = kind.is_some() && call.method == "tools/call";
             let finished = matches!(kind, None | Some("\"complete\""))
@@ -213,8 +218,8 @@ ending = Ending::Completed;
         }
         let (Ok(body) | Err(body)) = &response.body;
         permit.charge(body.get().len()).await?;
-        let status = if fits { StatusCode::OK } else { self.adapt_to_client(&mut response, upstream) };
+        let status =
+            if fits { StatusCode::OK } else { self.adapt_to_client(&mut response, upstream) };
         Ok(Answered { status, response, ending, permit: None })
     }
-
 }

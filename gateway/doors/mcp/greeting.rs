@@ -6,7 +6,6 @@ use serde_json::value::RawValue;
 use super::request::McpRequest;
 use crate::base::json::{Json, Object, raw};
 use crate::base::text;
-use crate::model::Ending;
 use crate::net::mcp::envelope::Response;
 use crate::net::mcp::protocol::{
     self, INVALID_REQUEST, LAST_LEGACY, LEGACY, MODERN, SERVER_INFO, TASKS,
@@ -16,14 +15,14 @@ use crate::upstream::mcp::is_unusable;
 impl McpRequest<'_, '_> {
     pub async fn initialize(&mut self, params: &Object<'_>) {
         let client = self.context.new_client();
-let hello = raw(params);
+        let hello = raw(params);
         // The session's id goes in a header, so no heartbeat can come before it.
         self.writer.streams = false;
-        let (connection, permit) = match self.with_heartbeat(None, client.greet(self.context.requester(), &hello)).await
-        {
-            Ok(opened) => opened,
-            Err(refusal) => return self.refuse(&refusal).await,
-        };
+        let (connection, permit) =
+            match self.with_heartbeat(None, client.greet(self.context.requester(), &hello)).await {
+                Ok(opened) => opened,
+                Err(refusal) => return self.refuse(&refusal).await,
+            };
         let wanted = params.text("protocolVersion");
         let wanted = LEGACY.into_iter().find(|version| Some(*version) == wanted.as_deref());
         let version = wanted.unwrap_or(LAST_LEGACY).min(connection.version());
@@ -38,13 +37,14 @@ let hello = raw(params);
             });
         }
         result.set("protocolVersion", version);
-        self.writer.new_session = Some(self.context.open_session(client, Some(&connection), hello, version));
+        self.writer.new_session =
+            Some(self.context.open_session(client, Some(&connection), hello, version));
         self.send_housekeeping_response(Response::new(self.id, Ok(raw(&result))), permit).await;
     }
 
     pub async fn discover(&mut self, params: &Object<'_>) {
         let client = self.client;
-let params = raw(params);
+        let params = raw(params);
         // A client learns from the status that it should fall back.
         self.writer.streams = false;
         match self.with_heartbeat(None, client.probe(self.context.requester(), &params)).await {
@@ -55,7 +55,8 @@ let params = raw(params);
                 result.edit("capabilities", |offered| {
                     offered.edit("extensions", |all| all.edit(TASKS, |_| {}));
                 });
-                self.send_housekeeping_response(Response::new(self.id, Ok(raw(&result))), permit).await;
+                self.send_housekeeping_response(Response::new(self.id, Ok(raw(&result))), permit)
+                    .await;
             }
             Err(refusal) if is_unusable(&refusal) => {
                 let message = format!("Begin with `initialize`. {}", refusal.reason);

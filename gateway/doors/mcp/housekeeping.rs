@@ -45,7 +45,11 @@ fn intersect(declared: &Object, known: &Value) -> Value {
             Value::Object(_) => intersect(&declared.object(name)?, known),
             Value::Array(known) => {
                 let declared: Vec<String> = declared.read(name)?;
-                known.iter().filter(|item| declared.iter().any(|one| *item == one)).cloned().collect()
+                known
+                    .iter()
+                    .filter(|item| declared.iter().any(|one| *item == one))
+                    .cloned()
+                    .collect()
             }
             _ => declared.read::<bool>(name)?.into(),
         };
@@ -122,15 +126,26 @@ impl McpRequest<'_, '_> {
                 clean.set("clientInfo", &protocol::own_info());
             }
             "logging/setLevel" => {
-                clean.set("level", one_of(&LOG_LEVELS, params, "level").ok_or("`level` is not a log level.")?);
+                clean.set(
+                    "level",
+                    one_of(&LOG_LEVELS, params, "level").ok_or("`level` is not a log level.")?,
+                );
             }
             "resources/unsubscribe" => {
-                let was_subscribed = |uri: &str| self.session.is_some_and(|session| session.unsubscribe(uri));
-                params.text("uri").filter(|uri| was_subscribed(uri)).inspect(|uri| clean.set("uri", uri));
+                let was_subscribed =
+                    |uri: &str| self.session.is_some_and(|session| session.unsubscribe(uri));
+                params
+                    .text("uri")
+                    .filter(|uri| was_subscribed(uri))
+                    .inspect(|uri| clean.set("uri", uri));
             }
             list if list.ends_with("/list") && params.get("cursor").is_some() => {
-                let cursor = params.text("cursor").and_then(|cursor| self.context.verify_cursor(&cursor));
-                clean.set("cursor", &cursor.ok_or("The `cursor` is not one that this server gave.")?);
+                let cursor =
+                    params.text("cursor").and_then(|cursor| self.context.verify_cursor(&cursor));
+                clean.set(
+                    "cursor",
+                    &cursor.ok_or("The `cursor` is not one that this server gave.")?,
+                );
             }
             _ => {}
         }
@@ -163,7 +178,8 @@ impl McpRequest<'_, '_> {
                 let version = params.text("protocolVersion").unwrap_or_default();
                 let client = self.context.new_client();
                 client.restore(raw(params), None);
-                self.writer.new_session = Some(self.context.open_session(client, None, raw(params), &version));
+                self.writer.new_session =
+                    Some(self.context.open_session(client, None, raw(params), &version));
                 json!({"protocolVersion": version, "capabilities": offered, "serverInfo": info})
             }
             "server/discover" => {

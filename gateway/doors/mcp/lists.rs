@@ -6,12 +6,12 @@ use serde_json::json;
 use serde_json::value::RawValue;
 
 use super::request::McpRequest;
+use super::signed::looks_signed;
 use crate::base::json::{Json, Object, raw};
 use crate::model::McpAction;
+use crate::model::Refusal;
 use crate::net::mcp::protocol::RESUME;
 use crate::upstream::mcp::{Answer, Connection, unusable};
-use crate::model::Refusal;
-use super::signed::looks_signed;
 
 pub const PROMPTS_CHANGED: &str = "notifications/prompts/list_changed";
 pub const RESOURCES_CHANGED: &str = "notifications/resources/list_changed";
@@ -47,7 +47,7 @@ impl McpRequest<'_, '_> {
         F: Future<Output = Result<T, Refusal>>,
     {
         let Self { client, era, .. } = *self;
-let requester = self.context.requester();
+        let requester = self.context.requester();
         self.with_heartbeat(None, async {
             let mut connection = client.connect(requester, era).await?;
             let mut done = work(connection.clone()).await;
@@ -63,8 +63,8 @@ let requester = self.context.requester();
     /// The server's pages come as one, since any of them might be left empty.
     pub async fn list_tools(&mut self, params: &Object<'_>) {
         let client = self.client;
-let requester = self.context.requester();
-let params = &raw(params);
+        let requester = self.context.requester();
+        let params = &raw(params);
         let list = |connection: Arc<Connection>| async move {
             client.list_tools(requester, &connection, Some(params)).await
         };
@@ -92,8 +92,8 @@ let params = &raw(params);
 
     pub async fn pass_on(&mut self, params: &Object<'_>) {
         let Self { client, method, .. } = *self;
-let requester = self.context.requester();
-let sent = &raw(params);
+        let requester = self.context.requester();
+        let sent = &raw(params);
         let ask = |connection: Arc<Connection>| async move {
             // A modern server has no session for the others to act on.
             if connection.era.is_modern() && !method.ends_with("/list") {
@@ -108,7 +108,9 @@ let sent = &raw(params);
             Ok(answer)
         });
         match answer {
-            Ok(Some(Answer { response, permit, .. })) => self.send_housekeeping_response(response, permit).await,
+            Ok(Some(Answer { response, permit, .. })) => {
+                self.send_housekeeping_response(response, permit).await
+            }
             Ok(None) => self.send_result(raw(&Object::default())).await,
             Err(refusal) => self.refuse(&refusal).await,
         }
@@ -143,10 +145,12 @@ let sent = &raw(params);
         });
         let items = raw(&items);
         page.set(member, &items);
-// A recorded page's cursor is signed already.
-if let Some(next) = page.read::<String>("nextCursor").filter(|next| !next.is_empty() && !looks_signed(next)) {
-    page.set("nextCursor", &self.context.sign_cursor(&next));
-}
+        // A recorded page's cursor is signed already.
+        if let Some(next) =
+            page.read::<String>("nextCursor").filter(|next| !next.is_empty() && !looks_signed(next))
+        {
+            page.set("nextCursor", &self.context.sign_cursor(&next));
+        }
         if let Some(session) = self.session {
             session.lists.lock().insert(changed);
         }

@@ -3,9 +3,9 @@
 use http::uri::Authority;
 use serde_json::json;
 
+use super::{McpDoor, ResponseWriter};
 use crate::base::config::Name;
 use crate::model::{Code, Refusal};
-use super::{McpDoor, ResponseWriter};
 use crate::net::pingora::Downstream;
 
 const WELL_KNOWN: &str = "/.well-known/oauth-protected-resource";
@@ -34,19 +34,20 @@ impl McpDoor {
     pub fn challenge(&self, agent: &Downstream, name: &str) -> String {
         match self.origin(agent).filter(|_| is_name(name)) {
             Some(origin) => format!("Bearer resource_metadata=\"{origin}{WELL_KNOWN}/mcp/{name}\""),
-            None => "Bearer".into(), } }
+            None => "Bearer".into(),
+        }
+    }
 
-/// The gateway as the client addressed it. A client that lies about it misleads only itself.
-fn origin(&self, agent: &Downstream) -> Option<String> {
-    let header = |name| agent.headers().get(name).map(http::HeaderValue::as_bytes);
-    let named = agent.request().uri.authority().cloned();
-    let authority = named.or_else(|| Authority::try_from(header("host")?).ok())?;
-    let tls = self.listens_with_tls || header("x-forwarded-proto") == Some(b"https");
-    Some(format!("{}://{authority}", if tls { "https" } else { "http" }))
-}
+    /// The gateway as the client addressed it. A client that lies about it misleads only itself.
+    fn origin(&self, agent: &Downstream) -> Option<String> {
+        let header = |name| agent.headers().get(name).map(http::HeaderValue::as_bytes);
+        let named = agent.request().uri.authority().cloned();
+        let authority = named.or_else(|| Authority::try_from(header("host")?).ok())?;
+        let tls = self.listens_with_tls || header("x-forwarded-proto") == Some(b"https");
+        Some(format!("{}://{authority}", if tls { "https" } else { "http" }))
+    }
 }
 
 fn is_name(name: &str) -> bool {
     Name::try_from(name.to_owned()).is_ok()
 }
-

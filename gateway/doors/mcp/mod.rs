@@ -5,18 +5,18 @@
 mod backlog;
 mod calls;
 mod greeting;
+mod housekeeping;
 mod lists;
 mod metadata;
-mod response;
-mod housekeeping;
 mod relay;
+mod request;
+mod response;
 mod rounds;
 mod servers;
 mod session;
 mod signed;
 mod streams;
 mod tasks;
-mod request;
 
 use std::sync::Arc;
 
@@ -32,19 +32,19 @@ use crate::identity::Actor;
 use crate::model::{Code, Door, McpAction, Refusal};
 use crate::net::mcp::envelope::{Malformed, Message, Request, Response, salvage_id};
 use crate::net::mcp::headers::{self, Mirrors, SESSION};
+use crate::net::mcp::protocol::Era;
 use crate::net::mcp::protocol::{
     self, CANCELLED, INVALID_REQUEST, NO_SUCH_METHOD, PROGRESS, Violation,
 };
+use crate::net::pingora::Downstream;
 use crate::pipeline::Gateway;
 use crate::upstream::mcp::{Requester, Server};
-use crate::net::pingora::Downstream;
-use crate::net::mcp::protocol::Era;
 use response::ResponseWriter;
 pub use servers::McpDoor;
 
-use session::{Session, ActorState};
-use tasks::Tasks;
 use request::McpRequest;
+use session::{ActorState, Session};
+use tasks::Tasks;
 
 /// One actor at one server's door.
 #[derive(Clone, Copy)]
@@ -131,11 +131,10 @@ impl<'a> Context<'a> {
     }
 }
 
-async fn serve(context: Context<'_>, agent: &mut Downstream) { let mut writer = ResponseWriter::new(agent);
+async fn serve(context: Context<'_>, agent: &mut Downstream) {
+    let mut writer = ResponseWriter::new(agent);
     let served = match context.check_origin(writer.headers()) {
-        Ok(()) if writer.agent.request().method == Method::POST => {
-            post(context, &mut writer).await
-        }
+        Ok(()) if writer.agent.request().method == Method::POST => post(context, &mut writer).await,
         Ok(()) => Box::pin(without_body(context, &mut writer)).await,
         Err(rejection) => Err(rejection),
     };
@@ -144,7 +143,10 @@ async fn serve(context: Context<'_>, agent: &mut Downstream) { let mut writer = 
     }
 }
 
-async fn without_body(context: Context<'_>, writer: &mut ResponseWriter<'_>) -> Result<(), Rejection> {
+async fn without_body(
+    context: Context<'_>,
+    writer: &mut ResponseWriter<'_>,
+) -> Result<(), Rejection> {
     let method = writer.agent.request().method.clone();
     match (method, context.named_session(writer.headers())?) {
         (Method::GET, Some(session)) => streams::get(context, &session, writer).await,
@@ -168,7 +170,7 @@ async fn post(context: Context<'_>, writer: &mut ResponseWriter<'_>) -> Result<(
         return Err(Refusal::new(Code::UnsupportedMedia, reason).into());
     }
     let mut memory = context.gateway.reserve_memory(context.actor);
-    let body = writer.agent.read_body( &mut memory).await?;
+    let body = writer.agent.read_body(&mut memory).await?;
     let message = Message::from_client(&body, context.gateway.limits().json_depth.get());
     let message = match message {
         Ok(message) => message,
@@ -193,22 +195,26 @@ async fn post(context: Context<'_>, writer: &mut ResponseWriter<'_>) -> Result<(
 async fn request(
     context: Context<'_>,
     writer: &mut ResponseWriter<'_>,
-    id: &RawValue, method: &str, raw_params: Json,
+    id: &RawValue,
+    method: &str,
+    raw_params: Json,
 ) -> Result<(), Rejection> {
     let too_wide = || Violation::new(INVALID_REQUEST, "`params` has too many members.");
     let params = Object::of(&raw_params).ok_or_else(too_wide)?;
     let meta = params.object("_meta").unwrap_or_default();
     let era = headers::era(writer.headers(), &meta)?;
-if era.is_modern() {
-let rules = context.gateway.rules();
+    if era.is_modern() {
+        let rules = context.gateway.rules();
         let tool = params.text("name").filter(|_| method == "tools/call");
-        let schema = tool.and_then(|tool| request::input_schema(&rules, &context.server.name, &tool));
+        let schema =
+            tool.and_then(|tool| request::input_schema(&rules, &context.server.name, &tool));
         Mirrors::of(method, &params, schema).check(writer.headers())?;
     }
-    let action = protocol::action(method, &params, era).map_err(|violation| match violation.code {
-NO_SUCH_METHOD => Rejection::in_band(violation, era),
-_ => violation.into(),
-})?;
+    let action =
+        protocol::action(method, &params, era).map_err(|violation| match violation.code {
+            NO_SUCH_METHOD => Rejection::in_band(violation, era),
+            _ => violation.into(),
+        })?;
     let session = match era.is_modern() || method == "initialize" {
         true => None,
         false => context.named_session(writer.headers())?,
@@ -219,18 +225,18 @@ _ => violation.into(),
     if action == McpAction::Housekeeping {
         return Box::pin(request.housekeeping(&params)).await;
     }
-    let subscribed = if let McpAction::SubscribeResource { uri } = &action { Some(uri.clone()) } else { None };
-let admitted = match rounds::is_continuation(&action, &params) {
+    let subscribed =
+        if let McpAction::SubscribeResource { uri } = &action { Some(uri.clone()) } else { None };
+    let admitted = match rounds::is_continuation(&action, &params) {
         true => Box::pin(request.admit_continuation(action, &params)).await?,
         false => request.admit(action, raw_params).await,
     };
     if let (Some(uri), Some(session), Ok(_)) = (subscribed, &session, &admitted) {
-session.subscribe(&uri);
-}
-request.respond(admitted).await;
+        session.subscribe(&uri);
+    }
+    request.respond(admitted).await;
     Ok(())
 }
-
 
 /// A notification, or the response to a server's request.
 async fn one_way(
@@ -244,40 +250,49 @@ async fn one_way(
     let client = session.as_ref().map_or(&context.state.client, |session| &session.client);
     let sent = match message {
         Message::Response(response) => relay::answer(context, client, response).await?,
-        Message::Request(Request { method, params, .. }) => match (method.as_str(), client.live()) {
-            (CANCELLED, _) => {
-                let params = Object::of(&params).unwrap_or_default();
-                if let (Some(session), Some(id)) = (&session, params.get("requestId")) {
-                    session.cancel(id);
+        Message::Request(Request { method, params, .. }) => {
+            match (method.as_str(), client.live()) {
+                (CANCELLED, _) => {
+                    let params = Object::of(&params).unwrap_or_default();
+                    if let (Some(session), Some(id)) = (&session, params.get("requestId")) {
+                        session.cancel(id);
+                    }
+                    Ok(())
                 }
-                Ok(())
+                (PROGRESS, Some(connection)) if !connection.era.is_modern() => {
+                    match housekeeping::progress(context, &Object::of(&params).unwrap_or_default())
+                    {
+                        Some(params) => {
+                            client.notify(context.requester(), &connection, &method, params).await
+                        }
+                        None => Ok(()),
+                    }
+                }
+                ("notifications/roots/list_changed", Some(connection))
+                    if !connection.era.is_modern() =>
+                {
+                    client
+                        .notify(context.requester(), &connection, &method, raw(&Object::default()))
+                        .await
+                }
+                // The gateway ends each handshake with the server itself.
+                (
+                    PROGRESS | "notifications/roots/list_changed" | "notifications/initialized",
+                    _,
+                ) => Ok(()),
+                _ => {
+                    return Err(Rejection {
+                        status: StatusCode::BAD_REQUEST,
+                        ..protocol::unknown(&method).into()
+                    });
+                }
             }
-            (PROGRESS, Some(connection)) if !connection.era.is_modern() => {
-    match housekeeping::progress(context, &Object::of(&params).unwrap_or_default()) {
-        Some(params) => client.notify(context.requester(), &connection, &method, params).await,
-        None => Ok(()),
-    }
-}
-("notifications/roots/list_changed", Some(connection)) if !connection.era.is_modern() => {
-    client.notify(context.requester(), &connection, &method, raw(&Object::default())).await
-}
-// The gateway ends each handshake with the server itself.
-            (PROGRESS | "notifications/roots/list_changed" | "notifications/initialized", _) => {
-                Ok(())
-            }
-            _ => {
-                return Err(Rejection {
-                    status: StatusCode::BAD_REQUEST,
-                    ..protocol::unknown(&method).into()
-                });
-            }
-        },
+        }
     };
     match sent {
         Ok(()) => writer.finish(StatusCode::ACCEPTED, Bytes::new()).await,
         Err(refusal) => {
-            let response =
-                Response::new(RawValue::NULL, Err(request::refusal_error(&refusal)));
+            let response = Response::new(RawValue::NULL, Err(request::refusal_error(&refusal)));
             writer.finish(refusal.status(), response.line().into()).await
         }
     };

@@ -6,13 +6,13 @@ use serde_json::value::RawValue;
 use super::request::{McpRequest, refusal_error};
 use super::{Context, Rejection};
 use crate::base::json::{Json, Object, raw};
-use crate::model::{Call, Code, Ending, McpAction, Refusal};
+use crate::model::{Code, Ending, McpAction, Refusal};
 use crate::net::mcp::envelope::{Request, Response, request_line};
 use crate::net::mcp::protocol::{
     self, ACKNOWLEDGED, CANCELLED, PROGRESS, SUBSCRIPTION, TOOLS_CHANGED,
 };
 use crate::pipeline::{Admitted, Permit};
-use crate::upstream::mcp::{self, Connection, Client};
+use crate::upstream::mcp::{self, Client, Connection};
 
 const NOTIFICATIONS: [&str; 10] = [
     PROGRESS,
@@ -32,7 +32,6 @@ fn purpose(connection: &Connection) -> String {
     format!("request {}", connection.name())
 }
 
-
 impl McpRequest<'_, '_> {
     /// Passes on a server's notification or request, as the event `event` if that is given.
     pub async fn relay(
@@ -49,7 +48,7 @@ impl McpRequest<'_, '_> {
         };
         if let Some(line) = line {
             // The log keeps one message to a line.
-permit.release(format!("{line}\n").as_bytes()).await?;
+            permit.release(format!("{line}\n").as_bytes()).await?;
             self.writer.send(event, line.as_bytes()).await;
         }
         Ok(())
@@ -81,7 +80,7 @@ permit.release(format!("{line}\n").as_bytes()).await?;
         request: &Request,
     ) -> Option<String> {
         let requester = self.context.requester();
-let method = &request.method;
+        let method = &request.method;
         if self.session.is_none() || !self.writer.streams {
             self.client.decline(requester, connection, request).await;
             return None;
@@ -96,12 +95,12 @@ let method = &request.method;
         };
         let mut params = Object::of(&params)?;
         self.sign_task_ids(&mut params);
-params.amend("_meta", |meta| {
-    if let Some(token) = meta.read::<Json>("progressToken") {
-        meta.set("progressToken", &self.context.sign("progress", &token));
-    }
-});
-let given = self.context.sign(&purpose(connection), &(method, id));
+        params.amend("_meta", |meta| {
+            if let Some(token) = meta.read::<Json>("progressToken") {
+                meta.set("progressToken", &self.context.sign("progress", &token));
+            }
+        });
+        let given = self.context.sign(&purpose(connection), &(method, id));
         let line = request_line(Some(&raw(&given)), method, &raw(&params));
         self.asked.truncate(31);
         self.asked.push_front((id.to_owned(), given));
@@ -109,7 +108,11 @@ let given = self.context.sign(&purpose(connection), &(method, id));
     }
 
     /// Decides and records what a server asks of the agent, and gives the parameters to pass on.
-    pub async fn admit_server_request(&mut self, method: &str, params: Json) -> Result<Json, Refusal> {
+    pub async fn admit_server_request(
+        &mut self,
+        method: &str,
+        params: Json,
+    ) -> Result<Json, Refusal> {
         let Context { gateway, actor, server, .. } = self.context;
         let Some(action) = protocol::server_action(method) else {
             let refusal = Refusal::new(Code::Denied, protocol::unknown(method).reason);
@@ -120,17 +123,23 @@ let given = self.context.sign(&purpose(connection), &(method, id));
             if action == McpAction::Housekeeping { raw(&Object::default()) } else { params };
         let call = protocol::call(&server.name, method, action, params.clone());
         match Box::pin(gateway.admit(actor, call, &mut self.as_waiting_caller())).await? {
-    Admitted::Forward(permit) => {
-        // The client's answer comes in a request of its own, with a record of its own.
-        permit.complete_with(StatusCode::ACCEPTED, b"", Ending::Completed);
-        permit.mark_delivered();
-        Ok(permit.call().as_mcp().map_or(params, |call| call.params.clone()))
+            Admitted::Forward(permit) => {
+                // The client's answer comes in a request of its own, with a record of its own.
+                permit.complete_with(StatusCode::ACCEPTED, b"", Ending::Completed);
+                permit.mark_delivered();
+                Ok(permit.call().as_mcp().map_or(params, |call| call.params.clone()))
+            }
+            Admitted::Stored(_) => {
+                Err(Refusal::new(Code::Denied, "The server's request cannot be passed on."))
+            }
+        }
     }
-    Admitted::Stored(_) => Err(Refusal::new(Code::Denied, "The server's request cannot be passed on.")),
-} }
 
     /// A legacy error may send the user to web pages, which is elicitation by another road.
-    pub async fn admit_elicitations_in_error(&mut self, response: &Response) -> Result<(), Refusal> {
+    pub async fn admit_elicitations_in_error(
+        &mut self,
+        response: &Response,
+    ) -> Result<(), Refusal> {
         let (Some(-32042), Err(error)) = (response.error_code(), &response.body) else {
             return Ok(());
         };
@@ -144,7 +153,11 @@ let given = self.context.sign(&purpose(connection), &(method, id));
     }
 
     /// Governs a request that came inside a response, which fails if the request is refused.
-    pub async fn admit_embedded_request(&mut self, method: &str, params: Json) -> Result<(), Refusal> {
+    pub async fn admit_embedded_request(
+        &mut self,
+        method: &str,
+        params: Json,
+    ) -> Result<(), Refusal> {
         let depth = self.context.gateway.limits().json_depth.get();
         let strict = crate::base::json::Strict { depth, fold: true };
         strict.check(params.get()).map_err(|why| {
@@ -170,6 +183,6 @@ pub async fn answer(
         );
     };
     // A ping needs no permit, so its answer may carry nothing either.
-let body = if method == "ping" { Ok(raw(&Object::default())) } else { response.body };
-Ok(client.respond(context.requester(), &connection, &method, &Response::new(&id, body)).await)
+    let body = if method == "ping" { Ok(raw(&Object::default())) } else { response.body };
+    Ok(client.respond(context.requester(), &connection, &method, &Response::new(&id, body)).await)
 }

@@ -12,12 +12,12 @@ use serde_json::{Value, json};
 
 use super::{Context, ResponseWriter, Session};
 use crate::base::json::{Json, Object, raw};
-use crate::net::mcp::envelope::Response;
-use crate::net::mcp::protocol::{self, CAPABILITIES, INVALID_PARAMS, RESUME, TASKS};
-use crate::policy::Rules;
 use crate::model::{Code, Delivery, Ending, Refusal};
+use crate::net::mcp::envelope::Response;
 use crate::net::mcp::protocol::Era;
+use crate::net::mcp::protocol::{self, CAPABILITIES, INVALID_PARAMS, RESUME, TASKS};
 use crate::pipeline::Permit;
+use crate::policy::Rules;
 use crate::upstream::mcp::{Client, ending_of};
 
 /// How long a client may keep a result without policy being asked again.
@@ -35,7 +35,7 @@ pub struct McpRequest<'a, 'h> {
     pub progress_token: Option<Json>,
     pub takes_tasks: bool,
     pub session_lost: bool,
-    
+
     /// The ids of the server's latest requests, each with the id that the client was given.
     pub asked: VecDeque<(Json, String)>,
 }
@@ -67,18 +67,20 @@ pub fn refusal_result(refusal: &Refusal, era: Era) -> Json {
     result.set("content", &json!([{"type": "text", "text": text}]));
     result.set("isError", &true);
     result.edit("_meta", |meta| meta.set("tollhouse/refusal", &**refusal));
-    if era.is_modern() { result.set("resultType", "complete");
+    if era.is_modern() {
+        result.set("resultType", "complete");
     }
     raw(&result)
 }
-
 
 impl<'a, 'h> McpRequest<'a, 'h> {
     pub fn new(
         context: Context<'a>,
         writer: &'a mut ResponseWriter<'h>,
         session: Option<&'a Session>,
-        id: &'a RawValue, method: &'a str) -> Self {
+        id: &'a RawValue,
+        method: &'a str,
+    ) -> Self {
         if session.is_none() && !matches!(method, "initialize" | "server/discover") {
             context.state.sessionless.store(true, Ordering::Relaxed);
         }
@@ -86,13 +88,15 @@ impl<'a, 'h> McpRequest<'a, 'h> {
             client: session.map_or(&context.state.client, |session| &session.client),
             context,
             writer,
-            session, rules: context.gateway.rules(), id,
+            session,
+            rules: context.gateway.rules(),
+            id,
             method,
             era: Era::Legacy,
             progress_token: None,
             takes_tasks: false,
             session_lost: false,
-            
+
             asked: VecDeque::new(),
         }
     }
@@ -102,37 +106,41 @@ impl<'a, 'h> McpRequest<'a, 'h> {
         self.era = era;
         self.progress_token = meta.get("progressToken").map(ToOwned::to_owned);
         let capabilities = meta.object(CAPABILITIES).unwrap_or_default();
-        self.takes_tasks =
-            era.is_modern() && capabilities.object("extensions").is_some_and(|all| all.get(TASKS).is_some());
+        self.takes_tasks = era.is_modern()
+            && capabilities.object("extensions").is_some_and(|all| all.get(TASKS).is_some());
     }
 
     /// Awaits `work` while the client is sent heartbeats. If the client abandons the request, the
-/// permit says whether its call goes on.
-pub async fn with_heartbeat<T>(
-    &mut self,
-    permit: Option<&Permit>,
-    work: impl Future<Output = Result<T, Refusal>>,
-) -> Result<T, Refusal> {
-    let mut work = pin!(work);
-    loop {
-        if self.writer.is_abandoned() {
-            permit.ok_or_else(|| Refusal::new(Code::BadRequest, "The caller hung up."))?.caller_left()?;
+    /// permit says whether its call goes on.
+    pub async fn with_heartbeat<T>(
+        &mut self,
+        permit: Option<&Permit>,
+        work: impl Future<Output = Result<T, Refusal>>,
+    ) -> Result<T, Refusal> {
+        let mut work = pin!(work);
+        loop {
+            if self.writer.is_abandoned() {
+                permit
+                    .ok_or_else(|| Refusal::new(Code::BadRequest, "The caller hung up."))?
+                    .caller_left()?;
+            }
+            let event = tokio::select! {
+                biased;
+                done = &mut work => return done,
+                event = self.writer.next_event() => event,
+            };
+            Box::pin(self.writer.handle(event)).await;
         }
-        let event = tokio::select! {
-            biased;
-            done = &mut work => return done,
-            event = self.writer.next_event() => event,
-        };
-        Box::pin(self.writer.handle(event)).await;
     }
-}
 
-/// Tells the agent of a refusal that is already in the log.
+    /// Tells the agent of a refusal that is already in the log.
     pub async fn refuse(&mut self, refusal: &Refusal) {
         let status = match refusal.code {
             Code::Unavailable | Code::Unauthenticated => refusal.status(),
             // This is how a legacy client learns that the server has forgotten it.
-            _ if self.session_lost && refusal.delivery != Some(Delivery::Unknown) => StatusCode::NOT_FOUND,
+            _ if self.session_lost && refusal.delivery != Some(Delivery::Unknown) => {
+                StatusCode::NOT_FOUND
+            }
             _ => StatusCode::OK,
         };
         let body = match self.method {
@@ -141,7 +149,6 @@ pub async fn with_heartbeat<T>(
         };
         self.writer.finish(status, Response::new(self.id, body).line().into()).await;
     }
-
 
     /// Sends a response under the request's own id, or `instead` a result that holds it.
     pub async fn send_response(&mut self, answered: Answered, instead: Option<Json>) {
@@ -153,29 +160,42 @@ pub async fn with_heartbeat<T>(
             None => (status, line.clone()),
         };
         if let Some(permit) = &permit {
-    permit.complete_with(status, &line, ending);
-    if permit.hold().is_some() {
-        self.writer.look_for_hang_up();
+            permit.complete_with(status, &line, ending);
+            if permit.hold().is_some() {
+                self.writer.look_for_hang_up();
+            }
+        }
+
+        if self.writer.finish(status, sent).await {
+            permit.inspect(Permit::mark_delivered);
+        }
     }
-}
 
-if self.writer.finish(status, sent).await {
-    permit.inspect(Permit::mark_delivered); }
-}
+    /// Sends the response to housekeeping, and has the log keep it as it was sent.
+    pub async fn send_housekeeping_response(
+        &mut self,
+        mut response: Response,
+        permit: Option<Permit>,
+    ) {
+        let status = self.adapt_to_client(&mut response, None);
+        self.send_response(
+            Answered { status, ending: ending_of(&response), response, permit },
+            None,
+        )
+        .await;
+    }
 
-/// Sends the response to housekeeping, and has the log keep it as it was sent.
-pub async fn send_housekeeping_response(&mut self, mut response: Response, permit: Option<Permit>) {
-    let status = self.adapt_to_client(&mut response, None);
-    self.send_response(Answered { status, ending: ending_of(&response), response, permit }, None).await;
-}
+    /// Sends a result that the gateway made itself.
+    pub async fn send_result(&mut self, result: Json) {
+        self.send_housekeeping_response(Response::new(self.id, Ok(result)), None).await;
+    }
 
-/// Sends a result that the gateway made itself.
-pub async fn send_result(&mut self, result: Json) {
-    self.send_housekeeping_response(Response::new(self.id, Ok(result)), None).await;
-}
-
-/// Makes a response of either era fit a modern client, and gives its HTTP status.
-    pub fn adapt_to_client(&self, response: &mut Response, upstream: Option<StatusCode>) -> StatusCode {
+    /// Makes a response of either era fit a modern client, and gives its HTTP status.
+    pub fn adapt_to_client(
+        &self,
+        response: &mut Response,
+        upstream: Option<StatusCode>,
+    ) -> StatusCode {
         if !self.era.is_modern() {
             return StatusCode::OK;
         }

@@ -211,7 +211,9 @@ impl<'a> ResponseWriter<'a> {
         let session = self.new_session.as_ref().and_then(|id| HeaderValue::try_from(id).ok());
         headers.extend(session.map(|id| (SESSION, id)));
         match status {
-            StatusCode::METHOD_NOT_ALLOWED => headers.insert(ALLOW, HeaderValue::from_static("POST")),
+            StatusCode::METHOD_NOT_ALLOWED => {
+                headers.insert(ALLOW, HeaderValue::from_static("POST"))
+            }
             StatusCode::SERVICE_UNAVAILABLE | StatusCode::TOO_MANY_REQUESTS => {
                 headers.insert(RETRY_AFTER, 1.into())
             }

@@ -3,15 +3,15 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::Context;
 use super::Rejection;
-use super::signed::looks_signed;
 use super::request::McpRequest;
+use super::signed::looks_signed;
 use crate::base::json::{Json, Object, raw};
 use crate::model::{Call, Code, Door, McpAction, RecordId, Refusal};
 use crate::net::mcp::protocol::{self, INVALID_PARAMS, RESUME, Violation};
 use crate::pipeline::{Admitted, Permit};
 use crate::upstream::mcp::unusable;
-use super::Context;
 
 const OF_A_ROUND: [&str; 2] = ["requestState", "inputResponses"];
 
@@ -34,7 +34,9 @@ pub fn governed_inputs(params: &Object) -> Option<Object<'static>> {
     let all = params.object("inputResponses")?;
     let mut governed = Object::default();
     for (name, input) in all.members() {
-        if Object::of(input).is_some_and(|input| INPUT_KINDS.iter().any(|(member, _)| input.get(member).is_some())) {
+        if Object::of(input)
+            .is_some_and(|input| INPUT_KINDS.iter().any(|(member, _)| input.get(member).is_some()))
+        {
             governed.set(name, input);
         }
     }
@@ -72,9 +74,7 @@ impl McpRequest<'_, '_> {
             let repeated = (!is_resume(&action)).then(|| {
                 protocol::call(&self.context.server.name, self.method, action, first_round(params))
             });
-            return Ok(self
-                .next_round(round, repeated, params)
-                .await);
+            return Ok(self.next_round(round, repeated, params).await);
         }
         if !is_resume(&action) {
             return Ok(self.admit(action, raw(params)).await);
@@ -94,7 +94,8 @@ impl McpRequest<'_, '_> {
         let gateway = self.context.gateway;
         let resumable = gateway.resumable(Door::Mcp, self.context.actor, hold).await?;
         let here = |server: &str| server == self.context.server.name;
-        match resumable.call().as_mcp() { Some(call) if here(&call.server) && call.method == "tools/call" => {
+        match resumable.call().as_mcp() {
+            Some(call) if here(&call.server) && call.method == "tools/call" => {
                 gateway.resume(resumable, &mut self.as_caller()).await
             }
             _ => {
@@ -105,10 +106,10 @@ impl McpRequest<'_, '_> {
     }
 
     /// A client may send input that nobody asked for, which must not get around policy.
-pub async fn check_inputs(&self, params: &Object<'_>) -> Result<(), Refusal> {
-    let inputs = params.object("inputResponses").unwrap_or_default();
-    let inputs: Vec<_> = inputs.members().filter_map(|(_, input)| Object::of(input)).collect();
-    for (member, action) in INPUT_KINDS {
+    pub async fn check_inputs(&self, params: &Object<'_>) -> Result<(), Refusal> {
+        let inputs = params.object("inputResponses").unwrap_or_default();
+        let inputs: Vec<_> = inputs.members().filter_map(|(_, input)| Object::of(input)).collect();
+        for (member, action) in INPUT_KINDS {
             let given =
                 |input: &Object| input.get(member).is_some() || input.spells(&[member]).is_err();
             if inputs.iter().any(given)
@@ -128,14 +129,16 @@ pub async fn check_inputs(&self, params: &Object<'_>) -> Result<(), Refusal> {
         repeated: Option<Call>,
         params: &Object<'_>,
     ) -> Result<Admitted, Refusal> {
-let Context { gateway, actor, .. } = self.context;
-let RoundTicket { hold, after, expires, state } = round;
-let round = gateway.round(actor, &hold, after, expires).await?;
-let stored = round.first().as_mcp().ok_or_else(|| unusable("It is not an MCP call."))?;
-let call =
+        let Context { gateway, actor, .. } = self.context;
+        let RoundTicket { hold, after, expires, state } = round;
+        let round = gateway.round(actor, &hold, after, expires).await?;
+        let stored = round.first().as_mcp().ok_or_else(|| unusable("It is not an MCP call."))?;
+        let call =
             |params| protocol::call(&stored.server, &stored.method, stored.action.clone(), params);
         let first = first_round(&Object::of(&stored.params).unwrap_or_default());
-        if repeated.is_some_and(|repeated| !gateway.is_same_call(actor, &repeated, &call(first.clone()))) {
+        if repeated
+            .is_some_and(|repeated| !gateway.is_same_call(actor, &repeated, &call(first.clone())))
+        {
             let reason = "This `requestState` belongs to another call.";
             return Err(self.context.refuse(Refusal::new(Code::BadRequest, reason)).await);
         }
@@ -145,7 +148,7 @@ let call =
             value.inspect(|value| next.set(member, value));
         }
         let next = call(raw(&next));
-gateway.admit_round(round, next, &mut self.as_caller()).await
+        gateway.admit_round(round, next, &mut self.as_caller()).await
     }
 
     /// Governs what a result asks of the client, and lets an approval cover the round that answers.
@@ -174,7 +177,7 @@ gateway.admit_round(round, next, &mut self.as_caller()).await
             let lapse = self.context.gateway.approval_lapse();
             let expires = Timestamp::now().checked_add(lapse).unwrap_or(Timestamp::MAX);
             let after = permit.record().clone();
-let state = result.read("requestState");
+            let state = result.read("requestState");
             result.set(
                 "requestState",
                 &self.context.sign("round", &RoundTicket { hold, after, expires, state }),

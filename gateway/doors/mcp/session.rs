@@ -2,26 +2,25 @@
 //!
 //! A session's id holds all that is needed to take it up again, so any of this may be forgotten.
 
+use std::collections::HashSet;
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
-use std::collections::HashSet;
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use serde_json::json;
 use serde_json::value::RawValue;
 use tokio_util::sync::CancellationToken;
 
 use super::backlog::Backlog;
 use super::{Context, ResponseWriter};
-use crate::base::json::{Json, raw};
+use crate::base::json::Json;
 use crate::base::random::random_id;
 use crate::identity::Actor;
-use crate::net::mcp::protocol;
-use crate::upstream::mcp::{Connection, Client, Server};
 use crate::model::Subject;
+use crate::net::mcp::protocol;
+use crate::upstream::mcp::{Client, Connection, Server};
 
 const SESSIONS_PER_ACTOR: usize = 128;
 const MOST_SUBSCRIPTIONS: usize = 1024;
@@ -46,8 +45,8 @@ pub struct Session {
     /// The notifications that say that a list which this client has read has changed.
     pub lists: Mutex<BTreeSet<&'static str>>,
     /// The hashes of the URIs that it was allowed to subscribe to, and so may unsubscribe from.
-subscriptions: Mutex<HashSet<blake3::Hash>>,
-/// The version that its client was told.
+    subscriptions: Mutex<HashSet<blake3::Hash>>,
+    /// The version that its client was told.
     version: String,
     serial: AtomicU64,
     requests: Mutex<HashMap<u64, Pending>>,
@@ -125,9 +124,14 @@ impl Context<'_> {
         hello: Json,
         version: &str,
     ) -> String {
-        let settled = connection.filter(|connection| !connection.era.is_modern() && !self.server.is_stdio()).map(|connection| {
-            (connection.version().to_owned(), connection.session.as_ref().map(|_| connection.name().to_owned()))
-        });
+        let settled = connection
+            .filter(|connection| !connection.era.is_modern() && !self.server.is_stdio())
+            .map(|connection| {
+                (
+                    connection.version().to_owned(),
+                    connection.session.as_ref().map(|_| connection.name().to_owned()),
+                )
+            });
         let ticket = Ticket { nonce: random_id::<16>(), version: version.into(), hello, settled };
         let id = self.sign("session", &ticket);
         remember(&mut self.state.sessions.lock(), &id, client, ticket.version);
@@ -174,7 +178,7 @@ fn remember(
         version,
         ended: CancellationToken::new(),
         lists: Mutex::default(),
-subscriptions: Mutex::default(),
+        subscriptions: Mutex::default(),
         // A stream of an earlier life of this session must not be taken for one of this.
         serial: (u64::from_be_bytes(crate::base::random::random()) >> 16).into(),
         requests: Mutex::default(),
@@ -184,7 +188,12 @@ subscriptions: Mutex::default(),
 }
 
 impl Session {
-    pub fn begin(&self, context: Context, id: &RawValue, writer: &mut ResponseWriter) -> Running<'_> {
+    pub fn begin(
+        &self,
+        context: Context,
+        id: &RawValue,
+        writer: &mut ResponseWriter,
+    ) -> Running<'_> {
         let serial = self.serial.fetch_add(1, Ordering::Relaxed);
         let primed = self.version.as_str() >= protocol::LAST_LEGACY;
         let backlog = Arc::new(Backlog::new(context, serial, id, primed));
@@ -195,18 +204,18 @@ impl Session {
     }
 
     pub fn subscribe(&self, uri: &str) {
-    let mut subscriptions = self.subscriptions.lock();
-    if subscriptions.len() < MOST_SUBSCRIPTIONS {
-        subscriptions.insert(blake3::hash(uri.as_bytes()));
+        let mut subscriptions = self.subscriptions.lock();
+        if subscriptions.len() < MOST_SUBSCRIPTIONS {
+            subscriptions.insert(blake3::hash(uri.as_bytes()));
+        }
     }
-}
 
-/// Says whether it was subscribed.
-pub fn unsubscribe(&self, uri: &str) -> bool {
-    self.subscriptions.lock().remove(&blake3::hash(uri.as_bytes()))
-}
+    /// Says whether it was subscribed.
+    pub fn unsubscribe(&self, uri: &str) -> bool {
+        self.subscriptions.lock().remove(&blake3::hash(uri.as_bytes()))
+    }
 
-pub fn cancel(&self, id: &RawValue) {
+    pub fn cancel(&self, id: &RawValue) {
         for request in self.requests.lock().values().filter(|request| request.id.get() == id.get())
         {
             request.cancelled.cancel();

@@ -13,12 +13,14 @@ use super::backlog::Position;
 use super::housekeeping::only_meta;
 use super::lists::{PROMPTS_CHANGED, RESOURCES_CHANGED};
 use super::request::{Answered, McpRequest, refusal_error};
-use super::{Context, ResponseWriter, Rejection, Session};
+use super::{Context, Rejection, ResponseWriter, Session};
 use crate::base::json::{Json, Object, raw};
 use crate::model::{Code, Door, Ending, McpAction, Refusal};
 use crate::net::mcp::envelope::{Message, Request, Response};
 use crate::net::mcp::headers::LAST_EVENT;
-use crate::net::mcp::protocol::{ACKNOWLEDGED, Era, INVALID_PARAMS, SUBSCRIPTION, TOOLS_CHANGED, Violation};
+use crate::net::mcp::protocol::{
+    ACKNOWLEDGED, Era, INVALID_PARAMS, SUBSCRIPTION, TOOLS_CHANGED, Violation,
+};
 use crate::pipeline::{Admitted, Authority, Permit};
 use crate::policy::Rules;
 use crate::policy::pins::ToolPin;
@@ -32,7 +34,11 @@ const LISTS: [(&str, &str); 3] = [
 ];
 const MOST_SUBSCRIPTIONS: usize = 256;
 
-pub async fn get(context: Context<'_>, session: &Session, writer: &mut ResponseWriter<'_>) -> Result<(), Rejection> {
+pub async fn get(
+    context: Context<'_>,
+    session: &Session,
+    writer: &mut ResponseWriter<'_>,
+) -> Result<(), Rejection> {
     if !writer.streams {
         let refusal = Refusal::new(Code::BadRequest, "A GET must accept text/event-stream.");
         return Err(Rejection { status: StatusCode::NOT_ACCEPTABLE, ..refusal.into() });
@@ -55,11 +61,16 @@ pub async fn get(context: Context<'_>, session: &Session, writer: &mut ResponseW
 }
 
 /// Sends the rest of a request's stream. A client whose request is lost is told, or it would hang.
-async fn follow(context: Context<'_>, session: &Session, writer: &mut ResponseWriter<'_>, from: Position) {
+async fn follow(
+    context: Context<'_>,
+    session: &Session,
+    writer: &mut ResponseWriter<'_>,
+    from: Position,
+) {
     writer.heartbeat().await;
     if let Some(backlog) = session.backlog(from.serial) {
         let mut kept = backlog.follow();
-let mut seen = from.event;
+        let mut seen = from.event;
         while !writer.is_abandoned() {
             let (next, ended) = {
                 let kept = kept.borrow_and_update();
@@ -84,7 +95,8 @@ let mut seen = from.event;
     }
     if !writer.is_abandoned() {
         let lost = Refusal::new(Code::UpstreamFailed, "The rest of this request's stream is lost.");
-        let response = Response::new(&from.request, Err(refusal_error(&context.refuse(lost).await)));
+        let response =
+            Response::new(&from.request, Err(refusal_error(&context.refuse(lost).await)));
         writer.finish(StatusCode::OK, response.line().into()).await;
     }
 }
@@ -104,7 +116,9 @@ impl McpRequest<'_, '_> {
             Err(refusal) => return Err(refusal.status()),
         };
         let draining = self.context.gateway.shutdown().draining();
-        let listened = async { draining.run_until_cancelled(self.listen_in_session(&permit)).await.unwrap_or(Ok(())) };
+        let listened = async {
+            draining.run_until_cancelled(self.listen_in_session(&permit)).await.unwrap_or(Ok(()))
+        };
         let listened = permit.unless_revoked(pin!(listened)).await;
         if let Err(cause) = listened {
             let refusal = permit.fail(cause).await;
@@ -120,7 +134,13 @@ impl McpRequest<'_, '_> {
         let connection = match client.server.is_stdio() {
             // Listening alone starts no process.
             true => Arc::default(),
-            false => self.with_heartbeat(Some(permit), client.connect(self.context.requester(), Era::Legacy)).await?,
+            false => {
+                self.with_heartbeat(
+                    Some(permit),
+                    client.connect(self.context.requester(), Era::Legacy),
+                )
+                .await?
+            }
         };
         let mut exchange = None;
         if !connection.era.is_modern() {
@@ -140,16 +160,21 @@ impl McpRequest<'_, '_> {
 
     pub async fn subscribe(&mut self, params: &Object<'_>) -> Result<(), Rejection> {
         let invalid = |reason: &str| Rejection::from(Violation::new(INVALID_PARAMS, reason));
-        let asked = params.object("notifications").ok_or_else(|| invalid("It needs `notifications`."))?;
+        let asked =
+            params.object("notifications").ok_or_else(|| invalid("It needs `notifications`."))?;
         let uris = asked.read::<Vec<String>>("resourceSubscriptions");
         let is_readable = uris.is_some() || asked.get("resourceSubscriptions").is_none();
-        if !is_readable || uris.iter().flatten().count() > MOST_SUBSCRIPTIONS || !self.writer.streams {
+        if !is_readable
+            || uris.iter().flatten().count() > MOST_SUBSCRIPTIONS
+            || !self.writer.streams
+        {
             return Err(invalid(&format!(
                 "It must accept text/event-stream, and may list up to {MOST_SUBSCRIPTIONS} URIs."
             )));
         }
         // What is not understood is not subscribed to, as the acknowledgement will show.
-        let lists: Vec<_> = LISTS.into_iter().filter(|(list, _)| asked.read(list) == Some(true)).collect();
+        let lists: Vec<_> =
+            LISTS.into_iter().filter(|(list, _)| asked.read(list) == Some(true)).collect();
         let mut clean = only_meta(params);
         clean.edit("notifications", |filter| {
             lists.iter().for_each(|(list, _)| filter.set(list, &true));
@@ -162,17 +187,25 @@ impl McpRequest<'_, '_> {
         Ok(())
     }
 
-    async fn subscription(&mut self, params: Json, uris: Vec<String>, lists: &[(&str, &'static str)]) -> Result<Answered, Refusal> {
+    async fn subscription(
+        &mut self,
+        params: Json,
+        uris: Vec<String>,
+        lists: &[(&str, &'static str)],
+    ) -> Result<Answered, Refusal> {
         for uri in uris {
             let params = raw(&json!({"uri": uri}));
-            if let Admitted::Forward(permit) = self.admit(McpAction::SubscribeResource { uri }, params).await? {
+            if let Admitted::Forward(permit) =
+                self.admit(McpAction::SubscribeResource { uri }, params).await?
+            {
                 permit.complete_with(StatusCode::ACCEPTED, b"", Ending::Completed);
                 permit.mark_delivered();
             }
         }
         let result = json!({"resultType": "complete", "_meta": {SUBSCRIPTION: self.id}});
         let response = Response::new(self.id, Ok(raw(&result)));
-        let ended = Answered { status: StatusCode::OK, response, ending: Ending::Completed, permit: None };
+        let ended =
+            Answered { status: StatusCode::OK, response, ending: Ending::Completed, permit: None };
         if !self.has_access() {
             self.record_no_access(params).await?;
             self.announce(&acknowledgement(None, lists)).await;
@@ -183,25 +216,35 @@ impl McpRequest<'_, '_> {
             Admitted::Forward(permit) => permit,
             stored @ Admitted::Stored(_) => return self.execute(Ok(stored)).await,
         };
-        let listened = permit.unless_revoked(pin!(self.listen_to_subscription(&permit, lists))).await;
+        let listened =
+            permit.unless_revoked(pin!(self.listen_to_subscription(&permit, lists))).await;
         match listened {
             Ok(()) => Ok(Answered { permit: Some(permit), ..ended }),
             Err(cause) => Err(permit.fail(cause).await),
         }
     }
 
-    async fn listen_to_subscription(&mut self, permit: &Permit, lists: &[(&str, &'static str)]) -> Result<(), Refusal> {
+    async fn listen_to_subscription(
+        &mut self,
+        permit: &Permit,
+        lists: &[(&str, &'static str)],
+    ) -> Result<(), Refusal> {
         let client = self.client;
-        let connection = self.with_heartbeat(Some(permit), client.connect(self.context.requester(), Era::Modern)).await?;
+        let connection = self
+            .with_heartbeat(Some(permit), client.connect(self.context.requester(), Era::Modern))
+            .await?;
         let id = client.server.next_id();
         let agreed = self.with_heartbeat(Some(permit), async {
             if !connection.era.is_modern() {
                 return Ok(None);
             }
-            let options = SendOptions { id, era: Era::Modern, schema: None, role: Role::Subscription };
+            let options =
+                SendOptions { id, era: Era::Modern, schema: None, role: Role::Subscription };
             let mut exchange = client.send(Authority::Permit(permit), &connection, options).await?;
             Ok(match exchange.next().await? {
-                Message::Request(first) if first.method == ACKNOWLEDGED => Some((exchange, first.params)),
+                Message::Request(first) if first.method == ACKNOWLEDGED => {
+                    Some((exchange, first.params))
+                }
                 _ => None,
             })
         });
@@ -223,7 +266,9 @@ impl McpRequest<'_, '_> {
         let draining = self.context.gateway.shutdown().draining().clone();
         let ended = self.session.map_or(&draining, |session| &session.ended).clone();
         let stopped = draining.run_until_cancelled_owned(ended.cancelled_owned());
-        async move { drop(tokio::time::timeout(Duration::try_from(left).unwrap_or_default(), stopped).await) }
+        async move {
+            drop(tokio::time::timeout(Duration::try_from(left).unwrap_or_default(), stopped).await)
+        }
     }
 
     /// Keeps a stream open with no server behind it. Once new rules give the actor access, it says
@@ -246,7 +291,12 @@ impl McpRequest<'_, '_> {
     }
 
     /// Relays the server's messages and announces reloads, until either side or the gateway stops.
-    async fn listen(&mut self, permit: &Permit, mut exchange: Option<Exchange<'_>>, lists: &[&'static str]) -> Result<(), Refusal> {
+    async fn listen(
+        &mut self,
+        permit: &Permit,
+        mut exchange: Option<Exchange<'_>>,
+        lists: &[&'static str],
+    ) -> Result<(), Refusal> {
         let mut reloads = self.context.gateway.watch_rules();
         reloads.mark_changed();
         let mut stream_end = pin!(self.stream_end());
@@ -277,7 +327,8 @@ impl McpRequest<'_, '_> {
             };
             // The client opens another stream if it still wants one.
             let Some(Message::Request(request)) = heard else { return Ok(()) };
-            let event = exchange.as_ref().and_then(Exchange::last_event).filter(|_| self.session.is_some());
+            let event =
+                exchange.as_ref().and_then(Exchange::last_event).filter(|_| self.session.is_some());
             let event = event.map(|id| self.context.sign("event", &id));
             let asking: Option<Arc<Connection>> =
                 if request.id.is_some() { self.client.settled().await } else { None };
@@ -312,14 +363,13 @@ impl McpRequest<'_, '_> {
 
     fn visible<'r>(&self, rules: &'r Rules) -> Vec<&'r serde_json::Value> {
         let actor = self.context.actor;
-let server = &self.context.server.name;
+        let server = &self.context.server.name;
         let permitted = |(name, _): &(&String, &ToolPin)| {
             rules.could_permit(actor, server, &McpAction::Tool { name: name.to_string() })
         };
         let pinned = rules.pins(server).into_iter().flat_map(|pins| &pins.tools);
         pinned.filter(permitted).map(|(_, pin)| &pin.definition).collect()
     }
-
 }
 
 enum StreamEvent {

@@ -6,18 +6,18 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::Context;
 use super::Rejection;
+use super::housekeeping::only_meta;
 use super::request::{McpRequest, refusal_result};
+use super::rounds::governed_inputs;
+use crate::base::config::Size;
 use crate::base::json::{Json, Object, raw};
+use crate::model::Delivery;
 use crate::model::{Code, Door, Hold, HoldState, McpAction, Refusal};
+use crate::net::mcp::protocol::Era;
 use crate::net::mcp::protocol::{INVALID_PARAMS, Violation};
 use crate::pipeline::Admitted;
-use crate::base::config::Size;
-use super::Context;
-use super::housekeeping::only_meta;
-use super::rounds::governed_inputs;
-use crate::net::mcp::protocol::Era;
-use crate::model::Delivery;
 
 const POLL_MS: u32 = 1000;
 const RELATED: &str = "io.modelcontextprotocol/related-task";
@@ -49,8 +49,7 @@ impl Tasks {
             }
             Progress::Working | Progress::Cancelled => 256,
         };
-        let cache =
-            moka::sync::Cache::builder().weigher(weight).max_capacity(capacity.0 as u64);
+        let cache = moka::sync::Cache::builder().weigher(weight).max_capacity(capacity.0 as u64);
         Self(cache.time_to_live(lifetime).build())
     }
 }
@@ -92,12 +91,14 @@ impl McpRequest<'_, '_> {
         match ticket {
             Ticket::Server(id) => {
                 let mut clean = only_meta(params);
-clean.set("taskId", &id);
-if let Some(inputs) = governed_inputs(params).filter(|_| self.method == "tasks/update") {
-    clean.set("inputResponses", &inputs);
-}
-let admitted = self.admit(McpAction::Housekeeping, raw(&clean)).await;
-self.respond(admitted).await;
+                clean.set("taskId", &id);
+                if let Some(inputs) =
+                    governed_inputs(params).filter(|_| self.method == "tasks/update")
+                {
+                    clean.set("inputResponses", &inputs);
+                }
+                let admitted = self.admit(McpAction::Housekeeping, raw(&clean)).await;
+                self.respond(admitted).await;
             }
             Ticket::Hold(id) => {
                 if let Err(refusal) = self.hold_task(&id, params).await {
@@ -110,8 +111,8 @@ self.respond(admitted).await;
 
     async fn hold_task(&mut self, id: &str, params: &Object<'_>) -> Result<(), Refusal> {
         let Context { gateway, actor, tasks: Tasks(tasks), .. } = self.context;
-gateway.check_not_frozen(Door::Mcp, actor).await?;
-let hold = gateway.own_hold(Door::Mcp, actor, id).await?;
+        gateway.check_not_frozen(Door::Mcp, actor).await?;
+        let hold = gateway.own_hold(Door::Mcp, actor, id).await?;
         let known = tasks.get(id);
         let unstarted = matches!(hold.state, HoldState::Pending | HoldState::Approved);
         let round = self.open_round(known.as_ref());
@@ -122,7 +123,8 @@ let hold = gateway.own_hold(Door::Mcp, actor, id).await?;
                 self.resume(id).await
             }
             ("tasks/get", known, _) => {
-                self.send_result(self.view(&hold, &known.unwrap_or(Progress::Working), "complete")).await;
+                self.send_result(self.view(&hold, &known.unwrap_or(Progress::Working), "complete"))
+                    .await;
                 return Ok(());
             }
             ("tasks/update", _, Some(round)) => self.next_round(round, None, params).await,
@@ -145,10 +147,14 @@ let hold = gateway.own_hold(Door::Mcp, actor, id).await?;
     }
 
     /// Runs the call within the poll that finds it approved, or the update that continues it.
-    async fn advance(&mut self, hold: &Hold, admitted: Result<Admitted, Refusal>) -> Result<(), Refusal> {
+    async fn advance(
+        &mut self,
+        hold: &Hold,
+        admitted: Result<Admitted, Refusal>,
+    ) -> Result<(), Refusal> {
         let Context { gateway, tasks: Tasks(tasks), .. } = self.context;
-let mut sent = matches!(admitted, Ok(Admitted::Forward(_)));
-if sent {
+        let mut sent = matches!(admitted, Ok(Admitted::Forward(_)));
+        if sent {
             tasks.insert(hold.id.clone(), Progress::Working);
         }
         let (progress, answered) = match self.execute(admitted).await {
@@ -162,11 +168,11 @@ if sent {
             }
             Err(refusal) => {
                 if refusal.delivery == Some(Delivery::NotSent) {
-    // Its approval stands, so the same task can be asked for again.
-    tasks.invalidate(&hold.id);
-    sent = false;
-}
-// Another poll may have claimed it, or a new rule may ask for more votes.
+                    // Its approval stands, so the same task can be asked for again.
+                    tasks.invalidate(&hold.id);
+                    sent = false;
+                }
+                // Another poll may have claimed it, or a new rule may ask for more votes.
                 let now = gateway.own_hold(Door::Mcp, self.context.actor, &hold.id).await?.state;
                 let progress = if !sent && matches!(now, HoldState::Pending | HoldState::Running) {
                     Progress::Working

@@ -6,12 +6,12 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use http::{HeaderMap, HeaderName, HeaderValue};
 use serde_json::{Value, json};
 
+use super::protocol::Era;
 use super::protocol::{
     CAPABILITIES, HEADER_MISMATCH, INVALID_PARAMS, LEGACY, MODERN, UNSUPPORTED_VERSION, VERSION,
     Violation,
 };
 use crate::base::json::{Object, raw};
-use super::protocol::Era;
 
 pub const PROTOCOL: HeaderName = HeaderName::from_static("mcp-protocol-version");
 pub const SESSION: HeaderName = HeaderName::from_static("mcp-session-id");
@@ -50,7 +50,8 @@ pub fn era(headers: &HeaderMap, meta: &Object) -> Result<Era, Violation> {
         let violation = Violation::new(UNSUPPORTED_VERSION, "Unsupported protocol version.");
         return Err(Violation { data: Some(data), ..violation });
     }
-    Ok(Era::Modern) }
+    Ok(Era::Modern)
+}
 
 impl<'a> Mirrors<'a> {
     /// `schema` is the input schema of the tool that is called.

@@ -21,7 +21,6 @@ use crate::net::address::Origin;
 use crate::net::body_writer::BodyWriter;
 use crate::net::wire::Wire;
 
-
 const IDLE_H2: Duration = Duration::from_secs(30);
 const IDLE_CONNECTIONS: usize = 1024;
 const STREAMS: u32 = 100;
@@ -72,7 +71,12 @@ impl Connections {
     }
 
     /// An exchange on a new connection. `None` if the server breaks off HTTP/2.
-    pub async fn add(self: &Arc<Self>, key: u64, wire: Wire, version: HttpVersion) -> Option<Exchange> {
+    pub async fn add(
+        self: &Arc<Self>,
+        key: u64,
+        wire: Wire,
+        version: HttpVersion,
+    ) -> Option<Exchange> {
         let session = match version {
             HttpVersion::Http1 => Session::h1(wire),
             HttpVersion::Http2 => self.start_http2(key, wire).await?,
@@ -87,9 +91,9 @@ impl Connections {
         // Room for every stream, so that one agent's slow reading stalls no other's.
         settings.connection_window_size = Some(STREAM_WINDOW * STREAMS);
         let connection = v2::handshake(Box::new(wire), settings).await.ok()?;
-let session = connection.spawn_stream().await.ok()??;
-self.http2.in_use_pool().insert(key, connection);
-Some(Session::H2(session.into()))
+        let session = connection.spawn_stream().await.ok()??;
+        self.http2.in_use_pool().insert(key, connection);
+        Some(Session::H2(session.into()))
     }
 }
 
@@ -129,7 +133,7 @@ impl Exchange {
                     .await
                     .map_err(|_| malformed())?;
                 let writer = if length.is_none() { BodyWriter::h1_chunked } else { BodyWriter::h1 };
-Ok(writer(wire.clone()))
+                Ok(writer(wire.clone()))
             }
             Session::H2(session) => {
                 let target = head.uri.path_and_query().cloned().ok_or_else(malformed)?;
@@ -158,7 +162,8 @@ Ok(writer(wire.clone()))
                 session.response_header()
             }
         };
-        let head = head.ok_or_else(|| Refusal::upstream_failed("The upstream sent no response."))?;
+        let head =
+            head.ok_or_else(|| Refusal::upstream_failed("The upstream sent no response."))?;
         Ok(head.as_owned_parts())
     }
 
@@ -223,8 +228,6 @@ impl Drop for Exchange {
         }
     }
 }
-
-
 
 /// Pingora's own words may quote the response, secrets and all.
 #[expect(clippy::boxed_local, reason = "Pingora's errors come boxed")]

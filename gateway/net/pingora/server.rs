@@ -109,7 +109,8 @@ impl Downstream {
 
     /// Says whether the HTTP/1 connection can take another request.
     pub async fn finish(self) -> bool {
-        let answered = self.session.response_written().is_some_and(|head| head.status.as_u16() >= 200);
+        let answered =
+            self.session.response_written().is_some_and(|head| head.status.as_u16() >= 200);
         let (ServerSession::H1(mut session), Some(wire)) = (self.session, self.wire) else {
             return false;
         };
@@ -129,7 +130,9 @@ impl Downstream {
 
     /// Answers `Expect: 100-continue`, once.
     pub async fn invite_body(&mut self) {
-        if self.session.response_written().is_none() && lists(self.headers(), EXPECT, "100-continue") {
+        if self.session.response_written().is_none()
+            && lists(self.headers(), EXPECT, "100-continue")
+        {
             Box::pin(self.inform(StatusCode::CONTINUE, HeaderMap::new())).await;
         }
     }
@@ -144,7 +147,11 @@ impl Downstream {
     }
 
     /// Adds the next piece of the request's body to `body`. Gives false at its end.
-    pub async fn read_more(&mut self, memory: &mut Reservation, body: &mut Vec<u8>) -> Result<bool, Refusal> {
+    pub async fn read_more(
+        &mut self,
+        memory: &mut Reservation,
+        body: &mut Vec<u8>,
+    ) -> Result<bool, Refusal> {
         self.invite_body().await;
         let idle = self.idle;
         let chunk = timeout(idle.0, self.chunk()).await.map_err(|_| {
@@ -189,21 +196,32 @@ impl Downstream {
     }
 
     /// Queues the head of a response that has a body, and gives the place for that.
-    pub async fn start_response(&mut self, status: StatusCode, mut headers: HeaderMap) -> Result<BodyWriter, Gone> {
-        let chunked = self.request().version == Version::HTTP_11 && !headers.contains_key(CONTENT_LENGTH);
+    pub async fn start_response(
+        &mut self,
+        status: StatusCode,
+        mut headers: HeaderMap,
+    ) -> Result<BodyWriter, Gone> {
+        let chunked =
+            self.request().version == Version::HTTP_11 && !headers.contains_key(CONTENT_LENGTH);
         if chunked {
             headers.insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
         }
         if let ServerSession::H2(session) = &mut self.session {
             session.write_response_header(head(status, headers), false).map_err(|_| Gone)?;
-            return Ok(session.take_response_body_writer().map_or_else(BodyWriter::closed, BodyWriter::h2));
+            return Ok(session
+                .take_response_body_writer()
+                .map_or_else(BodyWriter::closed, BodyWriter::h2));
         }
         let wire = self.queue_h1_head(status, headers).await?;
         Ok(if chunked { BodyWriter::h1_chunked(wire) } else { BodyWriter::h1(wire) })
     }
 
     /// The same for a response that is only a head. Flushing the writer sends it.
-    pub async fn start_empty_response(&mut self, status: StatusCode, mut headers: HeaderMap) -> Result<BodyWriter, Gone> {
+    pub async fn start_empty_response(
+        &mut self,
+        status: StatusCode,
+        mut headers: HeaderMap,
+    ) -> Result<BodyWriter, Gone> {
         if self.request().method != Method::HEAD && !matches!(status.as_u16(), 101 | 204 | 304) {
             headers.insert(CONTENT_LENGTH, 0.into());
         }
@@ -214,7 +232,11 @@ impl Downstream {
         self.queue_h1_head(status, headers).await.map(BodyWriter::h1)
     }
 
-    async fn queue_h1_head(&mut self, status: StatusCode, headers: HeaderMap) -> Result<Wire, Gone> {
+    async fn queue_h1_head(
+        &mut self,
+        status: StatusCode,
+        headers: HeaderMap,
+    ) -> Result<Wire, Gone> {
         let wire = self.wire.clone().ok_or(Gone)?;
         wire.cork();
         self.session.write_response_header(head(status, headers)).await.map_err(|_| Gone)?;

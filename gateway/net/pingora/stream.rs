@@ -8,7 +8,6 @@ use tokio::io::AsyncWriteExt;
 
 use crate::net::wire::Wire;
 
-
 #[async_trait::async_trait]
 impl pingora::Shutdown for Wire {
     async fn shutdown(&mut self) {

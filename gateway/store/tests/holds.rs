@@ -50,7 +50,7 @@ async fn an_actor_has_one_live_hold_for_a_call() {
 
     change(db, &first, Expired).await.unwrap();
     insert(db, "second", "a").await.unwrap();
-    assert_eq!(holds::live(db, "a", "digest").await.unwrap().unwrap().id, "second");
+    assert_eq!(holds::live(db, "a", "digest", None).await.unwrap().unwrap().id, "second");
 }
 
 #[tokio::test]

@@ -4,14 +4,14 @@ use super::*;
 
 fn guard(toml: &str) -> Guard {
     #[derive(Default, serde::Deserialize)]
-#[serde(default)]
-struct Sections {
-    egress: net::Config,
-    mcp: ServerConfigs,
-}
-let Sections { egress, mcp } = toml::from_str(toml).unwrap();
-let network = Arc::new(net::Settings { egress, ..Default::default() });
-Guard::new(&network, &mcp, &["127.0.0.1:8701".parse().unwrap()]).unwrap()
+    #[serde(default)]
+    struct Sections {
+        egress: net::Config,
+        mcp: ServerConfigs,
+    }
+    let Sections { egress, mcp } = toml::from_str(toml).unwrap();
+    let network = Arc::new(net::Settings { egress, ..Default::default() });
+    Guard::new(&network, &mcp, &["127.0.0.1:8701".parse().unwrap()]).unwrap()
 }
 
 fn origin(url: &str) -> Origin {
@@ -40,8 +40,16 @@ fn only_public_addresses_on_web_ports_pass_by_default() {
     let answer = |found| choose(&guard, Door::Proxy, "https://a.test", found);
     assert_eq!(answer(&["10.0.0.1", "1.1.1.1"]), direct("1.1.1.1:443"));
     assert!(answer(&["10.0.0.1"]).unwrap_err().contains("is private"));
-    assert!(check_without_dns(&guard, Door::Proxy, "https://a.test:22").unwrap_err().contains("port 80"));
-    assert!(check_without_dns(&guard, Door::Proxy, "http://a.localhost").unwrap_err().contains("loopback"));
+    assert!(
+        check_without_dns(&guard, Door::Proxy, "https://a.test:22")
+            .unwrap_err()
+            .contains("port 80")
+    );
+    assert!(
+        check_without_dns(&guard, Door::Proxy, "http://a.localhost")
+            .unwrap_err()
+            .contains("loopback")
+    );
 }
 
 #[test]
@@ -91,7 +99,10 @@ fn an_mcp_endpoint_is_known_however_it_is_spelt() {
         "http://DOCS.test./v1%2F%6dcp",
     ] {
         for door in [Door::Proxy, Door::Route] {
-            assert!(check_without_dns(&guard, door, url).unwrap_err().contains("MCP server"), "{url}");
+            assert!(
+                check_without_dns(&guard, door, url).unwrap_err().contains("MCP server"),
+                "{url}"
+            );
         }
     }
     assert_eq!(check_without_dns(&guard, Door::Mcp, "http://localhost:3000/mcp"), Ok(()));

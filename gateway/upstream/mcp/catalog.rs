@@ -9,15 +9,15 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::handshake::{not_sent, own_params, result};
-use super::{Requester, Connection, Client, unusable};
+use super::{Client, Connection, Requester, unusable};
 use crate::base::json::{Json, Object, Strict, raw};
 use crate::base::text;
-use crate::model::{Code, Content, Ending, Entry, Event, Refusal};
+use crate::model::{Code, Refusal};
 use crate::net::mcp::envelope::Response;
-use crate::net::mcp::protocol::RESUME;
-use crate::policy::Rules;
 use crate::net::mcp::protocol::Era;
+use crate::net::mcp::protocol::RESUME;
 use crate::pipeline::Permit;
+use crate::policy::Rules;
 
 const MOST_PAGES: usize = 1000;
 
@@ -93,8 +93,8 @@ impl Client {
         let changes = self.changes(connection);
         let first = self.ask(requester, connection, "tools/list", &raw(&params)).await?;
         let mut tools = Vec::new();
-let mut cursors = HashSet::new();
-let mut later = None;
+        let mut cursors = HashSet::new();
+        let mut later = None;
         let mut bytes_left = self.server.limits().body.0;
         // A server without tools says so with an error, which is the client's to see.
         while first.response.body.is_ok() {
@@ -110,13 +110,20 @@ let mut later = None;
                 )));
             }
             params.set("cursor", &cursor);
-            later = Some(self.ask(requester, connection, "tools/list", &raw(&params)).await?.response);
+            later =
+                Some(self.ask(requester, connection, "tools/list", &raw(&params)).await?.response);
         }
         Ok(Listing { first: first.response, permit: first.permit, tools, changes })
     }
 
     /// Leaves only the tools that match their pins, remembers those, and records the others.
-    pub fn check_pins(&self, requester: Requester, connection: &Connection, rules: &Rules, listing: &mut Listing) {
+    pub fn check_pins(
+        &self,
+        requester: Requester,
+        connection: &Connection,
+        rules: &Rules,
+        listing: &mut Listing,
+    ) {
         let pins = rules.pins(&self.server.name);
         let mut drifted = BTreeMap::new();
         listing.tools.retain(|tool| tool.name != RESUME);
@@ -172,62 +179,69 @@ let mut later = None;
 
     /// The connection for a permitted call, if nothing need be asked of the server first.
     pub fn ready(&self, rules: &Rules, tool: Option<&str>) -> Option<Arc<Connection>> {
-        let matching =
-            |connection: &Connection| tool.is_none_or(|t| self.matches_pin(connection, rules, t) == Some(true));
+        let matching = |connection: &Connection| {
+            tool.is_none_or(|t| self.matches_pin(connection, rules, t) == Some(true))
+        };
         self.live().filter(|connection| matching(connection))
     }
 
     /// The connection for a permitted call, on which its tool is known to match its pin.
     ///
     /// Before an approved call the server is asked afresh, since a call that is sent spends its
-/// approval. That also finds, and replaces, a session that the server has lost.
-pub async fn prepare(
-    &self,
-    requester: Requester<'_>,
-    rules: &Rules,
-    permit: &Permit,
-    tool: Option<&str>,
-    era: Era,
-) -> Result<Arc<Connection>, Refusal> {
-    let mut has_reconnected = false;
-    loop {
-        let connection = self.connect(requester, era).await?;
-        let matches = match (tool, permit.hold()) {
-            (None, None) => Ok(true),
-            (None, Some(_)) => self.ping(requester, &connection).await.map(|()| true),
-            (Some(tool), hold) => {
-                let _listing = self.listing.lock().await;
-                match self.matches_pin(&connection, rules, tool).filter(|_| hold.is_none()) {
-                    Some(matches) => Ok(matches),
-                    None => self.check_afresh(requester, &connection, rules, tool).await,
+    /// approval. That also finds, and replaces, a session that the server has lost.
+    pub async fn prepare(
+        &self,
+        requester: Requester<'_>,
+        rules: &Rules,
+        permit: &Permit,
+        tool: Option<&str>,
+        era: Era,
+    ) -> Result<Arc<Connection>, Refusal> {
+        let mut has_reconnected = false;
+        loop {
+            let connection = self.connect(requester, era).await?;
+            let matches = match (tool, permit.hold()) {
+                (None, None) => Ok(true),
+                (None, Some(_)) => self.ping(requester, &connection).await.map(|()| true),
+                (Some(tool), hold) => {
+                    let _listing = self.listing.lock().await;
+                    match self.matches_pin(&connection, rules, tool).filter(|_| hold.is_none()) {
+                        Some(matches) => Ok(matches),
+                        None => self.check_afresh(requester, &connection, rules, tool).await,
+                    }
                 }
+            };
+            match matches {
+                Ok(true) if connection.is_alive() || has_reconnected => return Ok(connection),
+                _ if !connection.is_alive() && !has_reconnected => has_reconnected = true,
+                Ok(_) => return Err(Self::drifted()),
+                Err(refusal) => return Err(not_sent(refusal)),
             }
-        };
-        match matches {
-            Ok(true) if connection.is_alive() || has_reconnected => return Ok(connection),
-            _ if !connection.is_alive() && !has_reconnected => has_reconnected = true,
-            Ok(_) => return Err(Self::drifted()),
-            Err(refusal) => return Err(not_sent(refusal)),
         }
     }
-}
 
-/// The modern protocol has no ping, and no session to lose.
-async fn ping(&self, requester: Requester<'_>, connection: &Connection) -> Result<(), Refusal> {
-    if !connection.era.is_modern() {
-        self.ask(requester, connection, "ping", &own_params(requester, Era::Legacy)).await?;
+    /// The modern protocol has no ping, and no session to lose.
+    async fn ping(&self, requester: Requester<'_>, connection: &Connection) -> Result<(), Refusal> {
+        if !connection.era.is_modern() {
+            self.ask(requester, connection, "ping", &own_params(requester, Era::Legacy)).await?;
+        }
+        Ok(())
     }
-    Ok(())
-}
 
-async fn check_afresh(&self, requester: Requester<'_>, connection: &Connection, rules: &Rules, tool: &str) -> Result<bool, Refusal> {
-    let mut listing = self.list_tools(requester, connection, None).await?;
-    listing.succeeded()?;
-    self.check_pins(requester, connection, rules, &mut listing);
-    Ok(listing.tools.iter().any(|listed| listed.name == tool))
-}
+    async fn check_afresh(
+        &self,
+        requester: Requester<'_>,
+        connection: &Connection,
+        rules: &Rules,
+        tool: &str,
+    ) -> Result<bool, Refusal> {
+        let mut listing = self.list_tools(requester, connection, None).await?;
+        listing.succeeded()?;
+        self.check_pins(requester, connection, rules, &mut listing);
+        Ok(listing.tools.iter().any(|listed| listed.name == tool))
+    }
 
-pub fn drifted() -> Refusal {
+    pub fn drifted() -> Refusal {
         Refusal::new(
             Code::Denied,
             "The server no longer lists this tool as it was pinned. The operator can review the \

@@ -75,7 +75,11 @@ pub(super) enum OneWay<'a> {
 
 impl Connection {
     pub(super) fn modern() -> Self {
-        Self { era: Era::Modern, version: Some(HeaderValue::from_static(MODERN)), ..Self::default() }
+        Self {
+            era: Era::Modern,
+            version: Some(HeaderValue::from_static(MODERN)),
+            ..Self::default()
+        }
     }
 
     pub fn version(&self) -> &str {
@@ -133,9 +137,12 @@ impl Client {
         self.supervisor.stop_if_idle(period);
     }
 
-
     fn call<'a>(&self, authority: Authority<'a>) -> Result<&'a McpCall, Refusal> {
-        authority.call().as_mcp().filter(|call| call.server == self.server.name).ok_or_else(other_kind)
+        authority
+            .call()
+            .as_mcp()
+            .filter(|call| call.server == self.server.name)
+            .ok_or_else(other_kind)
     }
 
     /// Sends the authority's call as a request.
@@ -149,7 +156,9 @@ impl Client {
         let server = &self.server;
         let call = self.call(authority)?;
         let adapted = match authority {
-            Authority::Permit(permit) if permit.hold().is_some() => Some(approved_params(call, connection.era)),
+            Authority::Permit(permit) if permit.hold().is_some() => {
+                Some(approved_params(call, connection.era))
+            }
             _ => (era != connection.era).then(|| protocol::in_era(&call.params, connection.era)),
         };
         let params = adapted.as_deref().unwrap_or(&call.params);
@@ -181,7 +190,11 @@ impl Client {
     }
 
     /// What a legacy server says outside any request, from the event that the call names as `after`.
-    pub async fn listen<'a>(&'a self, permit: &'a Permit, connection: &'a Connection) -> Result<Exchange<'a>, Refusal> {
+    pub async fn listen<'a>(
+        &'a self,
+        permit: &'a Permit,
+        connection: &'a Connection,
+    ) -> Result<Exchange<'a>, Refusal> {
         let authority = Authority::Permit(permit);
         let params = Object::of(&self.call(authority)?.params).unwrap_or_default();
         let Endpoint::Http(url) = &self.server.endpoint else {
@@ -202,14 +215,17 @@ impl Client {
             OneWay::Notification => (Method::POST, request_line(None, &call.method, &call.params)),
             OneWay::Response(id) => {
                 let params = Object::of(&call.params).unwrap_or_default();
-                let body = params.read("result").ok_or_else(|| params.read("error").unwrap_or_default());
+                let body =
+                    params.read("result").ok_or_else(|| params.read("error").unwrap_or_default());
                 (Method::POST, Response::new(id, body).line())
             }
             OneWay::EndOfSession => (Method::DELETE, String::new()),
         };
         match (&self.server.endpoint, &connection.process) {
             (Endpoint::Http(url), _) => {
-                Peer { server: &self.server, url, connection, authority }.deliver(method, line).await
+                Peer { server: &self.server, url, connection, authority }
+                    .deliver(method, line)
+                    .await
             }
             (Endpoint::Stdio(_), Some(process)) => process.write(authority, line).await,
             (Endpoint::Stdio(_), None) => Err(unreachable("The server is not running.")),

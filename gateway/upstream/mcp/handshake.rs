@@ -6,18 +6,17 @@ use http::HeaderValue;
 use serde_json::json;
 use serde_json::value::RawValue;
 
-use super::{Answer, Requester, Connection, Client, unreachable, unusable};
+use super::is_unusable;
+use super::{Answer, Client, Connection, Requester, unreachable, unusable};
 use crate::base::json::{Json, Object, raw};
 use crate::base::text;
-use crate::model::Ending;
+use crate::model::{Delivery, Refusal};
 use crate::net::mcp::envelope::Response;
+use crate::net::mcp::protocol::Era;
 use crate::net::mcp::protocol::{
     self, CAPABILITIES, CLIENT_INFO, LAST_LEGACY, LEGACY, MODERN, VERSION,
 };
-use crate::model::{Delivery, Refusal};
-use crate::net::mcp::protocol::Era;
 use crate::pipeline::Permit;
-use super::is_unusable;
 
 type Opened = Result<(Arc<Connection>, Option<Permit>), Refusal>;
 
@@ -34,7 +33,7 @@ fn own_capabilities(requester: Requester) -> serde_json::Value {
 /// The parameters of a request that the gateway makes by itself.
 pub(super) fn own_params(requester: Requester, era: Era) -> Json {
     let capabilities = own_capabilities(requester);
-let info = protocol::own_info();
+    let info = protocol::own_info();
     let meta = json!({VERSION: MODERN, CAPABILITIES: capabilities, CLIENT_INFO: info});
     raw(&if era.is_modern() { json!({"_meta": meta}) } else { json!({}) })
 }
@@ -58,7 +57,7 @@ impl Client {
         if let Some((version, session)) = settled {
             let header = |text: String| HeaderValue::try_from(text).ok();
             let version = header(version);
-let session = session.and_then(header);
+            let session = session.and_then(header);
             self.current.store(Some(Arc::new(Connection {
                 version,
                 session,
@@ -89,7 +88,11 @@ let session = session.and_then(header);
         }
     }
 
-    async fn reconnect(&self, requester: Requester<'_>, era: Era) -> Result<Arc<Connection>, Refusal> {
+    async fn reconnect(
+        &self,
+        requester: Requester<'_>,
+        era: Era,
+    ) -> Result<Arc<Connection>, Refusal> {
         let _opening = self.opening.lock().await;
         if let Some(connection) = self.live() {
             return Ok(connection);
@@ -185,10 +188,11 @@ let session = session.and_then(header);
             return Err(unusable(format!("The server chose the unknown version {chosen:?}.")));
         };
         let greeting = raw(&greeting);
-let version = Some(HeaderValue::from_static(version));
+        let version = Some(HeaderValue::from_static(version));
         let Answer { session, process, permit, .. } = answer;
         let opened = Connection { version, session, greeting, process, ..Connection::default() };
-        self.notify(requester, &opened, "notifications/initialized", raw(&Object::default())).await?;
+        self.notify(requester, &opened, "notifications/initialized", raw(&Object::default()))
+            .await?;
         let opened = Arc::new(opened);
         self.current.store(Some(opened.clone()));
         Ok((opened, permit))

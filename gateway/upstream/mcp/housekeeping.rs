@@ -8,7 +8,7 @@ use serde_json::value::RawValue;
 
 use super::client::OneWay;
 use super::stdio::Process;
-use super::{Connection, Exchange, Client, Role, SendOptions, unusable};
+use super::{Client, Connection, Exchange, Role, SendOptions, unusable};
 use crate::base::json::{Json, Object, raw};
 use crate::base::text;
 use crate::identity::Actor;
@@ -39,38 +39,68 @@ impl Client {
     }
 
     /// Sends a request and waits for its response.
-    pub async fn ask(&self, requester: Requester<'_>, connection: &Connection, method: &str, params: &RawValue) -> Result<Answer, Refusal> {
+    pub async fn ask(
+        &self,
+        requester: Requester<'_>,
+        connection: &Connection,
+        method: &str,
+        params: &RawValue,
+    ) -> Result<Answer, Refusal> {
         let call = self.housekeeping_call(method, protocol::in_era(params, connection.era));
         let admitted = match requester {
-            Requester::Agent(gateway, actor) => Box::pin(gateway.admit(actor, call, &mut NoCaller)).await?,
+            Requester::Agent(gateway, actor) => {
+                Box::pin(gateway.admit(actor, call, &mut NoCaller)).await?
+            }
             Requester::Operator(operator) => {
-                return Box::pin(self.await_response(requester, Authority::Operator(operator, &call), connection)).await;
+                return Box::pin(self.await_response(
+                    requester,
+                    Authority::Operator(operator, &call),
+                    connection,
+                ))
+                .await;
             }
         };
         let permit = match admitted {
             Admitted::Forward(permit) => permit,
             Admitted::Stored(reply) => {
-                return Ok(Answer { response: recorded(&reply)?, permit: None, session: None, process: None });
+                return Ok(Answer {
+                    response: recorded(&reply)?,
+                    permit: None,
+                    session: None,
+                    process: None,
+                });
             }
         };
         let answer = {
-            let mut asked = Box::pin(self.await_response(requester, Authority::Permit(&permit), connection));
+            let mut asked =
+                Box::pin(self.await_response(requester, Authority::Permit(&permit), connection));
             permit.unless_revoked(asked.as_mut()).await
         };
         match answer {
             Ok(answer) => {
                 let response = &answer.response;
-                permit.complete_with(StatusCode::OK, response.line().as_bytes(), ending_of(response));
+                permit.complete_with(
+                    StatusCode::OK,
+                    response.line().as_bytes(),
+                    ending_of(response),
+                );
                 Ok(Answer { permit: Some(permit), ..answer })
             }
             Err(cause) => Err(permit.fail(cause).await),
         }
     }
 
-    async fn await_response(&self, requester: Requester<'_>, authority: Authority<'_>, connection: &Connection) -> Result<Answer, Refusal> {
+    async fn await_response(
+        &self,
+        requester: Requester<'_>,
+        authority: Authority<'_>,
+        connection: &Connection,
+    ) -> Result<Answer, Refusal> {
         // With no client to hear them, the server's requests are declined here.
-        let role = if matches!(requester, Requester::Operator(_)) { Role::Call } else { Role::Quiet };
-        let options = SendOptions { id: self.server.next_id(), era: connection.era, schema: None, role };
+        let role =
+            if matches!(requester, Requester::Operator(_)) { Role::Call } else { Role::Quiet };
+        let options =
+            SendOptions { id: self.server.next_id(), era: connection.era, schema: None, role };
         let mut exchange = self.send(authority, connection, options).await?;
         let response = loop {
             match exchange.next().await? {
@@ -88,17 +118,29 @@ impl Client {
     }
 
     /// Answers a server's request that no client can be given.
-    pub async fn decline(&self, requester: Requester<'_>, connection: &Connection, request: &Request) {
+    pub async fn decline(
+        &self,
+        requester: Requester<'_>,
+        connection: &Connection,
+        request: &Request,
+    ) {
         let Some(id) = &request.id else { return };
         let body = match request.method.as_str() {
             "ping" => Ok(raw(&Object::default())),
             _ => Err(protocol::error(NO_SUCH_METHOD, "The client does not take this.", None)),
         };
-        let _ = self.respond(requester, connection, &request.method, &Response::new(id, body)).await;
+        let _ =
+            self.respond(requester, connection, &request.method, &Response::new(id, body)).await;
     }
 
     /// Sends the response to a server's request for `method`.
-    pub async fn respond(&self, requester: Requester<'_>, connection: &Connection, method: &str, response: &Response) -> Result<(), Refusal> {
+    pub async fn respond(
+        &self,
+        requester: Requester<'_>,
+        connection: &Connection,
+        method: &str,
+        response: &Response,
+    ) -> Result<(), Refusal> {
         let mut params = Object::default();
         params.set("to", &text::shorten(method, 100));
         match &response.body {
@@ -106,10 +148,17 @@ impl Client {
             Err(error) => params.set("error", error),
         }
         let call = self.housekeeping_call("response", raw(&params));
-        Box::pin(self.admit_and_send(requester, connection, call, OneWay::Response(&response.id))).await
+        Box::pin(self.admit_and_send(requester, connection, call, OneWay::Response(&response.id)))
+            .await
     }
 
-    pub async fn notify(&self, requester: Requester<'_>, connection: &Connection, method: &str, params: Json) -> Result<(), Refusal> {
+    pub async fn notify(
+        &self,
+        requester: Requester<'_>,
+        connection: &Connection,
+        method: &str,
+        params: Json,
+    ) -> Result<(), Refusal> {
         let call = self.housekeeping_call(method, params);
         Box::pin(self.admit_and_send(requester, connection, call, OneWay::Notification)).await
     }
@@ -118,26 +167,38 @@ impl Client {
     pub async fn end_session(&self, requester: Requester<'_>) {
         if let Some(connection) = self.live().filter(|connection| connection.session.is_some()) {
             let call = self.housekeeping_call("end session", raw(&Object::default()));
-            let _ = Box::pin(self.admit_and_send(requester, &connection, call, OneWay::EndOfSession)).await;
+            let _ =
+                Box::pin(self.admit_and_send(requester, &connection, call, OneWay::EndOfSession))
+                    .await;
             connection.lose();
         }
     }
 
-    async fn admit_and_send(&self, requester: Requester<'_>, connection: &Connection, call: Call, kind: OneWay<'_>) -> Result<(), Refusal> {
+    async fn admit_and_send(
+        &self,
+        requester: Requester<'_>,
+        connection: &Connection,
+        call: Call,
+        kind: OneWay<'_>,
+    ) -> Result<(), Refusal> {
         let admitted = match requester {
             Requester::Agent(gateway, actor) => gateway.admit(actor, call, &mut NoCaller).await?,
             Requester::Operator(operator) => {
-                return self.send_one_way(Authority::Operator(operator, &call), connection, kind).await;
+                return self
+                    .send_one_way(Authority::Operator(operator, &call), connection, kind)
+                    .await;
             }
         };
         let Admitted::Forward(permit) = admitted else { return Ok(()) };
-        let sent = permit.unless_revoked(pin!(self.send_one_way(Authority::Permit(&permit), connection, kind))).await;
+        let sent = permit
+            .unless_revoked(pin!(self.send_one_way(Authority::Permit(&permit), connection, kind)))
+            .await;
         if let Err(cause) = sent {
             return Err(permit.fail(cause).await);
         }
         permit.complete_with(StatusCode::ACCEPTED, b"", Ending::Completed);
-permit.mark_delivered();
-Ok(())
+        permit.mark_delivered();
+        Ok(())
     }
 }
 

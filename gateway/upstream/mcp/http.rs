@@ -13,9 +13,9 @@ use http::{HeaderMap, HeaderValue, Method, StatusCode};
 use parking_lot::Mutex;
 use sse_stream::{Sse, SseByteStream};
 
-use super::{Connection, Server, unanswered, unreachable, unusable};
+use super::{Connection, Server, unanswered, unusable};
+use crate::model::Refusal;
 use crate::model::memory::Reservation;
-use crate::model::{Code, Ending, Refusal};
 use crate::net::mcp::envelope::Message;
 use crate::net::mcp::headers::{LAST_EVENT, PROTOCOL, SESSION, has_type};
 use crate::net::mcp::protocol::TOOLS_CHANGED;
@@ -77,11 +77,12 @@ impl<'a> Peer<'a> {
         headers.extend(self.connection.version.clone().map(|version| (PROTOCOL, version)));
         headers.extend(self.connection.session.clone().map(|session| (SESSION, session)));
         let upstreams = &self.server.runtime.upstreams;
-let fetched = upstreams.fetch(self.authority, self.url, method, headers, Bytes::from(body)).await?;
+        let fetched =
+            upstreams.fetch(self.authority, self.url, method, headers, Bytes::from(body)).await?;
         if fetched.status == StatusCode::NOT_FOUND && self.connection.session.is_some() {
             self.connection.lose();
             // The server has the call, whatever it says that it did with it.
-return Err(unusable("The server answered that it has ended the session."));
+            return Err(unusable("The server answered that it has ended the session."));
         }
         Ok(fetched)
     }
@@ -183,7 +184,7 @@ impl Exchange<'_> {
 
     async fn document(&mut self, mut fetched: Box<Fetched>) -> Result<Message, Refusal> {
         let mut memory = self.peer.memory();
-let mut body = Vec::new();
+        let mut body = Vec::new();
         while let Some(chunk) = fetched.chunk().await? {
             memory.grow(chunk.len()).map_err(|refusal| too_large(&refusal))?;
             body.extend_from_slice(&chunk);
@@ -194,7 +195,8 @@ let mut body = Vec::new();
         }
         let own = message.as_ref().is_ok_and(|message| self.is_own(message));
         // Many servers say 400 of a session that they do not know.
-        if self.status == StatusCode::BAD_REQUEST && !own && self.peer.connection.session.is_some() {
+        if self.status == StatusCode::BAD_REQUEST && !own && self.peer.connection.session.is_some()
+        {
             self.peer.connection.lose();
         }
         match message {

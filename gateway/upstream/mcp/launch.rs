@@ -1,19 +1,18 @@
 //! The command that starts a stdio server for one actor.
 
-use std::sync::Arc;
 use std::os::fd::OwnedFd;
 
 use secrecy::{ExposeSecret, SecretString};
 use tokio::process::Command;
-use toml::Spanned;
 use tokio::sync::oneshot;
+use toml::Spanned;
 
+use super::Runtime;
 use super::ServerConfig;
 use crate::identity::Actor;
+use crate::sandbox::Settings;
 use crate::sandbox::server::{self};
 use crate::sandbox::{Grants, Sandbox, Variables};
-use super::Runtime;
-use crate::sandbox::Settings;
 
 /// All that an unconfined server inherits of the gateway's environment.
 const INHERITED: [&str; 4] = ["PATH", "HOME", "LANG", "TMPDIR"];
@@ -27,7 +26,6 @@ pub struct ConfinedServer {
 }
 
 pub struct Launch {
-    
     name: String,
     command: Vec<String>,
     env: Vec<(String, SecretString)>,
@@ -52,7 +50,6 @@ impl Launch {
         let env =
             server.env.iter().map(|(name, value)| Ok((name.clone(), config.file.expand(value)?)));
         let launch = Self {
-            
             name: name.to_owned(),
             command: command.to_vec(),
             env: env.collect::<miette::Result<_>>()?,
@@ -72,26 +69,25 @@ impl Launch {
 
     /// Under `tollhouse tools` there is no actor, and a confined server has no network. The
     /// supervisor adds the pipes and the group.
-    pub fn command(
-        &self,
-        actor: Option<&Actor>,
-        runtime: &Runtime,
-    ) -> std::io::Result<Command> {
-        let Some(sandbox) = self.sandbox(&runtime.sandbox) else { return Ok(self.unconfined(&runtime.sandbox)) };
+    pub fn command(&self, actor: Option<&Actor>, runtime: &Runtime) -> std::io::Result<Command> {
+        let Some(sandbox) = self.sandbox(&runtime.sandbox) else {
+            return Ok(self.unconfined(&runtime.sandbox));
+        };
         let Sandbox { command, handover, masks } = sandbox.map_err(|error| {
             tracing::error!(server = self.name, "cannot confine the MCP server: {error}");
             std::io::Error::other("its sandbox cannot be made")
         })?;
         let hosts = self.grants.as_ref().map_or(&[][..], |grants| &grants.hosts);
-        let caller = actor.map(|actor| actor.as_server(&self.name, hosts)).zip(runtime.confined.clone());
+        let caller =
+            actor.map(|actor| actor.as_server(&self.name, hosts)).zip(runtime.confined.clone());
         tokio::spawn(server::supervise(handover, masks, async move |socket| {
-    let Some((actor, listener)) = caller else { return Ok(()) };
-    let (running, served) = oneshot::channel();
-    if listener.send(ConfinedServer { socket, actor, running }).await.is_ok() {
-        let _ = served.await;
-    }
-    Ok(())
-}));
+            let Some((actor, listener)) = caller else { return Ok(()) };
+            let (running, served) = oneshot::channel();
+            if listener.send(ConfinedServer { socket, actor, running }).await.is_ok() {
+                let _ = served.await;
+            }
+            Ok(())
+        }));
         Ok(command)
     }
 
@@ -101,7 +97,7 @@ impl Launch {
 
     fn unconfined(&self, config: &Settings) -> Command {
         let folder = config.file.folder();
-let mut words = self.command.iter();
+        let mut words = self.command.iter();
         let program = words.next().map_or("", String::as_str);
         let mut command =
             Command::new(if program.contains('/') { folder.join(program) } else { program.into() });

@@ -75,7 +75,10 @@ enum Endpoint {
 
 impl Runtime {
     pub fn new(
-        upstreams: Arc<Upstreams>, sandbox: sandbox::Settings, memory: Arc<MemoryBudget>, confined: Option<mpsc::Sender<ConfinedServer>>,
+        upstreams: Arc<Upstreams>,
+        sandbox: sandbox::Settings,
+        memory: Arc<MemoryBudget>,
+        confined: Option<mpsc::Sender<ConfinedServer>>,
     ) -> Arc<Self> {
         // Replicas may share one session with a server, so each counts from a place of its own.
         let first_id = u32::from_be_bytes(crate::base::random::random()) >> 2;
@@ -84,7 +87,10 @@ impl Runtime {
             supervisors: TaskTracker::new(),
             stopped: CancellationToken::new(),
             ids: u64::from(first_id).into(),
-            upstreams, sandbox, memory, confined,
+            upstreams,
+            sandbox,
+            memory,
+            confined,
         })
     }
 
@@ -103,7 +109,7 @@ impl Server {
         entry: &Spanned<ServerConfig>,
     ) -> miette::Result<Arc<Self>> {
         let config = &runtime.upstreams.network;
-let server = entry.get_ref();
+        let server = entry.get_ref();
         let wrong = |fault: &str, remedy: &str| {
             Err(config.file.error(entry.span(), format!("the MCP server {name} {fault}"), remedy))
         };

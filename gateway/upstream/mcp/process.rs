@@ -56,7 +56,8 @@ impl Running {
         input: mpsc::Receiver<String>,
     ) {
         let Self { mut child, group, stdin, stdout, stderr } = self;
-        let logger = OutputLogger { server: &server, rates: Rates::new(Duration::from_millis(100), 100) };
+        let logger =
+            OutputLogger { server: &server, rates: Rates::new(Duration::from_millis(100), 100) };
         let life = async {
             let ended = async {
                 let _ = child.wait().await;
@@ -106,11 +107,11 @@ async fn write(mut stdin: ChildStdin, mut input: mpsc::Receiver<String>) {
 /// Returns what the server did to end the conversation.
 async fn read(stdout: ChildStdout, process: &Process, logger: &OutputLogger<'_>) -> String {
     let limits = logger.server.limits();
-let secrets = &logger.server.runtime.upstreams.secrets;
+    let secrets = &logger.server.runtime.upstreams.secrets;
     let mut stdout = BufReader::with_capacity(64 << 10, stdout);
     loop {
         let mut line = Vec::new();
-let most = limits.body.0 as u64 + 1;
+        let most = limits.body.0 as u64 + 1;
         match (&mut stdout).take(most).read_until(b'\n', &mut line).await {
             Ok(0) | Err(_) => return "exited".into(),
             Ok(length) if length > limits.body.0 => {
@@ -147,7 +148,7 @@ impl OutputLogger<'_> {
     /// Never returns.
     async fn drain(&self, stderr: ChildStderr) {
         let mut stderr = BufReader::new(stderr);
-let mut starts_line = true;
+        let mut starts_line = true;
         loop {
             let mut piece = Vec::new();
             let read = (&mut stderr).take(LONGEST_LOGGED_LINE).read_until(b'\n', &mut piece).await;

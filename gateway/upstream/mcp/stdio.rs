@@ -13,13 +13,13 @@ use tokio_util::sync::CancellationToken;
 use super::launch::Launch;
 use super::process::Running;
 use super::{Server, unanswered, unreachable};
+use crate::base::config::Period;
 use crate::base::json::{Object, raw};
-use crate::model::{Code, Ending, Refusal};
+use crate::model::Delivery;
+use crate::model::{Code, Refusal};
 use crate::net::mcp::envelope::{Message, Request, request_line};
 use crate::net::mcp::protocol::{PROGRESS, SUBSCRIPTION, TOOLS_CHANGED};
 use crate::pipeline::Authority;
-use crate::base::config::Period;
-use crate::model::Delivery;
 
 const QUEUE: usize = 32;
 /// A process that lived this long was healthy, and this is the longest pause before a restart.
@@ -73,11 +73,12 @@ pub struct Waiter {
     pub process: Arc<Process>,
     id: u64,
     messages: mpsc::Receiver<Message>,
-    limit: Period, }
+    limit: Period,
+}
 
 impl Supervisor {
     /// The running process, started if there is none. Starting one is an effect, so it takes an
-/// authority.
+    /// authority.
     pub async fn process(
         &self,
         server: &Arc<Server>,
@@ -97,8 +98,8 @@ impl Supervisor {
             let most = server.limits().processes;
             let reason = format!("{most} stdio servers are running already (limits.processes).");
             return Err(Refusal::new(Code::Throttled, reason));
-};
-let running = launch.command(authority.actor(), runtime).and_then(Running::start).map_err(
+        };
+        let running = launch.command(authority.actor(), runtime).and_then(Running::start).map_err(
             |error| unreachable(format!("The server's command cannot be started: {error}.")),
         )?;
         let (input, lines) = mpsc::channel(QUEUE);
@@ -167,7 +168,7 @@ impl Process {
         let left = pause.saturating_sub(when.elapsed());
         if left > Duration::from_secs(1) {
             let times = earlier + 1;
-let left = left.as_secs() + 1;
+            let left = left.as_secs() + 1;
             return Err(unreachable(format!(
                 "The server has failed {times} times in a row, and last it {reason}. It can be \
                  started again in {left} s."
@@ -187,25 +188,31 @@ let left = left.as_secs() + 1;
     }
 
     pub async fn write(&self, authority: Authority<'_>, line: String) -> Result<(), Refusal> {
-    let place = self.input.reserve().await.map_err(|_| unreachable("The server has stopped."))?;
-    authority.mark_sent();
-    place.send(line);
-    Ok(())
-}
-
-/// Comes before the request is written, so that no response is missed.
-pub fn expect_response(self: Arc<Self>, id: u64, role: Role, limit: Period) -> Result<Waiter, Refusal> {
-    let (sender, messages) = mpsc::channel(QUEUE);
-    let mut state = self.state.lock();
-    if !self.is_alive() {
-        return Err(unreachable("The server has stopped."));
+        let place =
+            self.input.reserve().await.map_err(|_| unreachable("The server has stopped."))?;
+        authority.mark_sent();
+        place.send(line);
+        Ok(())
     }
-    state.waiters.insert(id, (role, sender));
-    drop(state);
-    Ok(Waiter { process: self, id, messages, limit })
-}
 
-/// Hands one of the server's messages to whoever it is for.
+    /// Comes before the request is written, so that no response is missed.
+    pub fn expect_response(
+        self: Arc<Self>,
+        id: u64,
+        role: Role,
+        limit: Period,
+    ) -> Result<Waiter, Refusal> {
+        let (sender, messages) = mpsc::channel(QUEUE);
+        let mut state = self.state.lock();
+        if !self.is_alive() {
+            return Err(unreachable("The server has stopped."));
+        }
+        state.waiters.insert(id, (role, sender));
+        drop(state);
+        Ok(Waiter { process: self, id, messages, limit })
+    }
+
+    /// Hands one of the server's messages to whoever it is for.
     pub async fn route(&self, message: Message) {
         let waiter = match &message {
             Message::Response(response) => response.id.get().parse().ok(),
@@ -249,18 +256,23 @@ pub fn expect_response(self: Arc<Self>, id: u64, role: Role, limit: Period) -> R
 }
 
 impl Waiter {
-pub async fn send(&self, authority: Authority<'_>, method: &str, params: &RawValue) -> Result<(), Refusal> {
-    // Clients' progress tokens may clash just as their ids may.
-    let mut object = Object::of(params).unwrap_or_default();
-    let tracked = object.object("_meta").is_some_and(|m| m.get("progressToken").is_some());
-    let retagged = tracked.then(|| {
-        object.edit("_meta", |meta| meta.set("progressToken", &self.id));
-        raw(&object)
-    });
-    let line = request_line(Some(&raw(&self.id)), method, retagged.as_deref().unwrap_or(params));
-    self.process.write(authority, line).await
-}
-
+    pub async fn send(
+        &self,
+        authority: Authority<'_>,
+        method: &str,
+        params: &RawValue,
+    ) -> Result<(), Refusal> {
+        // Clients' progress tokens may clash just as their ids may.
+        let mut object = Object::of(params).unwrap_or_default();
+        let tracked = object.object("_meta").is_some_and(|m| m.get("progressToken").is_some());
+        let retagged = tracked.then(|| {
+            object.edit("_meta", |meta| meta.set("progressToken", &self.id));
+            raw(&object)
+        });
+        let line =
+            request_line(Some(&raw(&self.id)), method, retagged.as_deref().unwrap_or(params));
+        self.process.write(authority, line).await
+    }
 
     pub async fn next(&mut self) -> Result<Message, Refusal> {
         match tokio::time::timeout(self.limit.0, self.messages.recv()).await {
@@ -271,8 +283,10 @@ pub async fn send(&self, authority: Authority<'_>, method: &str, params: &RawVal
                 Err(unanswered(format!("The server {reason} before it answered.")))
             }
             Err(_) => {
-                let reason = format!("The server was silent for {} (limits.first_byte).", self.limit);
-Err(Refusal::new(Code::UpstreamTimeout, reason).with_delivery(Delivery::Unknown)) }
+                let reason =
+                    format!("The server was silent for {} (limits.first_byte).", self.limit);
+                Err(Refusal::new(Code::UpstreamTimeout, reason).with_delivery(Delivery::Unknown))
+            }
         }
     }
 }

@@ -6,14 +6,14 @@ use std::sync::Arc;
 use miette::{Result, bail, miette};
 use serde_json::Value;
 
-use super::{Requester, Client, Server, Runtime};
+use super::ServerConfigs;
+use super::{Client, Requester, Runtime, Server};
 use crate::base::json::Object;
 use crate::base::text;
-use crate::net::mcp::protocol::{NO_SUCH_METHOD, RESUME};
 use crate::model::Refusal;
 use crate::net::mcp::protocol::Era;
+use crate::net::mcp::protocol::{NO_SUCH_METHOD, RESUME};
 use crate::pipeline::Operator;
-use super::ServerConfigs;
 
 /// All that a server puts before a model.
 pub struct Survey {
@@ -24,7 +24,12 @@ pub struct Survey {
 
 impl Survey {
     /// Asks the server, which is started for the purpose if it is a stdio server.
-    pub async fn take(operator: &Operator, runtime: &Arc<Runtime>, servers: &ServerConfigs, name: &str) -> Result<Self> {
+    pub async fn take(
+        operator: &Operator,
+        runtime: &Arc<Runtime>,
+        servers: &ServerConfigs,
+        name: &str,
+    ) -> Result<Self> {
         let Some(entry) = servers.get(name) else {
             let known: Vec<_> = servers.keys().map(ToString::to_string).collect();
             let help =
@@ -54,7 +59,8 @@ impl Survey {
                 return Err(super::unusable(format!("It lists {:?} twice.", tool.name)));
             }
         }
-        let instructions = Object::of(&connection.greeting).and_then(|said| said.read("instructions"));
+        let instructions =
+            Object::of(&connection.greeting).and_then(|said| said.read("instructions"));
         Ok(Self { instructions, tools, version: connection.version().to_owned() })
     }
 
