@@ -15,7 +15,7 @@ use crate::base::config::Size;
 
 use super::Destination;
 use crate::model::memory::Reservation;
-use crate::model::{Body, Code, HttpCall, Path, Payload, Refusal, Scheme};
+use crate::model::{Body, Code, HttpCall, Payload, Refusal};
 use crate::net::headers::{content_length, is_grpc, lists, remove_hop_by_hop};
 use crate::net::pingora::Downstream;
 

@@ -10,13 +10,12 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use serde_json::json;
 use serde_json::value::RawValue;
 use tokio_util::sync::CancellationToken;
 
 use super::backlog::Backlog;
 use super::{Context, ResponseWriter};
-use crate::base::json::{Json, raw};
+use crate::base::json::Json;
 use crate::base::random::random_id;
 use crate::identity::Actor;
 use crate::model::Subject;

@@ -12,7 +12,7 @@ use super::handshake::{not_sent, own_params, result};
 use super::{Client, Connection, Requester, unusable};
 use crate::base::json::{Json, Object, Strict, raw};
 use crate::base::text;
-use crate::model::{Code, Content, Ending, Entry, Event, Refusal};
+use crate::model::{Code, Refusal};
 use crate::net::mcp::envelope::Response;
 use crate::net::mcp::protocol::Era;
 use crate::net::mcp::protocol::RESUME;

@@ -10,7 +10,6 @@ use super::is_unusable;
 use super::{Answer, Client, Connection, Requester, unreachable, unusable};
 use crate::base::json::{Json, Object, raw};
 use crate::base::text;
-use crate::model::Ending;
 use crate::model::{Delivery, Refusal};
 use crate::net::mcp::envelope::Response;
 use crate::net::mcp::protocol::Era;

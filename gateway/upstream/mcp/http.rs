@@ -13,9 +13,9 @@ use http::{HeaderMap, HeaderValue, Method, StatusCode};
 use parking_lot::Mutex;
 use sse_stream::{Sse, SseByteStream};
 
-use super::{Connection, Server, unanswered, unreachable, unusable};
+use super::{Connection, Server, unanswered, unusable};
+use crate::model::Refusal;
 use crate::model::memory::Reservation;
-use crate::model::{Code, Ending, Refusal};
 use crate::net::mcp::envelope::Message;
 use crate::net::mcp::headers::{LAST_EVENT, PROTOCOL, SESSION, has_type};
 use crate::net::mcp::protocol::TOOLS_CHANGED;

@@ -16,7 +16,7 @@ use super::{Server, unanswered, unreachable};
 use crate::base::config::Period;
 use crate::base::json::{Object, raw};
 use crate::model::Delivery;
-use crate::model::{Code, Ending, Refusal};
+use crate::model::{Code, Refusal};
 use crate::net::mcp::envelope::{Message, Request, request_line};
 use crate::net::mcp::protocol::{PROGRESS, SUBSCRIPTION, TOOLS_CHANGED};
 use crate::pipeline::Authority;
