@@ -133,7 +133,12 @@ async fn playback_repeats_refusals_and_says_where_it_departs_or_cannot_go_on() {
     let agent = stage.agent();
     assert_eq!(run(&agent, false).await, recorded);
     assert_eq!(post(&agent, api.url("/note"), "something else").await, 404);
-    let cut = problem(agent.post(api.url("/large")).body(large).send().await.unwrap(), 404).await;
+    let send_large = async |media_type| {
+        let request = agent.post(api.url("/large")).header("content-type", media_type);
+        problem(request.body(large.clone()).send().await.unwrap(), 404).await
+    };
+    assert_has(&send_large("text/html").await.to_string(), &["or a header does"]);
+    let cut = send_large("text/plain").await;
     assert_has(&cut.to_string(), &["only 2048 of its reply's"]);
     let (same, said) = stage.stop().await;
     assert!(!same);
