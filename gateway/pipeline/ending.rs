@@ -9,7 +9,7 @@ use super::Gateway;
 use super::decide::Charge;
 use super::meter::Meter;
 use crate::approval::Lease;
-use crate::audit::Unacknowledged;
+use crate::audit::{Batch, Unacknowledged};
 use crate::model::Ending;
 use crate::model::{Content, Delivery, Entry, Event, Hold, HoldState, Outcome, RecordId, Subject};
 use crate::store::{self, Connection, holds};
@@ -94,26 +94,37 @@ impl Gateway {
 
     /// Tries for as long as the gateway runs, so that the hold and the log come to agree.
     async fn end_claim(&self, ended: Ended, approval: &Approval) -> Option<HoldState> {
-        let mut is_last_try = false;
+        let hold = &approval.hold.id;
         loop {
-            let error = match self.in_time(self.try_ending_claim(&ended, approval)).await {
+            match self.in_time(self.try_ending_claim(&ended, approval, Batch::push)).await {
                 Ok(state) => return state,
-                Err(error) => error,
-            };
-            if is_last_try {
-                tracing::error!(hold = approval.hold.id, "cannot end the hold: {error}");
-                self.parts.log.enqueue(ended.into_entry());
-                return None;
+                Err(error) => tracing::debug!(hold, "cannot end the hold yet: {error}"),
             }
-            tracing::debug!(hold = approval.hold.id, "cannot end the hold yet: {error}");
-            is_last_try = !self.shutdown().pause(RETRY_AFTER).await;
+            if !self.shutdown().pause(RETRY_AFTER).await {
+                break;
+            }
         }
+        // The gateway is stopping. The outcome goes to the log even if the hold cannot be changed.
+        let mut is_with_log = false;
+        let hand_over = |batch: &mut Batch, entry| {
+            is_with_log = true;
+            batch.push_or_enqueue(entry)
+        };
+        let last_try = self.in_time(self.try_ending_claim(&ended, approval, hand_over)).await;
+        last_try.unwrap_or_else(|error| {
+            tracing::error!(hold, "cannot end the hold: {error}");
+            if !is_with_log {
+                self.parts.log.enqueue(ended.into_entry());
+            }
+            None
+        })
     }
 
     async fn try_ending_claim(
         &self,
         ended: &Ended,
         approval: &Approval,
+        push: impl FnOnce(&mut Batch, Entry) -> RecordId,
     ) -> store::Result<Option<HoldState>> {
         let id = &approval.hold.id;
         let mut batch = self.parts.holds.begin(&ended.subject.actor).await?;
@@ -126,7 +137,7 @@ impl Gateway {
             // An earlier try did commit, though it seemed to fail.
             return Ok(Some(hold.state));
         }
-        let record = batch.push(ended.entry());
+        let record = push(&mut batch, ended.entry());
         let state = self.parts.holds.end_claim(&mut batch, hold, &ended.outcome, record).await?;
         if ended.outcome.ending.delivery() == Delivery::NotSent {
             approval.give_back_charges(batch.connection()).await?;

@@ -16,6 +16,7 @@ mod egress;
 pub mod harness;
 mod holds;
 mod identity;
+mod layers;
 mod mcp;
 mod operations;
 mod pipeline;
