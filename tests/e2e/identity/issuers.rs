@@ -85,6 +85,7 @@ async fn a_token_must_fit_its_issuer_in_every_way() {
     let gate = setup.policy(PERMIT_ALL).config(&issuer).upstream(&api).start().await;
     let claims = |name: &str, value: Value| {
         let mut claims = json!({ "iss": URL, "sub": "builder", "run": { "id": 5 }, "tenant": 7 });
+        claims["owner"] = json!("team-lead");
         claims[name] = value;
         claims
     };
@@ -101,6 +102,7 @@ async fn a_token_must_fit_its_issuer_in_every_way() {
         ("run", json!({}), "no `/run/id` claim"),
         ("sub", json!("a\nb"), "control or invisible"),
         ("groups", json!([1]), "not a list of names"),
+        ("owner", json!(null), "no `owner` claim"),
         ("tenant", json!(8), "not the required one"),
     ] {
         let reason = why_refused(&gate, &key.sign(claims(name, value))).await;
