@@ -7,7 +7,7 @@ use tokio::sync::OwnedMutexGuard;
 use super::head::Head;
 use super::packing::Draft;
 use super::proof::Committed;
-use super::queue::{Delivery, Queued};
+use super::queue::{OnFailure, Queued};
 use super::writer::Log;
 use crate::model::{Entry, RecordId};
 use crate::store::{self, Transaction};
@@ -89,8 +89,8 @@ impl Batch {
         let mut packed = Vec::with_capacity(entries.len());
         for (position, entry) in entries.into_iter().enumerate() {
             let is_required = attempt.required.iter().any(|(at, _)| *at == position);
-            let delivery = if is_required { Delivery::Retried } else { Delivery::Once };
-            packed.push(Queued { draft: Draft::pack_async(entry).await?, delivery });
+            let on_failure = if is_required { OnFailure::Retried } else { OnFailure::Once };
+            packed.push(Queued { draft: Draft::pack_async(entry).await?, on_failure });
         }
         attempt.required.clear();
         attempt.commit(db, packed).await
@@ -107,7 +107,7 @@ impl Attempt {
         RecordId { log: self.first.log.clone(), seq: self.first.seq + position as u64 }
     }
 
-    /// Gives proof of each entry whose delivery is not [`Delivery::Awaited`].
+    /// Gives proof of each entry whose on_failure is not [`OnFailure::Awaited`].
     async fn commit(
         mut self,
         db: Transaction,
@@ -126,12 +126,12 @@ impl Attempt {
         }
         self.log.mark_healthy();
         let mut proofs = Vec::new();
-        for (position, Queued { draft, delivery }) in take(&mut self.packed).into_iter().enumerate()
+        for (position, Queued { draft, on_failure }) in take(&mut self.packed).into_iter().enumerate()
         {
             let proof = Committed::new(self.id_at(position), draft, self.log.inbox());
-            match delivery {
-                Delivery::Awaited(waiter) => drop(waiter.answer.send(Ok(proof))),
-                Delivery::Retried | Delivery::Once => proofs.push(proof),
+            match on_failure {
+                OnFailure::Awaited(waiter) => drop(waiter.answer.send(Ok(proof))),
+                OnFailure::Retried | OnFailure::Once => proofs.push(proof),
             }
         }
         Ok(proofs)

@@ -42,10 +42,10 @@ struct Waiting {
 
 pub struct Queued {
     pub draft: Draft,
-    pub delivery: Delivery,
+    pub on_failure: OnFailure,
 }
 
-pub enum Delivery {
+pub enum OnFailure {
     /// It is written again after a commit that is known not to have landed.
     Retried,
     /// It is tried once, and a caller waits for its proof.
@@ -61,19 +61,19 @@ pub struct Waiter {
 
 impl Queued {
     fn waiter(&self) -> Option<&Waiter> {
-        match &self.delivery {
-            Delivery::Awaited(waiter) => Some(waiter),
-            Delivery::Retried | Delivery::Once => None,
+        match &self.on_failure {
+            OnFailure::Awaited(waiter) => Some(waiter),
+            OnFailure::Retried | OnFailure::Once => None,
         }
     }
 
     /// Tells its waiter, if it has one, that the commit failed.
     pub fn fail(&mut self, error: &store::Error) {
-        match std::mem::replace(&mut self.delivery, Delivery::Once) {
-            Delivery::Awaited(waiter) => {
+        match std::mem::replace(&mut self.on_failure, OnFailure::Once) {
+            OnFailure::Awaited(waiter) => {
                 let _ = waiter.answer.send(Err(store::Error::GroupFailed(error.to_string())));
             }
-            other => self.delivery = other,
+            other => self.on_failure = other,
         }
     }
 }
@@ -175,7 +175,7 @@ impl Queue {
         if waiting.lost > 0 {
             let count = std::mem::take(&mut waiting.lost).to_string();
             let draft = Draft::pack(Entry::admin("records_lost", None, Some(&count)));
-            group.extend(draft.map(|draft| Queued { draft, delivery: Delivery::Retried }));
+            group.extend(draft.map(|draft| Queued { draft, on_failure: OnFailure::Retried }));
         }
         group
     }
@@ -184,7 +184,7 @@ impl Queue {
     pub fn put_back(&self, entries: Vec<Queued>) {
         let mut waiting = self.waiting.lock();
         for queued in entries.into_iter().rev() {
-            if matches!(queued.delivery, Delivery::Retried) {
+            if matches!(queued.on_failure, OnFailure::Retried) {
                 waiting.bytes += queued.draft.weight();
                 waiting.entries.push_front(queued);
             }

@@ -16,7 +16,7 @@ use super::doubt::Doubts;
 use super::head::{Context, Head};
 use super::packing::Draft;
 use super::proof::{Committed, Inbox, Unacknowledged};
-use super::queue::{Delivery, Queue, Queued, Waiter};
+use super::queue::{OnFailure, Queue, Queued, Waiter};
 use super::quota::StorageQuota;
 use super::record::Tags;
 use super::sinks::CheckpointSinks;
@@ -115,8 +115,8 @@ impl Log {
         let draft = Draft::pack_async(entry).await?;
         let (answer, answered) = oneshot::channel();
         let deadline = Instant::now() + self.0.timeout;
-        let delivery = Delivery::Awaited(Waiter { answer, deadline });
-        self.0.queue.push(Queued { draft, delivery })?;
+        let on_failure = OnFailure::Awaited(Waiter { answer, deadline });
+        self.0.queue.push(Queued { draft, on_failure })?;
         let answer = tokio::time::timeout_at(deadline, answered).await;
         answer.ok().and_then(Result::ok).unwrap_or(Err(store::Error::Timeout(self.0.timeout)))
     }
@@ -140,7 +140,7 @@ impl Log {
     }
 
     fn enqueue_draft(&self, draft: io::Result<Draft>) {
-        let push = |draft| self.0.queue.push(Queued { draft, delivery: Delivery::Retried });
+        let push = |draft| self.0.queue.push(Queued { draft, on_failure: OnFailure::Retried });
         match draft.map(push) {
             Ok(Ok(())) => {}
             Ok(Err(error)) => tracing::error!("dropping a record: {error}"),

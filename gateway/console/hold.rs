@@ -209,7 +209,7 @@ impl HoldPage {
             HoldState::Rejected => ("deny", "Rejected", "Nothing was sent."),
             HoldState::Expired => ("", "Expired", "Nothing was sent."),
             HoldState::Unknown => {
-                ("deny", "Outcome unknown", "It was sent and no answer came. Check the upstream.")
+                ("deny", "Outcome unknown", "It may have been sent, and no answer came. Check the upstream.")
             }
         }
     }

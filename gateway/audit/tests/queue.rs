@@ -6,19 +6,19 @@ use tokio::time::Instant;
 use super::named;
 use crate::audit::Committed;
 use crate::audit::packing::Draft;
-use crate::audit::queue::{Delivery, MAX_BYTES, Queue, Queued, Waiter};
+use crate::audit::queue::{OnFailure, MAX_BYTES, Queue, Queued, Waiter};
 use crate::model::{Event, Record};
 use crate::store::{self, Error};
 
 const HOUR: Duration = Duration::from_hours(1);
 
-fn queued(name: &str, delivery: Delivery) -> Queued {
-    Queued { draft: Draft::pack(named(name)).unwrap(), delivery }
+fn queued(name: &str, on_failure: OnFailure) -> Queued {
+    Queued { draft: Draft::pack(named(name)).unwrap(), on_failure }
 }
 
-fn awaited(timeout: Duration) -> (Delivery, oneshot::Receiver<store::Result<Committed>>) {
+fn awaited(timeout: Duration) -> (OnFailure, oneshot::Receiver<store::Result<Committed>>) {
     let (answer, answered) = oneshot::channel();
-    (Delivery::Awaited(Waiter { answer, deadline: Instant::now() + timeout }), answered)
+    (OnFailure::Awaited(Waiter { answer, deadline: Instant::now() + timeout }), answered)
 }
 
 /// The names in the next group, each followed by its target.
@@ -36,7 +36,7 @@ fn a_group_leaves_out_an_entry_whose_waiter_has_timed_out() {
     let queue = Queue::default();
     queue.push(queued("late", awaited(Duration::ZERO).0)).unwrap();
     queue.push(queued("timely", awaited(HOUR).0)).unwrap();
-    queue.push(queued("unawaited", Delivery::Retried)).unwrap();
+    queue.push(queued("unawaited", OnFailure::Retried)).unwrap();
     assert_eq!(take(&queue), ["timely", "unawaited"]);
     assert!(queue.is_empty());
 }
@@ -44,14 +44,14 @@ fn a_group_leaves_out_an_entry_whose_waiter_has_timed_out() {
 #[test]
 fn a_failure_tells_the_waiters_and_keeps_the_rest_in_order() {
     let queue = Queue::default();
-    let (delivery, mut answered) = awaited(HOUR);
-    queue.push(queued("awaited", delivery)).unwrap();
-    queue.push(queued("third", Delivery::Retried)).unwrap();
+    let (on_failure, mut answered) = awaited(HOUR);
+    queue.push(queued("awaited", on_failure)).unwrap();
+    queue.push(queued("third", OnFailure::Retried)).unwrap();
 
     queue.put_back(vec![
-        queued("first", Delivery::Retried),
-        queued("once", Delivery::Once),
-        queued("second", Delivery::Retried),
+        queued("first", OnFailure::Retried),
+        queued("once", OnFailure::Once),
+        queued("second", OnFailure::Retried),
     ]);
     queue.fail_waiters(&Error::Timeout(HOUR));
 
@@ -64,9 +64,9 @@ fn calls_are_refused_before_entries_are_and_lost_entries_are_counted() {
     let queue = Queue::default();
     queue.reserve(MAX_BYTES);
     assert!(queue.is_backlogged());
-    queue.push(queued("last", Delivery::Retried)).unwrap();
-    for delivery in [Delivery::Retried, Delivery::Retried, awaited(HOUR).0] {
-        assert!(matches!(queue.push(queued("over", delivery)), Err(Error::QueueFull)));
+    queue.push(queued("last", OnFailure::Retried)).unwrap();
+    for on_failure in [OnFailure::Retried, OnFailure::Retried, awaited(HOUR).0] {
+        assert!(matches!(queue.push(queued("over", on_failure)), Err(Error::QueueFull)));
     }
 
     queue.release(MAX_BYTES);
