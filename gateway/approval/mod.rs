@@ -46,7 +46,8 @@ pub struct Config {
 
 impl Default for Config {
     fn default() -> Self {
-        let (expire, lapse) = (Period::seconds(24 * 3600), Period::seconds(3600));
+        let expire = Period::seconds(24 * 3600);
+        let lapse = Period::seconds(3600);
         Self {
             wait: None,
             expire,

@@ -126,7 +126,8 @@ impl Attempt {
         }
         self.log.mark_healthy();
         let mut proofs = Vec::new();
-        for (position, Queued { draft, on_failure }) in take(&mut self.packed).into_iter().enumerate()
+        for (position, Queued { draft, on_failure }) in
+            take(&mut self.packed).into_iter().enumerate()
         {
             let proof = Committed::new(self.id_at(position), draft, self.log.inbox());
             match on_failure {

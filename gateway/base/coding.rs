@@ -256,7 +256,8 @@ impl Frame {
     fn step(&mut self, input: &[u8], output: &mut [u8]) -> Result<Step, Damaged> {
         match self {
             Self::Flate(flate) => {
-                let (read, written) = (flate.total_in(), flate.total_out());
+                let read = flate.total_in();
+                let written = flate.total_out();
                 let status = flate.decompress(input, output, FlushDecompress::None);
                 Ok(Step {
                     ended: status.map_err(|_| Damaged)? == Status::StreamEnd,

@@ -208,9 +208,11 @@ impl HoldPage {
             HoldState::Done => ("allow", "Done", "It was approved and ran once."),
             HoldState::Rejected => ("deny", "Rejected", "Nothing was sent."),
             HoldState::Expired => ("", "Expired", "Nothing was sent."),
-            HoldState::Unknown => {
-                ("deny", "Outcome unknown", "It may have been sent, and no answer came. Check the upstream.")
-            }
+            HoldState::Unknown => (
+                "deny",
+                "Outcome unknown",
+                "It may have been sent, and no answer came. Check the upstream.",
+            ),
         }
     }
 }

@@ -11,11 +11,13 @@ use crate::model::{Code, Refusal};
 /// When a byte last moved, in either direction.
 pub struct Activity(Mutex<Instant>);
 
-impl Activity {
-    pub fn new() -> Self {
+impl Default for Activity {
+    fn default() -> Self {
         Self(Mutex::new(Instant::now()))
     }
+}
 
+impl Activity {
     pub fn note(&self) {
         *self.0.lock() = Instant::now();
     }

@@ -135,6 +135,7 @@ impl Gateway {
                     call = self.describe(actor, whole).await?;
                 }
                 Step::Held(held) => {
+                    call.release_reading();
                     if has_waited || !Box::pin(self.wait_for_votes(&held, caller)).await {
                         return Err(held.refusal);
                     }

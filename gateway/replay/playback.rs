@@ -132,7 +132,8 @@ impl Loader<'_> {
             self.erased += 1;
             return Ok(());
         };
-        let (record, time) = (stored.record.id.clone(), stored.record.time);
+        let record = stored.record.id.clone();
+        let time = stored.record.time;
         let hold = self.holds.entry(decided.hold.clone().unwrap_or_default()).or_default();
         // A call that was decided while it waited on its connection is one call, decided twice.
         let waited = hold.waiting.take().filter(|(_, until)| time < *until).map(|(step, _)| step);
@@ -222,7 +223,8 @@ impl Playback {
         let Some(actor) = run.actor else {
             bail!("this actor has no call to play back; {} were erased", run.erased);
         };
-        let (steps, departure) = (run.steps.into(), watch::Sender::new(None));
+        let steps = run.steps.into();
+        let departure = watch::Sender::new(None);
         Ok(Self {
             state: state.clone(),
             subject: Subject::from(&*actor),

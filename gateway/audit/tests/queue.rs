@@ -6,7 +6,7 @@ use tokio::time::Instant;
 use super::named;
 use crate::audit::Committed;
 use crate::audit::packing::Draft;
-use crate::audit::queue::{OnFailure, MAX_BYTES, Queue, Queued, Waiter};
+use crate::audit::queue::{MAX_BYTES, OnFailure, Queue, Queued, Waiter};
 use crate::model::{Event, Record};
 use crate::store::{self, Error};
 

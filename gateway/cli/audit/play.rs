@@ -68,7 +68,8 @@ fn stand_in(actor: &Principal) -> Grant {
         ["iss", "aud", "sub", "actor", "groups", "person", "iat", "nbf", "exp"];
     let mut claims = actor.claims.clone();
     claims.retain(|name, _| !ISSUERS_OWN.contains(&name.as_str()));
-    let (groups, person) = (actor.groups.clone(), actor.person.clone());
+    let groups = actor.groups.clone();
+    let person = actor.person.clone();
     let lifetime = std::time::Duration::from_hours(12);
     Grant { groups, person, claims, lifetime, ..Grant::new(&actor.agent) }
 }

@@ -120,7 +120,9 @@ async fn play(server: &Server, auto: bool) -> Result<()> {
 }
 
 fn print_lines_to_paste(server: &Server, token: &str, ca: &Path) {
-    let (agents, ca, config) = (server.agents, quoted(ca), &server.config);
+    let agents = server.agents;
+    let ca = quoted(ca);
+    let config = &server.config;
     print(format_args!(
         r#"
 The gateway stays up until Ctrl-C. Try your own calls from another terminal:

@@ -48,7 +48,8 @@ impl Bridge {
     /// Serves standard input until it ends, and then what is still in flight.
     pub async fn run(self: Arc<Self>) -> Result<()> {
         let mut lines = BufReader::new(tokio::io::stdin()).split(b'\n');
-        let (mut calls, mut streams) = (JoinSet::new(), JoinSet::new());
+        let mut calls = JoinSet::new();
+        let mut streams = JoinSet::new();
         let mut running = HashMap::<String, AbortHandle>::new();
         while let Some(line) = lines.next_segment().await.into_diagnostic()? {
             while calls.try_join_next().is_some() {}
@@ -143,7 +144,8 @@ impl Bridge {
             }
             return Err(miette!("The gateway's stream was cut. The call may have taken effect."));
         }
-        let (status, body) = (reply.status(), reply.bytes().await.unwrap_or_default());
+        let status = reply.status();
+        let body = reply.bytes().await.unwrap_or_default();
         if self.print_message(&body, request).await || status == http::StatusCode::ACCEPTED {
             return Ok(());
         }

@@ -109,7 +109,9 @@ pub fn import(
     else {
         bail!("the client's file has no servers under `mcpServers` or `servers`");
     };
-    let (mut toml, mut names, mut notes) = (String::new(), BTreeSet::new(), Vec::new());
+    let mut toml = String::new();
+    let mut names = BTreeSet::new();
+    let mut notes = Vec::new();
     for (title, entry) in entries {
         let base: String = spelt(title, '-').chars().take(60).collect();
         let numbered = (2..).map(|number| format!("{base}-{number}"));
@@ -122,7 +124,8 @@ pub fn import(
             Ok(written) => {
                 toml += &format!("\n{written}");
                 notes.append(&mut section.notes);
-                let (program, config) = (program.to_string_lossy(), config.to_string_lossy());
+                let program = program.to_string_lossy();
+                let config = config.to_string_lossy();
                 let args = json!(["--config", config, "stdio", name, "--agent", agent]);
                 *entry = json!({"command": program, "args": args});
                 names.insert(name);
@@ -208,7 +211,8 @@ impl Section<'_> {
         // Links are kept, since a virtual environment's Python is one.
         match std::path::absolute(self.project.join(&word)) {
             Ok(path) if path.exists() => {
-                let (name, path) = (self.name, path.display().to_string());
+                let name = self.name;
+                let path = path.display().to_string();
                 self.notes.push(format!("For {name}, {word} was taken to mean {path}."));
                 Ok(path)
             }
@@ -229,7 +233,8 @@ impl Section<'_> {
         let mut toml = format!("[mcp.{}]\nurl = {}\n", self.name, Toml::from(url.as_str()));
         let port = url.port_or_known_default().unwrap_or_default();
         let host = format!("{}:{port}", url.host_str().unwrap_or_default());
-        let (mut plain, mut secret) = (Table::new(), Vec::new());
+        let mut plain = Table::new();
+        let mut secret = Vec::new();
         for (header, value) in headers.iter().filter(|(header, _)| !is_own_header(header)) {
             if names_a_secret(header) || CREDENTIAL.is_match(value) || VARIABLE.is_match(value) {
                 secret.push((header, value));

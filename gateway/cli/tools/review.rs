@@ -78,7 +78,8 @@ impl Review {
 
     /// The pin that a live tool should have. The operator's edits outlast only what is safe.
     fn next_pin(&self, name: &str, definition: &Value) -> ToolPin {
-        let (effect, definition) = (suggested(definition), definition.clone());
+        let effect = suggested(definition);
+        let definition = definition.clone();
         match self.pinned.tools.get(name) {
             Some(pin) if self.live.agrees(&definition, &pin.definition) => pin.clone(),
             // A server must not be able to lower an effect by changing its annotations.
@@ -108,7 +109,8 @@ impl Review {
             (said.is_some() || pinned.is_some()).then(|| row(None, said, pinned, None));
         let names: BTreeSet<_> = self.live.tools.keys().chain(self.pinned.tools.keys()).collect();
         let tools = names.into_iter().map(|name| {
-            let (live, pin) = (self.live.tools.get(name), self.pinned.tools.get(name));
+            let live = self.live.tools.get(name);
+            let pin = self.pinned.tools.get(name);
             let effect =
                 live.map(|live| self.next_pin(name, live).effect).or(pin.map(|pin| pin.effect));
             row(Some(name.as_str()), live.cloned(), pin.map(|pin| pin.definition.clone()), effect)
@@ -129,7 +131,8 @@ impl Review {
                 None => String::new(),
             });
             let diff = TextDiff::from_lines(&before, &after).unified_diff().to_string();
-            let (name, diff) = (text::line(&row.id), text::block(&diff));
+            let name = text::line(&row.id);
+            let diff = text::block(&diff);
             print(format_args!("\n{name} is {}:\n{}", word(row.status), diff.trim_end()));
         }
         Ok(())
@@ -145,7 +148,8 @@ impl Review {
         }
         let mut rows = self.rows();
         rows.retain(|row| row.status != Status::Pinned);
-        let (count, file) = (pins.tools.len(), self.file.display());
+        let count = pins.tools.len();
+        let file = self.file.display();
         if rows.is_empty() {
             print(format_args!("{}: {count} tools, as already pinned in {file}", self.server));
         } else {

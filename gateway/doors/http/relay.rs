@@ -25,7 +25,7 @@ struct Relay<'a> {
 
 impl HttpDoor {
     pub(super) async fn relay(&self, mut context: RequestContext<'_>, permit: Permit) {
-        let relay = Relay { door: self, permit: &permit, activity: Activity::new() };
+        let relay = Relay { door: self, permit: &permit, activity: Activity::default() };
         // Set once the response has begun, after which a failure can only break it off.
         let mut response = None;
         let carried = permit.unless_revoked(pin!(relay.run(context.agent, &mut response))).await;

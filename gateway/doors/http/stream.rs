@@ -57,7 +57,7 @@ impl HttpDoor {
         agent: End<impl FnMut(Bytes) -> Result<Bytes, Refusal>>,
         upstream: End<impl FnMut(Bytes) -> Result<Bytes, Refusal>>,
     ) -> Result<(), Refusal> {
-        let activity = Activity::new();
+        let activity = Activity::default();
         let to_agent = agent.wire.clone();
         let to_upstream = upstream.wire.clone();
         let carried = futures::future::try_join(

@@ -16,6 +16,7 @@ mod servers;
 mod session;
 mod signed;
 mod streams;
+mod subscriptions;
 mod tasks;
 
 use std::sync::Arc;

@@ -225,7 +225,9 @@ impl<'a> ResponseWriter<'a> {
 
 async fn hung_up(agent: &mut Downstream, stream: &mut Option<BodyWriter>) {
     match stream {
-        Some(stream) if agent.wire().is_none() => drop(stream.cancelled().await),
+        Some(stream) if agent.wire().is_none() => {
+            let Gone = stream.cancelled().await;
+        }
         _ => agent.hung_up().await,
     }
 }

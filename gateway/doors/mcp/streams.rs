@@ -1,4 +1,4 @@
-//! Long-lived streams: a legacy session's GET, and the modern `subscriptions/listen`.
+//! Long-lived streams of notifications, and a legacy session's GET, which opens or resumes one.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -10,29 +10,25 @@ use serde_json::json;
 use serde_json::value::RawValue;
 
 use super::backlog::Position;
-use super::housekeeping::only_meta;
 use super::lists::{PROMPTS_CHANGED, RESOURCES_CHANGED};
-use super::request::{Answered, McpRequest, refusal_error};
+use super::request::{McpRequest, refusal_error};
 use super::{Context, Rejection, ResponseWriter, Session};
 use crate::base::json::{Json, Object, raw};
 use crate::model::{Code, Door, Ending, McpAction, Refusal};
 use crate::net::mcp::envelope::{Message, Request, Response};
 use crate::net::mcp::headers::LAST_EVENT;
-use crate::net::mcp::protocol::{
-    ACKNOWLEDGED, Era, INVALID_PARAMS, SUBSCRIPTION, TOOLS_CHANGED, Violation,
-};
-use crate::pipeline::{Admitted, Authority, Permit};
+use crate::net::mcp::protocol::{Era, TOOLS_CHANGED};
+use crate::pipeline::{Admitted, Permit};
 use crate::policy::Rules;
 use crate::policy::pins::ToolPin;
-use crate::upstream::mcp::{Connection, Exchange, Role, SendOptions, is_unusable};
+use crate::upstream::mcp::{Connection, Exchange, is_unusable};
 
 /// The filters of `subscriptions/listen` that the gateway serves itself, on a reload.
-const LISTS: [(&str, &str); 3] = [
+pub const LISTS: [(&str, &str); 3] = [
     ("toolsListChanged", TOOLS_CHANGED),
     ("promptsListChanged", PROMPTS_CHANGED),
     ("resourcesListChanged", RESOURCES_CHANGED),
 ];
-const MOST_SUBSCRIPTIONS: usize = 256;
 
 pub async fn get(
     context: Context<'_>,
@@ -158,108 +154,6 @@ impl McpRequest<'_, '_> {
         self.listen(permit, exchange, &[]).await
     }
 
-    pub async fn subscribe(&mut self, params: &Object<'_>) -> Result<(), Rejection> {
-        let invalid = |reason: &str| Rejection::from(Violation::new(INVALID_PARAMS, reason));
-        let asked =
-            params.object("notifications").ok_or_else(|| invalid("It needs `notifications`."))?;
-        let uris = asked.read::<Vec<String>>("resourceSubscriptions");
-        let is_readable = uris.is_some() || asked.get("resourceSubscriptions").is_none();
-        if !is_readable
-            || uris.iter().flatten().count() > MOST_SUBSCRIPTIONS
-            || !self.writer.streams
-        {
-            return Err(invalid(&format!(
-                "It must accept text/event-stream, and may list up to {MOST_SUBSCRIPTIONS} URIs."
-            )));
-        }
-        // What is not understood is not subscribed to, as the acknowledgement will show.
-        let lists: Vec<_> =
-            LISTS.into_iter().filter(|(list, _)| asked.read(list) == Some(true)).collect();
-        let mut clean = only_meta(params);
-        clean.edit("notifications", |filter| {
-            lists.iter().for_each(|(list, _)| filter.set(list, &true));
-            uris.as_ref().inspect(|uris| filter.set("resourceSubscriptions", uris));
-        });
-        match self.subscription(raw(&clean), uris.unwrap_or_default(), &lists).await {
-            Ok(answered) => self.send_response(answered, None).await,
-            Err(refusal) => self.refuse(&refusal).await,
-        }
-        Ok(())
-    }
-
-    async fn subscription(
-        &mut self,
-        params: Json,
-        uris: Vec<String>,
-        lists: &[(&str, &'static str)],
-    ) -> Result<Answered, Refusal> {
-        for uri in uris {
-            let params = raw(&json!({"uri": uri}));
-            if let Admitted::Forward(permit) =
-                self.admit(McpAction::SubscribeResource { uri }, params).await?
-            {
-                permit.complete_with(StatusCode::ACCEPTED, b"", Ending::Completed);
-                permit.mark_delivered();
-            }
-        }
-        let result = json!({"resultType": "complete", "_meta": {SUBSCRIPTION: self.id}});
-        let response = Response::new(self.id, Ok(raw(&result)));
-        let ended =
-            Answered { status: StatusCode::OK, response, ending: Ending::Completed, permit: None };
-        if !self.has_access() {
-            self.record_no_access(params).await?;
-            self.announce(&acknowledgement(None, lists)).await;
-            self.await_access(&Vec::from_iter(lists.iter().map(|(_, changed)| *changed))).await;
-            return Ok(ended);
-        }
-        let permit = match self.admit(McpAction::Housekeeping, params).await? {
-            Admitted::Forward(permit) => permit,
-            stored @ Admitted::Stored(_) => return self.execute(Ok(stored)).await,
-        };
-        let listened =
-            permit.unless_revoked(pin!(self.listen_to_subscription(&permit, lists))).await;
-        match listened {
-            Ok(()) => Ok(Answered { permit: Some(permit), ..ended }),
-            Err(cause) => Err(permit.fail(cause).await),
-        }
-    }
-
-    async fn listen_to_subscription(
-        &mut self,
-        permit: &Permit,
-        lists: &[(&str, &'static str)],
-    ) -> Result<(), Refusal> {
-        let client = self.client;
-        let connection = self
-            .with_heartbeat(Some(permit), client.connect(self.context.requester(), Era::Modern))
-            .await?;
-        let id = client.server.next_id();
-        let agreed = self.with_heartbeat(Some(permit), async {
-            if !connection.era.is_modern() {
-                return Ok(None);
-            }
-            let options =
-                SendOptions { id, era: Era::Modern, schema: None, role: Role::Subscription };
-            let mut exchange = client.send(Authority::Permit(permit), &connection, options).await?;
-            Ok(match exchange.next().await? {
-                Message::Request(first) if first.method == ACKNOWLEDGED => {
-                    Some((exchange, first.params))
-                }
-                _ => None,
-            })
-        });
-        let (exchange, agreed) = agreed.await?.unzip();
-        self.relay(permit, None, acknowledgement(agreed.as_deref(), lists), None).await?;
-
-        let lists: Vec<_> = lists.iter().map(|(_, changed)| *changed).collect();
-        let is_subscribed = exchange.is_some();
-        let listened = self.listen(permit, exchange, &lists).await;
-        if is_subscribed {
-            self.cancel_upstream(&connection, id).await;
-        }
-        listened
-    }
-
     /// Resolves when the session ends, the credential expires or the shutdown begins.
     fn stream_end(&self) -> impl Future<Output = ()> + use<> {
         let left = self.context.actor.expires.duration_since(Timestamp::now());
@@ -273,7 +167,7 @@ impl McpRequest<'_, '_> {
 
     /// Keeps a stream open with no server behind it. Once new rules give the actor access, it says
     /// that these lists have changed and ends, so that the client opens one that reaches the server.
-    async fn await_access(&mut self, lists: &[&str]) {
+    pub async fn await_access(&mut self, lists: &[&str]) {
         let Context { gateway, actor, server, .. } = self.context;
         let mut reloads = gateway.watch_rules();
         let stream_end = self.stream_end();
@@ -291,7 +185,7 @@ impl McpRequest<'_, '_> {
     }
 
     /// Relays the server's messages and announces reloads, until either side or the gateway stops.
-    async fn listen(
+    pub async fn listen(
         &mut self,
         permit: &Permit,
         mut exchange: Option<Exchange<'_>>,
@@ -355,7 +249,7 @@ impl McpRequest<'_, '_> {
     }
 
     /// Sends a notification of the gateway's own.
-    async fn announce(&mut self, notification: &Request) {
+    pub async fn announce(&mut self, notification: &Request) {
         if let Some(line) = self.notification(notification) {
             self.writer.send(None, line.as_bytes()).await;
         }
@@ -380,11 +274,4 @@ enum StreamEvent {
 
 fn list_changed(method: &str) -> Request {
     Request { id: None, method: method.into(), params: raw(&Object::default()) }
-}
-
-/// What the server `agreed` to, with the lists that the gateway serves itself.
-fn acknowledgement(agreed: Option<&RawValue>, lists: &[(&str, &str)]) -> Request {
-    let mut agreed = agreed.and_then(Object::of).unwrap_or_default();
-    agreed.edit("notifications", |all| lists.iter().for_each(|(list, _)| all.set(list, &true)));
-    Request { id: None, method: ACKNOWLEDGED.into(), params: raw(&agreed) }
 }

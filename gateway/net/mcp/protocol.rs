@@ -103,7 +103,8 @@ pub fn modern_status(code: i64) -> Option<StatusCode> {
 }
 
 pub fn call(server: &str, method: &str, action: McpAction, params: Json) -> Call {
-    let (server, method) = (server.to_owned(), method.to_owned());
+    let server = server.to_owned();
+    let method = method.to_owned();
     Call::Mcp(McpCall { server, method, action, params, findings: Default::default() })
 }
 

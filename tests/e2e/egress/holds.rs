@@ -104,7 +104,8 @@ async fn a_caller_that_hangs_up_while_held_spends_nothing() {
     agent.send(&request).await;
     let id = only_hold(&gate).await;
     tokio::io::AsyncWriteExt::shutdown(&mut agent.0).await.unwrap();
-    assert_eq!(agent.rest().await, "");
+    // Only its sending side is closed, so it can still read that the call is held.
+    assert!(agent.rest().await.starts_with("HTTP/1.1 428"));
     gate.approve(&id).await;
     assert_eq!(
         status(&gate.direct(&token), &gate.url(&format!("/holds/{id}"))).await["state"],

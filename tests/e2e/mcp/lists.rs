@@ -79,10 +79,11 @@ async fn every_page_is_read_and_an_endless_list_is_an_error() {
     };
     mock.on("tools/list", stuck);
     mock.on("prompts/list", stuck);
-    for method in ["tools/list", "prompts/list"] {
-        let response = rpc.request(method, json!({"cursor": "x"})).await;
-        assert_reason(&response, "upstream_failed", "cursor repeats");
-    }
+    assert_reason(&rpc.request("tools/list", json!({})).await, "upstream_failed", "cursor repeats");
+    let first = rpc.request("prompts/list", json!({})).await;
+    let second =
+        rpc.request("prompts/list", json!({"cursor": first["result"]["nextCursor"]})).await;
+    assert_reason(&second, "upstream_failed", "cursor repeats");
 }
 
 #[tokio::test]
