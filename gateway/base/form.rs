@@ -81,7 +81,8 @@ impl<'a> Part<'a> {
             return None;
         };
         let (head, content) = part.split_at_checked(length)?;
-        if head != b"\r\n" && !head.ends_with(b"\r\n\r\n") {
+        // httparse takes a bare line feed too, which only some servers do.
+        if !head.split_inclusive(|byte| *byte == b'\n').all(|line| line.ends_with(b"\r\n")) {
             return None;
         }
         let mut dispositions =
@@ -120,6 +121,7 @@ mod tests {
             format!("preamble\r\n{BODY}"),
             format!("{BODY}epilogue"),
             BODY.replace("\r\n", "\n"),
+            BODY.replace("Content-Disposition", "a: b\nContent-Disposition"),
             BODY.replace('1', "--b1"),
             BODY.replace("--b--\r\n", ""),
         ] {

@@ -47,15 +47,15 @@ impl Secrets {
     pub fn inspect(&self, actor: &Actor, call: &mut Call) -> Result<(), Refusal> {
         let mut scanner = match call {
             Call::Mcp(mcp) if !has_long_word(&mcp.method) && !has_long_word(mcp.params.get()) => {
-                Scanner::new(self.vault.clone(), None, true)
+                Scanner::new(self.vault.clone()).with_formats()
             }
-            _ => self.scanner(actor, true),
+            _ => self.scanner(actor).with_formats(),
         };
         if let Call::Http(http) = call {
-            self.remove_stand_ins(actor, http);
+            self.remove_placeholders(actor, http);
         }
-        let coverage = call.scan(self.most_decoded, |part| {
-            scanner.finish(part.bytes).map_err(|leak| leak.refusal(part.place))
+        let coverage = call.scan(self.max_decoded, |part| {
+            scanner.scan(part.bytes).map_err(|leak| leak.refusal(part.place))
         })?;
         let unreadable = (coverage == Coverage::UnreadableBody).then_some(UNREADABLE);
         call.add_findings(scanner.kinds().chain(unreadable).map(str::to_owned));
@@ -78,15 +78,16 @@ impl Secrets {
         findings: &BTreeSet<String>,
     ) -> Filter {
         let coding = Coding::of(headers).filter(|_| !findings.contains(UNREADABLE));
-        let scanner = self.scanner(actor, is_text(headers));
+        let scanner = self.scanner(actor);
+        let scanner = if is_text(headers) { scanner.with_formats() } else { scanner };
         Filter::upload(headers, coding.unwrap_or(Coding::Identity), scanner, findings.clone())
     }
 
-    fn scanner(&self, actor: &Actor, formats: bool) -> Scanner {
-        Scanner::new(self.vault.clone(), self.token_needles(actor), formats)
+    fn scanner(&self, actor: &Actor) -> Scanner {
+        Scanner::new(self.vault.clone()).with_token(self.token_matcher(actor))
     }
 
-    fn token_needles(&self, actor: &Actor) -> Option<Arc<SecretMatcher>> {
+    fn token_matcher(&self, actor: &Actor) -> Option<Arc<SecretMatcher>> {
         let token = actor.token()?;
         let end = token.get(token.len().saturating_sub(2 * TOKEN_PIECE)..)?;
         self.tokens.optionally_get_with_by_ref(end, || {
@@ -96,7 +97,7 @@ impl Secrets {
     }
 
     /// An SDK wants some API key, so it is given a placeholder or the agent's token.
-    fn remove_stand_ins(&self, actor: &Actor, http: &mut HttpCall) {
+    fn remove_placeholders(&self, actor: &Actor, http: &mut HttpCall) {
         let HttpCall { scheme, host, port, path, route, headers, .. } = http;
         let configured = route.is_some();
         let to = Destination {

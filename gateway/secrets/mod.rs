@@ -58,7 +58,7 @@ pub struct Secrets {
     /// A matcher for each agent's token, keyed by the token's end.
     tokens: moka::sync::Cache<String, Arc<SecretMatcher>>,
     /// How much of a compressed request is decoded before the decision.
-    most_decoded: usize,
+    max_decoded: usize,
 }
 
 pub struct Settings<'a> {
@@ -92,7 +92,7 @@ impl Secrets {
         Ok(Arc::new(Self {
             credentials: credentials.collect::<Result<_, _>>()?,
             tokens: tokens.time_to_idle(Duration::from_mins(10)).build(),
-            most_decoded: config.network.limits.body.0,
+            max_decoded: config.network.limits.body.0,
             vault,
         }))
     }
@@ -195,7 +195,7 @@ impl Secrets {
     }
 
     fn scanning(&self, side: Side, coding: Coding, holdback: Holdback) -> Filter {
-        Filter::scanning(side, coding, Scanner::new(self.vault.clone(), None, false), holdback)
+        Filter::scanning(side, coding, Scanner::new(self.vault.clone()), holdback)
     }
 
     /// Masks a whole message, such as a line from a stdio server.

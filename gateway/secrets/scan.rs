@@ -25,8 +25,19 @@ pub struct Scanner {
 }
 
 impl Scanner {
-    pub fn new(vault: Arc<Vault>, token: Option<Arc<SecretMatcher>>, formats: bool) -> Self {
-        Self { vault, token, kinds: formats.then(BTreeSet::new), tail: Vec::new() }
+    /// Looks for the gateway's secrets.
+    pub fn new(vault: Arc<Vault>) -> Self {
+        Self { vault, token: None, kinds: None, tail: Vec::new() }
+    }
+
+    /// Looks for the agent's token too, if it has one.
+    pub fn with_token(self, token: Option<Arc<SecretMatcher>>) -> Self {
+        Self { token, ..self }
+    }
+
+    /// Looks for well-known formats too.
+    pub fn with_formats(self) -> Self {
+        Self { kinds: Some(BTreeSet::new()), ..self }
     }
 
     pub fn kinds(&self) -> impl Iterator<Item = &'static str> {
@@ -49,12 +60,9 @@ impl Scanner {
         self.search(&tail, tail.len(), 0)
     }
 
-    /// Scans the last piece of a text, which may be all of it. The next piece starts a new one.
-    pub fn finish(&mut self, piece: &[u8]) -> Result<(), Leak> {
-        match std::mem::take(&mut self.tail) {
-            tail if tail.is_empty() => self.search(piece, 0, 0),
-            tail => self.search(&[&tail, piece].concat(), tail.len(), 0),
-        }
+    /// Scans a whole text, which is no part of the stream.
+    pub fn scan(&mut self, text: &[u8]) -> Result<(), Leak> {
+        self.search(text, 0, 0)
     }
 
     /// How much of the stream's end must be searched again with the next piece.

@@ -77,7 +77,8 @@ fn own_secrets_are_refused_in_every_place_and_spelling() {
 
 #[test]
 fn a_piece_of_the_token_is_refused_in_an_otherwise_short_mcp_message() {
-    let (secrets, piece) = (secrets(), TOKEN.split_at(TOKEN.len() - 21).1);
+    let secrets = secrets();
+    let piece = TOKEN.split_at(TOKEN.len() - 21).1;
     let inspect = |text: &str| {
         let mut call = Call::Mcp(McpCall {
             server: "s".into(),
@@ -125,7 +126,7 @@ fn other_tollhouse_tokens_do_not_leave_either() {
 }
 
 #[test]
-fn a_stand_in_for_a_key_is_removed() {
+fn a_placeholder_for_a_key_is_removed() {
     let secrets = secrets();
     let basic = format!("Basic {}", BASE64_STANDARD.encode(format!("me:{TOKEN}")));
     for (host, name, value) in [
@@ -162,7 +163,8 @@ fn well_known_formats_are_findings() {
 
 #[test]
 fn ordinary_work_is_no_finding() {
-    let (secrets, id) = (secrets(), &samples()[1].1);
+    let secrets = secrets();
+    let id = &samples()[1].1;
     for text in [
         format!("X-Amz-Credential={id}%2F20260101%2Fus-east-1%2Fs3%2Faws4_request"),
         format!("AWSAccessKeyId={id}&Expires=1&Signature=abc"),

@@ -83,6 +83,18 @@ fn what_cannot_be_decoded_is_refused_only_from_a_host_with_a_credential() {
 }
 
 #[test]
+fn brotli_that_overruns_its_block_is_damaged_however_it_is_split() {
+    let body = hex::decode(concat!(
+        "4002000050555555fd23dfe570a6cb4106e0602c88c42431c09d36a222822bd22140da272f6b1820",
+        "0108000000000c1e1e1e1e1e1e1e1e1e1e1e321e1e1e1e1e00400100671e1e1e1e00400100670003",
+    ))
+    .unwrap();
+    for chunk in [1, body.len()] {
+        assert!(run(coded(&secrets(), "api.test", "br"), &body, chunk).1.is_err(), "{chunk}");
+    }
+}
+
+#[test]
 fn a_bomb_comes_out_in_small_pieces() {
     let secrets = secrets();
     for coding in &CODINGS[1..] {
