@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::future::{pending, poll_fn};
+use std::time::Duration;
 
 use bytes::Bytes;
 use h2::SendStream;
@@ -40,8 +41,12 @@ enum End {
 pub struct Gone;
 
 impl BodyWriter {
-    pub fn h1(wire: Wire, chunked: bool) -> Self {
-        Self { to: Stream::H1 { wire, chunked }, queued: 0 }
+    pub fn h1(wire: Wire) -> Self {
+        Self { to: Stream::H1 { wire, chunked: false }, queued: 0 }
+    }
+
+    pub fn h1_chunked(wire: Wire) -> Self {
+        Self { to: Stream::H1 { wire, chunked: true }, queued: 0 }
     }
 
     pub fn h2(stream: SendStream<Bytes>) -> Self {
@@ -93,6 +98,11 @@ impl BodyWriter {
         }
         self.queued = 0;
         Ok(())
+    }
+
+    /// The same, taking a reader that stalls for `limit` to have gone.
+    pub async fn flush_within(&mut self, limit: Duration) -> Result<(), Gone> {
+        tokio::time::timeout(limit, self.flush()).await.unwrap_or(Err(Gone))
     }
 
     /// Resolves if the reader cancels an HTTP/2 stream.

@@ -6,6 +6,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use http::{HeaderMap, HeaderName, HeaderValue};
 use serde_json::{Value, json};
 
+use super::protocol::Era;
 use super::protocol::{
     CAPABILITIES, HEADER_MISMATCH, INVALID_PARAMS, LEGACY, MODERN, UNSUPPORTED_VERSION, VERSION,
     Violation,
@@ -30,10 +31,10 @@ enum Mirrored<'a> {
 pub struct Mirrors<'a>(Vec<Mirror<'a>>);
 
 /// Whether a request is modern. If so, its version and its description of the client are sound.
-pub fn is_modern(headers: &HeaderMap, meta: &Object) -> Result<bool, Violation> {
+pub fn era(headers: &HeaderMap, meta: &Object) -> Result<Era, Violation> {
     let header = headers.get(PROTOCOL);
     if meta.get(VERSION).is_none() && header.is_none_or(|sent| LEGACY.iter().any(|v| sent == v)) {
-        return Ok(false);
+        return Ok(Era::Legacy);
     }
     let (Some(version), Some(_)) = (meta.text(VERSION), meta.object(CAPABILITIES)) else {
         let reason = format!(
@@ -49,7 +50,7 @@ pub fn is_modern(headers: &HeaderMap, meta: &Object) -> Result<bool, Violation> 
         let violation = Violation::new(UNSUPPORTED_VERSION, "Unsupported protocol version.");
         return Err(Violation { data: Some(data), ..violation });
     }
-    Ok(true)
+    Ok(Era::Modern)
 }
 
 impl<'a> Mirrors<'a> {

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use miette::{IntoDiagnostic, Result};
 use serde_json::{Map, Value};
 
-use super::imagined::{Expected, Imagined, Json};
+use super::test_case::{Expected, Json, TestCase};
 use crate::base::text;
 use crate::model::call::{AliasCause, git};
 use crate::model::{Call, HttpCall, McpAction, McpCall, Principal, Verdict};
@@ -27,12 +27,12 @@ const MAX_PATTERNS: usize = 8;
 
 /// What has been seen of an agent's calls.
 #[derive(Default)]
-pub struct Lesson {
+pub struct Learner {
     /// By agent, resource and action.
-    uses: BTreeMap<(String, String, String), Use>,
+    uses: BTreeMap<(String, String, String), Usage>,
 }
 
-struct Use {
+struct Usage {
     actor: Arc<Principal>,
     /// The first such call, which becomes a test.
     sample: Arc<Call>,
@@ -98,13 +98,19 @@ fn list<T: std::fmt::Debug>(items: impl IntoIterator<Item = T>) -> String {
     format!("{:?}", Vec::from_iter(items))
 }
 
-impl Lesson {
+impl Learner {
     /// Notes a call, under each method that it needs a permit for.
-    pub fn add(&mut self, rules: &Rules, actor: &Arc<Principal>, call: &Arc<Call>, denied: bool) {
-        self.add_action(rules, actor, call, denied);
+    pub fn add(
+        &mut self,
+        rules: &Rules,
+        actor: &Arc<Principal>,
+        call: &Arc<Call>,
+        verdict: Verdict,
+    ) {
+        self.add_action(rules, actor, call, verdict);
         for alias in rules.aliases(call).unwrap_or_default() {
             if alias.cause == AliasCause::Override {
-                self.add_action(rules, actor, &Arc::new(alias.call), denied);
+                self.add_action(rules, actor, &Arc::new(alias.call), verdict);
             }
         }
     }
@@ -115,7 +121,7 @@ impl Lesson {
         rules: &Rules,
         actor: &Arc<Principal>,
         call: &Arc<Call>,
-        denied: bool,
+        verdict: Verdict,
     ) {
         let action = call.action();
         let usable = match &**call {
@@ -134,7 +140,7 @@ impl Lesson {
             return;
         }
         let key = (actor.agent.clone(), call.resource().to_owned(), action);
-        let used = self.uses.entry(key).or_insert_with(|| Use {
+        let used = self.uses.entry(key).or_insert_with(|| Usage {
             actor: actor.clone(),
             sample: call.clone(),
             calls: 0,
@@ -147,7 +153,7 @@ impl Lesson {
             folders: call.as_mcp().map(folders).unwrap_or_default(),
         });
         used.add(call);
-        used.denied += usize::from(denied);
+        used.denied += usize::from(verdict == Verdict::Deny);
     }
 
     pub fn is_empty(&self) -> bool {
@@ -194,7 +200,7 @@ impl Lesson {
                 *got != Verdict::Deny
                     && verdict(&used.actor, &used.sample).is_none_or(|real| real == *got)
             });
-            cases.extend(faithful.map(|verdict| Imagined { expect: Some(verdict.into()), ..case }));
+            cases.extend(faithful.map(|verdict| TestCase { expect: Some(verdict.into()), ..case }));
         }
         let mut unused = BTreeSet::new();
         for ((agent, resource, _), used) in &self.uses {
@@ -212,12 +218,12 @@ impl Lesson {
             });
             unused.extend(tool.map(|tool| (agent, None, Some(tool))));
         }
-        cases.extend(unused.into_iter().map(|(agent, request, tool)| Imagined {
+        cases.extend(unused.into_iter().map(|(agent, request, tool)| TestCase {
             agent: Some(agent.clone()),
             request,
             tool,
             expect: Some(Expected::Deny),
-            ..Imagined::default()
+            ..TestCase::default()
         }));
         toml::to_string(&BTreeMap::from([("case", cases)])).into_diagnostic()
     }
@@ -234,7 +240,7 @@ fn updates(http: &HttpCall) -> Vec<git::Update> {
     git::read(http).ok().flatten().map(|git| git.commands.updates).unwrap_or_default()
 }
 
-impl Use {
+impl Usage {
     fn add(&mut self, call: &Call) {
         self.calls += 1;
         match call {
@@ -314,9 +320,9 @@ impl Use {
         )
     }
 
-    fn case(&self) -> Imagined {
+    fn case(&self) -> TestCase {
         let call = &*self.sample;
-        let mut case = Imagined::default();
+        let mut case = TestCase::default();
         case.agent = Some(self.actor.agent.clone());
         case.groups = Some(self.actor.groups.clone()).filter(|groups| !groups.is_empty());
         match call {

@@ -1,6 +1,5 @@
 //! Whoever can write to the database changes it, and `verify` names the place.
 
-use indicatif::ProgressBar;
 use proptest::prelude::{Strategy, any};
 use proptest::strategy::ValueTree;
 use proptest::test_runner::TestRunner;
@@ -166,8 +165,8 @@ async fn any_alteration_is_named_every_time() {
     let keys = Reader::open(&state).await.unwrap().public_keys().await.unwrap();
     let kept = sinks::read(&setup.path("kept"), &keys).unwrap();
     let damage = async || {
-        let mut reader = Reader::still(&state).await.unwrap();
-        audit::verify(&mut reader, kept.clone(), &ProgressBar::hidden()).await.unwrap().damage
+        let mut reader = Reader::consistent(&state).await.unwrap();
+        audit::verify(&mut reader, kept.clone(), &audit::NoProgress).await.unwrap().damage
     };
     setup.database().execute(&save()).await;
     let mut runner = TestRunner::deterministic();
