@@ -21,7 +21,6 @@ use crate::egress::raw::{Raw, RawServer};
 use crate::harness::{Gate, Upstream, eventually, server_tls};
 
 const SECRET: &str = "key-7Qm2V.9pL4sT8wZ1nB6cR3";
-// They end in a dot, since an upload that ends inside a word is held back whatever the word is.
 const RIGHT: &str = "key-7Qm2V.";
 const WRONG: &str = "key-7Qm2W.";
 
@@ -162,7 +161,9 @@ impl Guessing {
     /// `streams` are the right guess and the wrong one.
     async fn assert_alike(&self, host: &str, streams: &[Arrived]) {
         self.let_gateway_catch_up().await;
-        assert_eq!(streams[0].count(), streams[1].count(), "the guess shows, on {host}");
+        // A pause may have released the earlier guess, and not yet the later one.
+        let alike = async || (streams[0].count() == streams[1].count()).then_some(());
+        eventually(&format!("both guesses to be treated alike, on {host}"), alike).await;
     }
 }
 
@@ -193,7 +194,9 @@ async fn a_secret_in_two_pieces_is_still_masked(door: Door) {
             .await;
         let has_ended = |text: &String| text.ends_with(" end");
         let text = eventually("the end", async || Some(reply.text()).filter(has_ended)).await;
-        assert_eq!(text.lines().last().unwrap(), format!("{} end", "*".repeat(SECRET.len())));
+        // A pause releases the start only from a host that is sent no credential.
+        let hidden = if host == "api.test" { SECRET.len() } else { SECRET.len() - RIGHT.len() };
+        assert!(text.ends_with(&format!("{} end", "*".repeat(hidden))), "{host}: {text}");
     }
 }
 test_doors!(a_secret_in_two_pieces_is_still_masked: ProxyHttp1, ProxyHttp2, Route);

@@ -6,6 +6,7 @@ mod git;
 mod leaks;
 mod markers;
 mod stand_ins;
+mod streams;
 
 use std::io::Write;
 
