@@ -21,7 +21,6 @@ use crate::identity::Identity;
 use crate::keys::State;
 use crate::model::memory::MemoryBudget;
 use crate::pipeline::{Gateway, LiveRules, Parts, Recording};
-use crate::secrets::Secrets;
 use crate::telemetry::Telemetry;
 use crate::upstream::mcp;
 

@@ -1,15 +1,13 @@
 //! What a held call finds: no hold, a pending one, a rejection, an approval or its own result.
 
-use std::sync::Arc;
-
 use jiff::Timestamp;
 
 use super::Holds;
-use crate::audit::{self, Batch, Committed};
+use crate::audit::{self, Batch};
 use crate::base::random::random_id;
 use crate::model::{
-    ApprovalRequirement, Code, Content, Disposition, Ending, Entry, Event, Hold, HoldEvent,
-    HoldState, Outcome, RecordId, Refusal, Reply, Subject,
+    ApprovalRequirement, Code, Content, Disposition, Entry, Event, Hold, HoldEvent, HoldState,
+    RecordId, Refusal, Reply, Subject,
 };
 use crate::store::{self, holds};
 

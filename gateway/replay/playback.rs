@@ -12,12 +12,12 @@ use crate::approval;
 use crate::audit::{Reader, Search, Stored};
 use crate::base::text;
 use crate::keys::State;
+use crate::model::Subject;
 use crate::model::call::Identity;
 use crate::model::{
     Body, Call, Captured, Code, Content, Decided, Disposition, Ending, Event, HttpCall, Outcome,
     Principal, RecordId, Refusal, Reply,
 };
-use crate::model::{Delivery, Subject};
 use crate::pipeline::{Played, Recording};
 
 pub struct Playback {

@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::FutureExt;
 use hickory_resolver::config::{LookupIpStrategy, ResolveHosts};
 use hickory_resolver::net::NetError;
 use hickory_resolver::proto::op::Query;
@@ -35,7 +36,7 @@ impl Resolver {
         if let Some(addresses) = self.cache.get(host).await {
             return Ok(addresses);
         }
-        let query = Box::pin(self.cache.try_get_with_by_ref(host, look_up(host)));
+        let query = self.cache.try_get_with_by_ref(host, look_up(host)).boxed();
         let reason = match tokio::time::timeout(self.limit.0, query).await {
             Ok(Ok(addresses)) => return Ok(addresses),
             Ok(Err(_)) => format!("DNS has no address for {host}."),

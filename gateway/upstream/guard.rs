@@ -2,14 +2,13 @@
 
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::sync::Arc;
-use std::time::Duration;
 
 use percent_encoding::percent_decode_str;
 
 use super::dns::Resolver;
 use super::mcp::ServerConfigs;
 use crate::model::{Call, Door};
-use crate::model::{Code, Host, Path, Refusal, Scheme};
+use crate::model::{Code, Path, Refusal, Scheme};
 use crate::net;
 use crate::net::address::{Origin, Pattern, is_web_port, known_addresses, not_public};
 use crate::pipeline::Authority;

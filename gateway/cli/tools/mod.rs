@@ -7,7 +7,6 @@ mod stdio;
 
 use std::path::Path;
 use std::process::ExitCode;
-use std::sync::Arc;
 
 use miette::{Result, bail};
 

@@ -1,7 +1,6 @@
 //! CONNECT: a tunnel that is intercepted, or one to a host in `egress.tunnel` that is not.
 
 use std::io;
-use std::sync::Arc;
 use std::time::Duration;
 
 use http::{HeaderMap, StatusCode};

@@ -8,8 +8,7 @@ use std::time::Duration;
 
 use bytes::BytesMut;
 use futures::stream::{FuturesUnordered, StreamExt};
-use http::header::TRANSFER_ENCODING;
-use http::{Method, Version};
+use http::Method;
 use rustls::pki_types::CertificateDer;
 use tokio::io::AsyncWriteExt;
 use tokio::time::{Instant, sleep_until, timeout};

@@ -129,7 +129,7 @@ impl<'a, 'h> McpRequest<'a, 'h> {
 
     async fn forward(&mut self, permit: &Permit) -> Result<Answered, Refusal> {
         let call = permit.call().as_mcp().ok_or_else(|| mcp::unusable("It is not an MCP call."))?;
-        let tool = call.tool();
+        let tool = call.action.tool();
         let client = self.client;
         let is_approved = permit.hold().is_some();
         // The rules may have changed while the call was held.

@@ -6,7 +6,6 @@ use serde_json::value::RawValue;
 use super::request::McpRequest;
 use crate::base::json::{Json, Object, raw};
 use crate::base::text;
-use crate::model::Ending;
 use crate::net::mcp::envelope::Response;
 use crate::net::mcp::protocol::{
     self, INVALID_REQUEST, LAST_LEGACY, LEGACY, MODERN, SERVER_INFO, TASKS,

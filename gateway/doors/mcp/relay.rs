@@ -6,7 +6,7 @@ use serde_json::value::RawValue;
 use super::request::{McpRequest, refusal_error};
 use super::{Context, Rejection};
 use crate::base::json::{Json, Object, raw};
-use crate::model::{Call, Code, Ending, McpAction, Refusal};
+use crate::model::{Code, Ending, McpAction, Refusal};
 use crate::net::mcp::envelope::{Request, Response, request_line};
 use crate::net::mcp::protocol::{
     self, ACKNOWLEDGED, CANCELLED, PROGRESS, SUBSCRIPTION, TOOLS_CHANGED,

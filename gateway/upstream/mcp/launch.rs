@@ -1,7 +1,6 @@
 //! The command that starts a stdio server for one actor.
 
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
 
 use secrecy::{ExposeSecret, SecretString};
 use tokio::process::Command;
