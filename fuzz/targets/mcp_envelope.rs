@@ -4,12 +4,21 @@
 #![no_main]
 
 #[expect(dead_code, reason = "the gateway uses the rest")]
-#[path = "../../gateway/mcp/envelope/mod.rs"]
+#[path = "../../gateway/net/mcp/envelope.rs"]
 mod envelope;
+#[expect(dead_code, unused_imports, reason = "the gateway uses the rest")]
+#[path = "../../gateway/base/json/mod.rs"]
+pub mod json;
+
+/// Where the envelope looks for it.
+mod base {
+    pub use crate::json;
+}
 
 use std::collections::HashSet;
 
-use envelope::{Message, Object, raw, request_line};
+use envelope::{Message, request_line};
+use json::{Object, raw};
 use serde_json::Value;
 use serde_json::value::RawValue;
 

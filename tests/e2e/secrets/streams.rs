@@ -31,5 +31,5 @@ async fn a_binary_dialogue_with_no_known_framing_does_not_stall() {
         assert_eq!(reply.chunk().await.unwrap().unwrap(), message);
     }
     drop(say);
-    assert_eq!(reply.chunk().await.unwrap(), None);
+    assert_eq!(reply.bytes().await.unwrap(), "");
 }
