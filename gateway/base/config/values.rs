@@ -74,18 +74,38 @@ impl TryFrom<String> for Wait {
     }
 }
 
+/// The sum of terms such as `1.5d` and `30 min`. jiff would refuse that fraction, and terms out of
+/// order, which the rules in a store's log may hold. So it is asked only for each unit's length.
 fn parse_duration(text: &str) -> Option<Duration> {
-    let text = text.trim();
-    if text == "0" {
+    let mut rest = text.trim();
+    if rest == "0" {
         return Some(Duration::ZERO);
     }
+    let mut sum = Duration::ZERO;
+    loop {
+        let (number, after) = rest.split_at(rest.find(|c: char| !c.is_ascii_digit() && c != '.')?);
+        let after = after.trim_start();
+        let (unit, after) =
+            after.split_at(after.find(|c: char| !c.is_alphabetic()).unwrap_or(after.len()));
+        let seconds = number.parse::<f64>().ok()? * unit_length(unit)?.as_secs_f64();
+        sum = sum.checked_add(Duration::try_from_secs_f64(seconds).ok()?)?;
+        rest = after.trim_start();
+        if rest.is_empty() {
+            return Some(sum);
+        }
+    }
+}
+
+fn unit_length(unit: &str) -> Option<Duration> {
     // `18M` is 18 months. jiff has no such unit.
-    let span = SpanParser::new().parse_span(text.replace('M', "mo")).ok()?;
+    let unit = if unit == "M" { "month" } else { unit };
+    let span = SpanParser::new().parse_span(format!("1{unit}")).ok()?;
     // A period has no start date, so years and months have their average lengths.
-    let years = YEAR * u32::try_from(span.get_years()).ok()?;
-    let months = MONTH * u32::try_from(span.get_months()).ok()?;
-    let rest = span.years(0).months(0).to_duration(SpanRelativeTo::days_are_24_hours()).ok()?;
-    Some(years + months + Duration::try_from(rest).ok()?)
+    match (span.get_years(), span.get_months()) {
+        (1, _) => Some(YEAR),
+        (_, 1) => Some(MONTH),
+        _ => span.to_duration(SpanRelativeTo::days_are_24_hours()).ok()?.try_into().ok(),
+    }
 }
 
 impl TryFrom<String> for Period {
@@ -224,6 +244,8 @@ mod tests {
             ("18m", 18 * 60_000),
             ("1h 30m", 90 * 60_000),
             ("1h30min", 90 * 60_000),
+            ("30m 1h", 90 * 60_000),
+            ("1.5d", 3 * DAY / 2),
             ("30 days", 30 * DAY),
             ("2w", 14 * DAY),
             ("3650d", 3650 * DAY),
