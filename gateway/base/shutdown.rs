@@ -32,6 +32,12 @@ impl Shutdown {
         &self.cutting
     }
 
+    /// Resolves when a call that was cut must answer its caller at once, or never.
+    pub async fn last_chance_to_answer(&self) {
+        self.cutting.cancelled().await;
+        tokio::time::sleep(CUT_GRACE / 2).await;
+    }
+
     /// Runs `work`, unless the shutdown has begun and `grace` has passed since this call.
     pub async fn unless_draining<T>(
         &self,

@@ -19,6 +19,7 @@ use crate::pipeline::Operator;
 use crate::policy::Rules;
 use crate::sandbox;
 use crate::sandbox::attach::Attachment;
+use crate::store::Schema;
 use crate::store::{self, Dialect, Store};
 
 #[derive(clap::Args)]
@@ -109,12 +110,20 @@ async fn examine(operator: &Operator, config: &Config, report: &mut Report) -> R
 
 async fn state(config: &Config) -> Result<String> {
     let folder = config.state();
+    // Opening the embedded store would create it.
+    let database = match config.store().database()? {
+        Some(_) => Some(Store::open(&config.store()).await?),
+        None => None,
+    };
+    if let Some(store) = &database
+        && store.schema().await? == Schema::Missing
+    {
+        return Ok("the first `tollhouse serve` will make the store".into());
+    }
     let Ok(metadata) = folder.metadata() else {
-        // Opening the embedded store would create it.
-        if config.store().database()?.is_some() {
-            let unused = store::keys::is_empty(&Store::open(&config.store()).await?).await?;
+        if let Some(store) = &database {
             ensure!(
-                unused,
+                store::keys::is_empty(store).await?,
                 help = "Copy root.key from another replica's state folder.",
                 "the database is in use, but {} has no root secret",
                 folder.display()

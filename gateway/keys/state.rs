@@ -11,7 +11,7 @@ use miette::{IntoDiagnostic, Result, WrapErr, bail, miette};
 
 use super::Keys;
 use crate::base::files::write_private;
-use crate::store::{self, Store};
+use crate::store::{self, Schema, Store};
 
 pub const ROOT_FILE: &str = "root.key";
 /// A stored value that only the right root secret unwraps.
@@ -25,14 +25,51 @@ pub struct State {
 }
 
 impl State {
-    /// Opens the state, making the folder, the store and the root secret on first use.
+    /// Opens the state for a gateway. It makes the folder, the store and the root secret on first
+    /// use, and migrates an older store.
     pub async fn create(config: &store::Settings) -> Result<Self> {
+        Self::open(config, async |store| store.migrate().await).await
+    }
+
+    /// Opens state that a gateway has made, so that a wrong path never reads as an empty log.
+    ///
+    /// It does not migrate, which would lock out a gateway of the older release.
+    pub async fn existing(config: &store::Settings) -> Result<Self> {
+        require_files(config)?;
+        Self::open(config, async |store| match store.schema().await? {
+            Schema::Missing => bail!(
+                help = "Restore it from a backup, or check `state` and `database` in the config.",
+                "the database holds no store"
+            ),
+            Schema::Older | Schema::Current => Ok(()),
+        })
+        .await
+    }
+
+    /// Opens state for a command that needs more than the log: holds, accounts or freezes.
+    pub async fn current(config: &store::Settings) -> Result<Self> {
+        require_files(config)?;
+        Self::open(config, async |store| match store.schema().await? {
+            Schema::Older => bail!(
+                help = "Use that release's command, or upgrade the gateway first.",
+                "the store belongs to an older release of Tollhouse"
+            ),
+            Schema::Missing | Schema::Current => store.migrate().await,
+        })
+        .await
+    }
+
+    async fn open(
+        config: &store::Settings,
+        prepare: impl AsyncFnOnce(&Store) -> Result<()>,
+    ) -> Result<Self> {
         let folder = config.folder.clone();
         // SQLite's migrations take no lock of their own, and the root secret is made once.
         let _lock = lock(&folder)
             .into_diagnostic()
             .wrap_err_with(|| format!("cannot use the state folder {}", folder.display()))?;
         let store = Store::open(config).await?;
+        prepare(&store).await?;
         let keys = match read_root(&folder)? {
             Some(keys) => keys,
             None if store::keys::get(&store, CANARY).await?.is_none() => create_root(&folder)?,
@@ -52,22 +89,6 @@ impl State {
         Ok(Self { folder, store, keys: Arc::new(keys) })
     }
 
-    /// Opens state that a gateway has made, so that a wrong path never reads as an empty log.
-    pub async fn existing(config: &store::Settings) -> Result<Self> {
-        let folder = config.folder.clone();
-        if read_root(&folder)?.is_none() {
-            return Err(missing_root(&folder));
-        }
-        if config.database()?.is_none() && !folder.join(store::SQLITE_FILE).exists() {
-            bail!(
-                help = "Restore it from a backup, or check `state` and `database` in the config.",
-                "there is no store in {}",
-                folder.display()
-            );
-        }
-        Self::create(config).await
-    }
-
     /// The root secret alone, which needs no store once it exists.
     pub async fn keys(config: &store::Settings) -> Result<Arc<Keys>> {
         match read_root(&config.folder)? {
@@ -75,6 +96,21 @@ impl State {
             None => Ok(Self::create(config).await?.keys),
         }
     }
+}
+
+fn require_files(config: &store::Settings) -> Result<()> {
+    let folder = &config.folder;
+    if read_root(folder)?.is_none() {
+        return Err(missing_root(folder));
+    }
+    if config.database()?.is_none() && !folder.join(store::SQLITE_FILE).exists() {
+        bail!(
+            help = "Restore it from a backup, or check `state` and `database` in the config.",
+            "there is no store in {}",
+            folder.display()
+        );
+    }
+    Ok(())
 }
 
 fn lock(folder: &Path) -> io::Result<File> {

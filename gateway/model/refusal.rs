@@ -176,9 +176,20 @@ impl Refusal {
         }
     }
 
+    /// The title and the advice. Neither denies or invites a repeat of a call that may have run.
+    fn wording(&self) -> (&'static str, &'static str) {
+        let (_, title, next) = self.code.meaning();
+        match self.code {
+            _ if !self.may_have_been_sent() => (title, next),
+            Code::Pending => ("The call was sent, and what it led to awaits approval", CHECK),
+            Code::Denied | Code::Blocked | Code::Rejected | Code::Frozen => (title, next),
+            _ => (title, CHECK),
+        }
+    }
+
     /// What happened and what to do next, in words that a model can act on.
     pub fn message(&self) -> String {
-        let (_, title, next) = self.code.meaning();
+        let (title, next) = self.wording();
         let names = [("rule", &self.rule), ("hold", &self.hold), ("record", &self.record)]
             .into_iter()
             .filter_map(|(what, id)| Some(format!("{what} {}", id.as_ref()?)))
@@ -203,11 +214,25 @@ impl Refusal {
             #[serde(flatten)]
             facts: &'a Facts,
         }
-        let (_, title, _) = self.code.meaning();
+        let (title, _) = self.wording();
         let status = status.as_u16();
         let problem = Problem { title, status, detail: self.message(), facts: self };
         let mut body = serde_json::to_vec(&problem).unwrap_or_default();
         body.push(b'\n');
         body
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_call_that_may_have_run_is_never_told_to_repeat() {
+        for code in [Code::Pending, Code::BadRequest, Code::Leak, Code::TooLarge, Code::Throttled] {
+            let message = Refusal::new(code, "Why.").with_delivery(Delivery::Unknown).message();
+            assert!(message.ends_with(&format!("Why. {CHECK}")), "{message}");
+            assert!(!message.contains("Not executed"), "{message}");
+        }
     }
 }

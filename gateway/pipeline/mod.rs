@@ -10,6 +10,7 @@ mod ending;
 mod holds;
 mod identify;
 mod meter;
+mod nonces;
 mod permit;
 mod playback;
 mod progress;

@@ -31,6 +31,8 @@ pub struct Permit {
     approval: Option<Box<Approval>>,
     meter: Option<Box<tokio::sync::Mutex<Meter>>>,
     progress: Box<Mutex<Progress>>,
+    /// The calls that travel inside this one, and so get as far as it does.
+    carried: Mutex<Vec<Permit>>,
     /// `None` once the outcome is on its way to the log.
     span: Option<CallSpan>,
 }
@@ -53,6 +55,7 @@ impl Permit {
             approval: approval.map(Box::new),
             meter: Meter::of(decided, gateway.store()).map(|meter| Box::new(meter.into())),
             progress: Box::default(),
+            carried: Mutex::default(),
         }
     }
 
@@ -127,6 +130,17 @@ impl Permit {
         if matches!(stage, Stage::NotSent | Stage::Sent) {
             *stage = to;
         }
+        self.carried.lock().iter().for_each(|carried| carried.advance(to));
+    }
+
+    /// Takes on calls that are sent as part of this one. If this fails, so do they.
+    pub fn carry(&self, others: Vec<Self>) {
+        self.carried.lock().extend(others);
+    }
+
+    /// Gives the carried calls back, to be ended on their own.
+    pub fn take_carried(&self) -> Vec<Self> {
+        std::mem::take(&mut self.carried.lock())
     }
 
     /// Starts recording a request body that the decision did not see whole.
@@ -218,6 +232,9 @@ impl Permit {
 
     /// Ends a call that `cause` stopped, and gives what to tell the agent.
     pub async fn fail(mut self, cause: Refusal) -> Refusal {
+        for carried in self.take_carried() {
+            Box::pin(carried.fail(cause.clone())).await;
+        }
         let ending = self.progress.lock().stage.ending(&cause);
         let mut refusal = cause.clone().with_delivery(ending.delivery());
         if refusal.record.is_none() {
@@ -226,8 +243,12 @@ impl Permit {
         let hold = self.hold().map(str::to_owned);
         let (Some(stored), Some(hold)) = (self.end(Some(&cause)), hold) else { return refusal };
         // Whatever the agent does next, it should find the hold as the call left it.
-        let state = tokio::time::timeout(self.gateway.limits().commit.0, stored).await;
-        if ending.delivery() == Delivery::NotSent && state == Ok(Ok(HoldState::Approved)) {
+        let stored = tokio::time::timeout(self.gateway.limits().commit.0, stored);
+        let state = tokio::select! {
+            state = stored => state.ok().and_then(Result::ok),
+            () = self.gateway.shutdown().last_chance_to_answer() => None,
+        };
+        if ending.delivery() == Delivery::NotSent && state == Some(HoldState::Approved) {
             refusal = refusal.noting("Its approval still stands.");
         }
         if refusal.hold.is_none() { refusal.on_hold(hold) } else { refusal }

@@ -21,9 +21,9 @@ struct Variant<'a, 'c> {
 }
 
 impl Variant<'_, '_> {
-    /// Whether the agent asked for this method, which then needs a permit.
+    /// Whether the agent asked for this method, or may have. It then needs a permit.
     fn is_named(&self) -> bool {
-        matches!(self.alias, None | Some(AliasCause::Override))
+        self.alias != Some(AliasCause::Upgrade)
     }
 
     fn effect(&self) -> Effect {
@@ -72,9 +72,11 @@ impl Rules {
         }
         let alias_buffers: Vec<_> = aliases.iter().map(|_| Buffers::default()).collect();
         let others =
-            aliases.iter().zip(&alias_buffers).map(|(Alias { call, cause }, buffers)| Variant {
-                facts: self.facts(PolicyRequest { call, ..question }, buffers),
-                alias: Some(*cause),
+            aliases.iter().zip(&alias_buffers).map(|(Alias { call, cause, .. }, buffers)| {
+                Variant {
+                    facts: self.facts(PolicyRequest { call, ..question }, buffers),
+                    alias: Some(*cause),
+                }
             });
         let mut variants: Vec<_> = [own].into_iter().chain(others).collect();
         self.decide_variants(question, &mut variants)
@@ -105,7 +107,12 @@ impl Rules {
             let denial = Denial::new("The request ends before all that the rules read.");
             return Ok(denial.decision(effect, history_update));
         }
-        Ok(tally.decision(effect, history_update))
+        let mut decision = tally.decision(effect, history_update);
+        let is_suspected = |variant: &Variant| variant.alias == Some(AliasCause::UnreadableBody);
+        if decision.verdict == Verdict::Hold && variants.iter().any(is_suspected) {
+            decision.reason.push_str(reasons::UNREADABLE_BODY);
+        }
+        Ok(decision)
     }
 
     fn decide_housekeeping(&self, actor: &Principal, server: &str) -> Decision {

@@ -48,6 +48,9 @@ pub(super) fn because(forbids: &[(&Rule, Cause)]) -> String {
     sentences.join(" ")
 }
 
+pub(super) const UNREADABLE_BODY: &str =
+    " The body cannot be read, so it may override the method to DELETE, PUT or PATCH.";
+
 /// A sentence to follow a denial, on why the call was decided as this other one.
 pub(super) fn alias(cause: AliasCause, alias: &Call) -> String {
     let method = alias.action();

@@ -101,6 +101,12 @@ impl Asked {
 
     /// A header that only the live call has is ignored: the gateway takes placeholders for
     /// credentials, under any name, out of a call before it records it.
+    fn changed_header(&self, live: &Self) -> Option<&str> {
+        let mut headers = self.identity.headers.iter();
+        let changed = headers.find(|(name, hash)| live.identity.headers.get(*name) != Some(hash));
+        changed.map(|(name, _)| name.as_str())
+    }
+
     fn is(&self, live: &Self) -> bool {
         let recorded = &self.identity;
         let same_body = match (&recorded.content, &self.sent) {
@@ -108,10 +114,7 @@ impl Asked {
             (None, Some(_)) => self.sent == live.sent,
             (None, None) => true,
         };
-        let mut headers = recorded.headers.iter();
-        recorded.target == live.identity.target
-            && same_body
-            && headers.all(|(name, values)| live.identity.headers.get(name) == Some(values))
+        recorded.target == live.identity.target && same_body && self.changed_header(live).is_none()
     }
 }
 
@@ -253,8 +256,8 @@ impl Playback {
         let mut steps = self.steps.lock();
         let open =
             |step: &&Step| !step.played && step.asked.identity.target == asked.identity.target;
-        let like = steps.iter().find(open).map(|step| (step.name(), step.asked.knows_body()));
-        if call.is_streamed() && matches!(like, Some((_, true))) {
+        let like = steps.iter().find(open);
+        if call.is_streamed() && like.is_some_and(|step| step.asked.knows_body()) {
             return Ok(None);
         }
         let fresh = steps.iter().position(|step| !step.played && step.asked.is(asked));
@@ -265,10 +268,11 @@ impl Playback {
         }
         let number = steps.iter().filter(|step| step.played && !step.asked.routine).count() + 1;
         let next = steps.iter().find(|step| !step.played && !step.asked.routine);
-        let recorded = match (like, next) {
-            (Some((name, _)), _) => {
-                format!("its body or arguments differ from those of {name}, or a header does")
-            }
+        let recorded = match (steps.iter().find(open), next) {
+            (Some(like), _) => match like.asked.changed_header(asked) {
+                Some(header) => format!("its header {header} differs from that of {}", like.name()),
+                None => format!("its body or arguments differ from those of {}", like.name()),
+            },
             (None, Some(next)) => format!("the recording goes on with {}", next.name()),
             (None, None) => "the recording has ended".into(),
         };

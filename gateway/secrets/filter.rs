@@ -15,7 +15,7 @@ use super::scanned_stream::{ScannedStream, Side};
 use crate::base::coding::{Coding, Damaged, Decoder};
 use crate::model::{Code, Refusal};
 
-/// After this much silence, a source that may be waiting for an answer has its bytes passed on.
+/// How long bytes wait for the rest of their line, where a pause releases them.
 const PAUSE: Duration = Duration::from_millis(100);
 
 /// Passes a stream on, but for an end in which a secret could be starting.
@@ -25,7 +25,7 @@ const PAUSE: Duration = Duration::from_millis(100);
 pub struct Filter {
     mode: Mode,
     source: SourceState,
-    /// When the wait for the next chunk becomes a pause. It outlives a cancelled `fill`.
+    /// When the bytes that are held have waited for a whole pause. It outlives a cancelled `fill`.
     pause_at: Option<Instant>,
 }
 
@@ -90,17 +90,18 @@ impl Filter {
         &mut self,
         next_chunk: impl Future<Output = Result<Option<Bytes>, E>>,
     ) -> Result<(), E> {
-        let next = if self.releases_on_pause() {
-            let deadline = *self.pause_at.get_or_insert_with(|| Instant::now() + PAUSE);
-            timeout_at(deadline, next_chunk).await
-        } else {
-            Ok(next_chunk.await)
+        let next = match self.pause_deadline() {
+            Some(deadline) => timeout_at(deadline, next_chunk).await,
+            None => Ok(next_chunk.await),
         };
         match next {
             Ok(Ok(Some(chunk))) => self.push(chunk),
             Ok(Ok(None)) => self.finish(),
             Ok(Err(error)) => return Err(error),
-            Err(_elapsed) => self.source = SourceState::Paused,
+            Err(_elapsed) => {
+                self.source = SourceState::Paused;
+                self.pause_at = None;
+            }
         }
         Ok(())
     }
@@ -111,7 +112,6 @@ impl Filter {
             return;
         }
         self.source = SourceState::Flowing;
-        self.pause_at = None;
         match &mut self.mode {
             Mode::Pass(ready) => *ready = Some(chunk),
             Mode::Mask(stream) => stream.decoder.push(chunk),
@@ -139,12 +139,21 @@ impl Filter {
         }
     }
 
-    fn releases_on_pause(&self) -> bool {
-        match &self.mode {
-            Mode::Pass(_) => false,
-            Mode::Mask(stream) => stream.masker.holdback().releases_on_pause(),
-            Mode::Scan(stream) => stream.holdback().releases_on_pause(),
+    /// New chunks do not put it off, or a steady stream with no line breaks would never leave.
+    fn pause_deadline(&mut self) -> Option<Instant> {
+        let holdback = match &mut self.mode {
+            Mode::Pass(_) => return None,
+            Mode::Mask(stream) => stream.masker.holdback(),
+            Mode::Scan(stream) => stream.holdback(),
+        };
+        if !holdback.releases_on_pause() {
+            self.pause_at = None;
+        } else if self.pause_at.is_none() {
+            holdback.start_waiting();
+            self.source = SourceState::Flowing;
+            self.pause_at = Some(Instant::now() + PAUSE);
         }
+        self.pause_at
     }
 }
 
@@ -156,13 +165,13 @@ impl MaskedStream {
                 return Ok(Some(ready));
             }
         }
-        match source {
-            SourceState::Flowing => Ok(None),
-            SourceState::Ended if !self.decoder.is_complete() => Err(Damaged),
-            SourceState::Paused | SourceState::Ended => {
-                Ok(Some(self.masker.release()).filter(|rest| !rest.is_empty()))
-            }
-        }
+        let released = match source {
+            SourceState::Flowing => return Ok(None),
+            SourceState::Paused => self.masker.release_waited(),
+            SourceState::Ended if !self.decoder.is_complete() => return Err(Damaged),
+            SourceState::Ended => self.masker.release(),
+        };
+        Ok(Some(released).filter(|released| !released.is_empty()))
     }
 }
 

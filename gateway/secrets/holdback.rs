@@ -9,6 +9,9 @@ pub const WINDOW: usize = 4096;
 /// A flags byte, and the message's length in four more.
 const GRPC_HEADER: usize = 5;
 
+/// The length at which MIME and the `base64` command break a line.
+pub const BASE64_LINE: usize = 76;
+
 /// Where a stream's messages end. Nothing before the last such place is held back.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Framing {
@@ -18,7 +21,7 @@ pub enum Framing {
     Grpc,
 }
 
-/// What happens to the held bytes when the source falls silent.
+/// What happens to held bytes when the rest of their line is slow to come.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum OnPause {
     /// The source may be waiting for an answer to them.
@@ -31,6 +34,10 @@ pub struct Holdback {
     grpc: Option<GrpcPosition>,
     on_pause: OnPause,
     held: usize,
+    /// How many bytes have come since [`Self::start_waiting`].
+    recent: usize,
+    /// How many characters of base64 the stream so far ends in.
+    base64_run: usize,
 }
 
 #[derive(Default)]
@@ -46,7 +53,8 @@ struct NotGrpc;
 
 impl Holdback {
     pub fn new(framing: Framing, on_pause: OnPause) -> Self {
-        Self { grpc: (framing == Framing::Grpc).then(GrpcPosition::default), on_pause, held: 0 }
+        let grpc = (framing == Framing::Grpc).then(GrpcPosition::default);
+        Self { grpc, on_pause, held: 0, recent: 0, base64_run: 0 }
     }
 
     /// How many bytes at the end of the stream must wait.
@@ -61,11 +69,25 @@ impl Holdback {
             None => self.held + piece.len(),
         };
         self.held = unfinished.min(WINDOW);
+        self.recent = self.recent.saturating_add(piece.len());
+        self.base64_run = base64_run(self.base64_run, piece);
     }
 
     /// Whether a pause would release something. Nobody awaits an answer to half a gRPC message.
     pub fn releases_on_pause(&self) -> bool {
         self.held > 0 && self.on_pause == OnPause::Release && self.grpc.is_none()
+    }
+
+    /// Marks what is held now as what the next pause may release.
+    pub fn start_waiting(&mut self) {
+        self.recent = 0;
+    }
+
+    /// Releases what has waited since then, and says whether there was any.
+    pub fn release_waited(&mut self) -> bool {
+        let before = self.held;
+        self.held = before.min(self.recent);
+        self.held < before
     }
 
     pub fn release(&mut self) {
@@ -86,7 +108,7 @@ impl Holdback {
             }
         }
         let start = piece.len().saturating_sub(WINDOW);
-        memchr::memrchr2(b'\n', b'\r', piece.get(start..)?).map(|at| start + at + 1)
+        line_ends(self.base64_run, piece, start).next_back()
     }
 }
 
@@ -127,4 +149,29 @@ impl GrpcPosition {
 
 pub fn is_line_break(byte: u8) -> bool {
     matches!(byte, b'\n' | b'\r')
+}
+
+/// The offsets just after the line breaks of `text`, from `start` on. A break that may only wrap
+/// base64 is left out, since a secret could go on after it.
+pub fn line_ends(
+    earlier_run: usize,
+    text: &[u8],
+    start: usize,
+) -> impl DoubleEndedIterator<Item = usize> {
+    let breaks = memchr::memchr2_iter(b'\n', b'\r', text.get(start..).unwrap_or_default());
+    let ends_a_line = move |at: &usize| {
+        base64_run(earlier_run, text.get(..*at).unwrap_or_default()) < BASE64_LINE
+    };
+    breaks.map(move |at| start + at).filter(ends_a_line).map(|at| at + 1)
+}
+
+/// How many characters of base64 end `text`, but for a last carriage return, up to a full line.
+fn base64_run(earlier_run: usize, text: &[u8]) -> usize {
+    let text = text.strip_suffix(b"\r").unwrap_or(text);
+    let run = text.iter().rev().take(BASE64_LINE).take_while(|byte| is_base64(**byte)).count();
+    if run == text.len() { (earlier_run + run).min(BASE64_LINE) } else { run }
+}
+
+pub fn is_base64(byte: u8) -> bool {
+    byte.is_ascii_alphanumeric() || matches!(byte, b'+' | b'/')
 }

@@ -69,14 +69,20 @@ impl Masker {
         output.into()
     }
 
-    /// Gives what is held back, at a pause or at the stream's end.
+    /// Gives what has been held back for a whole pause.
+    pub fn release_waited(&mut self) -> Bytes {
+        self.holdback.release_waited();
+        self.held.drain(..self.held.len().saturating_sub(self.holdback.held())).collect()
+    }
+
+    /// Gives all that is held back.
     pub fn release(&mut self) -> Bytes {
         self.holdback.release();
         std::mem::take(&mut self.held).into()
     }
 
-    pub fn holdback(&self) -> &Holdback {
-        &self.holdback
+    pub fn holdback(&mut self) -> &mut Holdback {
+        &mut self.holdback
     }
 
     fn keep_tail(&mut self, piece: &[u8], length: usize) {

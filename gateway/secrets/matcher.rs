@@ -5,14 +5,15 @@ use std::ops::Range;
 
 use aho_corasick::{AhoCorasick, AhoCorasickKind, Input, MatchKind};
 
-use super::holdback::{WINDOW, is_line_break};
+use super::holdback::{WINDOW, is_base64, line_ends};
 use super::spellings::spellings;
 
 /// A shorter secret could not be told from ordinary text.
 pub const MIN_SECRET_LENGTH: usize = 8;
 
-/// A shorter start of a secret, such as `[default]`, could turn up in ordinary text.
-const MIN_FIRST_STEP: usize = 16;
+/// A first step holds this many letters and digits in a row, as a key does. Any other start, such
+/// as a JSON file's `"type": "service_account"`, could be guessed or turn up in ordinary text.
+const MIN_KEY_RUN: usize = 20;
 
 pub struct SecretMatcher {
     /// Finds the first step of each spelling, which for most is all of it.
@@ -72,17 +73,17 @@ impl Spelling {
     fn new(text: String) -> Self {
         let bytes = text.into_bytes();
         let mut step_ends = Vec::new();
-        let mut end = 0;
-        let mut step_length = 0;
-        let lines = bytes.split_inclusive(|byte| is_line_break(*byte));
-        for part in lines.flat_map(|line| line.chunks(WINDOW)) {
-            end += part.len();
-            step_length += distinctive_length(part);
-            // A step that is too short could be guessed, so it joins the next.
-            let shortest = if step_ends.is_empty() { MIN_FIRST_STEP } else { MIN_SECRET_LENGTH };
-            if step_length >= shortest || end == bytes.len() {
+        let mut step_start = 0;
+        for end in places_to_pass_on(&bytes) {
+            let step = bytes.get(step_start..end).unwrap_or_default();
+            // A step that could be guessed joins the next.
+            let is_distinctive = match step_start {
+                0 => end >= WINDOW || has_key_run(step),
+                _ => step.iter().filter(|byte| **byte > b' ').count() >= MIN_SECRET_LENGTH,
+            };
+            if is_distinctive || end == bytes.len() {
                 step_ends.push(end);
-                step_length = 0;
+                step_start = end;
             }
         }
         Self { bytes, step_ends }
@@ -99,12 +100,19 @@ impl Spelling {
     }
 }
 
-/// Leaves out what many texts share: PEM's `-----BEGIN` line, white space and UTF-16's zeros.
-fn distinctive_length(line: &[u8]) -> usize {
-    let visible: Vec<_> = line.iter().copied().filter(|byte| *byte > b' ').collect();
-    if visible.starts_with(b"-----BEGIN") && visible.ends_with(b"-----") {
-        0
-    } else {
-        visible.len()
+/// The offsets at which a stream of `bytes` may be passed on: each line's end, and each window's.
+fn places_to_pass_on(bytes: &[u8]) -> BTreeSet<usize> {
+    let mut places = BTreeSet::new();
+    let mut start = 0;
+    for end in line_ends(0, bytes, 0).chain([bytes.len()]) {
+        places.extend((start + WINDOW..end).step_by(WINDOW).chain([end]));
+        start = end;
     }
+    places
+}
+
+/// UTF-16's zeros do not break a run.
+fn has_key_run(text: &[u8]) -> bool {
+    let mut runs = text.split(|byte| *byte != 0 && !is_base64(*byte));
+    runs.any(|run| run.iter().filter(|byte| **byte != 0).count() >= MIN_KEY_RUN)
 }

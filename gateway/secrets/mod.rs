@@ -157,11 +157,8 @@ impl Secrets {
             self.credentials.iter().filter(|one| one.covers(from)).for_each(Credential::rejected);
         }
         let has_credential = self.credentials.iter().any(|one| one.host() == from.host);
-        // A host with a credential may pause inside an echo of it. Only an open-ended binary
-        // stream can have a message that ends where the gateway cannot tell.
-        let is_binary_stream = !is_text(headers) && !headers.contains_key(CONTENT_LENGTH);
-        let on_pause =
-            if has_credential && !is_binary_stream { OnPause::Keep } else { OnPause::Release };
+        // A host with a credential may pause inside an echo of it.
+        let on_pause = if has_credential { OnPause::Keep } else { OnPause::Release };
         let holdback = Holdback::new(framing(headers), on_pause);
         // Part of a compressed body cannot be decoded.
         let is_partial = headers.contains_key(CONTENT_RANGE);

@@ -64,8 +64,8 @@ impl ScannedStream {
         }
     }
 
-    pub fn holdback(&self) -> &Holdback {
-        &self.holdback
+    pub fn holdback(&mut self) -> &mut Holdback {
+        &mut self.holdback
     }
 
     pub fn push(&mut self, chunk: Bytes) {
@@ -110,10 +110,17 @@ impl ScannedStream {
 
     /// Clears what the source's state allows, once all of its input is scanned.
     fn settle(&mut self, source: SourceState) -> Result<(), Refusal> {
-        if source != SourceState::Flowing {
+        let releases = match source {
+            SourceState::Flowing => false,
+            SourceState::Paused => self.holdback.release_waited(),
+            SourceState::Ended => {
+                self.holdback.release();
+                true
+            }
+        };
+        if releases {
             let scanned = self.scanner.flush();
             self.check(scanned)?;
-            self.holdback.release();
         }
         self.progress.clear(self.decoder.accounted(), self.holdback.held());
         if source == SourceState::Ended {

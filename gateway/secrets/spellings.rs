@@ -3,6 +3,8 @@
 use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
+use super::holdback::BASE64_LINE;
+
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 const RESERVED_IN_PATH: &AsciiSet = &RESERVED.remove(b'/');
 
@@ -39,7 +41,8 @@ pub fn spellings(secret: &str) -> Vec<String> {
     }
     // As the `base64` command and MIME break it into lines.
     let base64 = base64_at(secret, 0);
-    let lines: Vec<_> = base64.as_bytes().chunks(76).map(String::from_utf8_lossy).collect();
+    let lines: Vec<_> =
+        base64.as_bytes().chunks(BASE64_LINE).map(String::from_utf8_lossy).collect();
     all.extend(["\n", "\r\n", "\\n"].map(|line_break| lines.join(line_break)));
     all
 }

@@ -53,7 +53,8 @@ fn hold(row: AnyRow) -> Result<Hold> {
         state: if due { state.lapsed() } else { state },
         needs: serde_json::from_str(&row.try_get::<String, _>("needs")?)?,
         votes: serde_json::from_str(&row.try_get::<String, _>("votes")?)?,
-        reason: row.try_get("reason")?,
+        // An approval's only reason is that it was given back, which no longer holds once it is due.
+        reason: if due && state == HoldState::Approved { None } else { row.try_get("reason")? },
         rejected_by: row.try_get("rejected_by")?,
         rejection: row.try_get::<Option<String>, _>("rejection_record")?.map(record).transpose()?,
         created: time(row.try_get("created")?)?,
@@ -289,6 +290,7 @@ pub async fn lapse(db: &mut Connection, only: Option<&str>) -> Result<Vec<Hold>>
     let query = sqlx::query(yielding_holds!(
         "UPDATE holds
          SET state = CASE state WHEN 'running' THEN 'unknown' ELSE 'expired' END,
+             reason = CASE WHEN state <> 'approved' THEN reason END,
              changed = (SELECT now FROM clock)
          WHERE state IN ('pending', 'approved', 'rejected', 'running')
            AND expires <= (SELECT now FROM clock)

@@ -1,26 +1,75 @@
-//! Applies the embedded `migrations/`.
+//! The embedded `migrations/`, and how far a store has got with them.
+
+use std::cmp::Ordering;
 
 use include_dir::{Dir, File, include_dir};
-use miette::{IntoDiagnostic, WrapErr, miette};
+use miette::{IntoDiagnostic, WrapErr, bail, miette};
+use sqlx::SqlStr;
 use sqlx::migrate::{Migration, MigrationType, Migrator};
-use sqlx::{AnyPool, SqlStr};
 
-use super::Dialect;
+use super::{Dialect, Result, Store};
 
 static SQLITE: Dir = include_dir!("$CARGO_MANIFEST_DIR/migrations/sqlite");
 static POSTGRES: Dir = include_dir!("$CARGO_MANIFEST_DIR/migrations/postgres");
 
-pub(super) async fn run(pool: &AnyPool, dialect: Dialect) -> miette::Result<()> {
-    let folder = match dialect {
-        Dialect::Sqlite => &SQLITE,
-        Dialect::Postgres => &POSTGRES,
-    };
-    let migrations = folder
-        .files()
-        .map(|file| migration(file).ok_or_else(|| miette!("bad migration {:?}", file.path())))
-        .collect::<miette::Result<_>>()?;
-    let migrator = Migrator::with_migrations(migrations);
-    migrator.run(pool).await.into_diagnostic().wrap_err("cannot bring the store up to date")
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Schema {
+    /// The database has no store.
+    Missing,
+    /// An older release made it. Its log can be read and added to as it is.
+    Older,
+    Current,
+}
+
+impl Store {
+    /// A store that a newer release has migrated is an error.
+    pub async fn schema(&self) -> miette::Result<Schema> {
+        let Some(applied) = self.last_migration().await? else { return Ok(Schema::Missing) };
+        let newest = self.migrations()?.iter().map(|migration| migration.version).max();
+        match Some(applied).cmp(&newest) {
+            Ordering::Less => Ok(Schema::Older),
+            Ordering::Equal => Ok(Schema::Current),
+            Ordering::Greater => bail!(
+                help = "Use that release, or restore a backup from before the upgrade.",
+                "a newer release of Tollhouse has migrated this store"
+            ),
+        }
+    }
+
+    /// Makes the store, or brings it up to date. The caller holds the state folder's lock.
+    pub async fn migrate(&self) -> miette::Result<()> {
+        // The migrator itself needs the right to create tables, even with nothing to do.
+        if self.schema().await? == Schema::Current {
+            return Ok(());
+        }
+        let migrator = Migrator::with_migrations(self.migrations()?);
+        migrator
+            .run(&self.pool)
+            .await
+            .into_diagnostic()
+            .wrap_err("cannot bring the store up to date")
+    }
+
+    async fn last_migration(&self) -> Result<Option<i64>> {
+        let table = match self.dialect {
+            Dialect::Sqlite => "SELECT 1 FROM sqlite_master WHERE name = '_sqlx_migrations'",
+            Dialect::Postgres => "SELECT 1 WHERE to_regclass('_sqlx_migrations') IS NOT NULL",
+        };
+        if sqlx::query(table).fetch_optional(&self.pool).await?.is_none() {
+            return Ok(None);
+        }
+        let last = "SELECT version FROM _sqlx_migrations ORDER BY version DESC LIMIT 1";
+        Ok(sqlx::query_scalar(last).fetch_optional(&self.pool).await?)
+    }
+
+    fn migrations(&self) -> miette::Result<Vec<Migration>> {
+        let folder = match self.dialect {
+            Dialect::Sqlite => &SQLITE,
+            Dialect::Postgres => &POSTGRES,
+        };
+        let read = |file| migration(file).ok_or_else(|| miette!("bad migration {:?}", file.path()));
+        folder.files().map(read).collect()
+    }
 }
 
 fn migration(file: &'static File) -> Option<Migration> {

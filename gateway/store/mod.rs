@@ -31,6 +31,7 @@ use toml::Spanned;
 
 use crate::base::config::{ConfigFile, Template};
 use crate::model::{Code, Refusal};
+pub use migrations::Schema;
 
 pub const SQLITE_FILE: &str = "tollhouse.db";
 /// How many connections to PostgreSQL may be in a transaction that writes.
@@ -122,7 +123,7 @@ impl Settings {
 }
 
 impl Store {
-    /// Connects and migrates. The caller holds the state folder's lock.
+    /// Connects, and leaves the schema as it is.
     pub(crate) async fn open(config: &Settings) -> miette::Result<Self> {
         sqlx::any::install_default_drivers();
         let timeout = config.timeout;
@@ -153,7 +154,7 @@ impl Store {
                 "the database runs with fsync off, so a crash could lose records and reopen approvals"
             );
         }
-        migrations::run(&pool, dialect).await?;
+
         let writers = options
             .max_connections(if dialect == Dialect::Sqlite { 1 } else { WRITERS })
             .test_before_acquire(false)

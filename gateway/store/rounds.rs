@@ -1,4 +1,4 @@
-//! The rounds of approved calls that have been answered.
+//! What has had its one answer: rounds of approved calls, and servers' requests.
 
 use jiff::Timestamp;
 

@@ -31,7 +31,7 @@ impl ApprovalBackend {
             return Ok(Self::Remote(remote));
         }
         let config = Config::load(config)?;
-        Ok(Self::Host(Host { state: State::existing(&config.store()).await?, config }.into()))
+        Ok(Self::Host(Host { state: State::current(&config.store()).await?, config }.into()))
     }
 
     pub async fn pending(&self) -> Result<Vec<View>> {

@@ -165,7 +165,7 @@ async fn approvals(backend: &ApprovalBackend, command: Approvals) -> Result<()> 
 }
 
 async fn users(config: &Config, command: Users) -> Result<()> {
-    let state = State::existing(&config.store()).await?;
+    let state = State::current(&config.store()).await?;
     if let Users::List { json } = command {
         return users::list(
             &store::people::all(&mut *state.store.connection().await?).await?,

@@ -11,6 +11,7 @@ use tempfile::{NamedTempFile, TempDir};
 use super::Deployment;
 use crate::app::Config;
 use crate::cli::output::print;
+use crate::keys::State;
 use crate::model::{Entry, Event, Scope};
 use crate::store::{self, Dialect, SQLITE_FILE};
 
@@ -47,6 +48,8 @@ pub async fn restore(config: &Path, file: Option<&Path>) -> Result<()> {
         Some(file) => restore_file(config, file).await?,
         None => Deployment::open(config).await?,
     };
+    // The backup may be an older release's.
+    State::create(&deployment.config.store()).await?;
     let voided = deployment
         .with_log(async |log, by| {
             let mut batch = log.begin().await?;

@@ -127,7 +127,9 @@ impl<'a> Context<'a> {
     /// The session that the request names, if it names one.
     fn named_session(self, headers: &HeaderMap) -> Result<Option<Arc<Session>>, Rejection> {
         let Some(id) = headers.get(SESSION) else { return Ok(None) };
-        let unknown = || Refusal::new(Code::NotFound, "This actor has no such session.");
+        let unknown = || {
+            Refusal::new(Code::NotFound, "This actor has no such session. Initialize a new one.")
+        };
         Ok(Some(id.to_str().ok().and_then(|id| self.session(id)).ok_or_else(unknown)?))
     }
 }

@@ -1,11 +1,17 @@
 //! What a server says to the agent besides responses. Its requests are governed like any call.
 
+use std::time::Duration;
+
 use http::StatusCode;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::request::{McpRequest, refusal_error};
 use super::{Context, Rejection};
 use crate::base::json::{Json, Object, raw};
+use crate::base::random::random_id;
+use crate::model::now;
 use crate::model::{Code, Ending, McpAction, Refusal};
 use crate::net::mcp::envelope::{Request, Response, request_line};
 use crate::net::mcp::protocol::{
@@ -26,6 +32,20 @@ const NOTIFICATIONS: [&str; 10] = [
     "notifications/elicitation/complete",
     "notifications/tasks/status",
 ];
+
+/// How long a client has to answer a server's request.
+const TIME_TO_ANSWER: Duration = Duration::from_hours(24);
+
+/// What the id of a server's request stands for, once it is passed on to the client.
+#[derive(Serialize, Deserialize)]
+struct Asked {
+    method: String,
+    /// The server's own id.
+    id: Json,
+    /// Spent by the first answer.
+    nonce: String,
+    expires: Timestamp,
+}
 
 /// An id that was given on one connection answers nothing on another.
 fn purpose(connection: &Connection) -> String {
@@ -100,7 +120,13 @@ impl McpRequest<'_, '_> {
                 meta.set("progressToken", &self.context.sign("progress", &token));
             }
         });
-        let given = self.context.sign(&purpose(connection), &(method, id));
+        let asked = Asked {
+            method: method.clone(),
+            id: id.to_owned(),
+            nonce: random_id::<16>(),
+            expires: now() + TIME_TO_ANSWER,
+        };
+        let given = self.context.sign(&purpose(connection), &asked);
         let line = request_line(Some(&raw(&given)), method, &raw(&params));
         self.asked.truncate(31);
         self.asked.push_front((id.to_owned(), given));
@@ -167,7 +193,7 @@ impl McpRequest<'_, '_> {
     }
 }
 
-/// Passes on a client's response, if it is to a request that policy let through.
+/// Passes on a client's one response to a request that policy let through, and still would.
 pub async fn answer(
     context: Context<'_>,
     client: &Client,
@@ -175,14 +201,29 @@ pub async fn answer(
 ) -> Result<Result<(), Refusal>, Rejection> {
     let asked = client.live().and_then(|connection| {
         let given: &str = serde_json::from_str(response.id.get()).ok()?;
-        Some((context.verify::<(String, Json)>(&purpose(&connection), given)?, connection))
+        Some((context.verify::<Asked>(&purpose(&connection), given)?, connection))
     });
-    let Some(((method, id), connection)) = asked else {
-        return Err(
-            Refusal::new(Code::BadRequest, "The server made no request with this id.").into()
-        );
+    let refuse = |code, reason| Err(Refusal::new(code, reason).into());
+    let Some((Asked { method, id, nonce, expires }, connection)) = asked else {
+        return refuse(Code::BadRequest, "The server made no request with this id.");
     };
+    let Context { gateway, actor, server, .. } = context;
+    let could_permit = |action| gateway.rules().could_permit(actor, &server.name, &action);
+    if !protocol::server_action(&method).is_some_and(could_permit) {
+        return refuse(Code::Denied, "The server may no longer make this request.");
+    }
+    if !gateway.spend_nonce(&nonce, expires).await? {
+        return refuse(
+            Code::BadRequest,
+            "The server's request was already answered, or is too old.",
+        );
+    }
     // A ping needs no permit, so its answer may carry nothing either.
     let body = if method == "ping" { Ok(raw(&Object::default())) } else { response.body };
-    Ok(client.respond(context.requester(), &connection, &method, &Response::new(&id, body)).await)
+    let response = Response::new(&id, body);
+    let sent = client.respond(context.requester(), &connection, &method, &response).await;
+    if sent.as_ref().is_err_and(|refusal| !refusal.may_have_been_sent()) {
+        gateway.give_back_nonce(&nonce).await;
+    }
+    Ok(sent)
 }

@@ -21,7 +21,11 @@ impl Context<'_> {
     }
 
     pub(super) fn verify<T: DeserializeOwned>(self, purpose: &str, ticket: &str) -> Option<T> {
-        verify(self.key, &(purpose, &self.server.name, self.actor.subject()), ticket)
+        let server = &self.server.name;
+        let whole = |content: &str| signed_bytes(&(purpose, server, self.actor.subject()), content);
+        // Sessions and tasks outlast a restart, and those of 89fddcc name the actor alone.
+        let first = |content: &str| json_bytes(&[purpose, &self.actor.id, server, content]);
+        verify(self.key, whole, ticket).or_else(|| verify(self.key, first, ticket))
     }
 
     /// A cursor is the server's own text, so it is good for any actor, such as one in a playback.
@@ -30,22 +34,30 @@ impl Context<'_> {
     }
 
     pub(super) fn verify_cursor(self, ticket: &str) -> Option<String> {
-        verify(self.key, &("cursor", &self.server.name), ticket)
+        verify(self.key, |content| signed_bytes(&("cursor", &self.server.name), content), ticket)
     }
 }
 
 fn sign(key: &hmac::Key, scope: &impl Serialize, content: &impl Serialize) -> String {
-    let content = BASE64.encode(serde_json::to_vec(content).unwrap_or_default());
+    let content = BASE64.encode(json_bytes(content));
     let tag = hmac::sign(key, &signed_bytes(scope, &content));
     format!("{PREFIX}{content}.{}", BASE64.encode(tag))
 }
 
-fn verify<T: DeserializeOwned>(key: &hmac::Key, scope: &impl Serialize, ticket: &str) -> Option<T> {
+fn verify<T: DeserializeOwned>(
+    key: &hmac::Key,
+    signed: impl Fn(&str) -> Vec<u8>,
+    ticket: &str,
+) -> Option<T> {
     let (content, tag) = ticket.strip_prefix(PREFIX)?.split_once('.')?;
-    hmac::verify(key, &signed_bytes(scope, content), &BASE64.decode(tag).ok()?).ok()?;
+    hmac::verify(key, &signed(content), &BASE64.decode(tag).ok()?).ok()?;
     serde_json::from_slice(&BASE64.decode(content).ok()?).ok()
 }
 
 fn signed_bytes(scope: &impl Serialize, content: &str) -> Vec<u8> {
-    serde_json::to_vec(&(scope, content)).unwrap_or_default()
+    json_bytes(&(scope, content))
+}
+
+fn json_bytes(value: &impl Serialize) -> Vec<u8> {
+    serde_json::to_vec(value).unwrap_or_default()
 }

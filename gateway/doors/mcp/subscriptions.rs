@@ -9,14 +9,13 @@ use serde_json::value::RawValue;
 use super::Rejection;
 use super::housekeeping::only_meta;
 use super::request::{Answered, McpRequest};
+use super::streams::LISTS;
 use crate::base::json::{Json, Object, raw};
 use crate::model::{Ending, McpAction, Refusal};
 use crate::net::mcp::envelope::{Message, Request, Response};
 use crate::net::mcp::protocol::{ACKNOWLEDGED, Era, INVALID_PARAMS, SUBSCRIPTION, Violation};
 use crate::pipeline::{Admitted, Authority, Permit};
 use crate::upstream::mcp::{Role, SendOptions};
-
-use super::streams::LISTS;
 
 const MOST_SUBSCRIPTIONS: usize = 256;
 
@@ -56,13 +55,16 @@ impl McpRequest<'_, '_> {
         uris: Vec<String>,
         lists: &[(&str, &'static str)],
     ) -> Result<Answered, Refusal> {
+        let mut subscribed = Vec::new();
         for uri in uris {
             let params = raw(&json!({"uri": uri}));
-            if let Admitted::Forward(permit) =
-                self.admit(McpAction::SubscribeResource { uri }, params).await?
-            {
-                permit.complete_with(StatusCode::ACCEPTED, b"", Ending::Completed);
-                permit.mark_delivered();
+            match self.admit(McpAction::SubscribeResource { uri }, params).await {
+                Ok(Admitted::Forward(permit)) => subscribed.push(permit),
+                Ok(Admitted::Stored(_)) => {}
+                Err(refusal) => {
+                    fail_all(subscribed, "Another URI of its request was refused.").await;
+                    return Err(refusal);
+                }
             }
         }
         let result = json!({"resultType": "complete", "_meta": {SUBSCRIPTION: self.id}});
@@ -79,6 +81,7 @@ impl McpRequest<'_, '_> {
             Admitted::Forward(permit) => permit,
             stored @ Admitted::Stored(_) => return self.execute(Ok(stored)).await,
         };
+        permit.carry(subscribed);
         let listened =
             permit.unless_revoked(pin!(self.listen_to_subscription(&permit, lists))).await;
         match listened {
@@ -112,6 +115,13 @@ impl McpRequest<'_, '_> {
             })
         });
         let (exchange, agreed) = agreed.await?.unzip();
+        if exchange.is_none() {
+            fail_all(permit.take_carried(), "The server takes no such subscription.").await;
+        }
+        for subscribed in permit.take_carried() {
+            subscribed.complete_with(StatusCode::ACCEPTED, b"", Ending::Completed);
+            subscribed.mark_delivered();
+        }
         self.relay(permit, None, acknowledgement(agreed.as_deref(), lists), None).await?;
 
         let lists: Vec<_> = lists.iter().map(|(_, changed)| *changed).collect();
@@ -121,6 +131,12 @@ impl McpRequest<'_, '_> {
             self.cancel_upstream(&connection, id).await;
         }
         listened
+    }
+}
+
+async fn fail_all(permits: Vec<Permit>, reason: &str) {
+    for permit in permits {
+        permit.fail(Refusal::upstream_failed(reason)).await;
     }
 }
 

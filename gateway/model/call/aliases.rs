@@ -1,18 +1,21 @@
 //! The other requests that a server could take an HTTP call for. Policy decides those too.
 
+use std::sync::Arc;
+
 use http::Method;
 use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE};
 
-use super::overrides::{self, BadOverride};
-use super::{Body, Call, HttpCall};
+use super::overrides::{self, BadOverride, Overrides};
+use super::{Body, Call, HttpCall, Reading};
 
 /// What a body that cannot be read is suspected of naming.
 const SUSPECTED: [Method; 3] = [Method::DELETE, Method::PUT, Method::PATCH];
 
-#[derive(Debug)]
 pub struct Alias {
     pub call: Call,
     pub cause: AliasCause,
+    /// Keeps the body's reading alive, so that no alias decodes it again.
+    _reading: Arc<Reading>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -29,7 +32,13 @@ impl HttpCall {
     pub(super) fn aliases(&self, limit: usize) -> Result<Vec<Alias>, BadOverride> {
         let overrides = overrides::read(self, limit)?;
         let mut aliases = Vec::new();
-        let mut add = |call, cause| aliases.push(Alias { call: Call::Http(call), cause });
+        if !self.websocket && overrides == Overrides::default() {
+            return Ok(aliases);
+        }
+        let reading = self.read_body(limit);
+        let mut add = |call, cause| {
+            aliases.push(Alias { call: Call::Http(call), cause, _reading: reading.clone() });
+        };
         if self.websocket {
             add(self.with_method(Method::GET), AliasCause::Upgrade);
         }

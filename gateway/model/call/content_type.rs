@@ -7,6 +7,26 @@ use mime::Mime;
 #[derive(Clone, Copy)]
 pub struct ContentType<'a>(pub &'a HeaderMap);
 
+/// How the names of charsets start that spell ASCII's characters with ASCII's bytes.
+const ASCII_SUPERSETS: [&str; 16] = [
+    "utf-8",
+    "utf8",
+    "us-ascii",
+    "ascii",
+    "iso-8859-",
+    "iso8859",
+    "latin",
+    "windows-125",
+    "cp125",
+    "shift_jis",
+    "euc-",
+    "gbk",
+    "gb2312",
+    "gb18030",
+    "big5",
+    "koi8",
+];
+
 /// How a body is laid out.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Format {
@@ -49,6 +69,17 @@ impl<'a> ContentType<'a> {
         windows.any(|window| window.eq_ignore_ascii_case(word.as_bytes()))
     }
 
+    /// Whether each charset that some server could find in it is ASCII or a superset of it.
+    pub fn extends_ascii(self) -> bool {
+        let parameters = self.values().flat_map(|value| value.split(|byte| b";,".contains(byte)));
+        parameters.filter_map(charset).all(|name| {
+            ASCII_SUPERSETS.iter().any(|known| {
+                name.get(..known.len())
+                    .is_some_and(|name| name.eq_ignore_ascii_case(known.as_bytes()))
+            })
+        })
+    }
+
     pub fn is_exactly(self, media_type: &str) -> bool {
         self.values().eq([media_type.as_bytes()])
     }
@@ -68,4 +99,13 @@ impl<'a> ContentType<'a> {
     fn values(self) -> impl Iterator<Item = &'a [u8]> {
         self.0.get_all(CONTENT_TYPE).into_iter().map(|value| value.as_bytes())
     }
+}
+
+/// The value of a parameter, if a lenient server would take it for the charset.
+fn charset(parameter: &[u8]) -> Option<&[u8]> {
+    const NAME: &[u8] = b"charset";
+    let at = parameter.windows(NAME.len()).rposition(|word| word.eq_ignore_ascii_case(NAME))?;
+    let value = parameter.get(at + NAME.len()..)?.splitn(2, |byte| *byte == b'=').nth(1)?;
+    let value = value.trim_ascii();
+    Some(value.strip_prefix(b"\"").unwrap_or(value))
 }

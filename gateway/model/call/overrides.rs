@@ -17,9 +17,6 @@ const HEADERS: [&str; 3] = ["x-http-method-override", "x-http-method", "x-method
 const MAX_OVERRIDES: usize = 4;
 const MAX_METHOD_LENGTH: usize = 32;
 
-/// Charsets in which a name is not spelt with its ASCII bytes.
-const WIDE_CHARSETS: [&str; 3] = ["utf-16", "utf-32", "utf-7"];
-
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Overrides {
     /// The methods that the call names, other than its own.
@@ -36,7 +33,10 @@ pub enum BadOverride {
     NotAMethod,
     #[error("The request overrides its method more than {MAX_OVERRIDES} times.")]
     TooMany,
-    #[error("The request has a `_method` field that servers would read differently.")]
+    #[error(
+        "The request has what some servers take for a `_method` field. If it is only text, \
+         state the body's real Content-Type, or percent-encode it."
+    )]
     Ambiguous,
     #[error("The request overrides its method to make a query of a form that cannot be read.")]
     UnreadableQuery,
@@ -68,9 +68,9 @@ pub fn read(call: &HttpCall, limit: usize) -> Result<Overrides, BadOverride> {
     Ok(Overrides { methods, may_hide_more })
 }
 
-/// CGI and its heirs read `_` in a header's name as `-`.
+/// CGI and its heirs read `_` and `.` in a header's name as `-`.
 fn is_override_header(name: &str) -> bool {
-    let dashed = name.bytes().map(|byte| if byte == b'_' { b'-' } else { byte });
+    let dashed = name.bytes().map(|byte| if matches!(byte, b'_' | b'.') { b'-' } else { byte });
     HEADERS.iter().any(|header| header.len() == name.len() && dashed.clone().eq(header.bytes()))
 }
 
@@ -112,12 +112,18 @@ fn body_values(call: &HttpCall, limit: usize) -> Result<BodyValues, BadOverride>
     let mut found = BodyValues::default();
     for syntax in syntaxes(call).filter(|_| !call.body.is_empty()) {
         let reading = call.read_body(limit);
-        if !is_readable(call, &reading, limit) {
-            return Ok(BodyValues { may_hide_more: true, ..found });
-        }
         // A server that ignores the coding reads the bytes as they were sent.
-        found.may_hide_more |= reading.is_decompressed() && syntax.count(call.body.bytes()) > 0;
+        if reading.is_decompressed() && syntax.count(call.body.bytes()) > 0 {
+            return Err(BadOverride::Ambiguous);
+        }
         let count = syntax.count(reading.bytes());
+        if !is_readable(call, &reading, syntax, limit) {
+            if count > 0 {
+                return Err(BadOverride::Ambiguous);
+            }
+            found.may_hide_more = true;
+            continue;
+        }
         if count > 0 && call.body.is_streamed() {
             return Err(BadOverride::NeedsBody);
         }
@@ -126,14 +132,16 @@ fn body_values(call: &HttpCall, limit: usize) -> Result<BodyValues, BadOverride>
     Ok(found)
 }
 
-fn is_readable(call: &HttpCall, reading: &Reading, limit: usize) -> bool {
+fn is_readable(call: &HttpCall, reading: &Reading, syntax: Syntax, limit: usize) -> bool {
     let decodes = match reading.whole(limit) {
         Ok(_) => true,
         // An `OverrideWatch` reads the rest.
         Err(Fault::Unfinished | Fault::TooLong(_)) => call.body.is_streamed(),
         Err(_) => false,
     };
-    decodes && !WIDE_CHARSETS.iter().any(|charset| call.content_type().mentions(charset))
+    // Parsers know JSON in UTF-16 and UTF-32 by the zeros in its first bytes, whatever its charset.
+    let is_wide = syntax == Syntax::Json && reading.bytes().iter().take(4).any(|byte| *byte == 0);
+    decodes && !is_wide && call.content_type().extends_ascii()
 }
 
 /// What a strict parser finds, if that is as many as the `count` of the most lenient.

@@ -177,7 +177,9 @@ fn an_override_is_read_wherever_it_is() {
         with(post("", ""), "x-http-method-override", "delete"),
         with(post("", ""), "x_method_override", "POST, DELETE"),
         HttpCall { query: Some("a=1&%5fmethod=DELETE".into()), ..post("", "") },
+        with(post("", ""), "x.http.method.override", "DELETE"),
         post(FORM, "a=1&.METHOD=DELETE"),
+        post(&format!("{FORM}; x=utf-7; charset=ISO-8859-1"), "_method=DELETE"),
         post("", "_method=DELETE"),
         post("multipart/form-data", "_method=DELETE"),
         post(MULTIPART, multipart("b", &[("a", "1"), ("_method", "DELETE")])),
@@ -200,6 +202,10 @@ fn an_override_is_read_wherever_it_is() {
 fn an_override_that_is_unclear_is_an_error() {
     use BadOverride::{Ambiguous, NeedsBody, NotAMethod, TooMany};
     let part = multipart("b", &[("_method", "DELETE")]);
+    let mut named = flate2::GzBuilder::new()
+        .filename("&_method=DELETE&")
+        .write(Vec::new(), flate2::Compression::fast());
+    named.write_all(b"a=1").unwrap();
     for (call, error) in [
         (post(FORM, "_method="), NotAMethod),
         (post(FORM, "_method=CONNECT"), NotAMethod),
@@ -211,6 +217,10 @@ fn an_override_that_is_unclear_is_an_error() {
         (post(JSON, r#"{"_method":"DELETE",}"#), Ambiguous),
         (post(MULTIPART, part.replace("\r\n", "\n")), Ambiguous),
         (post(MULTIPART, part.replace("; name", ";\r\n name")), Ambiguous),
+        (post(MULTIPART, part.replace("name=\"_met", "name*0=\"_met\"; name*1=\"")), Ambiguous),
+        (post(&format!("{FORM}; charset=utf-16"), "_method=PURGE"), Ambiguous),
+        (with(post(FORM, "_method=PURGE"), "content-encoding", "made-up"), Ambiguous),
+        (gzipped(FORM, named.finish().unwrap()), Ambiguous),
         (streamed(post(FORM, "_method=DEL")), NeedsBody),
     ] {
         assert_eq!(overrides_of(&call), Err(error), "{call:?}");
@@ -220,17 +230,15 @@ fn an_override_that_is_unclear_is_an_error() {
 #[test]
 fn a_post_that_cannot_be_read_may_hide_an_override() {
     let coded = |kind, coding| with(post(kind, "a=1"), "content-encoding", coding);
-    let mut named = flate2::GzBuilder::new()
-        .filename("&_method=DELETE&")
-        .write(Vec::new(), flate2::Compression::fast());
-    named.write_all(b"a=1").unwrap();
+
     for call in [
         coded(FORM, "aws-chunked"),
         coded(FORM, "compress"),
         coded(JSON, "gzip, br"),
         coded(MULTIPART, "gzip"),
         gzipped(FORM, [gzip("a=1"), gzip("b=2")].concat()),
-        gzipped(FORM, named.finish().unwrap()),
+        post(JSON, "{\0}\0"),
+        post("application/x-www-form-urlencoded; charset=utf-8; Charset=\"ibm037\"", "a=1"),
         post("application/json; charset=UTF-16", "{\0}\0"),
     ] {
         assert!(overrides_of(&call).unwrap().may_hide_more, "{call:?}");

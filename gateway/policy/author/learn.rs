@@ -109,7 +109,7 @@ impl Learner {
     ) {
         self.add_action(rules, actor, call, verdict);
         for alias in rules.aliases(call).unwrap_or_default() {
-            if alias.cause == AliasCause::Override {
+            if alias.cause != AliasCause::Upgrade {
                 self.add_action(rules, actor, &Arc::new(alias.call), verdict);
             }
         }

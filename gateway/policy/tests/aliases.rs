@@ -56,9 +56,12 @@ fn a_form_overridden_to_get_is_a_query() {
 }
 
 #[test]
-fn a_body_that_cannot_be_read_meets_forbids_and_needs_no_more_permits() {
+fn a_body_that_cannot_be_read_is_decided_as_each_method_that_it_could_name() {
     let unreadable = "form = 'a=1'\nheaders.content-encoding = 'aws-chunked'";
-    expect(&rules(&permit("POST")), &[(unreadable, Allow, "")]);
+    expect(&rules(&permit("POST")), &[(unreadable, Deny, "No rule permits DELETE")]);
+    expect(&rules(ALL), &[(unreadable, Allow, "")]);
+    let holding = rules(&format!(r#"{ALL} @approval("ops") {KEEP}"#));
+    expect(&holding, &[(unreadable, Verdict::Hold, "may override the method")]);
     expect(&rules(&format!("{ALL}{KEEP}")), &[(unreadable, Deny, "cannot be read")]);
 }
 

@@ -139,11 +139,24 @@ fn a_secret_of_several_lines_or_windows_never_leaves_in_part() {
 }
 
 #[test]
+fn a_start_that_could_be_guessed_is_no_match() {
+    let key = noise(150);
+    let guess = BASE64_STANDARD.encode(&key[..57]) + "\nAAAA\n";
+    let public = "{\n  \"type\": \"service_account\",\n  \"project_id\": \"acme-prod\",\n";
+    let file = format!("{public}  \"key\": \"{key}\"\n}}");
+    for (secret, guess) in [(&key, &*guess), (&file, public)] {
+        let secrets = knowing(secret);
+        assert_eq!(secrets.mask(guess.to_owned().into()), guess);
+        assert_eq!(run(upload(&secrets, &[]), guess.as_bytes(), 7), (guess.into(), Ok(())));
+    }
+}
+
+#[test]
 fn only_the_window_of_a_long_line_is_held() {
     let mut filter = reply(&secrets(), "api.test", &[]);
     assert_eq!(push(&mut filter, &[b'a'; WINDOW]), b"");
     assert_eq!(push(&mut filter, b"bcd"), b"aaa");
-    assert_eq!(push(&mut filter, b"\rnext").len(), WINDOW + 1);
+    assert_eq!(push(&mut filter, b".\rnext").len(), WINDOW + 2);
 }
 
 #[tokio::test(start_paused = true)]
@@ -174,14 +187,35 @@ async fn a_pause_releases_only_what_may_await_an_answer() {
         (reply(&secrets, "api.test", &[]), plain, &[][..]),
         (reply(&secrets, "api.test", &[gzip]), compressed, &[]),
         (reply(&secrets, "api.test", &[BINARY, sized]), plain, &[]),
-        (reply(&secrets, "api.test", &[BINARY]), plain, plain),
-        (reply(&secrets, "api.test", &[BINARY, gzip]), compressed, compressed),
+        (reply(&secrets, "api.test", &[BINARY]), plain, &[]),
+        (reply(&secrets, "api.test", &[BINARY, gzip]), compressed, &[]),
         (reply(&secrets, "other.test", &[]), plain, plain),
         (reply(&secrets, "other.test", &[gzip]), compressed, compressed),
         (upload(&secrets, &[]), plain, plain),
     ] {
         assert_eq!(push(&mut filter, chunk), b"");
         assert_eq!(pause(&mut filter).await.unwrap(), released);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_steady_stream_without_line_breaks_keeps_moving() {
+    let secrets = secrets();
+    for mut filter in [reply(&secrets, "other.test", &[]), upload(&secrets, &[])] {
+        let mut words = tokio::time::interval(Duration::from_millis(30));
+        let mut sent = 0;
+        let mut passed = Vec::new();
+        while sent < 100 {
+            let next = async {
+                words.tick().await;
+                sent += 1;
+                Ok::<_, ()>(Some(Bytes::from("word ")))
+            };
+            filter.fill(next).await.unwrap();
+            drain(&mut filter, &mut passed).unwrap();
+            let waiting = sent - passed.len() / "word ".len();
+            assert!((1..=8).contains(&waiting), "{waiting} of {sent} words wait");
+        }
     }
 }
 

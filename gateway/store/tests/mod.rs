@@ -45,7 +45,9 @@ pub async fn accept_records(store: &Store) {
 
 async fn open() -> (Store, TempDir) {
     let (settings, folder) = temporary();
-    (Store::open(&settings).await.unwrap(), folder)
+    let store = Store::open(&settings).await.unwrap();
+    store.migrate().await.unwrap();
+    (store, folder)
 }
 
 /// Stops the database's clock, at this long after 1970.

@@ -38,6 +38,7 @@ async fn a_legacy_servers_requests_need_permits_and_only_they_can_be_answered() 
     let elsewhere = rpc.twin().speaking(Era::Legacy).await;
     assert_eq!(elsewhere.send(json!({"id": asked["id"], "result": accept})).await.status(), 400);
     assert_eq!(rpc.send(json!({"id": asked["id"], "result": accept})).await.status(), 202);
+    assert_eq!(rpc.send(json!({"id": asked["id"], "result": accept})).await.status(), 400);
     assert_eq!(mock.seen("")[3..], [json!({"jsonrpc": "2.0", "id": 3, "result": accept})]);
     stream.finish(said("done")).await;
     assert_eq!(text(&messages.response().await), "done");

@@ -49,6 +49,18 @@ async fn restore(setup: Setup, stored: &Path, facts: &Facts) -> Setup {
     setup.on_database(&url)
 }
 
+/// An operator checks and backs up before an upgrade, and must still be able to go back.
+async fn commands_do_not_migrate(setup: &Setup) {
+    setup.cli(&["policy", "check"]).await.ok();
+    setup.cli(&["audit", "verify"]).await.ok();
+    setup.cli(&["audit", "show", "--full"]).await.ok();
+    setup.cli(&["audit", "export", "--actor", "clerk"]).await.ok();
+    setup.cli(&["replay", "--all"]).await.ok();
+    setup.cli(&["doctor"]).await;
+    let refusal = setup.cli(&["approvals", "list"]).await.failed();
+    assert!(refusal.contains("older release"), "{refusal}");
+}
+
 async fn the_log_is_whole(gate: &Gate, facts: &Facts) {
     let records = gate.cli(&["audit", "show", "--json", "--no-content"]).await.json();
     let ids: HashSet<_> = records.iter().map(|record| record["id"].as_str().unwrap()).collect();
@@ -102,7 +114,9 @@ async fn carry_on_from(release: &Path) {
         .config("approval.lapse = '3650d'\nroute.api.url = 'https://api.test'")
         .file("bundle.jsonl", gunzip(&stored.join("bundle.jsonl.gz")))
         .file("checkpoints.jsonl", gunzip(&stored.join("checkpoints.jsonl.gz")));
-    let mut gate = restore(setup, &stored, &facts).await.start().await;
+    let setup = restore(setup, &stored, &facts).await;
+    commands_do_not_migrate(&setup).await;
+    let mut gate = setup.start().await;
 
     the_log_is_whole(&gate, &facts).await;
     calls_meet_the_old_state(&gate, &api).await;

@@ -157,7 +157,13 @@ async fn a_path_cannot_be_overridden(door: Door) {
 test_doors!(a_path_cannot_be_overridden: ProxyHttp1, ProxyHttp2, Route);
 
 async fn an_override_in_an_oddly_coded_body_is_stopped(door: Door) {
-    let scene = Scene::start(door, permitting().policy(NO_DELETE)).await;
+    let only_posts = r#"@id("posts") permit (principal, action == Action::"POST", resource);"#;
+    for setup in [permitting().policy(NO_DELETE), Gate::new().policy(only_posts)] {
+        assert_odd_bodies_are_stopped(Scene::start(door, setup).await).await;
+    }
+}
+
+async fn assert_odd_bodies_are_stopped(scene: Scene) {
     let agent = scene.agent().await;
     let form = b"_method=DELETE";
     let mut truncated = gzip(form);
@@ -175,7 +181,16 @@ async fn an_override_in_an_oddly_coded_body_is_stopped(door: Door) {
             passed.push(coding);
         }
     }
-    assert!(passed.is_empty(), "these codings got past the forbid: {passed:?}");
+    assert!(passed.is_empty(), "these codings got past the rules: {passed:?}");
+    let wide: Vec<u8> = r#"{"_method":"DELETE"}"#.bytes().flat_map(|byte| [byte, 0]).collect();
+    for (kind, body) in [
+        (format!("{FORM}; charset=utf-16"), form.to_vec()),
+        (format!("{FORM}; x=utf-7"), form.to_vec()),
+        (format!("{FORM}; charset=ibm037"), b"%6D%94%85%A3%88%96%84=%C4%C5%D3%C5%E3%C5".to_vec()),
+        (JSON.to_owned(), wide),
+    ] {
+        agent.send(post(&agent, &kind, body)).await.refused_as("denied");
+    }
     scene.api().assert_untouched();
 }
 test_doors!(an_override_in_an_oddly_coded_body_is_stopped: ProxyHttp1, ProxyHttp2, Route);

@@ -1,5 +1,7 @@
 //! A call that provably never left is said not to have, and keeps its approval.
 
+use serde_json::json;
+
 use super::agent::{Agent, Answer};
 use super::scene::{Scene, holding, permitting};
 use super::{Door, test_doors};
@@ -112,3 +114,21 @@ async fn a_freeze_during_the_attempt_ends_the_approval(door: Door) {
 }
 test_doors!(a_freeze_during_the_attempt_ends_the_approval:
     ProxyHttp1, ProxyHttp2, RouteResume, WebSocket, McpHttp, McpStdioResume);
+
+#[tokio::test]
+async fn a_subscription_that_never_left_keeps_its_approval() {
+    let hold_it = r#"@id("ask") @approval("approvers")
+        forbid (principal, action == Action::"subscribe_resource", resource);"#;
+    let scene = Scene::start(Door::McpHttp, permitting().policy(hold_it)).await;
+    let agent = scene.agent().await;
+    let rpc = agent.rpc();
+    let filter = json!({"notifications": {"resourceSubscriptions": ["bank://a"]}});
+    let held = rpc.request("subscriptions/listen", filter.clone()).await;
+    let hold = held["error"]["data"]["hold"].as_str().unwrap();
+    scene.gate.approve(hold).await;
+    scene.take_upstream_down().await;
+    let failed = rpc.request("subscriptions/listen", filter).await;
+    assert_eq!(failed["error"]["data"]["delivery"], "not_sent", "{failed}");
+    assert_eq!(agent.hold_status(hold).await["state"], "approved");
+    assert!(scene.messages_of("subscriptions/listen").is_empty());
+}

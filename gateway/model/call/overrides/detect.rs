@@ -58,12 +58,15 @@ static FORM_FIELD: LazyLock<Regex> = LazyLock::new(|| {
 
 /// From a header that can name a part to the blank line after it.
 static PART_HEAD: LazyLock<Regex> =
-    LazyLock::new(|| pattern(r"content-(?:disposition|id) ?:(?:[^\n]|\n[^\r\n])*"));
+    LazyLock::new(|| pattern(r"content-(?:disposition|id)[ \t]?:(?:[^\n]|\n[^\r\n])*"));
 
 /// Rack names a part by its `Content-ID` if nothing else does.
 static PART_NAME: LazyLock<Regex> = LazyLock::new(|| {
-    let lead = r#"(?:[;:\s]name\*?\s*=|content-id ?:|\s{64}=?)\s*(?:[\w-]{1,20}'[\w-]{0,20}')?"#;
-    pattern(&format!(r#"{lead}["']?[ \[\]]*{}["';\s\[\]\x00]"#, spellings(r"\\?")))
+    let lead =
+        r#"(?:[;:\s]name\*?\s*=|content-id[ \t]?:|\s{64}=?)\s*(?:[\w-]{1,20}'[\w-]{0,20}')?"#;
+    let whole = format!(r#"{lead}["']?[ \[\]]*{}["';\s\[\]\x00]"#, spellings(r"\\?"));
+    // RFC 2231 gives a name in numbered pieces, which could spell anything.
+    pattern(&format!(r"{whole}|[;:\s]name\*[0-9]"))
 });
 
 /// Most JSON cannot spell the key, and needs no walking.
