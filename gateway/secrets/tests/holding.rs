@@ -163,7 +163,7 @@ fn only_the_window_of_a_long_line_is_held() {
 async fn a_grpc_message_leaves_as_it_ends_and_no_sooner() {
     let secrets = secrets();
     let messages = [grpc_message(b""), grpc_message(b"a\nZq7/mark")];
-    for mut filter in [reply(&secrets, "api.test", &[GRPC]), upload(&secrets, &[GRPC])] {
+    for mut filter in [reply(&secrets, "other.test", &[GRPC]), upload(&secrets, &[GRPC])] {
         for message in &messages {
             let (start, end) = message.split_at(message.len() - 1);
             assert_eq!(push(&mut filter, start), b"");
