@@ -6,7 +6,8 @@ services:
     image: tollhouse:0.1.0
     build: { context: ../.., dockerfile: deploy/Dockerfile }
     environment:
-      TOLLHOUSE_DATABASE: postgres://tollhouse:${POSTGRES_PASSWORD:?put it in .env, in hex digits}@postgres/tollhouse
+      # Only these two containers are on the store's network.
+      TOLLHOUSE_DATABASE: postgres://tollhouse:${POSTGRES_PASSWORD:?put it in .env, in hex digits}@postgres/tollhouse?sslmode=disable
     volumes:
       - ./tollhouse.toml:/etc/tollhouse/tollhouse.toml:ro
       - ./policies:/etc/tollhouse/policies:ro

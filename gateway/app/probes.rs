@@ -21,9 +21,9 @@ pub fn routes(gateway: &Arc<Gateway>, telemetry: &Arc<Telemetry>, services: &Ser
     gauges(gateway, telemetry, services);
     let watched = gateway.clone();
     let telemetry = telemetry.clone();
-    let ready = async move || match watched.is_ready() {
-        true => (StatusCode::OK, "ready\n"),
-        false => (StatusCode::SERVICE_UNAVAILABLE, "stopping, or cannot write to the store\n"),
+    let ready = async move || match watched.readiness() {
+        Ok(()) => (StatusCode::OK, "ready\n".to_owned()),
+        Err(why) => (StatusCode::SERVICE_UNAVAILABLE, format!("{why}\n")),
     };
     let metrics = async move || ([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], telemetry.scrape());
     // Liveness leaves the store out, because a restart would not bring the store back.
@@ -38,7 +38,9 @@ fn gauges(gateway: &Arc<Gateway>, telemetry: &Telemetry, services: &Services) {
     let watched = gateway.clone();
     let ready = meter.u64_observable_gauge("tollhouse.ready");
     let ready = ready.with_description("Whether calls can be recorded");
-    ready.with_callback(move |gauge| gauge.observe(watched.is_ready().into(), &[])).build();
+    ready
+        .with_callback(move |gauge| gauge.observe(watched.readiness().is_ok().into(), &[]))
+        .build();
     let rules = services.rules.clone();
     let stale = meter.u64_observable_gauge("tollhouse.rules.stale");
     let stale = stale.with_description("Whether the last reload failed");

@@ -9,8 +9,9 @@ use super::packing::Draft;
 use super::proof::Committed;
 use super::queue::{OnFailure, Queued};
 use super::writer::Log;
-use crate::model::{Entry, RecordId};
-use crate::store::{self, Transaction};
+use crate::keys::{Mark, State};
+use crate::model::{Entry, RecordId, now};
+use crate::store::{self, Schema, Transaction};
 
 /// The sole right to write the log. It is empty if the next commit must start a new one.
 pub type HeadGuard = OwnedMutexGuard<Option<Head>>;
@@ -93,7 +94,17 @@ impl Batch {
             packed.push(Queued { draft: Draft::pack_async(entry).await?, on_failure });
         }
         attempt.required.clear();
-        attempt.commit(db, packed).await
+        let log = attempt.log.clone();
+        let last = packed.len().checked_sub(1).map(|position| attempt.id_at(position));
+        let proofs = attempt.commit(db, packed).await?;
+        let State { folder, schema, .. } = log.state();
+        // A log on an older store has not checked the mark that is there.
+        if let Some(record) = last.filter(|_| *schema == Schema::Current)
+            && let Err(error) = (Mark { record, time: now().as_millisecond() }).write(folder)
+        {
+            tracing::warn!("cannot note the last commit in {}: {error}", folder.display());
+        }
+        Ok(proofs)
     }
 
     /// Commits a group from the queue, and answers those who wait for it.

@@ -36,7 +36,12 @@ impl Checkpoint {
 
     /// Reads a note that one of `keys` signed.
     pub fn open(note: &str, keys: &[PublicKey]) -> Option<Self> {
-        let mut lines = signed_text(note, keys)?.lines();
+        Self::unverified(signed_text(note, keys)?)
+    }
+
+    /// Reads a note, whoever signed it.
+    pub(super) fn unverified(note: &str) -> Option<Self> {
+        let mut lines = note.lines();
         Some(Self {
             log: lines.next()?.strip_prefix(ORIGIN)?.into(),
             size: lines.next()?.parse().ok()?,

@@ -11,7 +11,7 @@ use super::tree::Subtree;
 use super::{Batch, Log};
 use crate::model::{Entry, Erasable, Event};
 use crate::store::log::{self as rows, Row, STEP_PAUSE};
-use crate::store::{self, Store};
+use crate::store::{self, Store, recovery};
 
 /// How many records one transaction changes, while every writer waits.
 pub(super) const BATCH_RECORDS: usize = 1000;
@@ -19,8 +19,16 @@ pub(super) const BATCH_RECORDS: usize = 1000;
 const SCRUB_RETRIES: usize = 60;
 const SCRUB_DELAY: Duration = Duration::from_millis(500);
 
-/// A batch beside which no other erasure runs.
+/// A batch that may erase, beside which no other erasure runs.
 pub(super) async fn begin(log: &Log) -> store::Result<Batch> {
+    let mut batch = lock(log).await?;
+    if !recovery::legal_holds_are_confirmed(batch.connection()).await? {
+        return Err(store::Error::LegalHoldsUnconfirmed);
+    }
+    Ok(batch)
+}
+
+async fn lock(log: &Log) -> store::Result<Batch> {
     let mut batch = log.begin().await?;
     rows::lock_erasure(batch.connection(), log.state().store.dialect()).await?;
     Ok(batch)
@@ -46,21 +54,32 @@ pub(super) async fn erase_content(
     rows::merge_actor_index(batch.connection(), dialect).await
 }
 
+async fn begin_for(log: &Log, actor: &str) -> Result<Batch> {
+    let mut batch = begin(log).await?;
+    let holds = rows::legal_holds(batch.connection()).await?;
+    if let Some(hold) = holds.iter().find(|hold| hold.actor == actor) {
+        bail!(
+            help = "`tollhouse audit legal-hold lift` ends it.",
+            "this actor is under a legal hold: {}",
+            crate::base::text::line(&hold.reason)
+        );
+    }
+    Ok(batch)
+}
+
+/// Fails as [`actor`] would for a legal hold, and changes nothing.
+pub async fn check_allowed(log: &Log, actor: &str) -> Result<()> {
+    begin_for(log, actor).await.map(drop)
+}
+
 /// Erases an actor's content, keys, holds and history. Gives the number of records it touched.
 pub async fn actor(log: &Log, actor: &str, by: &str, progress: &dyn Progress) -> Result<u64> {
     let store = &log.state().store;
     let mut from = i64::MIN;
     let mut total = 0;
     loop {
-        let mut batch = begin(log).await?;
+        let mut batch = begin_for(log, actor).await?;
         let db = batch.connection();
-        if let Some(hold) = rows::legal_holds(db).await?.iter().find(|hold| hold.actor == actor) {
-            bail!(
-                help = "`tollhouse audit legal-hold lift` ends it.",
-                "this actor is under a legal hold: {}",
-                crate::base::text::line(&hold.reason)
-            );
-        }
         rows::delete_holds_of(db, store.dialect(), actor).await?;
         store::history::erase(db, actor).await?;
         // The first stops the writers that there are. The second reaches one that began meanwhile.
@@ -116,7 +135,7 @@ async fn scrub(store: &Store) -> Result<()> {
 
 /// Keeps an actor's records and content from retention and from erasure.
 pub async fn place_legal_hold(log: &Log, actor: &str, why: &str, by: &str) -> store::Result<()> {
-    let mut batch = begin(log).await?;
+    let mut batch = lock(log).await?;
     rows::place_legal_hold(batch.connection(), actor, why, by).await?;
     let entry = Entry::admin("place_legal_hold", Some(by), Some(actor));
     batch.push(entry.with(crate::model::Content::Text(why.into())));
@@ -125,10 +144,18 @@ pub async fn place_legal_hold(log: &Log, actor: &str, why: &str, by: &str) -> st
 
 /// Says whether there was one.
 pub async fn lift_legal_hold(log: &Log, actor: &str, by: &str) -> store::Result<bool> {
-    let mut batch = begin(log).await?;
+    let mut batch = lock(log).await?;
     if !rows::lift_legal_hold(batch.connection(), actor).await? {
         return Ok(false);
     }
     batch.push(Entry::admin("lift_legal_hold", Some(by), Some(actor)));
     batch.commit().await.map(|_| true)
+}
+
+/// Lets erasure and retention go on after a restore or a failover.
+pub async fn confirm_legal_holds(log: &Log, by: &str) -> store::Result<()> {
+    let mut batch = lock(log).await?;
+    recovery::confirm_legal_holds(batch.connection()).await?;
+    batch.push(Entry::admin("confirm_legal_holds", Some(by), None));
+    batch.commit().await
 }

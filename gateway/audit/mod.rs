@@ -16,6 +16,7 @@ mod quota;
 mod reader;
 mod record;
 pub mod retention;
+pub mod rollback;
 mod search;
 pub mod sinks;
 #[cfg(test)]
@@ -52,8 +53,8 @@ pub struct Config {
     /// Where checkpoints are appended and posted, out of reach of whoever can change the store.
     checkpoint_file: Option<Spanned<FilePath>>,
     checkpoint_url: Option<Spanned<Template>>,
-    keep_content: Option<Period>,
-    keep_records: Option<Period>,
+    keep_content: Option<retention::RetentionPeriod>,
+    keep_records: Option<retention::RetentionPeriod>,
 }
 
 impl Default for Config {

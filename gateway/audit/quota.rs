@@ -40,11 +40,7 @@ impl StorageQuota {
     pub fn check(&self, actor: &str) -> Result<(), Refusal> {
         let now = Instant::now();
         let mut usage = self.usage.lock();
-        let full = match usage.disk {
-            Some((checked, full)) if now - checked < DISK_CHECK_INTERVAL => full,
-            _ => usage.disk.insert((now, self.disk_is_full())).1,
-        };
-        if full {
+        if self.look_at_disk(&mut usage, now) {
             let least = self.free_disk;
             let reason = format!("The store's disk has less than {least} free (limits.free_disk).");
             return Err(Refusal::new(Code::Unavailable, reason));
@@ -61,10 +57,29 @@ impl StorageQuota {
         }
     }
 
-    fn disk_is_full(&self) -> bool {
-        self.folder
+    pub fn disk_is_full(&self) -> bool {
+        self.look_at_disk(&mut self.usage.lock(), Instant::now())
+    }
+
+    fn look_at_disk(&self, usage: &mut Usage, now: Instant) -> bool {
+        let was_full = match usage.disk {
+            Some((checked, full)) if now - checked < DISK_CHECK_INTERVAL => return full,
+            earlier => earlier.is_some_and(|(_, full)| full),
+        };
+        let least = self.free_disk;
+        let is_full = self
+            .folder
             .as_ref()
-            .is_some_and(|folder| has_less_free(folder, self.free_disk).unwrap_or(false))
+            .is_some_and(|folder| has_less_free(folder, least).unwrap_or(false));
+        if is_full && !was_full {
+            tracing::error!(
+                "refusing calls: the disk has less than {least} free (limits.free_disk)"
+            );
+        } else if was_full && !is_full {
+            tracing::info!("the disk has room again");
+        }
+        usage.disk = Some((now, is_full));
+        is_full
     }
 
     /// Counts the bytes that a commit stored for each actor.

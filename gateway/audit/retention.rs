@@ -1,6 +1,7 @@
 //! Removes content and records that are older than the operator wants them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
+use std::time::Duration;
 
 use jiff::Timestamp;
 use tokio_util::sync::CancellationToken;
@@ -10,9 +11,29 @@ use super::progress::Progress;
 use super::record::Tags;
 use super::tree::Subtree;
 use super::{Batch, Config, Log};
-use crate::model::{Entry, Erasable, Event, now};
-use crate::store::log::{self as rows, Gap, Row, STEP_PAUSE};
+use crate::base::config::Period;
+use crate::model::{Entry, Erasable, Event, Record, Scope, now};
+use crate::store::log::{self as rows, Gap, LegalHold, Row, STEP_PAUSE};
 use crate::store::{Error, Result};
+
+/// A value of `keep_content` or `keep_records`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, serde::Deserialize)]
+#[serde(try_from = "String")]
+pub struct RetentionPeriod(pub Duration);
+
+impl TryFrom<String> for RetentionPeriod {
+    type Error = String;
+
+    /// Whoever writes `18m` here most likely means months, and what is erased stays erased.
+    fn try_from(text: String) -> std::result::Result<Self, String> {
+        if text.split(|c: char| !c.is_alphabetic()).any(|unit| unit == "m") {
+            return Err(format!(
+                "{text:?} could be minutes or months: write \"min\" or \"months\""
+            ));
+        }
+        Period::try_from(text).map(|period| Self(period.0))
+    }
+}
 
 /// How many records lost their content, and how many went altogether.
 #[derive(Debug, Default)]
@@ -82,6 +103,7 @@ impl Sweep<'_> {
         let unused = before.min(now().as_millisecond() - self.log.timeout().as_millis() as i64);
         let mut next_key = 0;
         let mut resume = None;
+        let mut key_in_use = None;
         let mut total = 0;
         while !self.stop.is_cancelled() {
             let mut batch = begin(self.log).await?;
@@ -98,10 +120,18 @@ impl Sweep<'_> {
                 let found =
                     rows::with_content(batch.connection(), dialect, &key.actor, period, remaining)
                         .await?;
-                count += found.len();
                 resume = found.get(remaining - 1).map(|last| last.time);
-                erase_content(self.log, &mut batch, found).await?;
+                let (due, spared) = set_apart(&mut batch, found).await?;
+                if !spared.is_empty() {
+                    key_in_use = Some(key.id);
+                }
+                count += due.len();
+                erase_content(self.log, &mut batch, due).await?;
                 next_key = key.id;
+                if resume.is_none() && key_in_use == Some(key.id) {
+                    next_key = key.id.saturating_add(1);
+                    continue;
+                }
                 // The key goes only after a look from its start, in this same transaction.
                 if resume.is_some() || from != key.since {
                     break;
@@ -128,6 +158,7 @@ impl Sweep<'_> {
                     .await?;
             let Some(last) = found.last() else { return Ok(total) };
             after = last.sort_key();
+            let (found, _spared) = set_apart(&mut batch, found).await?;
             self.leave_gaps(&mut batch, &found).await?;
             rows::delete_records(batch.connection(), &found).await?;
             total += self.commit(batch, Erasable::Records, found.len()).await?;
@@ -148,7 +179,7 @@ impl Sweep<'_> {
         let mut by_log = BTreeMap::<_, BTreeMap<_, _>>::new();
         for row in found {
             let leaf = Subtree::leaf(row.seq.cast_unsigned(), &row.leaf);
-            let record = serde_json::from_slice::<crate::model::Record>(&row.leaf).ok();
+            let record = serde_json::from_slice::<Record>(&row.leaf).ok();
             let is_due = record.is_some_and(|record| {
                 record.time < self.before
                     && record.subject.map(|subject| subject.actor.into_bytes()) == row.actor
@@ -186,4 +217,22 @@ impl Sweep<'_> {
         }
         Ok(())
     }
+}
+
+/// Divides records into those that may go, and those about an actor under a legal hold. Its own
+/// records are never among them, but its freezes, readings and erasures name it only as a target.
+async fn set_apart(batch: &mut Batch, found: Vec<Row>) -> Result<(Vec<Row>, Vec<Row>)> {
+    if found.iter().all(|row| row.actor.is_some()) {
+        return Ok((found, Vec::new()));
+    }
+    let holds = rows::legal_holds(batch.connection()).await?;
+    let names = |hold: LegalHold| [Scope::Actor(hold.actor.clone()).to_string(), hold.actor];
+    let held: HashSet<_> = holds.into_iter().flat_map(names).collect();
+    let is_spared = |row: &Row| match serde_json::from_slice::<Record>(&row.leaf) {
+        Ok(Record {
+            event: Event::Admin { target, .. } | Event::Erased { target, .. }, ..
+        }) => target.is_some_and(|target| held.contains(&target)),
+        _ => false,
+    };
+    Ok(found.into_iter().partition(|row| row.actor.is_some() || !is_spared(row)))
 }

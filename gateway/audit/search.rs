@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{Filter, Reader, Stored};
@@ -37,6 +38,8 @@ pub struct Unread {
     /// Logs with unread records, and their sizes.
     logs: VecDeque<(String, i64)>,
     rows: VecDeque<Row>,
+    /// In each log, the walk ends before the first record of this time or later.
+    stop_at: Option<Timestamp>,
 }
 
 impl Reader {
@@ -173,7 +176,12 @@ impl Unread {
     ) -> Result<Self> {
         let logs = reader.end().await?.0.into_iter();
         let logs = logs.filter(|(log, size)| cursor.at(log) < *size).collect();
-        Ok(Self { filter, mentions, cursor, logs, rows: VecDeque::new() })
+        Ok(Self { filter, mentions, cursor, logs, rows: VecDeque::new(), stop_at: None })
+    }
+
+    /// For a cursor that is kept: it must not pass records that are too new for the filter.
+    pub fn leaving_newer_records(self) -> Self {
+        Self { stop_at: self.filter.until, ..self }
     }
 
     /// How many records are still to be looked at.
@@ -195,6 +203,13 @@ impl Unread {
                 self.rows.clear();
                 continue;
             };
+            let is_too_new =
+                |until| Timestamp::from_millisecond(row.time).is_ok_and(|t| t >= until);
+            if self.stop_at.is_some_and(is_too_new) {
+                self.logs.pop_front();
+                self.rows.clear();
+                continue;
+            }
             self.cursor.0.insert(log.clone(), row.seq + 1);
             if let Some(found) = reader.matching(&self.filter, self.mentions, row).await? {
                 return Ok(Some(found));

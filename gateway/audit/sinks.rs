@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::Mutex;
 use url::Url;
 
-use super::{Config, PublicKey, Reader};
+use super::{Config, Reader};
 use crate::model::{Checkpoint, now};
 use crate::store::log::LogRow;
 use crate::{net, store};
@@ -120,8 +120,19 @@ pub async fn current(reader: &mut Reader) -> store::Result<Vec<Exported>> {
     Ok(reader.source.logs().await?.iter().map(Exported::from).collect())
 }
 
-/// Reads an export, every line of which one of `keys` must have signed.
-pub fn read(path: &Path, keys: &[PublicKey]) -> Result<Vec<Checkpoint>> {
+/// Reads an export, every line of which one of the store's keys must have signed.
+///
+/// A key that was made after a backup is lost in its restore, with all that it signed. So a line
+/// that goes beyond the store is taken unsigned: it can only show records to be missing.
+pub async fn read(path: &Path, reader: &mut Reader) -> Result<Vec<Checkpoint>> {
+    let keys = &reader.public_keys().await?;
+    let logs = reader.source.logs().await?;
+    let sizes: BTreeMap<_, _> =
+        logs.iter().map(|log| (&log.id, log.size.cast_unsigned())).collect();
+    let is_lost = |at: &Checkpoint| sizes.get(&at.log).is_none_or(|size| *size < at.size);
+    let open = |note: &str| {
+        Checkpoint::open(note, keys).or_else(|| Checkpoint::unverified(note).filter(is_lost))
+    };
     let unreadable = || format!("cannot read {}", path.display());
     let file = File::open(path).into_diagnostic().wrap_err_with(unreadable)?;
     let mut checkpoints = Vec::new();
@@ -129,7 +140,7 @@ pub fn read(path: &Path, keys: &[PublicKey]) -> Result<Vec<Checkpoint>> {
         let line = line.into_diagnostic().wrap_err_with(unreadable)?;
         let line = line.trim_start_matches('\u{feff}').trim();
         let exported = serde_json::from_str::<Exported>(line).ok();
-        match exported.and_then(|exported| Checkpoint::open(&exported.checkpoint, keys)) {
+        match exported.and_then(|exported| open(&exported.checkpoint)) {
             Some(checkpoint) => checkpoints.push(checkpoint),
             None if line.is_empty() => {}
             None => bail!(

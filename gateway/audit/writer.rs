@@ -19,6 +19,7 @@ use super::proof::{Committed, Inbox, Unacknowledged};
 use super::queue::{OnFailure, Queue, Queued, Waiter};
 use super::quota::StorageQuota;
 use super::record::Tags;
+use super::rollback::{Purpose, RollbackWatch};
 use super::sinks::CheckpointSinks;
 use crate::base::limits::Limits;
 use crate::keys::State;
@@ -39,6 +40,7 @@ struct Shared {
     timeout: Duration,
     queue: Arc<Queue>,
     doubts: Doubts,
+    rollbacks: RollbackWatch,
     inbox: Arc<Inbox>,
     /// Empty while a commit is under way, and afterwards unless that commit succeeded.
     head: Arc<Mutex<Option<Head>>>,
@@ -69,6 +71,7 @@ impl Log {
             },
             timeout: limits.commit.0,
             doubts: Doubts::new(queue.clone(), inbox.clone()),
+            rollbacks: RollbackWatch::default(),
             queue,
             inbox,
             id: head.id.clone().into(),
@@ -95,9 +98,15 @@ impl Log {
         &self.0.context.state
     }
 
-    /// Whether commits are succeeding.
-    pub fn is_healthy(&self) -> bool {
-        !self.0.failing.load(Ordering::Relaxed)
+    /// Why no call can be recorded just now, if that is so.
+    pub fn fault(&self) -> Option<&'static str> {
+        if self.0.failing.load(Ordering::Relaxed) {
+            Some("cannot write to the store")
+        } else if self.0.context.quota.disk_is_full() {
+            Some("the store's disk is nearly full (limits.free_disk)")
+        } else {
+            None
+        }
     }
 
     /// Refuses new calls when the disk is nearly full or the actor has stored its hourly share.
@@ -150,11 +159,11 @@ impl Log {
 
     pub async fn begin(&self) -> store::Result<Batch> {
         store::within(self.0.timeout, async {
-            let head = self.lock_head().await;
+            let batch = self.0.rollbacks.begin(self, Purpose::Changes).await?;
             if self.0.sealed.is_cancelled() {
                 return Err(store::Error::Sealed);
             }
-            Batch::begin(self, head).await
+            Ok(batch)
         })
         .await
     }
@@ -221,7 +230,7 @@ impl Log {
         Ok(())
     }
 
-    async fn lock_head(&self) -> HeadGuard {
+    pub(super) async fn lock_head(&self) -> HeadGuard {
         self.0.head.clone().lock_owned().await
     }
 
@@ -249,7 +258,7 @@ impl Log {
     /// Gives the number of records.
     async fn commit_group(&self) -> store::Result<usize> {
         let commit = async {
-            let begin = async { Batch::begin(self, self.lock_head().await).await };
+            let begin = self.0.rollbacks.begin(self, Purpose::Records);
             let batch = store::within(self.0.timeout, begin).await?;
             let group = self.0.queue.take();
             let records = group.len();

@@ -1,5 +1,6 @@
 //! The root secret, and the keys that it derives or wraps.
 
+mod mark;
 mod state;
 
 use aws_lc_rs::aead::{AES_256_GCM_SIV, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
@@ -9,6 +10,7 @@ use secrecy::{ExposeSecret, SecretSlice};
 
 use crate::store::{self, Store};
 
+pub use mark::Mark;
 pub use state::{ROOT_FILE, State};
 
 /// The root secret. Everything else is derived from it, or stored wrapped by it.

@@ -9,7 +9,8 @@ use std::sync::Arc;
 
 use miette::{IntoDiagnostic, Result, WrapErr, bail, miette};
 
-use super::Keys;
+use super::mark::MARK_FILE;
+use super::{Keys, Mark};
 use crate::base::files::write_private;
 use crate::store::{self, Schema, Store};
 
@@ -21,6 +22,7 @@ const CANARY: &str = "root-check";
 pub struct State {
     pub folder: PathBuf,
     pub store: Store,
+    pub schema: Schema,
     pub keys: Arc<Keys>,
 }
 
@@ -28,6 +30,10 @@ impl State {
     /// Opens the state for a gateway. It makes the folder, the store and the root secret on first
     /// use, and migrates an older store.
     pub async fn create(config: &store::Settings) -> Result<Self> {
+        // Opening the embedded store would create it, in the way of a restore.
+        if config.database()?.is_none() && !config.folder.join(store::SQLITE_FILE).exists() {
+            require_unused(&config.folder)?;
+        }
         Self::open(config, async |store| store.migrate().await).await
     }
 
@@ -69,7 +75,11 @@ impl State {
             .into_diagnostic()
             .wrap_err_with(|| format!("cannot use the state folder {}", folder.display()))?;
         let store = Store::open(config).await?;
+        if store.schema().await? == Schema::Missing {
+            require_unused(&folder)?;
+        }
         prepare(&store).await?;
+        let schema = store.schema().await?;
         let keys = match read_root(&folder)? {
             Some(keys) => keys,
             None if store::keys::get(&store, CANARY).await?.is_none() => create_root(&folder)?,
@@ -86,7 +96,7 @@ impl State {
                 folder.join(ROOT_FILE).display()
             );
         }
-        Ok(Self { folder, store, keys: Arc::new(keys) })
+        Ok(Self { folder, store, schema, keys: Arc::new(keys) })
     }
 
     /// The root secret alone, which needs no store once it exists.
@@ -96,6 +106,22 @@ impl State {
             None => Ok(Self::create(config).await?.keys),
         }
     }
+}
+
+/// An empty store would let frozen actors through, on tokens that the root secret still verifies.
+fn require_unused(folder: &Path) -> Result<()> {
+    if Mark::read(folder).is_some() {
+        bail!(
+            help = format!(
+                "Restore it, or check `database` in the config. To start an empty store, with no \
+                 freezes, labels or legal holds, delete {}.",
+                folder.join(MARK_FILE).display()
+            ),
+            "the store that {} was used with is gone",
+            folder.display()
+        );
+    }
+    Ok(())
 }
 
 fn require_files(config: &store::Settings) -> Result<()> {

@@ -1,6 +1,6 @@
 //! What it takes to resolve a name, open or reuse a connection, or write to a stdio server.
 
-use super::Permit;
+use super::{Permit, ServerOutput};
 use crate::identity::Actor;
 use crate::model::Call;
 
@@ -32,6 +32,14 @@ impl<'a> Authority<'a> {
     pub fn actor(self) -> Option<&'a Actor> {
         match self {
             Self::Permit(permit) => Some(permit.actor()),
+            Self::Operator(..) => None,
+        }
+    }
+
+    /// `None` for an operator, who reads it in the terminal.
+    pub fn server_output(self) -> Option<ServerOutput> {
+        match self {
+            Self::Permit(permit) => Some(permit.server_output()),
             Self::Operator(..) => None,
         }
     }

@@ -18,6 +18,7 @@ mod record;
 mod recorder;
 mod refused;
 mod reload;
+mod server_output;
 #[cfg(test)]
 mod tests;
 mod upkeep;
@@ -49,6 +50,7 @@ pub use playback::{Played, Recording};
 use record::Step;
 use refused::RefusalCounts;
 pub use reload::{LiveRules, RuleSource};
+pub use server_output::ServerOutput;
 
 /// What a [`Gateway`] is made of.
 pub struct Parts {
@@ -190,10 +192,16 @@ impl Gateway {
         self.parts.memory.reserve(&actor.agent)
     }
 
-    /// Whether a call could be recorded just now.
-    pub fn is_ready(&self) -> bool {
+    /// Whether a call could be recorded just now, or why not.
+    pub fn readiness(&self) -> Result<(), &'static str> {
         let Parts { log, freezes, shutdown, .. } = &self.parts;
-        log.is_healthy() && freezes.is_current() && !shutdown.draining().is_cancelled()
+        if shutdown.draining().is_cancelled() {
+            return Err("stopping");
+        }
+        if !freezes.is_current() {
+            return Err("cannot read the store");
+        }
+        log.fault().map_or(Ok(()), Err)
     }
 
     /// Gives up on `work` after `limits.commit`.

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use http::{HeaderMap, StatusCode};
 use parking_lot::Mutex;
 
-use super::Gateway;
 use super::decide::DecidedCall;
 use super::ending::{Approval, Ended};
 use super::meter::Meter;
 use super::progress::{Progress, ReplyBody, ReplySoFar, Stage};
 use super::recorder::{BodyRecorder, Keep};
+use super::{Gateway, ServerOutput};
 use crate::audit::Committed;
 use crate::identity::Actor;
 use crate::model::{
@@ -69,6 +69,11 @@ impl Permit {
 
     pub fn record(&self) -> &RecordId {
         &self.record
+    }
+
+    /// Where a process that this call starts has its output recorded.
+    pub(super) fn server_output(&self) -> ServerOutput {
+        ServerOutput { gateway: self.gateway.clone(), actor: self.actor.clone() }
     }
 
     /// The hold whose approval covers this call.

@@ -11,23 +11,27 @@ pub mod log;
 mod migrations;
 pub mod outbox;
 pub mod people;
+pub mod recovery;
 pub mod rounds;
 #[cfg(test)]
 pub mod tests;
+mod tls;
 pub mod totals;
 
+use std::io::ErrorKind;
 use std::path::Path;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use miette::{Diagnostic, WrapErr};
+use miette::{Diagnostic, miette};
 use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 use secrecy::ExposeSecret;
 use secrecy::SecretString;
 use sqlx::any::AnyPoolOptions;
 use sqlx::{Any, AnyPool};
 use toml::Spanned;
+use url::Url;
 
 use crate::base::config::{ConfigFile, Template};
 use crate::model::{Code, Refusal};
@@ -36,6 +40,9 @@ pub use migrations::Schema;
 pub const SQLITE_FILE: &str = "tollhouse.db";
 /// How many connections to PostgreSQL may be in a transaction that writes.
 const WRITERS: u32 = 4;
+
+const TLS_HELP: &str = "Name the server's CA with `sslrootcert=FILE` in `database`. On a network \
+                        that you trust, `sslmode=disable` does without TLS.";
 
 /// A connection, usually inside a transaction.
 pub type Connection = sqlx::AnyConnection;
@@ -84,6 +91,11 @@ pub enum Error {
     QueueFull,
     #[error("the log is sealed")]
     Sealed,
+    #[error("nothing is erased, since a restore or a failover may have lost legal holds")]
+    #[diagnostic(help(
+        "Place any that are missing, and run `tollhouse audit legal-hold confirm`."
+    ))]
+    LegalHoldsUnconfirmed,
 }
 
 impl From<sqlx::Error> for Error {
@@ -110,15 +122,17 @@ impl Settings {
     /// The PostgreSQL URL, or `None` for the embedded store.
     pub fn database(&self) -> miette::Result<Option<SecretString>> {
         let Some(database) = &self.database else { return Ok(None) };
-        let url = self.file.expand(database)?;
-        if !["postgres://", "postgresql://"].iter().any(|s| url.expose_secret().starts_with(s)) {
-            return Err(self.file.error(
-                database.span(),
+        let error = |message: &str, remedy| self.file.error(database.span(), message, remedy);
+        let url = Url::parse(self.file.expand(database)?.expose_secret()).ok();
+        let Some(url) = url.filter(|url| ["postgres", "postgresql"].contains(&url.scheme())) else {
+            return Err(error(
                 "`database` is not a PostgreSQL URL",
                 "Write postgres://user@host/name, or remove the key to use the embedded store.",
             ));
-        }
-        Ok(Some(url))
+        };
+        let url = tls::with_tls_mode(url, |name| std::env::var(name).ok())
+            .map_err(|why| error(why, "Verify the server with `sslmode=verify-full` instead."))?;
+        Ok(Some(String::from(url).into()))
     }
 }
 
@@ -140,12 +154,14 @@ impl Store {
                 let setup = sqlx::raw_sql(sqlx::AssertSqlSafe(setup.clone()));
                 Box::pin(async move { setup.execute(connection).await.map(drop) })
             });
-        let pool = options
-            .clone()
-            .connect(url.expose_secret())
-            .await
-            .map_err(Error::from)
-            .wrap_err("cannot open the store; check `state` and `database` in the config")?;
+        let pool = options.clone().connect(url.expose_secret()).await.map_err(|error| {
+            let help = match error {
+                sqlx::Error::Tls(_) => TLS_HELP,
+                sqlx::Error::Io(ref error) if error.kind() == ErrorKind::InvalidData => TLS_HELP,
+                _ => "Check `state` and `database` in the config.",
+            };
+            miette!(help = help, "cannot open the store: {error}")
+        })?;
         if dialect == Dialect::Postgres {
             let fsync = sqlx::query_scalar::<_, String>("SELECT current_setting('fsync')");
             miette::ensure!(

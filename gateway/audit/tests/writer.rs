@@ -156,7 +156,7 @@ async fn a_commit_in_doubt_that_did_not_land_is_written_again_in_a_new_log() {
     batch.push_or_enqueue(named("outcome"));
     fail_at_commit(batch.connection()).await;
     assert!(batch.commit_with_proof(call.clone()).await.is_err());
-    assert!(!log.is_healthy());
+    assert!(log.fault().is_some());
 
     // The writer settles it unasked.
     while stored(&log, "outcome").await.is_empty() {
@@ -177,11 +177,11 @@ async fn a_failing_store_refuses_calls_and_keeps_queued_entries() {
     log.enqueue(named("outcome"));
     let error = log.append(decision("call", "forwarded")).await.err().unwrap();
     assert!(error.to_string().contains("the disk is full"), "{error}");
-    assert!(!log.is_healthy());
+    assert!(log.fault().is_some());
 
     accept_records(&log.state().store).await;
     log.flush().await.unwrap();
-    assert!(log.is_healthy());
+    assert!(log.fault().is_none());
     assert_eq!(stored(&log, "outcome").await.len(), 1);
     assert_eq!(stored(&log, "store_failed").await.len(), 1);
     assert_eq!(stored(&log, "call").await, []);

@@ -10,9 +10,10 @@ use tempfile::{NamedTempFile, TempDir};
 
 use super::Deployment;
 use crate::app::Config;
+use crate::audit::rollback;
 use crate::cli::output::print;
 use crate::keys::State;
-use crate::model::{Entry, Event, Scope};
+use crate::model::Entry;
 use crate::store::{self, Dialect, SQLITE_FILE};
 
 pub async fn backup(deployment: &Deployment, file: &Path) -> Result<()> {
@@ -29,7 +30,7 @@ pub async fn backup(deployment: &Deployment, file: &Path) -> Result<()> {
     deployment
         .with_log(async |log, by| Ok(log.append(Entry::admin("backup", Some(by), None)).await?))
         .await?;
-    store::log::copy_into(&deployment.state.store, draft.path()).await?;
+    store::log::copy_into(&deployment.state.store, deployment.state.schema, draft.path()).await?;
     let copy = draft.path().join(SQLITE_FILE);
     fs::set_permissions(&copy, fs::Permissions::from_mode(0o600))
         .and_then(|()| File::open(&copy)?.sync_all())
@@ -44,28 +45,17 @@ pub async fn backup(deployment: &Deployment, file: &Path) -> Result<()> {
 }
 
 pub async fn restore(config: &Path, file: Option<&Path>) -> Result<()> {
-    let deployment = match file {
+    let Deployment { config, .. } = match file {
         Some(file) => restore_file(config, file).await?,
         None => Deployment::open(config).await?,
     };
-    // The backup may be an older release's.
-    State::create(&deployment.config.store()).await?;
-    let voided = deployment
-        .with_log(async |log, by| {
-            let mut batch = log.begin().await?;
-            batch.push(Entry::admin("restore", Some(by), None));
-            // An approval that was open at the backup may have been spent since.
-            let why = "Voided when the store was restored from a backup.";
-            let voided = store::holds::void(batch.connection(), &Scope::Everything, why).await?;
-            for hold in &voided {
-                let event = Event::Hold { hold: hold.id.clone(), state: hold.state };
-                batch.push(Entry::new(Some(hold.subject.clone()), event));
-            }
-            batch.commit().await?;
-            Ok(voided.len())
-        })
-        .await?;
+    // The backup may be an older release's, which this migrates.
+    let deployment = Deployment { state: State::create(&config.store()).await?, config };
+    let voided =
+        deployment.with_log(async |log, by| Ok(rollback::declare_restore(log, by).await?)).await?;
     print(format_args!("The store is restored. Open holds voided: {voided}."));
+    print(rollback::THAW);
+    print(rollback::CONFIRM);
     Ok(())
 }
 
@@ -102,4 +92,5 @@ async fn restore_file(config_file: &Path, file: &Path) -> Result<Deployment> {
     Deployment::open(config_file)
         .await
         .inspect_err(|_| files.iter().for_each(|f| drop(fs::remove_file(f))))
+        .wrap_err_with(|| format!("{} is not a backup of this store", file.display()))
 }

@@ -105,6 +105,9 @@ pub async fn run(deployment: &Deployment, args: Args) -> Result<()> {
         saved.unwrap_or_default(),
     )
     .await?;
+    if args.cursor.is_some() {
+        unread = unread.leaving_newer_records();
+    }
     let progress = progress();
     let all = unread.left();
     let mut count = 0_u64;

@@ -41,7 +41,7 @@ pub enum Audit {
     Key(verify::KeyArgs),
     /// Print every log's latest checkpoint, to keep somewhere else
     Checkpoint,
-    /// Erase one actor's content for good. Its records stay, and the log still verifies
+    /// Freeze one actor and erase its content for good. Its records stay, and the log still verifies
     Erase(retention::EraseArgs),
     /// Apply the retention periods now, as a running gateway does every hour
     Prune,
@@ -50,7 +50,7 @@ pub enum Audit {
     LegalHold(retention::LegalHold),
     /// Copy the embedded store to a new file, even while the gateway runs
     Backup { file: PathBuf },
-    /// Put a backup back, and void the holds that were open in it
+    /// Put a backup back, void the holds that were open in it, and freeze everything
     Restore {
         /// From `audit backup`. Leave it out after restoring PostgreSQL
         file: Option<PathBuf>,
@@ -59,6 +59,7 @@ pub enum Audit {
 
 pub async fn run(config: &Path, command: Command) -> Result<ExitCode> {
     let deployment = Deployment::open(config);
+    let current = Deployment::current(config);
     let done = match command {
         Command::Replay(args) => return replay::run(deployment.await?, *args).await,
         Command::Audit(Audit::Show(args)) => return show::run(&deployment.await?, *args).await,
@@ -66,10 +67,10 @@ pub async fn run(config: &Path, command: Command) -> Result<ExitCode> {
         Command::Audit(Audit::Export(args)) => export::run(&deployment.await?, *args).await,
         Command::Audit(Audit::Key(args)) => verify::key(&deployment.await?, args).await,
         Command::Audit(Audit::Checkpoint) => verify::checkpoint(&deployment.await?).await,
-        Command::Audit(Audit::Erase(args)) => retention::erase(&deployment.await?, args).await,
-        Command::Audit(Audit::Prune) => retention::prune(&deployment.await?).await,
+        Command::Audit(Audit::Erase(args)) => retention::erase(&current.await?, args).await,
+        Command::Audit(Audit::Prune) => retention::prune(&current.await?).await,
         Command::Audit(Audit::LegalHold(command)) => {
-            retention::legal_hold(&deployment.await?, command).await
+            retention::legal_hold(&current.await?, command).await
         }
         Command::Audit(Audit::Backup { file }) => backup::backup(&deployment.await?, &file).await,
         Command::Audit(Audit::Restore { file }) => backup::restore(config, file.as_deref()).await,
@@ -87,6 +88,12 @@ impl Deployment {
     async fn open(config: &Path) -> Result<Self> {
         let config = Config::load(config)?;
         Ok(Self { state: State::existing(&config.store()).await?, config })
+    }
+
+    /// For a command that erases, and so needs a store of this release.
+    async fn current(config: &Path) -> Result<Self> {
+        let config = Config::load(config)?;
+        Ok(Self { state: State::current(&config.store()).await?, config })
     }
 
     /// Does `work` with a log of this command's own.

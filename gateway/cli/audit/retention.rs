@@ -6,9 +6,12 @@ use miette::{IntoDiagnostic, Result, bail};
 use tokio_util::sync::CancellationToken;
 
 use super::{Deployment, counter};
+use crate::approval::Holds;
 use crate::audit::{erase, retention};
 use crate::base::text;
 use crate::cli::output::{self, print};
+use crate::freeze;
+use crate::model::Scope;
 use crate::store;
 
 #[derive(clap::Args)]
@@ -36,6 +39,8 @@ pub enum LegalHold {
         #[arg(long, value_name = "ID")]
         actor: String,
     },
+    /// After a restore or a failover, say that none is missing, so that erasure can go on
+    Confirm,
     /// List the legal holds in force
     List {
         /// Print one object a line
@@ -60,10 +65,19 @@ pub async fn erase(deployment: &Deployment, EraseArgs { actor, yes }: EraseArgs)
             bail!("nothing was erased");
         }
     }
+    let Deployment { config, state } = deployment;
     let count = deployment
-        .with_log(async |log, by| erase::actor(log, &actor, by, &counter()).await)
+        .with_log(async |log, by| {
+            erase::check_allowed(log, &actor).await?;
+            // Otherwise it could go on without its labels, and its open calls would store more.
+            let holds = Holds::new(state, log, &config.approval, &config.limits);
+            freeze::freeze(log, &holds, &Scope::Actor(actor.clone()), by).await?;
+            erase::actor(log, &actor, by, &counter()).await
+        })
         .await?;
-    print(format_args!("Erased the content of {count} records of actor {shown}."));
+    print(format_args!(
+        "Erased the content of {count} records of actor {shown}, which is now frozen."
+    ));
     Ok(())
 }
 
@@ -107,6 +121,12 @@ pub async fn legal_hold(deployment: &Deployment, command: LegalHold) -> Result<(
                 bail!("actor {actor:?} is under no legal hold");
             }
             print(format_args!("Lifted the legal hold on actor {}.", text::line(&actor)));
+        }
+        LegalHold::Confirm => {
+            deployment
+                .with_log(async |log, by| Ok(erase::confirm_legal_holds(log, by).await?))
+                .await?;
+            print("The legal holds are confirmed, and erasure can go on.");
         }
         LegalHold::List { json } => {
             let holds =

@@ -57,10 +57,10 @@ pub async fn run(config: &Path, args: Args) -> Result<ExitCode> {
 
 async fn in_store(deployment: &Deployment, files: &[PathBuf]) -> Result<Report> {
     // The files come first: a checkpoint exported after the store was read would be ahead of it.
-    let keys = Reader::open(&deployment.state).await?.public_keys().await?;
+    let mut reader = Reader::open(&deployment.state).await?;
     let mut exported = Vec::new();
     for file in files {
-        exported.extend(sinks::read(file, &keys)?);
+        exported.extend(sinks::read(file, &mut reader).await?);
     }
     Ok(audit::verify(&mut Reader::consistent(&deployment.state).await?, exported, &progress())
         .await?)

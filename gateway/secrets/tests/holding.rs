@@ -141,7 +141,7 @@ fn a_secret_of_several_lines_or_windows_never_leaves_in_part() {
 #[test]
 fn a_start_that_could_be_guessed_is_no_match() {
     let key = noise(150);
-    let guess = BASE64_STANDARD.encode(&key[..57]) + "\nAAAA\n";
+    let guess = BASE64_STANDARD.encode(&key.as_bytes()[..57]) + "\nAAAA\n";
     let public = "{\n  \"type\": \"service_account\",\n  \"project_id\": \"acme-prod\",\n";
     let file = format!("{public}  \"key\": \"{key}\"\n}}");
     for (secret, guess) in [(&key, &*guess), (&file, public)] {

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use sqlx::{AssertSqlSafe, Connection as _};
 
-use crate::store::{Connection, Dialect, Result, Store, sqlite_url};
+use crate::store::{Connection, Dialect, Result, Schema, Store, recovery, sqlite_url};
 
 /// A connection that gives up a lock at once, since writers queue behind whoever waits for it.
 async fn connect_with_short_lock_timeout(store: &Store) -> Result<Connection> {
@@ -63,12 +63,15 @@ pub async fn checkpoint_wal(store: &Store) -> Result<()> {
 }
 
 /// Copies the embedded store, as of one moment, into the empty `folder`.
-pub async fn copy_into(store: &Store, folder: &Path) -> Result<()> {
+pub async fn copy_into(store: &Store, schema: Schema, folder: &Path) -> Result<()> {
     let file = folder.join(crate::store::SQLITE_FILE).to_string_lossy().replace('\'', "''");
     sqlx::raw_sql(AssertSqlSafe(format!("VACUUM INTO '{file}'"))).execute(&store.pool).await?;
     // However the copy is put back, an approval in it must not run a second time.
     let mut copy = Connection::connect(&sqlite_url(folder)).await?;
     let lapse = "UPDATE holds SET expires = 0 WHERE state IN ('pending', 'approved')";
     sqlx::raw_sql(lapse).execute(&mut copy).await?;
+    if schema == Schema::Current {
+        recovery::mark_as_backup(&mut copy).await?;
+    }
     Ok(copy.close().await?)
 }

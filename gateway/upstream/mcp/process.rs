@@ -16,6 +16,7 @@ use crate::base::rates::Rates;
 use crate::base::text;
 use crate::net::mcp::envelope::{Message, Response, salvage_id};
 use crate::net::mcp::protocol::{self, INTERNAL_ERROR};
+use crate::pipeline::ServerOutput;
 
 /// How long a server has to act on a closed input, and then SIGTERM.
 const GRACE: Duration = Duration::from_secs(1);
@@ -29,10 +30,11 @@ pub struct Running {
     stderr: ChildStderr,
 }
 
-/// Passes a server's chatter to the operator, but not a flood of it.
+/// Keeps what a server prints, but not a flood of it.
 struct OutputLogger<'a> {
     server: &'a Server,
     rates: Rates,
+    output: Option<ServerOutput>,
 }
 
 impl Running {
@@ -54,10 +56,11 @@ impl Running {
         server: Arc<Server>,
         process: Arc<Process>,
         input: mpsc::Receiver<String>,
+        output: Option<ServerOutput>,
     ) {
         let Self { mut child, group, stdin, stdout, stderr } = self;
-        let logger =
-            OutputLogger { server: &server, rates: Rates::new(Duration::from_millis(100), 100) };
+        let rates = Rates::new(Duration::from_millis(100), 100);
+        let logger = OutputLogger { server: &server, rates, output };
         let life = async {
             let ended = async {
                 let _ = child.wait().await;
@@ -71,7 +74,9 @@ impl Running {
                 () = ended => Some("exited".to_owned()),
             };
             if let Some(reason) = &crash {
-                tracing::warn!(server = server.name, "the MCP server {reason}");
+                let hint = "`tollhouse audit show --kind admin --full` has what it printed";
+                let hint = logger.output.as_ref().map(|_| hint);
+                tracing::warn!(server = server.name, hint, "the MCP server {reason}");
             }
             process.close(crash);
             let _ = timeout(GRACE, child.wait()).await;
@@ -141,7 +146,10 @@ impl OutputLogger<'_> {
         if !line.trim_ascii().is_empty() && self.rates.take(stream) {
             let line = String::from_utf8_lossy(line.trim_ascii());
             let line = text::shorten(&line, 1000);
-            tracing::info!(server = self.server.name, stream, "{}", text::line(&line));
+            match &self.output {
+                Some(output) => output.record(&self.server.name, stream, &line),
+                None => tracing::info!(server = self.server.name, stream, "{}", text::line(&line)),
+            }
         }
     }
 

@@ -114,7 +114,8 @@ impl Supervisor {
             crashes,
             state: Mutex::new(State { waiters: BTreeMap::new(), used: now, crash: None }),
         });
-        let life = running.supervise(server.clone(), process.clone(), lines);
+        let life =
+            running.supervise(server.clone(), process.clone(), lines, authority.server_output());
         runtime.supervisors.spawn(async move {
             life.await;
             drop(slot);

@@ -65,3 +65,13 @@ async fn ocsf_keeps_decision_and_outcome_apart_and_csv_holds_no_formula() {
     assert_eq!(rows.len(), 1);
     assert_eq!([&rows[0]["actor"], &rows[0]["rules"]], [&format!("'{actor}"), "no-put"]);
 }
+
+#[tokio::test]
+async fn a_cursor_does_not_pass_records_that_are_too_new_for_the_filter() {
+    let api = Upstream::plain("api.test").await;
+    let gate = permitting(&api).start().await;
+    post(&gate.agent("coder").await, api.url("/"), "").await;
+    let export = ["audit", "export", "--format", "jsonl", "--cursor", "at", "--kind", "decision"];
+    assert_eq!(gate.cli(&[&export[..], &["--until", "1h"]].concat()).await.ok(), "");
+    assert_eq!(gate.cli(&export).await.json().len(), 1);
+}

@@ -1,14 +1,14 @@
-//! Erasure, retention, legal holds, backup and restore.
+//! Erasure, retention and legal holds.
 
 use std::time::Duration;
 
-use tollhouse::model::Entry;
+use tollhouse::model::{Content, Entry};
 
 use super::proofs::verify_elsewhere;
 use super::{assert_has, noise, note, open, permitting, post, show};
-use crate::harness::{Database, Gate, Setup, Upstream, eventually, problem, run, tools};
+use crate::harness::{Database, Gate, Setup, Upstream, eventually, problem, tools};
 
-const HOLD_DELETE: &str = r#"@id("ask") @approval("approvers") forbid (principal, action == Action::"DELETE", resource);"#;
+pub(super) const HOLD_DELETE: &str = r#"@id("ask") @approval("approvers") forbid (principal, action == Action::"DELETE", resource);"#;
 
 async fn column(database: &Database, sql: &'static str) -> Vec<Vec<u8>> {
     sqlx::query_scalar(sql).fetch_all(&mut database.connect().await).await.unwrap()
@@ -74,6 +74,10 @@ async fn erasure_leaves_neither_the_text_nor_a_key_to_it_and_the_log_verifies() 
     assert_eq!(gate.records("erased").await[0]["target"], "coder-1");
     let replayed = gate.cli(&["replay", "--actor", "coder-1"]).await.failed();
     assert_has(&replayed, &["2 unknown because their content was erased"]);
+
+    let refused = problem(coder.get(api.url("/")).send().await.unwrap(), 403).await;
+    assert_eq!((&refused["code"], api.seen().len()), (&"frozen".into(), 2));
+    gate.cli(&["thaw", "coder-1"]).await.ok();
 
     // The running gateway must not go on with the key or the chunks that it remembers.
     post(&coder, api.url("/again"), &large).await;
@@ -151,50 +155,6 @@ async fn a_gateway_applies_retention_by_itself_and_spares_a_live_hold() {
 }
 
 #[tokio::test]
-async fn an_approval_in_a_backup_does_not_run_again_after_a_restore() {
-    let api = Upstream::plain("api.test").await;
-    let mut gate = permitting(&api).policy(HOLD_DELETE).start().await;
-    let agent = gate.agent("coder").await;
-    let held = problem(agent.delete(api.url("/x")).send().await.unwrap(), 428).await;
-    gate.approve(held["hold"].as_str().unwrap()).await;
-    let database = gate.database().clone();
-    let postgres = async |program: &str, args: &[&str]| {
-        let mut command = tools::clean(program);
-        run(command.args(["--dbname", &database.url]).args(args)).await.ok()
-    };
-    let dump = gate.path("backup").display().to_string();
-    if database.is_postgres() {
-        let schema = database.url.rsplit('=').next().unwrap();
-        postgres("pg_dump", &["--format=custom", "--schema", schema, "--file", &dump]).await;
-    } else {
-        gate.cli(&["audit", "backup", "backup"]).await.ok();
-        assert_has(&gate.cli(&["audit", "backup", "backup"]).await.failed(), &["already exists"]);
-    }
-    assert_eq!(agent.delete(api.url("/x")).send().await.unwrap().status(), 200);
-    gate.stop().await;
-    gate.write("kept", gate.cli(&["audit", "checkpoint"]).await.ok());
-
-    let restored = if database.is_postgres() {
-        postgres("pg_restore", &["--clean", "--single-transaction", &dump]).await;
-        gate.cli(&["audit", "restore"]).await
-    } else {
-        assert_has(&gate.cli(&["audit", "restore", "backup"]).await.failed(), &["in the way"]);
-        for suffix in ["", "-wal", "-shm"] {
-            let _ = std::fs::remove_file(gate.path(&format!(".tollhouse/tollhouse.db{suffix}")));
-        }
-        gate.cli(&["audit", "restore", "backup"]).await
-    };
-    assert_has(&restored.ok(), &["voided: 1"]);
-    gate.start_again().await;
-    let agent = gate.agent("coder").await;
-    let again = problem(agent.delete(api.url("/x")).send().await.unwrap(), 428).await;
-    assert_ne!(again["hold"], held["hold"]);
-    assert_eq!(api.seen().len(), 1);
-    let lost = gate.cli(&["audit", "verify", "--checkpoint", "kept"]).await.failed();
-    assert_has(&lost, &["are missing, says an exported checkpoint"]);
-}
-
-#[tokio::test]
 async fn an_erasure_of_several_transactions_reaches_every_record() {
     let setup = Gate::new().with_database().await;
     let (_, log) = open(&setup).await;
@@ -205,4 +165,39 @@ async fn an_erasure_of_several_transactions_reaches_every_record() {
     assert_has(&erased, &["2100 records"]);
     assert_eq!(setup.database().count("SELECT count(*) FROM data_keys").await, 0);
     assert_has(&setup.cli(&["audit", "verify"]).await.ok(), &["content was erased: 2100"]);
+}
+
+#[tokio::test]
+async fn a_legal_hold_covers_the_records_that_name_its_actor_as_their_target() {
+    let setup = Gate::new().config("audit.keep_records = '90d'").with_database().await;
+    let (_, log) = open(&setup).await;
+    log.append(note("sued", "new")).await.unwrap();
+    for target in ["sued", "actor sued", "other"] {
+        // More than one transaction of retention takes.
+        for number in 0..600 {
+            let entry =
+                Entry::admin("freeze", None, Some(target)).with(Content::Text("why".into()));
+            let entry = Entry { time: entry.time + Duration::from_millis(number), ..entry };
+            log.enqueue(aged(100, entry));
+        }
+    }
+    log.seal().await.unwrap();
+    setup.cli(&["audit", "legal-hold", "place", "--actor", "sued", "--reason", "case"]).await.ok();
+    let pruned = setup.cli(&["audit", "prune"]).await.ok();
+    assert_has(&pruned, &["content of 600 records, and removed 600"]);
+    let left = show(&setup, &["--text", "why"]).await;
+    assert!(left.len() == 1200 && left.iter().all(|record| record["target"] != "other"));
+    setup.cli(&["audit", "verify"]).await.ok();
+}
+
+#[tokio::test]
+async fn a_retention_period_that_could_be_minutes_or_months_is_refused() {
+    for setting in ["keep_records = '18m'", "keep_content = '1y 6 m'"] {
+        let said = Gate::new().config(&format!("audit.{setting}")).refused().await;
+        assert_has(&said, &["minutes or months"]);
+    }
+    Gate::new()
+        .config("audit = { keep_content = '90min', keep_records = '18months' }")
+        .start()
+        .await;
 }

@@ -7,6 +7,7 @@ mod proofs;
 mod reading;
 mod replaying;
 mod replicas;
+mod rollbacks;
 mod story;
 mod tampering;
 mod upgrades;

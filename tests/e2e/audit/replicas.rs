@@ -7,7 +7,7 @@ use proptest::strategy::ValueTree;
 use proptest::test_runner::TestRunner;
 use tokio::task::JoinSet;
 
-use super::{noise, permitting, post, show};
+use super::{noise, permitting, show};
 use crate::harness::{Gate, Upstream, eventually};
 
 async fn pair(api: &Upstream) -> [Gate; 2] {
@@ -87,7 +87,11 @@ async fn erasing_an_actor_that_is_calling_both_gateways_damages_nothing() {
         let (agent, url, body) = (gate.agent("coder").await, api.url("/"), body.clone());
         callers.spawn(async move {
             for _ in 0..10_000 {
-                assert_eq!(post(&agent, url.clone(), &body).await, 200);
+                // An erasure freezes the actor, which also cuts its open calls.
+                if let Ok(answer) = agent.post(&url).body(body.clone()).send().await {
+                    assert!([200, 403].contains(&answer.status().as_u16()), "{answer:?}");
+                    let _ = answer.bytes().await;
+                }
                 tokio::time::sleep(std::time::Duration::from_millis(20)).await;
             }
         });
@@ -99,6 +103,12 @@ async fn erasing_an_actor_that_is_calling_both_gateways_damages_nothing() {
         let (erased, verified) = tokio::join!(erase, gates[1].cli(&["audit", "verify"]));
         erased.ok();
         verified.ok();
+        assert!(
+            show(&gates[1], &["--actor", "coder-1", "--text", body.split_at(20).0])
+                .await
+                .is_empty()
+        );
+        gates[0].cli(&["thaw", "coder-1"]).await.ok();
     }
     assert!(callers.try_join_next().is_none(), "a call failed");
     callers.shutdown().await;

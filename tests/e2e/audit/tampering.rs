@@ -162,8 +162,8 @@ async fn any_alteration_is_named_every_time() {
     }
     let (state, mut db) = (last.unwrap(), setup.database().connect().await);
     setup.write("kept", setup.cli(&["audit", "checkpoint"]).await.ok());
-    let keys = Reader::open(&state).await.unwrap().public_keys().await.unwrap();
-    let kept = sinks::read(&setup.path("kept"), &keys).unwrap();
+    let kept = sinks::read(&setup.path("kept"), &mut Reader::open(&state).await.unwrap()).await;
+    let kept = kept.unwrap();
     let damage = async || {
         let mut reader = Reader::consistent(&state).await.unwrap();
         audit::verify(&mut reader, kept.clone(), &audit::NoProgress).await.unwrap().damage

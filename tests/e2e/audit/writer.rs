@@ -34,9 +34,9 @@ async fn an_unwritable_store_leaves_no_logs_behind_and_loses_no_queued_entry() {
     for _ in 0..5 {
         assert!(log.append(note("a", "refused")).await.is_err());
     }
-    assert!(!log.is_healthy());
+    assert!(log.fault().is_some());
     database.execute("ALTER TABLE away RENAME TO records").await;
-    eventually("the log to recover", async || log.is_healthy().then_some(())).await;
+    eventually("the log to recover", async || log.fault().is_none().then_some(())).await;
     assert_eq!(database.count("SELECT count(*) FROM logs").await, 2);
     let records = setup.cli(&["audit", "show", "--json", "--actor", "a"]).await.json();
     let texts: Vec<_> = records.iter().map(|record| &record["content"]["text"]).collect();
@@ -106,6 +106,11 @@ async fn a_nearly_full_disk_refuses_calls_if_the_store_is_on_it() {
         return assert_eq!(response.status(), 200);
     }
     assert_has(&problem(response, 503).await.to_string(), &["limits.free_disk"]);
+    let probe = reqwest::Client::builder().no_proxy().build().unwrap();
+    let ready = probe.get(format!("http://{}/readyz", gate.console())).send().await.unwrap();
+    assert_eq!(ready.status(), 503);
+    assert_has(&ready.text().await.unwrap(), &["limits.free_disk"]);
+    assert_has(&gate.stderr(), &["limits.free_disk"]);
     api.assert_untouched();
     eventually("its record", async || gate.records("refused").await.pop()).await;
 }

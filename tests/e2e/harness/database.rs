@@ -13,12 +13,16 @@ impl Database {
     pub async fn create(state: &Path) -> Self {
         sqlx::any::install_default_drivers();
         let Ok(server) = std::env::var("TOLLHOUSE_TEST_POSTGRES") else {
-            return Self { url: format!("sqlite:{}/tollhouse.db", state.display()) };
+            return Self::embedded(state);
         };
         // A schema costs far less to make than a database.
         let schema = format!("t{}", tollhouse::base::random::random_id::<12>());
         Self { url: server.clone() }.execute(&format!("CREATE SCHEMA {schema}")).await;
         Self { url: format!("{server}?options=-csearch_path%3D{schema}&application_name={schema}") }
+    }
+
+    pub fn embedded(state: &Path) -> Self {
+        Self { url: format!("sqlite:{}/tollhouse.db", state.display()) }
     }
 
     pub fn is_postgres(&self) -> bool {

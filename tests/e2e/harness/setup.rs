@@ -153,6 +153,12 @@ impl Setup {
         self
     }
 
+    /// Uses the embedded store, whichever database the suite runs on.
+    pub fn on_embedded_store(mut self) -> Self {
+        self.database = Some(Database::embedded(&self.path(".tollhouse")));
+        self
+    }
+
     /// Uses this PostgreSQL server, whichever database the suite runs on.
     pub fn on_database(mut self, url: &str) -> Self {
         self.database = Some(Database { url: url.into() });

@@ -63,6 +63,13 @@ pub fn authority_pem() -> String {
     AUTHORITY.pem()
 }
 
+/// A certificate for this name and its key, both in PEM.
+pub fn server_pem(host: &str) -> String {
+    let key = key();
+    let leaf = CertificateParams::new([host.to_owned()]).unwrap().signed_by(&key, &AUTHORITY);
+    leaf.unwrap().pem() + &key.serialize_pem()
+}
+
 /// TLS settings for a server of this name, offering HTTP/2 and HTTP/1.1.
 pub fn server_tls(host: &str) -> rustls::ServerConfig {
     let key = key();

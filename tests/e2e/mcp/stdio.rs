@@ -53,13 +53,20 @@ async fn a_noisy_server_runs_once_for_each_actor_in_a_clean_environment() {
     assert!(env["API_TOKEN"].is_string() && !env.to_string().contains("hunter2"), "{env}");
     assert!(env.get("GATEWAYS_OWN").or(env.get("UPSTREAM_TOKEN")).is_none(), "{env}");
     assert_eq!(rpc.call("garble", json!({})).await["error"]["code"], -32603);
-    let logged =
-        eventually("its noise", async || Some(gate.stderr()).filter(|log| log.contains("token ")))
-            .await;
+    let printed = async || gate.cli(&["audit", "show", "--kind", "admin", "--full"]).await.ok();
+    let logged = eventually("its noise", async || {
+        Some(printed().await).filter(|log| log.contains("token "))
+    })
+    .await;
     assert!(
-        logged.contains("Welcome!") && !logged.contains("hunter2") && logged.len() < 20_000,
+        logged.contains("Welcome!") && !logged.contains("hunter2") && logged.len() < 40_000,
         "{logged}"
     );
+    assert!(!gate.stderr().contains("Welcome!"), "{}", gate.stderr());
+    for actor in ["coder-1", "coder-2"] {
+        gate.cli(&["audit", "erase", "--actor", actor, "--yes"]).await.ok();
+    }
+    assert!(!printed().await.contains("Welcome!"));
 }
 
 #[tokio::test]

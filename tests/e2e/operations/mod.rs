@@ -1,5 +1,6 @@
 //! The promises hold while things break, and operators can see what is going on.
 
+mod database;
 mod doctor;
 mod faults;
 mod overload;

@@ -13,12 +13,29 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::harness::tools;
 
-/// It restarts for each line of input, and is removed when the input ends.
+/// It takes an order from each line of input, and is removed when the input ends.
 const SCRIPT: &str = r#"
     source "$1"; start_postgres "$2"; echo "$postgres_url"
-    while read -r _; do
-        as_postgres "$postgres_bin/pg_ctl" -D "$postgres_data" -l "$postgres_data/log" -s -w -m immediate restart
-        echo restarted
+    control() { as_postgres "$postgres_bin/pg_ctl" -D "$postgres_data" -l "$postgres_data/log" -s -w "$@"; }
+    while read -r order file; do
+        case $order in
+            restart) control -m immediate restart ;;
+            copy) as_postgres "$postgres_bin/pg_basebackup" -d "$postgres_url" -D "$postgres_data.standby" -c fast -N ;;
+            tls)
+                as_postgres install -m 600 "$file" "$postgres_data/server.key"
+                as_postgres cp "$file" "$postgres_data/server.crt"
+                echo "ssl = on" >> "$postgres_data/postgresql.conf"
+                control restart ;;
+            promote)
+                control -m immediate stop
+                mv "$postgres_data/postmaster.opts" "$postgres_data.standby"
+                rm -r "$postgres_data"
+                mv "$postgres_data.standby" "$postgres_data"
+                as_postgres touch "$postgres_data/standby.signal"
+                control restart 2>/dev/null
+                control promote ;;
+        esac
+        echo done
     done"#;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -64,8 +81,27 @@ impl Postgres {
 
     /// A crash and its recovery.
     pub async fn restart(&mut self) {
-        self.input.write_all(b"\n").await.unwrap();
-        assert_eq!(self.output.next_line().await.unwrap().unwrap(), "restarted");
+        self.order("restart").await;
+    }
+
+    /// Makes a standby, which hears of nothing from here on.
+    pub async fn copy_to_standby(&mut self) {
+        self.order("copy").await;
+    }
+
+    /// The server crashes, and the standby is promoted at its address.
+    pub async fn fail_over(&mut self) {
+        self.order("promote").await;
+    }
+
+    /// `file` holds a certificate and its key.
+    pub async fn serve_tls(&mut self, file: &str) {
+        self.order(&format!("tls {file}")).await;
+    }
+
+    async fn order(&mut self, order: &str) {
+        self.input.write_all(format!("{order}\n").as_bytes()).await.unwrap();
+        assert_eq!(self.output.next_line().await.unwrap().unwrap(), "done");
     }
 }
 

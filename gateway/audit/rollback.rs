@@ -1,0 +1,172 @@
+//! Notices that the store has gone back in time, and withdraws what it can no longer vouch for.
+
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::{Batch, Log};
+use crate::keys::{Mark, State};
+use crate::model::{Entry, Scope, now};
+use crate::store::recovery::{self, Lineage};
+use crate::store::{self, Dialect, Schema};
+
+/// No failover is as quick, so the first group commit after one is checked.
+const CHECK_INTERVAL: Duration = Duration::from_secs(1);
+/// Time for this gateway to read the freeze, before it records another call.
+const FREEZE_DELAY: Duration = Duration::from_millis(500);
+
+/// Who a freeze after a loss is by.
+const GATEWAY: &str = "tollhouse";
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Rollback {
+    /// The database is on another timeline, and may have lost commits.
+    Failover,
+    /// A commit that was confirmed is not there.
+    LostCommits,
+    Restore,
+}
+
+/// What a transaction is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Purpose {
+    Records,
+    /// It may rely on approvals, labels, budgets or legal holds.
+    Changes,
+}
+
+/// One writer's timers.
+#[derive(Default)]
+pub(super) struct RollbackWatch {
+    checked: Mutex<Option<Instant>>,
+    paused_until: Mutex<Option<Instant>>,
+}
+
+impl RollbackWatch {
+    /// Begins a transaction on a store in which any rollback has been dealt with.
+    pub async fn begin(&self, log: &Log, purpose: Purpose) -> store::Result<Batch> {
+        loop {
+            let head = log.lock_head().await;
+            let paused_until = *self.paused_until.lock();
+            if let Some(end) = paused_until.filter(|end| Instant::now() < *end) {
+                tokio::time::sleep_until(end).await;
+            }
+            // A log starts anew after any failed commit, and so after any failover that cut one.
+            let is_new = head.as_ref().is_none_or(|head| head.size() == 0);
+            let mut batch = Batch::begin(log, head).await?;
+            if !self.is_due(log.state(), is_new, purpose) {
+                return Ok(batch);
+            }
+            let Some(rollback) = detect(log.state(), &mut batch).await? else {
+                *self.checked.lock() = Some(Instant::now());
+                return Ok(batch);
+            };
+            respond(log.state(), &mut batch, rollback, GATEWAY).await?;
+            if rollback != Rollback::Failover {
+                *self.paused_until.lock() = Some(Instant::now() + FREEZE_DELAY);
+            }
+            batch.commit().await?;
+            tracing::error!("{}", rollback.advice());
+        }
+    }
+
+    fn is_due(&self, state: &State, is_new_log: bool, purpose: Purpose) -> bool {
+        let is_stale = || self.checked.lock().is_none_or(|at| at.elapsed() >= CHECK_INTERVAL);
+        match state.store.dialect() {
+            _ if state.schema != Schema::Current => false,
+            Dialect::Sqlite => is_new_log,
+            Dialect::Postgres => is_new_log || purpose == Purpose::Changes || is_stale(),
+        }
+    }
+}
+
+impl Rollback {
+    fn action(self) -> &'static str {
+        match self {
+            Self::Failover => "failover",
+            Self::LostCommits => "commits_lost",
+            Self::Restore => "restore",
+        }
+    }
+
+    fn advice(self) -> String {
+        let cause = match self {
+            Self::Failover => {
+                return format!("The database has failed over, so open holds are void. {CONFIRM}");
+            }
+            Self::LostCommits => "has lost commits",
+            Self::Restore => "was restored from a backup",
+        };
+        format!("The store {cause}, so open holds are void. {THAW} {CONFIRM}")
+    }
+}
+
+pub const THAW: &str = "Everything is frozen, since freezes, labels and spending may be lost: freeze \
+                        the actors that should not go on, then run `tollhouse thaw --all`.";
+pub const CONFIRM: &str = "Nothing is erased until you run `tollhouse audit legal-hold confirm`.";
+
+async fn detect(state: &State, batch: &mut Batch) -> store::Result<Option<Rollback>> {
+    if look(state, batch).await?.is_none() {
+        return Ok(None);
+    }
+    // Another replica may be dealing with it.
+    store::log::lock_erasure(batch.connection(), state.store.dialect()).await?;
+    look(state, batch).await
+}
+
+async fn look(state: &State, batch: &mut Batch) -> store::Result<Option<Rollback>> {
+    // A mark is written after its commit, so it must be read before the store is.
+    let mark = Mark::read(&state.folder);
+    let log = mark.as_ref().map_or("", |mark| &mark.record.log);
+    let status = recovery::status(batch.connection(), state.store.dialect(), log).await?;
+    let is_first_use = status.recorded == Lineage::default();
+    // A mark from before the last loss tells of that one.
+    let is_lost = |mark: Mark| {
+        mark.record.seq.cast_signed() >= status.log_size && mark.time > status.last_loss
+    };
+    if !is_first_use && status.recorded.copy != status.actual.copy {
+        return Ok(Some(Rollback::Restore));
+    }
+    if mark.is_some_and(is_lost) {
+        return Ok(Some(Rollback::LostCommits));
+    }
+    if is_first_use {
+        recovery::record_lineage(batch.connection(), &status.actual).await?;
+        return Ok(None);
+    }
+    Ok((status.recorded.server != status.actual.server).then_some(Rollback::Failover))
+}
+
+/// Gives the number of holds that it voided.
+async fn respond(
+    state: &State,
+    batch: &mut Batch,
+    rollback: Rollback,
+    by: &str,
+) -> store::Result<usize> {
+    let db = batch.connection();
+    let status = recovery::status(db, state.store.dialect(), "").await?;
+    recovery::record_lineage(db, &status.actual).await?;
+    recovery::doubt_legal_holds(db).await?;
+    // An approval that is open here may have been spent in what is gone.
+    let why = "Voided when the store was restored or failed over.";
+    let voided = store::holds::void(db, &Scope::Everything, why).await?;
+    batch.push(Entry::admin(rollback.action(), Some(by), None));
+    for hold in &voided {
+        batch.push(hold.entry());
+    }
+    if rollback != Rollback::Failover {
+        recovery::record_loss(batch.connection(), now().as_millisecond()).await?;
+        store::freezes::add(batch.connection(), &Scope::Everything, by).await?;
+        batch.push(Entry::admin("freeze", Some(by), Some(&Scope::Everything.to_string())));
+    }
+    Ok(voided.len())
+}
+
+/// Takes an operator's word that the store was restored. Gives the number of holds voided.
+pub async fn declare_restore(log: &Log, by: &str) -> store::Result<usize> {
+    let mut batch = Batch::begin(log, log.lock_head().await).await?;
+    let voided = respond(log.state(), &mut batch, Rollback::Restore, by).await?;
+    batch.commit().await.map(|()| voided)
+}
