@@ -51,11 +51,17 @@ struct Row<'a> {
 /// Annotations are the server's own word, so this is only where the operator starts.
 fn suggested(definition: &Value) -> Effect {
     let hint = |name| definition.get("annotations")?.get(name)?.as_bool();
+    // The defaults are those of the MCP specification.
+    let read_only = hint("readOnlyHint").unwrap_or(false);
+    let destructive = hint("destructiveHint").unwrap_or(true);
     // What leaves for the open world, such as a message, cannot be taken back.
-    match (hint("readOnlyHint"), hint("destructiveHint"), hint("openWorldHint")) {
-        (Some(true), ..) => Effect::Read,
-        (_, Some(false), None | Some(false)) => Effect::Write,
-        _ => Effect::Irreversible,
+    let open_world = hint("openWorldHint").unwrap_or(true);
+    if read_only {
+        Effect::Read
+    } else if destructive || open_world {
+        Effect::Irreversible
+    } else {
+        Effect::Write
     }
 }
 

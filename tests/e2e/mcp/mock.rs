@@ -76,7 +76,7 @@ impl Mock {
     pub async fn named(name: &'static str, era: Era) -> Self {
         let tools = vec![
             tool("read", json!({"readOnlyHint": true})),
-            tool("write", json!({"destructiveHint": false})),
+            tool("write", json!({"destructiveHint": false, "openWorldHint": false})),
             tool("pay", json!({})),
         ];
         let (sessions, seen, hooks) = Default::default();

@@ -118,6 +118,22 @@ async fn arguments_must_fit_the_pinned_schema_and_no_reference_is_fetched() {
 }
 
 #[tokio::test]
+async fn an_absent_hint_has_the_specifications_default() {
+    let mock = Mock::new(Era::Modern).await;
+    mock.state.lock().tools.extend([
+        tool("mail", json!({"destructiveHint": false})),
+        tool("wipe", json!({"openWorldHint": false})),
+    ]);
+    let gate = holding(&mock).await;
+    let rpc = Rpc::bare(&gate, "bank", "coder-1").await;
+    for tool in ["mail", "wipe"] {
+        refusal(&rpc.call(tool, json!({})).await, "pending");
+    }
+    assert!(mock.calls().is_empty());
+    text(&rpc.call("write", json!({})).await);
+}
+
+#[tokio::test]
 async fn the_operator_sees_what_changed_and_keeps_their_edits() {
     let mock = Mock::new(Era::Legacy).await;
     let setup = mock.behind(Gate::new());
