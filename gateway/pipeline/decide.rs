@@ -11,6 +11,7 @@ use crate::model::{
     self, Call, Code, Content, Decided, Disposition, Entry, Event, History, Hold, Refusal, Shadow,
     Verdict,
 };
+use crate::net::headers::content_length;
 use crate::policy::{Decision, NeedsBody, Rules};
 use crate::store::{self, Connection, history};
 
@@ -25,6 +26,8 @@ pub(super) struct DecidedCall {
     pub began: Instant,
     time: Timestamp,
     history: History,
+    /// What the shadow policy says, if there is one.
+    candidate: Option<Box<Result<Decision, NeedsBody>>>,
 }
 
 /// What a call took from one budget.
@@ -62,6 +65,7 @@ impl Gateway {
         let time = model::now();
         let Ok(decision) = rules.decide(actor, &call, time) else { return Ok(None) };
         let mut decided = DecidedCall {
+            candidate: rules.shadow().map(|shadow| shadow.decide(actor, &call, time).into()),
             actor: actor.clone(),
             call,
             rules,
@@ -71,12 +75,12 @@ impl Gateway {
             time,
             history: History::default(),
         };
-        if decided.decision.history_update.is_empty() {
-            return Ok(Some(decided));
+        if !decided.decision.history_update.is_empty() || decided.candidate_reads_history() {
+            let again =
+                async { decided.again_with_history(&mut *self.store().connection().await?).await };
+            let Ok(()) = self.in_time(again).await? else { return Ok(None) };
         }
-        let again =
-            async { decided.again_with_history(&mut *self.store().connection().await?).await };
-        Ok(self.in_time(again).await?.ok().map(|()| decided))
+        Ok((!decided.candidate_needs_body(self.limits().body.0)).then_some(decided))
     }
 
     /// A retry only claims an approval. What is decided and sent is what the approver saw.
@@ -110,11 +114,12 @@ impl DecidedCall {
         &mut self,
         db: &mut Connection,
     ) -> store::Result<Result<(), NeedsBody>> {
-        let labels = history::labels(db, &self.actor.id).await?;
-        self.history = History { labels, ..History::default() };
-        for budget in self.rules.budgets(&self.actor, &self.call) {
-            let spent = history::spent(db, &budget.account(&self.actor), budget.window.0).await?;
-            self.history.spent.insert(budget.rule.clone(), spent);
+        self.history.labels = history::labels(db, &self.actor.id).await?;
+        self.history = self.history_for(&self.rules, db).await?;
+        if let Some(shadow) = self.rules.shadow() {
+            let history = self.history_for(shadow, db).await?;
+            let decided = shadow.decide_after(&history, &self.actor, &self.call, self.time);
+            self.candidate = Some(decided.into());
         }
         let decided = self.rules.decide_after(&self.history, &self.actor, &self.call, self.time);
         Ok(decided.map(|decision| self.decision = decision))
@@ -183,10 +188,30 @@ impl DecidedCall {
 
     /// What the candidate policy says, if it differs and can tell without more of the body.
     fn shadow(&self) -> Option<Shadow> {
-        let Self { history, actor, call, time, .. } = self;
-        let candidate = self.rules.shadow()?.decide_after(history, actor, call, *time).ok()?;
-        let Decision { verdict, rules, .. } = candidate;
-        (verdict != self.decision.verdict).then_some(Shadow { verdict, rules })
+        let Decision { verdict, rules, .. } = self.candidate.as_deref()?.as_ref().ok()?;
+        (*verdict != self.decision.verdict)
+            .then(|| Shadow { verdict: *verdict, rules: rules.clone() })
+    }
+
+    fn candidate_reads_history(&self) -> bool {
+        matches!(self.candidate.as_deref(), Some(Ok(decision)) if decision.history_update.consulted)
+    }
+
+    /// A candidate enforces nothing, so it gets only a body that is known to fit in `limit` bytes.
+    fn candidate_needs_body(&self, limit: usize) -> bool {
+        let length = || content_length(&self.call.as_http()?.headers);
+        matches!(self.candidate.as_deref(), Some(Err(NeedsBody)))
+            && length().is_some_and(|length| length <= limit as u64)
+    }
+
+    /// What the budgets of `rules` have used, beside the labels that were last read.
+    async fn history_for(&self, rules: &Rules, db: &mut Connection) -> store::Result<History> {
+        let mut history = History { labels: self.history.labels.clone(), ..History::default() };
+        for budget in rules.budgets(&self.actor, &self.call) {
+            let spent = history::spent(db, &budget.account(&self.actor), budget.window.0).await?;
+            history.spent.insert(budget.rule.clone(), spent);
+        }
+        Ok(history)
     }
 
     pub fn refusal(&self, code: Code, reason: &str) -> Refusal {
