@@ -130,6 +130,11 @@ impl Config {
         identity::issuers(&self.issuer, &self.network())
     }
 
+    pub fn agent_groups(&self) -> identity::AgentGroups {
+        let groups = self.agent.iter().map(|(name, agent)| (name.clone(), agent.groups.clone()));
+        identity::AgentGroups(groups.collect())
+    }
+
     pub fn secrets(&self) -> Result<Arc<Secrets>> {
         let servers = || self.mcp.values().map(Spanned::get_ref);
         let routes = self.route.values().map(net::RouteConfig::url);

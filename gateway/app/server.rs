@@ -88,7 +88,7 @@ impl Core {
             let parts = Parts {
                 limits: config.limits.clone(),
                 approval: config.approval.clone(),
-                identity: Identity::new(&state.keys, issuers)?,
+                identity: Identity::new(&state.keys, issuers, config.agent_groups())?,
                 rules: services.rules.clone(),
                 holds: services.holds.clone(),
                 freezes: services.freezes.clone(),

@@ -40,7 +40,8 @@ pub struct ActorArgs {
 }
 
 impl ActorArgs {
-    pub fn grant(self) -> Grant {
+    pub fn grant(mut self, config: &Config) -> Grant {
+        config.agent_groups().add(&self.agent, &mut self.groups);
         let claims = self.claims.into_iter().collect();
         Grant { groups: self.groups, person: self.person, claims, ..Grant::new(&self.agent) }
     }
@@ -52,8 +53,9 @@ fn claim(text: &str) -> Result<(String, Value), &'static str> {
 }
 
 pub async fn run(config: &Path, args: Args) -> Result<()> {
-    let keys = State::keys(&Config::load(config)?.store()).await?;
-    let mut grant = args.who.grant();
+    let config = Config::load(config)?;
+    let keys = State::keys(&config.store()).await?;
+    let mut grant = args.who.grant(&config);
     grant.actor = args.actor.unwrap_or(grant.actor);
     grant.lifetime = args.ttl.0;
     super::output::print(Builtin::new(&keys)?.issue(&grant)?);

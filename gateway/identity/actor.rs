@@ -9,7 +9,7 @@ use secrecy::SecretString;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::unidentified;
+use super::{AgentGroups, unidentified};
 use crate::base::text;
 use crate::model::{Call, Claims, Code, Principal, Refusal, Subject};
 use crate::net::HostGrant;
@@ -49,6 +49,12 @@ impl Actor {
             token: token.map(Into::into),
             reach: None,
         }
+    }
+
+    pub(super) fn in_groups(mut self, configured: &AgentGroups) -> Self {
+        let principal = Arc::make_mut(&mut self.principal);
+        configured.add(&principal.agent, &mut principal.groups);
+        self
     }
 
     #[cfg(test)]

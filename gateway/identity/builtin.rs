@@ -10,11 +10,11 @@ use serde_json::json;
 
 use super::actor::{self, Actor};
 use super::bad_token;
-use crate::base::random::random_id;
+use crate::base::random::{random, random_id};
 use crate::keys::Keys;
 use crate::model::{Claims, Principal, Refusal};
 
-pub(super) const ISSUER: &str = "tollhouse";
+pub const ISSUER: &str = "tollhouse";
 
 pub struct Builtin {
     signing: EncodingKey,
@@ -63,13 +63,23 @@ impl Grant {
 
 impl Builtin {
     pub fn new(keys: &Keys) -> Result<Self> {
-        let secret = keys.derive("tokens");
+        Self::with_secret(keys.derive("tokens").expose_secret())
+    }
+
+    /// The actor that a token for `grant` would name. Its token is signed by a key that is
+    /// thrown away, so no gateway accepts it.
+    pub fn imagine(grant: &Grant) -> Result<Actor> {
+        let issuer = Self::with_secret(&random::<32>())?;
+        issuer.verify(&issuer.issue(grant)?).map_err(|refusal| miette!("{}", refusal.reason))
+    }
+
+    fn with_secret(secret: &[u8]) -> Result<Self> {
         let mut validation = Validation::new(Algorithm::HS256);
         validation.set_audience(&[ISSUER]);
         validation.leeway = 0;
         Ok(Self {
-            signing: EncodingKey::from_secret(secret.expose_secret()).into_diagnostic()?,
-            verifying: DecodingKey::from_secret(secret.expose_secret()).into_diagnostic()?,
+            signing: EncodingKey::from_secret(secret).into_diagnostic()?,
+            verifying: DecodingKey::from_secret(secret).into_diagnostic()?,
             validation,
         })
     }

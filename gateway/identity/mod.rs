@@ -3,6 +3,7 @@
 mod actor;
 mod api;
 mod builtin;
+mod groups;
 mod issuer;
 mod jwks;
 mod keyring;
@@ -24,7 +25,8 @@ use serde::Deserialize;
 use crate::keys::Keys;
 use crate::model::{Code, Refusal};
 pub use actor::Actor;
-pub use builtin::{Builtin, Grant};
+pub use builtin::{Builtin, Grant, ISSUER as BUILTIN_ISSUER};
+pub use groups::AgentGroups;
 pub use issuer::{Issuer, issuers};
 pub use settings::IssuerConfig;
 use spiffe::SpiffeId;
@@ -36,6 +38,7 @@ const MAX_TOKEN_BYTES: usize = 16 << 10;
 pub struct Identity {
     pub builtin: Builtin,
     issuers: Vec<Issuer>,
+    groups: AgentGroups,
     tokens: ActorCache,
     /// Apart from the tokens, since a certificate is public and anyone could send it as one.
     certificates: ActorCache,
@@ -44,7 +47,7 @@ pub struct Identity {
 type ActorCache = moka::sync::Cache<Vec<u8>, Arc<Actor>>;
 
 impl Identity {
-    pub fn new(keys: &Keys, issuers: Vec<Issuer>) -> miette::Result<Self> {
+    pub fn new(keys: &Keys, issuers: Vec<Issuer>, groups: AgentGroups) -> miette::Result<Self> {
         let cache = || {
             ActorCache::builder()
                 .weigher(|credential, _| u32::try_from(credential.len()).unwrap_or(u32::MAX))
@@ -52,7 +55,13 @@ impl Identity {
                 .time_to_live(CACHE_TTL)
                 .build()
         };
-        Ok(Self { builtin: Builtin::new(keys)?, issuers, tokens: cache(), certificates: cache() })
+        Ok(Self {
+            builtin: Builtin::new(keys)?,
+            issuers,
+            groups,
+            tokens: cache(),
+            certificates: cache(),
+        })
     }
 
     pub fn issuers(&self) -> &[Issuer] {
@@ -111,7 +120,7 @@ impl Identity {
             self.confirm(&actor).await.inspect_err(|_| cache.invalidate(credential))?;
             return Ok(actor);
         }
-        let actor = Arc::new(Box::pin(verify()).await?);
+        let actor = Arc::new(Box::pin(verify()).await?.in_groups(&self.groups));
         cache.insert(credential.to_owned(), actor.clone());
         actor.check_unexpired()?;
         Ok(actor)

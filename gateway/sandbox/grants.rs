@@ -10,7 +10,7 @@ use toml::Spanned;
 use crate::base::config::{ConfigFile, FilePath, Template};
 use crate::net::HostGrant;
 
-/// `[agent.<name>]`: what `tollhouse run` gives this agent besides its working folder.
+/// `[agent.<name>]`: its groups, and what `tollhouse run` gives it besides its working folder.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct AgentConfig {

@@ -51,10 +51,9 @@ pub fn enter(Enter { port, command }: &Enter) -> ExitCode {
 
 pub async fn run(config: &Path, args: Args) -> Result<ExitCode> {
     let config = Config::load(config)?;
-    let mut grant = args.who.grant();
+    let grant = args.who.grant(&config);
     let unlisted = AgentConfig::default();
     let agent = config.agent.get(&grant.agent).unwrap_or(&unlisted);
-    grant.groups.extend(agent.groups.iter().cloned());
     let plan = plan(&config, agent, args.command)?;
     sandbox::probe().await?;
     let issuer = Builtin::new(&*State::keys(&config.store()).await?)?;
