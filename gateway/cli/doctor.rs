@@ -54,7 +54,7 @@ pub async fn run(file: &Path, args: Args) -> Result<ExitCode> {
 
 async fn examine(operator: &Operator, config: &Config, report: &mut Report) -> Result<()> {
     report.add("config", "", Ok(config.file.path().display().to_string()))?;
-    let rules = config.snapshot(&config.policies()).and_then(Rules::compile);
+    let rules = config.snapshot(&config.policies()).and_then(Rules::load);
     let rules = report.keep("policies", "Correct the file.", rules, "they load")?;
     report.add(
         "keys and store",

@@ -12,8 +12,9 @@ use tokio::task::spawn_blocking;
 use crate::audit::Log;
 use crate::base::config::plain;
 use crate::base::shutdown::Shutdown;
+use crate::base::text;
 use crate::model::Entry;
-use crate::policy::{Rules, Snapshot};
+use crate::policy::{Problem, Rules, Snapshot};
 
 const POLL: Duration = Duration::from_secs(1);
 
@@ -50,7 +51,7 @@ impl LiveRules {
         shutdown: &Shutdown,
     ) -> Result<Self> {
         let hangups = signal(SignalKind::hangup()).into_diagnostic()?;
-        let rules = Rules::compile(snapshot)?;
+        let rules = load(snapshot)?;
         log.record_rules(rules.snapshot()).await?;
         let (sender, current) = watch::channel(Arc::new(rules));
         let error = Arc::<Mutex<_>>::default();
@@ -114,7 +115,7 @@ impl Watcher {
 
     async fn reload(&mut self, found: OnDisk) {
         let compiled = match found.clone() {
-            Ok(snapshot) => off_thread(|| Rules::compile(snapshot)).await,
+            Ok(snapshot) => off_thread(|| load(snapshot)).await,
             Err(error) => Err(error),
         };
         let rules = match compiled {
@@ -139,6 +140,14 @@ impl Watcher {
         (self.rejected, *self.error.lock()) = (None, None);
         tracing::info!(rules = count, snapshot = hash, "rules reloaded");
     }
+}
+
+fn load(snapshot: Snapshot) -> Result<Rules> {
+    let rules = Rules::load(snapshot)?;
+    for Problem { id, message, remedy, .. } in rules.warnings() {
+        tracing::warn!("{}", text::line(&format!("{id}: {message}. {remedy}")));
+    }
+    Ok(rules)
 }
 
 async fn off_thread<T: Send + 'static>(

@@ -22,6 +22,20 @@ struct Parts {
 }
 
 impl Rules {
+    /// For rules that an operator has written. It also refuses a restriction that can never match.
+    pub fn load(snapshot: Snapshot) -> Result<Self> {
+        let loaded = Self::compile(snapshot)?;
+        for rules in loaded.with_shadow() {
+            for rule in &rules.rules {
+                if let Some(dead) = rule.dead_tests.iter().find(|dead| dead.restricts) {
+                    return Err(rules.snapshot.report(rule, dead.mistake.clone()));
+                }
+            }
+        }
+        Ok(loaded)
+    }
+
+    /// For a stored snapshot. Whatever a release has put in force must compile, for replay.
     pub fn compile(snapshot: Snapshot) -> Result<Self> {
         rule::with_deep_stack(|| {
             let shadow = snapshot.shadow().map(|candidate| Self::build(candidate, |_| true));
@@ -33,7 +47,7 @@ impl Rules {
     fn build(snapshot: Snapshot, included: impl Fn(&str) -> bool) -> Result<Self> {
         let mut parts = Parts::default();
         for entry in &snapshot.settings.effects {
-            let added = parts.effects.add(entry, &mut parts.validator);
+            let added = parts.effects.add(entry, "[[effect]]".into(), &mut parts.validator);
             added.map_err(|mistake| mistake.report("[[effect]]", ""))?;
         }
         for (path, text) in snapshot.files.iter().filter(|(path, _)| included(path)) {
@@ -63,7 +77,8 @@ impl Parts {
             FileKind::List => self.known.add_list(text)?,
             FileKind::Effects => {
                 for entry in from_toml::<EffectsFile>(text)?.effect {
-                    let added = self.effects.add(entry.get_ref(), &mut self.validator);
+                    let place = place(path, text, entry.span().start);
+                    let added = self.effects.add(entry.get_ref(), place, &mut self.validator);
                     added.map_err(|mistake| RuleError { span: Some(entry.span()), ..mistake })?;
                 }
             }
@@ -71,6 +86,12 @@ impl Parts {
         }
         Ok(())
     }
+}
+
+/// The file and line of an offset in its text.
+pub(super) fn place(path: &str, text: &str, offset: usize) -> String {
+    let before = text.get(..offset).unwrap_or_default();
+    format!("{path}:{}", before.matches('\n').count() + 1)
 }
 
 pub(super) fn from_toml<T: serde::de::DeserializeOwned>(text: &str) -> Result<T, RuleError> {

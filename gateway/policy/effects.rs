@@ -41,6 +41,8 @@ pub(super) struct EffectsFile {
 }
 
 pub(super) struct Entry {
+    /// Its file and line, or `[[effect]]` for one in the config.
+    pub place: String,
     actions: Vec<String>,
     pub paths: Vec<PathPattern>,
     pub when: Option<Rule>,
@@ -97,7 +99,12 @@ fn condition(when: &str, validator: &mut Validator) -> Result<Rule, RuleError> {
 }
 
 impl Effects {
-    pub fn add(&mut self, entry: &EffectEntry, validator: &mut Validator) -> Result<(), RuleError> {
+    pub fn add(
+        &mut self,
+        entry: &EffectEntry,
+        place: String,
+        validator: &mut Validator,
+    ) -> Result<(), RuleError> {
         for name in items("host", Some(&entry.host))? {
             let (index, bare) = match name.strip_prefix("*.") {
                 Some(domain) => (&mut self.domains, domain),
@@ -121,8 +128,13 @@ impl Effects {
                 .collect::<Result<_, _>>()?,
             destinations: destination_fields(&entry.destinations)?,
             paths,
+            place,
         });
         Ok(())
+    }
+
+    pub fn entries(&self) -> &[Entry] {
+        &self.entries
     }
 
     /// The entries for this call's host and method, in the order written.
@@ -175,9 +187,11 @@ fn classify_reading<'a>(
     for entry in entries {
         match entry.matches(facts) {
             Ok(false) => continue,
-            Ok(true) => matched = matched.max(Some(entry.is)),
-            // An entry that fails can make the effect stricter, never milder.
-            Err(Unknown::Failed(_)) => doubtful = doubtful.max(entry.is),
+            Ok(true) if entry.fits_method(facts.question.call) => {
+                matched = matched.max(Some(entry.is));
+            }
+            // An entry that is in doubt can make the effect stricter, never milder.
+            Ok(true) | Err(Unknown::Failed(_)) => doubtful = doubtful.max(entry.is),
             Err(Unknown::Pending) => return Err(Unknown::Pending),
         }
         for field in &entry.destinations {
@@ -205,6 +219,20 @@ fn default_effect(call: &Call) -> Known<Effect> {
 }
 
 impl Entry {
+    pub fn names_method(&self) -> bool {
+        !self.actions.is_empty()
+    }
+
+    /// An entry that names no method speaks only for those that can have so mild an effect.
+    pub fn fits_method(&self, call: &Call) -> bool {
+        let mildest = match call.as_http().map(|http| http.method.as_str()) {
+            Some("GET" | "HEAD" | "OPTIONS") => Effect::Read,
+            Some("POST" | "PUT" | "PATCH") => Effect::Write,
+            _ => Effect::Irreversible,
+        };
+        self.names_method() || self.is >= mildest
+    }
+
     pub fn matches<'a>(&'a self, facts: &mut Facts<'a, '_>) -> Known<bool> {
         let Some(http) = facts.question.call.as_http() else {
             return Ok(self.paths.is_empty() && self.when.is_none());
@@ -214,9 +242,9 @@ impl Entry {
             if !Shape::Path.fits(&path) {
                 return Err(failed("path", "has an empty segment"));
             }
-            let fits = |path: &str| self.paths.iter().any(|pattern| pattern.matches(path));
-            if !fits(&path) {
-                let near = facts.other_paths().iter().any(|other| fits(other));
+            if !self.paths.iter().any(|pattern| pattern.matches(&path)) {
+                let others = facts.other_paths();
+                let near = self.paths.iter().any(|pattern| pattern.nearly_matches(&path, others));
                 return if near && self.when_holds(facts) != Ok(false) {
                     Err(failed("path", NEAR_MISS))
                 } else {

@@ -23,6 +23,7 @@ mod tally;
 #[cfg(test)]
 mod tests;
 mod tools;
+mod warnings;
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -35,6 +36,7 @@ use history::{Budget, HistoryUpdate};
 use rule::{Rule, Source};
 pub use snapshot::{Settings, Snapshot, check_effects};
 pub use starter::starter_files;
+pub use warnings::{Problem, Severity};
 
 /// Raise this with any change that can give a recorded call another verdict under the same rules,
 /// and add a row to the table in `docs/audit-format.md`. Replay then reports the difference as
@@ -104,6 +106,11 @@ impl Rules {
     /// The candidate in the `shadow` folder.
     pub fn shadow(&self) -> Option<&Self> {
         self.shadow.as_deref()
+    }
+
+    /// These rules, then any candidate.
+    fn with_shadow(&self) -> impl Iterator<Item = &Self> {
+        [self].into_iter().chain(self.shadow())
     }
 
     /// The Cedar text of a rule.

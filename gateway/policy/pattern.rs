@@ -14,6 +14,8 @@ pub(super) struct PathPattern {
     names: Vec<String>,
     /// Built at first use, since packs bring many patterns and most are never needed.
     regex: OnceLock<Option<Regex>>,
+    /// The pattern as a lenient server reads it, if that differs.
+    lenient: Option<Box<Self>>,
 }
 
 /// Splits `a{b}c` into the text before each `{…}` and what is inside it; the last has none.
@@ -32,7 +34,7 @@ pub(super) fn placeholders(mut text: &str) -> Result<Vec<(&str, Option<&str>)>, 
 pub(super) const NEAR_MISS: &str = "matches only as some servers read it: without regard to \
     capitals, a trailing slash, ;parameters or %2F";
 
-/// Other paths that a lenient server would take this one for.
+/// Other paths that a lenient server would take this one for, the plainest first.
 pub(super) fn lenient_spellings(path: &str) -> Vec<String> {
     if !path.ends_with('/')
         && !path.contains(|c: char| matches!(c, '%' | ';' | 'A'..='Z' | '\u{80}'..))
@@ -50,6 +52,14 @@ pub(super) fn lenient_spellings(path: &str) -> Vec<String> {
     spellings
 }
 
+/// A pattern with no capitals or trailing slash, to match against a path's plainest spelling.
+/// `None` if it has neither.
+pub(super) fn lenient_pattern(pattern: &str) -> Option<String> {
+    // Without its slash, `/a/*/` would match everything below `/a`.
+    let trimmed = pattern.strip_suffix('/').filter(|rest| !rest.is_empty() && !rest.ends_with('*'));
+    Some(trimmed.unwrap_or(pattern).to_ascii_lowercase()).filter(|lenient| lenient != pattern)
+}
+
 impl PathPattern {
     pub fn parse(text: &str) -> Result<Self, RuleError> {
         let never = |remedy| RuleError::new(format!("the path {text:?} can never match"), remedy);
@@ -57,6 +67,11 @@ impl PathPattern {
         if text.len() > 1000 {
             return Err(RuleError::new("the path is over 1,000 bytes long", "Shorten it with *."));
         }
+        let lenient = lenient_pattern(text).and_then(|plain| Self::build(&plain).ok().map(Box::new));
+        Ok(Self { lenient, ..Self::build(text)? })
+    }
+
+    fn build(text: &str) -> Result<Self, RuleError> {
         let mut expression = String::from("^");
         let mut names = Vec::new();
         for (literal, name) in placeholders(text)? {
@@ -67,7 +82,13 @@ impl PathPattern {
             }
         }
         let prefix = text.split(['{', '*']).next().unwrap_or_default().to_owned();
-        Ok(Self { prefix, expression: expression + "$", names, regex: OnceLock::new() })
+        Ok(Self {
+            prefix,
+            expression: expression + "$",
+            names,
+            regex: OnceLock::new(),
+            lenient: None,
+        })
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -81,6 +102,13 @@ impl PathPattern {
 
     pub fn matches(&self, path: &str) -> bool {
         self.regex(path).is_some_and(|regex| regex.is_match(path))
+    }
+
+    /// Whether a lenient server would match `path`, whose [`lenient_spellings`] are `others`.
+    pub fn nearly_matches(&self, path: &str, others: &[String]) -> bool {
+        let plainest = others.first().map_or(path, String::as_str);
+        others.iter().any(|other| self.matches(other))
+            || self.lenient.as_ref().is_some_and(|lenient| lenient.matches(plainest))
     }
 
     /// The segment of `path` that `{name}` stands for.

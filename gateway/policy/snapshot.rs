@@ -107,7 +107,7 @@ pub fn check_effects(entries: &[Spanned<EffectEntry>], config: &ConfigFile) -> R
         let mut effects = Effects::default();
         let mut validator = Validator::default();
         entries.iter().try_for_each(|entry| {
-            let added = effects.add(entry.get_ref(), &mut validator);
+            let added = effects.add(entry.get_ref(), String::new(), &mut validator);
             added.map_err(|mistake| config.error(entry.span(), mistake.message, mistake.remedy))
         })
     })?

@@ -123,7 +123,8 @@ impl Rules {
         let question =
             PolicyRequest { actor: &actor, call, time: Timestamp::now(), history: &history };
         let mut facts = Facts::new(self, question, &buffers);
-        let entries = self.effects.candidates(call);
+        let mut entries = self.effects.candidates(call);
+        entries.retain(|entry| entry.fits_method(call));
         let pinned =
             self.tools.of(call).and_then(|tool| Some((tool.effect, tool.summary.as_ref()?)));
         // Each ref or element gives a line, and only the strictest are shown.

@@ -154,6 +154,10 @@ impl<'a> Tally<'a> {
         if undecided { Ok(()) } else { Err(Denial::new(reasons::no_permit(actor, call, &missed))) }
     }
 
+    pub fn permits(&self) -> &[&'a Rule] {
+        &self.permits
+    }
+
     pub fn has_holds(&self) -> bool {
         !self.holds.is_empty()
     }

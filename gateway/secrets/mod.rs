@@ -97,6 +97,12 @@ impl Secrets {
         }))
     }
 
+    /// For scanning calls where the gateway's own secrets are not at hand.
+    pub fn without_credentials(network: &net::Settings) -> miette::Result<Arc<Self>> {
+        let (endpoints, of_servers) = (Vec::new(), Vec::new());
+        Self::load(&Settings { credentials: &[], endpoints, of_servers, network })
+    }
+
     /// After the decision: puts the destination's credentials in place of the agent's, and
     /// adjusts whatever else masking the reply depends on.
     pub async fn attach(

@@ -46,7 +46,7 @@ pub async fn run(deployment: Deployment, args: Args) -> Result<ExitCode> {
             return play::run(deployment, actor, args.listen).await;
         }
     }
-    let compile = |folder: &PathBuf| Rules::compile(deployment.config.snapshot(folder)?);
+    let compile = |folder: &PathBuf| Rules::load(deployment.config.snapshot(folder)?);
     let candidate = args.policies.as_ref().map(compile).transpose()?.map(Arc::new);
     let mut reader = Reader::consistent(&deployment.state).await?;
     let progress = counter();

@@ -10,7 +10,7 @@ use crate::base::config::Name;
 use crate::base::text;
 use crate::cli::output::{json, print};
 use crate::keys::State;
-use crate::policy::author::{Problem, Severity};
+use crate::policy::{Problem, Severity};
 use crate::store::people;
 
 #[derive(clap::Args)]

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use miette::{Result, miette};
 use serde_json::{Value, json};
 
-use super::{Folder, reader};
+use super::{Folder, reader, simulator};
 use crate::app::Config;
 use crate::audit::Reader;
 use crate::base::text;
@@ -64,21 +64,17 @@ pub async fn run(config: &Config, args: Args) -> Result<()> {
         return recorded(config, &args).await;
     }
     let rules = args.folder.rules(config)?;
+    let simulator = simulator(config)?;
     let imagined = args.test_case();
+    let format = OutputFormat::from_flag(args.json);
+    let misused = |why| miette!(help = "See --help for examples.", "{why}");
     if args.call.is_empty() {
-        return show_reach(rules.reach(&imagined.actor()), OutputFormat::from_flag(args.json));
+        return show_reach(rules.reach(&simulator.actor(&imagined).map_err(misused)?), format);
     }
-    let call =
-        imagined.call().map_err(|why| miette!(help = "See --help for examples.", "{why}"))?;
+    let simulated = simulator.simulate(&imagined).map_err(misused)?;
     let history = History { labels: args.labels.iter().cloned().collect(), ..History::default() };
-    let explained = rules.explain(&history, &imagined.actor(), &call, Timestamp::now());
-    show(
-        &call.headline(),
-        &call,
-        &history,
-        explained.map_err(|_| miette!("the body is missing"))?,
-        OutputFormat::from_flag(args.json),
-    )
+    let explained = simulated.explain(&rules, &history, Timestamp::now()).map_err(misused)?;
+    show(&simulated.call.headline(), &simulated.call, &history, explained, format)
 }
 
 impl Args {

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use miette::{IntoDiagnostic, Result, WrapErr, miette};
 
-use super::{Folder, count, reader};
+use super::{Folder, count, reader, simulator};
 use crate::app::Config;
 use crate::audit::{Filter, Search};
 use crate::cli::output::print;
@@ -48,9 +48,10 @@ pub async fn run(config: &Config, args: Args) -> Result<()> {
             let wanted = decided.disposition == Disposition::Forwarded
                 || (denied && !args.allowed_only && decided.rules.is_empty());
             if wanted
-                && let Some(Content::Call { actor, call, .. }) = reader.content(&stored).await?
+                && let Some(Content::Call { actor, call, history }) =
+                    reader.content(&stored).await?
             {
-                learner.add(&rules, &actor, &call, decided.verdict);
+                learner.add(&rules, &actor, &call, &history, stored.record.time);
             }
         }
     }
@@ -58,7 +59,7 @@ pub async fn run(config: &Config, args: Args) -> Result<()> {
         let help = "`tollhouse audit show` lists the actors and their calls.";
         return Err(miette!(help = help, "{} made no call to learn from", args.actors.join(", ")));
     }
-    let draft = learner.draft(&rules)?;
+    let draft = learner.draft(&rules, &simulator(config)?)?;
     // A candidate in the shadow folder shares the live pins, lists and effects.
     let shadow = std::path::absolute(args.folder.path(config).join("shadow")).ok();
     let is_shadow = std::path::absolute(out).ok() == shadow;

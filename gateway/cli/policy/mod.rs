@@ -15,6 +15,8 @@ use crate::approval::Voter;
 use crate::audit::{Filter, Log, Reader};
 use crate::keys::State;
 use crate::policy::Rules;
+use crate::policy::author::Simulator;
+use crate::secrets::Secrets;
 
 /// Top-level commands.
 #[derive(clap::Subcommand)]
@@ -49,7 +51,7 @@ impl Folder {
     }
 
     fn rules(&self, config: &Config) -> Result<Rules> {
-        Rules::compile(config.snapshot(&self.path(config))?)
+        Rules::load(config.snapshot(&self.path(config))?)
     }
 }
 
@@ -62,6 +64,15 @@ pub async fn run(config: &Path, Command::Policy(command): Command) -> Result<Exi
         PolicyCommand::Learn(args) => learn::run(config, args).await.map(|()| true)?,
     };
     Ok(if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// Policies are also tested where the gateway's secrets are not at hand, as in CI.
+fn simulator(config: &Config) -> Result<Simulator> {
+    let secrets = config.secrets().or_else(|_| {
+        eprintln!("tollhouse: the credentials do not load here, so calls are scanned without them");
+        Secrets::without_credentials(&config.network())
+    });
+    Ok(Simulator { groups: config.agent_groups(), secrets: secrets? })
 }
 
 /// A reader of the log, once it is on record that these actors' content is being read.

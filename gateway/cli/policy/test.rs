@@ -3,7 +3,7 @@
 use miette::{Result, miette};
 use serde_json::json;
 
-use super::{Folder, count};
+use super::{Folder, count, simulator};
 use crate::app::Config;
 use crate::base::text;
 use crate::cli::output::{json, print};
@@ -23,7 +23,8 @@ pub struct Args {
 
 pub fn run(config: &Config, args: Args) -> Result<bool> {
     let folder = args.folder.path(config);
-    let TestReport { outcomes, unreached } = run_tests(&args.folder.rules(config)?, &folder)?;
+    let rules = args.folder.rules(config)?;
+    let TestReport { outcomes, unreached } = run_tests(&rules, &simulator(config)?, &folder)?;
     if outcomes.is_empty() {
         let help = "Write some in a file whose name ends in tests.toml: see docs/policy-tools.md.";
         return Err(miette!(help = help, "there are no cases in {}", folder.display()));

@@ -103,7 +103,7 @@ async fn candidate(app: &App, input: &ReplayForm) -> Result<Option<Arc<Rules>>, 
     let mut snapshot = base.snapshot().clone();
     // No file has this name, so it replaces none.
     snapshot.files.insert("<added rules>.cedar".into(), input.added.replace("\r\n", "\n"));
-    let compiled = tokio::task::spawn_blocking(|| Rules::compile(snapshot)).await;
+    let compiled = tokio::task::spawn_blocking(|| Rules::load(snapshot)).await;
     let compiled = compiled.map_err(miette::Report::from_err)?.map_err(|error| {
         let plain = miette::GraphicalReportHandler::new_themed(miette::GraphicalTheme::none());
         let mut text = String::new();

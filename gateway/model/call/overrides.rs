@@ -83,7 +83,7 @@ fn method(value: &[u8]) -> Option<Method> {
 }
 
 /// Whether some server would read the body as a URL-encoded form.
-pub(super) fn may_be_form(call: &HttpCall) -> bool {
+pub fn may_be_form(call: &HttpCall) -> bool {
     let kind = call.content_type();
     // Rack does so with a POST that has no type, and with multipart that has no boundary.
     kind.mentions("urlencoded")
@@ -126,7 +126,8 @@ fn body_values(call: &HttpCall, limit: usize) -> Result<BodyValues, BadOverride>
     Ok(found)
 }
 
-fn is_readable(call: &HttpCall, reading: &Reading, limit: usize) -> bool {
+/// Whether the names in the body can be found in its decoded bytes.
+pub fn is_readable(call: &HttpCall, reading: &Reading, limit: usize) -> bool {
     let decodes = match reading.whole(limit) {
         Ok(_) => true,
         // An `OverrideWatch` reads the rest.

@@ -8,6 +8,7 @@ use miette::Result;
 use serde::{Deserialize, Serialize};
 use toml::Spanned;
 
+use super::Simulator;
 use super::test_case::{Expected, TestCase};
 use crate::model::{Call, Claims, History, Principal, Verdict};
 use crate::policy::compile::from_toml;
@@ -50,13 +51,13 @@ struct Past {
     spending: Vec<(String, Timestamp, i64)>,
 }
 
-pub fn run_tests(live: &Rules, folder: &Path) -> Result<TestReport> {
+pub fn run_tests(live: &Rules, simulator: &Simulator, folder: &Path) -> Result<TestReport> {
     let mut outcomes = Vec::new();
     let mut reached = BTreeSet::new();
     for (path, text) in read_files(folder, |kind| kind == FileKind::Tests)? {
         let ran = match live.shadow().filter(|_| path.starts_with(SHADOW)) {
-            Some(candidate) => run_file(candidate, &path, &text, &mut BTreeSet::new()),
-            None => run_file(live, &path, &text, &mut reached),
+            Some(candidate) => run_file(candidate, simulator, &path, &text, &mut BTreeSet::new()),
+            None => run_file(live, simulator, &path, &text, &mut reached),
         };
         outcomes.extend(ran.map_err(|mistake| mistake.report(&path, &text))?);
     }
@@ -66,6 +67,7 @@ pub fn run_tests(live: &Rules, folder: &Path) -> Result<TestReport> {
 
 fn run_file(
     rules: &Rules,
+    simulator: &Simulator,
     path: &str,
     text: &str,
     reached: &mut BTreeSet<String>,
@@ -77,7 +79,7 @@ fn run_file(
         let span = case.span();
         let case = case.into_inner().within(&defaults);
         let line = breaks.partition_point(|at| *at < span.start) + 1;
-        let failure = run_case(rules, &case, reached).map_err(|why| RuleError {
+        let failure = run_case(rules, simulator, &case, reached).map_err(|why| RuleError {
             span: Some(span),
             ..RuleError::new(why, "docs/policy-tools.md describes the keys of a case.")
         })?;
@@ -90,6 +92,7 @@ fn run_file(
 /// What went otherwise than expected. An error is a mistake in the case itself.
 fn run_case(
     rules: &Rules,
+    simulator: &Simulator,
     case: &TestCase,
     reached: &mut BTreeSet<String>,
 ) -> Result<Option<String>, String> {
@@ -104,18 +107,18 @@ fn run_case(
     for (number, step) in (1..).zip(steps) {
         let step = step.clone().within(case);
         let expected = step.expect.ok_or("`expect` is missing: allow, hold, deny or cut")?;
-        let actor = step.actor();
-        let call = step.call()?;
+        let simulated = simulator.simulate(&step)?;
+        let (actor, call) = (&simulated.actor, &simulated.call);
         time = step.time.unwrap_or(time);
-        let history = past.history(rules, &actor, &call, time);
-        let explained = rules.explain(&history, &actor, &call, time).map_err(|_| "no body")?;
+        let history = past.history(rules, actor, call, time);
+        let explained = simulated.explain(rules, &history, time)?;
         reached.extend(explained.reached().cloned());
         let decision = &explained.decision;
         let goes = decision.verdict == Verdict::Allow
             || (decision.verdict == Verdict::Hold && step.approved == Some(true));
         let bytes = step.response_bytes.unwrap_or_default().into();
-        let cut = goes && !past.add(&decision.history_update, &history, &actor, time, bytes);
-        if let Some(failure) = step.compare(expected, decision, cut, || rules.summary(&call)) {
+        let cut = goes && !past.add(&decision.history_update, &history, actor, time, bytes);
+        if let Some(failure) = step.compare(expected, decision, cut, || rules.summary(call)) {
             let place =
                 if case.step.is_empty() { String::new() } else { format!("step {number}: ") };
             return Ok(Some(place + &failure));
@@ -142,14 +145,6 @@ impl TestCase {
         self.groups = self.groups.or_else(|| outer.groups.clone());
         self.claims = self.claims.or_else(|| outer.claims.clone());
         self
-    }
-
-    pub fn actor(&self) -> Principal {
-        let Self { agent, actor, groups, claims, .. } = self.clone();
-        let agent = agent.unwrap_or("agent".into());
-        let principal =
-            Principal::imagined(&agent, groups.unwrap_or_default(), claims.unwrap_or_default());
-        Principal { id: actor.unwrap_or(agent), ..principal }
     }
 
     fn compare(

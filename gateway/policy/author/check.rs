@@ -4,10 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use miette::Result;
-use serde::Serialize;
 use serde_json::Value;
 
-use crate::policy::Rules;
+use crate::policy::compile::place;
 use crate::policy::pins::file_name;
 use crate::policy::rule::schema::{self, Fields};
 use crate::policy::rule::{
@@ -15,33 +14,13 @@ use crate::policy::rule::{
 };
 use crate::policy::snapshot::{self, FileKind};
 use crate::policy::tools::{Tool, span_of};
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Severity {
-    Error,
-    /// It may be meant.
-    Warning,
-}
-
-#[derive(Debug, Serialize)]
-pub struct Problem {
-    /// The file and line.
-    pub id: String,
-    pub severity: Severity,
-    pub message: String,
-    pub remedy: String,
-}
+use crate::policy::{Problem, Rules, Severity};
 
 struct Checker<'a> {
     rules: &'a Rules,
     servers: &'a [&'a str],
     tools: BTreeMap<String, &'a Tool>,
     problems: Vec<Problem>,
-}
-
-fn place(rule: &Rule) -> String {
-    format!("{}:{}", rule.file, rule.line)
 }
 
 impl Rules {
@@ -52,8 +31,8 @@ impl Rules {
         servers: &[&str],
         approvers: &BTreeSet<String>,
     ) -> Result<Vec<Problem>> {
-        let mut problems = Vec::new();
-        for rules in [self].into_iter().chain(self.shadow()) {
+        let mut problems = self.warnings();
+        for rules in self.with_shadow() {
             let mut checker =
                 Checker { rules, servers, tools: rules.tools.all().collect(), problems };
             for rule in &rules.rules {
@@ -130,7 +109,7 @@ impl Checker<'_> {
                     suggest(tool, pins.tools.keys().map(String::as_str), pin),
                 ),
             };
-            self.add(Severity::Error, place(rule), message, remedy);
+            self.add(Severity::Error, rule.place(), message, remedy);
         }
     }
 
@@ -161,7 +140,7 @@ impl Checker<'_> {
                     suggest(name, known.iter().copied(), format!("The arguments are {known:?}."));
                 self.add(
                     Severity::Error,
-                    place(rule),
+                    rule.place(),
                     format!("no tool in this rule takes `{name}`"),
                     remedy,
                 );
@@ -173,7 +152,7 @@ impl Checker<'_> {
                     format!("`{field}` is read as {ty}, which its pinned schema does not allow");
                 self.add(
                     Severity::Error,
-                    place(rule),
+                    rule.place(),
                     message,
                     "Use the type in the tool's inputSchema.",
                 );
@@ -187,7 +166,7 @@ impl Checker<'_> {
             let message = "no tool in this rule has destinations, so it never sees any".into();
             self.add(
                 Severity::Error,
-                place(rule),
+                rule.place(),
                 message,
                 "List them under \"destinations\" in the pin.",
             );
@@ -199,7 +178,7 @@ impl Checker<'_> {
             if let Some(danger) = danger(field, pattern) {
                 let message = format!("`{field} like \"{pattern}\"` {danger}");
                 let remedy = "Name the argument in `destinations`, and test `context.strangers`.";
-                self.add(Severity::Error, place(rule), message, remedy);
+                self.add(Severity::Error, rule.place(), message, remedy);
             } else if pattern.starts_with('/')
                 && field.source == Source::Args
                 && let Some(folder) =
@@ -209,7 +188,7 @@ impl Checker<'_> {
                 let message = format!("\"{pattern}\" also matches \"{folder}-other\"");
                 self.add(
                     Severity::Warning,
-                    place(rule),
+                    rule.place(),
                     message,
                     format!("For a folder, write \"{folder}/*\"."),
                 );
@@ -227,7 +206,7 @@ impl Checker<'_> {
                 groups.iter().map(String::as_str),
                 "Add somebody to it in the console.",
             );
-            self.add(Severity::Warning, place(rule), message, remedy);
+            self.add(Severity::Warning, rule.place(), message, remedy);
         }
     }
 
@@ -247,8 +226,8 @@ impl Checker<'_> {
             let (first, other) =
                 *spellings.entry([letters, digits].concat()).or_insert((name, rule));
             if first != name && strsim::damerau_levenshtein(&first.to_lowercase(), &lower) <= 1 {
-                let message = format!("the group {name:?} is spelt {first:?} at {}", place(other));
-                self.add(Severity::Warning, place(rule), message, "Spell it as the tokens do.");
+                let message = format!("the group {name:?} is spelt {first:?} at {}", other.place());
+                self.add(Severity::Warning, rule.place(), message, "Spell it as the tokens do.");
             }
         }
     }
@@ -259,9 +238,7 @@ impl Checker<'_> {
             let at = || {
                 let file = file_name(server);
                 let text = self.rules.snapshot.files.get(&file).map_or("", |text| text);
-                let before =
-                    span_of(name, text).and_then(|span| text.get(..span.start)).unwrap_or_default();
-                format!("{file}:{}", before.matches('\n').count() + 1)
+                place(&file, text, span_of(name, text).map_or(0, |span| span.start))
             };
             let mut found = Vec::new();
             if let Err(why) = tool.validator() {

@@ -105,7 +105,7 @@ impl Rules {
                 Some((field.to_string(), crate::base::text::shorten(&value, 200).into_owned()))
             });
             let fields = fields.collect();
-            let place = format!("{}:{}", rule.file, rule.line);
+            let place = rule.place();
             facts.restart_readings();
             RuleResult { id: rule.id.clone(), place, role: role(rule), result, failure, fields }
         });

@@ -8,11 +8,13 @@ use jiff::Timestamp;
 use miette::{IntoDiagnostic, Result};
 use serde_json::{Map, Value};
 
+use super::Simulator;
 use super::test_case::{Expected, Json, TestCase};
 use crate::base::text;
 use crate::model::call::{AliasCause, git};
-use crate::model::{Call, HttpCall, McpAction, McpCall, Principal, Verdict};
+use crate::model::{Call, History, HttpCall, McpAction, McpCall, Principal, Verdict};
 use crate::policy::Rules;
+use crate::policy::facts::PolicyRequest;
 use crate::policy::rule::{Kind, Role, Shape};
 use crate::policy::snapshot::{FileKind, SHADOW};
 
@@ -29,15 +31,17 @@ const MAX_PATTERNS: usize = 8;
 #[derive(Default)]
 pub struct Learner {
     /// By agent, resource and action.
-    uses: BTreeMap<(String, String, String), Usage>,
+    uses: BTreeMap<(String, String, String), ByBasis>,
 }
+
+/// By the conditions of the present permit, or `None` for the calls that have no permit.
+type ByBasis = BTreeMap<Option<String>, Usage>;
 
 struct Usage {
     actor: Arc<Principal>,
     /// The first such call, which becomes a test.
     sample: Arc<Call>,
     calls: usize,
-    denied: usize,
     schemes: BTreeSet<&'static str>,
     paths: BTreeSet<String>,
     refs: BTreeSet<String>,
@@ -52,7 +56,7 @@ struct Usage {
 pub struct Draft {
     pub files: BTreeMap<String, String>,
     pub permits: usize,
-    /// How many of them cover calls that were denied.
+    /// How many of them cover calls that the present rules do not permit.
     pub unreviewed: usize,
 }
 
@@ -105,12 +109,18 @@ impl Learner {
         rules: &Rules,
         actor: &Arc<Principal>,
         call: &Arc<Call>,
-        verdict: Verdict,
+        history: &History,
+        time: Timestamp,
     ) {
-        self.add_action(rules, actor, call, verdict);
-        for alias in rules.aliases(call).unwrap_or_default() {
-            if alias.cause == AliasCause::Override {
-                self.add_action(rules, actor, &Arc::new(alias.call), verdict);
+        let aliases = rules.aliases(call).unwrap_or_default().into_iter();
+        let overrides = aliases.filter(|alias| alias.cause == AliasCause::Override);
+        for call in [call.clone()].into_iter().chain(overrides.map(|alias| Arc::new(alias.call))) {
+            let basis = rules.basis(PolicyRequest { actor, call: &call, time, history });
+            if basis.is_empty() {
+                self.add_action(rules, actor, &call, None);
+            }
+            for conditions in basis {
+                self.add_action(rules, actor, &call, Some(conditions));
             }
         }
     }
@@ -121,7 +131,7 @@ impl Learner {
         rules: &Rules,
         actor: &Arc<Principal>,
         call: &Arc<Call>,
-        verdict: Verdict,
+        basis: Option<String>,
     ) {
         let action = call.action();
         let usable = match &**call {
@@ -140,11 +150,10 @@ impl Learner {
             return;
         }
         let key = (actor.agent.clone(), call.resource().to_owned(), action);
-        let used = self.uses.entry(key).or_insert_with(|| Usage {
+        let used = self.uses.entry(key).or_default().entry(basis).or_insert_with(|| Usage {
             actor: actor.clone(),
             sample: call.clone(),
             calls: 0,
-            denied: 0,
             schemes: BTreeSet::new(),
             paths: BTreeSet::new(),
             refs: BTreeSet::new(),
@@ -153,7 +162,6 @@ impl Learner {
             folders: call.as_mcp().map(folders).unwrap_or_default(),
         });
         used.add(call);
-        used.denied += usize::from(verdict == Verdict::Deny);
     }
 
     pub fn is_empty(&self) -> bool {
@@ -161,11 +169,13 @@ impl Learner {
     }
 
     /// The present folder, with its permits replaced by the learned ones.
-    pub fn draft(&self, present: &Rules) -> Result<Draft> {
+    pub fn draft(&self, present: &Rules, simulator: &Simulator) -> Result<Draft> {
         let mut policy =
             String::from("// Drafted from recorded calls. Read it before you put it in force.\n");
-        for ((agent, resource, action), used) in &self.uses {
-            policy += &used.permit(agent, resource, action);
+        for ((agent, resource, action), uses) in &self.uses {
+            for (number, (basis, used)) in (1..).zip(uses) {
+                policy += &used.permit(agent, resource, action, number, basis.as_deref());
+            }
         }
         policy +=
             "\n// Kept from the present policy: every forbid, and the permits that give labels.\n";
@@ -181,20 +191,21 @@ impl Learner {
         snapshot.files.insert(POLICY.into(), policy);
         let drafted = Rules::compile(snapshot)?;
         let mut files = drafted.snapshot.files.clone();
-        files.insert(TESTS.into(), self.tests(&drafted)?);
-        let unreviewed = self.uses.values().filter(|used| used.denied > 0).count();
-        Ok(Draft { files, permits: self.uses.len(), unreviewed })
+        files.insert(TESTS.into(), self.tests(&drafted, simulator)?);
+        let unreviewed = self.uses.values().filter(|uses| uses.contains_key(&None)).count();
+        Ok(Draft { files, permits: self.uses.values().map(ByBasis::len).sum(), unreviewed })
     }
 
     /// A case for each permit, and for a host, a method and the tools that the run never used.
-    fn tests(&self, drafted: &Rules) -> Result<String> {
+    fn tests(&self, drafted: &Rules, simulator: &Simulator) -> Result<String> {
         let verdict = |actor: &Principal, call: &Call| {
             Some(drafted.decide(actor, call, Timestamp::now()).ok()?.verdict)
         };
         let mut cases = Vec::new();
-        for used in self.uses.values() {
+        for used in self.uses.values().flat_map(ByBasis::values) {
             let case = used.case();
-            let simplified = case.call().ok().and_then(|call| verdict(&case.actor(), &call));
+            let simplified = simulator.simulate(&case).ok();
+            let simplified = simplified.and_then(|one| verdict(&one.actor, &one.call));
             // The case has no query, body or claims, which some rule may have needed.
             let faithful = simplified.filter(|got| {
                 *got != Verdict::Deny
@@ -203,12 +214,14 @@ impl Learner {
             cases.extend(faithful.map(|verdict| TestCase { expect: Some(verdict.into()), ..case }));
         }
         let mut unused = BTreeSet::new();
-        for ((agent, resource, _), used) in &self.uses {
+        for ((agent, resource, _), uses) in &self.uses {
             let is_new = |resource: &str, action: &str| {
                 !self.uses.contains_key(&(agent.clone(), resource.into(), action.into()))
             };
             unused.insert((agent, Some("GET https://unseen.invalid/".to_owned()), None));
-            if used.sample.as_http().is_some() && is_new(resource, "DELETE") {
+            if uses.values().any(|used| used.sample.as_http().is_some())
+                && is_new(resource, "DELETE")
+            {
                 unused.insert((agent, Some(format!("DELETE https://{resource}/")), None));
             }
             let mut tools = drafted.tools.all().map(|(id, _)| id);
@@ -301,19 +314,30 @@ impl Usage {
         all
     }
 
-    fn permit(&self, agent: &str, resource: &str, action: &str) -> String {
+    /// `number` counts the permits for this agent, resource and action.
+    fn permit(
+        &self,
+        agent: &str,
+        resource: &str,
+        action: &str,
+        number: usize,
+        basis: Option<&str>,
+    ) -> String {
         let mut note = format!("{} {}", self.calls, if self.calls == 1 { "call" } else { "calls" });
-        if self.denied > 0 {
-            let _ = write!(note, ". REVIEW: {} denied for lack of a permit", self.denied);
+        if basis.is_none() {
+            let _ = write!(note, ". REVIEW: {} denied for lack of a permit", self.calls);
         }
         let kind = if self.sample.host().is_some() { "Host" } else { "Server" };
-        let name = format!("{agent} {action} {resource}");
+        let name = match number {
+            1 => format!("{agent} {action} {resource}"),
+            _ => format!("{agent} {action} {resource} ({number})"),
+        };
         let id = match name.len() <= 200 && text::line(&name) == name.trim() {
             true => format!("@id({name:?})\n"),
             false => String::new(),
         };
         let conditions: String =
-            self.conditions(action).iter().flat_map(|one| ["\n", one]).collect();
+            self.conditions(action).iter().flat_map(|one| ["\n", one]).chain(basis).collect();
         format!(
             "\n// {note}.\n{id}permit (principal == Agent::{agent:?}, action == Action::{action:?}, \
              resource == {kind}::{resource:?}){conditions};\n"

@@ -1,13 +1,15 @@
 //! The policy author's tools. They ask the same [`super::Rules`] that live calls do.
 
+mod basis;
 mod cases;
 mod check;
 mod explain;
 mod learn;
+mod simulator;
 mod test_case;
 
 pub use cases::{Outcome, TestReport, run_tests};
-pub use check::{Problem, Severity};
 pub use explain::{Explanation, Reach};
 pub use learn::{Draft, Learner};
+pub use simulator::Simulator;
 pub use test_case::{Json, TestCase};

@@ -4,6 +4,7 @@ use super::form;
 use super::node::Node;
 use crate::base::json::{self, Document};
 use crate::model::HttpCall;
+use crate::model::call::overrides::is_readable;
 use crate::model::call::{Format, Reading};
 use crate::policy::snapshot::Settings;
 
@@ -33,6 +34,27 @@ fn parse_form(body: &[u8]) -> Result<Node<'_>, String> {
         );
     }
     form::parse(body).map(Node::Form).map_err(|_| "has too many parameters".into())
+}
+
+pub fn is_multipart(call: &HttpCall) -> bool {
+    call.content_type().mentions("multipart/form-data")
+}
+
+/// The fields that a lenient server finds in a form of either kind.
+pub fn form_fields<'a>(
+    call: &HttpCall,
+    reading: &'a Reading,
+    settings: &Settings,
+) -> Result<Node<'a>, String> {
+    if !is_readable(call, reading, settings.body) {
+        return Err("cannot be decoded".into());
+    }
+    let pairs = match call.content_type().format() {
+        Some(Format::Multipart { boundary }) => form::parse_multipart(reading.bytes(), &boundary),
+        _ if is_multipart(call) => None,
+        _ => Some(form::parse(reading.bytes()).map_err(|_| "has too many parameters")?),
+    };
+    pairs.map(Node::Form).ok_or("has parts that servers would read differently".into())
 }
 
 pub fn within_depth<'a>(

@@ -9,7 +9,6 @@ use cedar_policy_core::ast::{
 use cedar_policy_core::entities::{Entities, NoEntitiesSchema, TCComputation};
 use cedar_policy_core::evaluator::Evaluator;
 use cedar_policy_core::extensions::Extensions;
-use percent_encoding::percent_decode_str;
 
 use super::{Facts, Known, PolicyRequest, Unknown, failed};
 use crate::model::Effect;
@@ -173,17 +172,13 @@ impl<'a, 'c: 'a> Facts<'a, 'c> {
                 (0, true)
             }
             ValueKind::Lit(Literal::String(text)) => (text.len(), shape.fits(text)),
-            ValueKind::Set(set) => (set.len() * 64, *shape == Shape::Free || set.iter().all(fits)),
+            ValueKind::Set(set) => {
+                (set.len() * 64, matches!(shape, Shape::Free) || set.iter().all(fits))
+            }
             _ => (0, true),
         };
         self.readings.charge(size);
-        match (fit, shape) {
-            (true, _) => Ok(Some(value)),
-            (false, Shape::Url) => Err(failed(field, "must have no `.`, `..` or `//` in its path")),
-            (false, _) => {
-                Err(failed(field, "must be an absolute path with no `.`, `..` or `//` in it"))
-            }
-        }
+        if fit { Ok(Some(value)) } else { Err(failed(field, shape.demand())) }
     }
 }
 
@@ -210,26 +205,5 @@ fn any_of(parts: impl Iterator<Item = Known<bool>>) -> Known<bool> {
 impl Input {
     fn is_path(&self) -> bool {
         self.field.source == Source::Path && self.ty == Type::String
-    }
-}
-
-impl Shape {
-    pub fn fits(self, text: &str) -> bool {
-        let clean = |path: &str| {
-            !path.contains("//")
-                && !path.contains('\0')
-                && !path.split(['/', '\\']).any(|segment| matches!(segment, "." | ".."))
-        };
-        match self {
-            Self::Free => true,
-            Self::Path => text.starts_with('/') && clean(text),
-            Self::PathIfAbsolute => !text.starts_with('/') || clean(text),
-            Self::Url => text.split_once("://").is_none_or(|(_, rest)| {
-                // URL parsers drop tabs and line breaks before they resolve dots.
-                let path = rest.split(['?', '#']).next().unwrap_or(rest).trim_end();
-                !path.contains(char::is_control)
-                    && clean(&percent_decode_str(path).decode_utf8_lossy())
-            }),
-        }
     }
 }

@@ -3,9 +3,9 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 
+use super::names::Spelling;
 use super::node::{CASE, Flaw, MAX_ITEMS};
 use crate::base::form;
-use crate::base::json::same_but_for_case;
 
 /// Brackets past this many stay part of the last name.
 const MAX_DEPTH: usize = 32;
@@ -52,7 +52,7 @@ impl<'a> Pair<'a> {
     pub fn resembles(&self, name: &str) -> bool {
         // PHP trims a name, and turns its dots and spaces into underscores.
         let mangled = |name: &str| name.trim().replace(['.', ' '], "_");
-        self.path.first().is_some_and(|own| same_but_for_case(&mangled(own), &mangled(name)))
+        self.path.first().is_some_and(|own| Spelling::Words.is_same(&mangled(own), &mangled(name)))
     }
 }
 
@@ -77,6 +77,16 @@ pub fn parse(text: &[u8]) -> Result<Vec<Pair<'_>>, Flaw> {
         return Err(format!("lies among more than {MAX_ITEMS} parameters").into());
     }
     Ok(pairs)
+}
+
+/// `None` unless every server would find the same parts, under the same names.
+pub fn parse_multipart<'a>(body: &'a [u8], boundary: &str) -> Option<Vec<Pair<'a>>> {
+    let pairs = form::parts(body, boundary)?.into_iter().map(|part| {
+        // A file is not copied only to be found unreadable.
+        let value = str::from_utf8(part.content).unwrap_or("\u{fffd}");
+        Some(Pair::new(&String::from_utf8_lossy(part.name?), value.into()))
+    });
+    pairs.collect()
 }
 
 /// The pairs under `name`, which are none if it is absent.

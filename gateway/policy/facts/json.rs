@@ -2,8 +2,9 @@
 
 use std::borrow::Cow;
 
+use super::names::Spelling;
 use super::node::{CASE, Flaw, MAX_ITEMS, REPEATS, too_many};
-use crate::base::json::{Kind, Value, same_but_for_case};
+use crate::base::json::{Kind, Value};
 
 /// For a message.
 pub fn describe(kind: Kind) -> &'static str {
@@ -18,7 +19,11 @@ pub fn describe(kind: Kind) -> &'static str {
 }
 
 /// The member `name`. Null counts as absent.
-pub fn member<'a>(json: Value<'a>, name: &str) -> Result<Option<Value<'a>>, Flaw> {
+pub fn member<'a>(
+    json: Value<'a>,
+    name: &str,
+    spelling: Spelling,
+) -> Result<Option<Value<'a>>, Flaw> {
     if json.kind() != Kind::Object {
         return Err(format!("lies in {}, not in an object", describe(json.kind())).into());
     }
@@ -29,7 +34,7 @@ pub fn member<'a>(json: Value<'a>, name: &str) -> Result<Option<Value<'a>>, Flaw
             if found.replace(value).is_some() {
                 return Err(REPEATS.into());
             }
-        } else if same_but_for_case(&key, name) {
+        } else if spelling.is_same(&key, name) {
             return Err(CASE.into());
         }
     }

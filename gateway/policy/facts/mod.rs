@@ -8,8 +8,10 @@ mod body;
 mod evaluate;
 mod form;
 mod json;
+mod names;
 mod node;
 pub mod number;
+mod parameters;
 mod readings;
 mod roots;
 
@@ -29,6 +31,7 @@ use super::rule::{Field, Source, Step, Type};
 use crate::base::json::{Document, Json};
 use crate::model::call::Reading;
 use crate::model::{Call, Effect, History, Principal};
+use names::Spelling;
 use node::{Flaw, Node, NodeId, Tree, Typed};
 use readings::Readings;
 pub use readings::TooManyReadings;
@@ -78,9 +81,18 @@ pub struct Facts<'a, 'c> {
     pub read_labels: bool,
     tree: Tree<'a>,
     roots: Vec<(Source, Known<Option<NodeId>>)>,
+    /// The body's fields, once a rule on the query has asked whether it is a form.
+    form: Option<Known<Option<NodeId>>>,
     simple: Vec<(Source, Known<Option<Value>>)>,
     readings: Readings,
     entities: Option<evaluate::RequestEntities>,
+}
+
+/// Where a field's steps lead.
+struct Found {
+    nodes: Vec<NodeId>,
+    /// Whether the field was there in every element on the way.
+    is_complete: bool,
 }
 
 pub(super) fn failed(field: impl std::fmt::Display, flaw: impl std::fmt::Display) -> Unknown {
@@ -110,6 +122,7 @@ impl<'a, 'c: 'a> Facts<'a, 'c> {
             read_labels: false,
             tree: Tree::default(),
             roots: Vec::new(),
+            form: None,
             simple: Vec::new(),
             readings: Readings::default(),
             entities: None,
@@ -172,9 +185,12 @@ impl<'a, 'c: 'a> Facts<'a, 'c> {
 
     /// The sum of the field over every element, in ten-thousandths, rounded up.
     pub fn total(&mut self, field: &'a Field) -> Known<i64> {
-        let nodes = self.find_all(field)?;
+        let Found { nodes, is_complete } = self.walk(field, |_, _, elements| elements)?;
         if nodes.is_empty() {
             return Err(failed(field, "is missing"));
+        }
+        if !is_complete {
+            return Err(failed(field, "is missing from an element"));
         }
         let total = nodes.into_iter().try_fold(0_i64, |total, node| {
             match self.tree.node(node).number(number::DECIMAL_PLACES)? {
@@ -191,11 +207,12 @@ impl<'a, 'c: 'a> Facts<'a, 'c> {
                 let chosen = elements.start + readings.pick(list, elements.len());
                 chosen..elements.end.min(chosen + 1)
             })?
+            .nodes
             .pop())
     }
 
     fn find_all(&mut self, field: &'a Field) -> Known<Vec<NodeId>> {
-        self.walk(field, |_, _, elements| elements)
+        Ok(self.walk(field, |_, _, elements| elements)?.nodes)
     }
 
     /// Follows a field's steps, going into the elements that `choose` gives at each `[]`.
@@ -203,18 +220,27 @@ impl<'a, 'c: 'a> Facts<'a, 'c> {
         &mut self,
         field: &'a Field,
         choose: impl Fn(&mut Readings, NodeId, std::ops::Range<NodeId>) -> std::ops::Range<NodeId>,
-    ) -> Known<Vec<NodeId>> {
+    ) -> Known<Found> {
         let named = |unknown| match unknown {
             Unknown::Failed(why) => failed(field, format_args!("cannot be read, since {why}")),
             pending => pending,
         };
         self.check_not_in_query(field)?;
         let mut nodes = Vec::from_iter(self.root(field.source).map_err(named)?);
+        if let Some((form, places)) = self.places_of(field)? {
+            let chosen = choose(&mut self.readings, form, 0..places.len());
+            nodes = chosen.filter_map(|at| places.get(at).copied()).collect();
+            nodes.dedup();
+        }
+        let spelling = Spelling::of(field.source);
+        let mut is_complete = true;
         for Step { name, each, or_text } in roots::route(field).map(Step::of) {
             let is_absent = |node: &Node| node.is_null() || (or_text && node.is_text());
             for parent in std::mem::take(&mut nodes) {
-                let member = self.tree.member(parent, name).map_err(|flaw| failed(field, flaw))?;
+                let member = self.tree.member(parent, name, spelling);
+                let member = member.map_err(|flaw| failed(field, flaw))?;
                 let Some(member) = member.filter(|id| !is_absent(self.tree.node(*id))) else {
+                    is_complete = false;
                     continue;
                 };
                 if !each {
@@ -223,24 +249,11 @@ impl<'a, 'c: 'a> Facts<'a, 'c> {
                 }
                 let elements = self.tree.elements(member).map_err(|flaw| failed(field, flaw))?;
                 let chosen = choose(&mut self.readings, member, elements);
+                let wanted = nodes.len() + chosen.len().max(1);
                 nodes.extend(chosen.filter(|element| !is_absent(self.tree.node(*element))));
+                is_complete &= nodes.len() == wanted;
             }
         }
-        Ok(nodes)
-    }
-
-    /// Many servers merge the query into the body's arguments.
-    fn check_not_in_query(&mut self, field: &Field) -> Known<()> {
-        if let (Source::Args, Some(step)) = (field.source, field.steps.first())
-            && self.question.call.as_http().is_some_and(|http| http.query.is_some())
-            && let Some(query) = self.root(Source::Query)?
-            && let Node::Form(pairs) = self.tree.node(query)
-        {
-            self.readings.charge(pairs.len() * 64);
-            if pairs.iter().any(|pair| pair.resembles(Step::of(step).name)) {
-                return Err(failed(field, "is in the query string, and must be only in the body"));
-            }
-        }
-        Ok(())
+        Ok(Found { nodes, is_complete })
     }
 }

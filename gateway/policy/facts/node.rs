@@ -8,6 +8,7 @@ use cedar_policy_core::ast::Value;
 use http::HeaderMap;
 
 use super::form::{self, Pair};
+use super::names::Spelling;
 use super::number::{self, DECIMAL_PLACES, Rounded};
 use super::{construct, json};
 use crate::base::json::{Kind, Value as JsonValue};
@@ -20,7 +21,7 @@ pub type Flaw = Cow<'static, str>;
 pub const MAX_ITEMS: usize = 10_000;
 
 pub const REPEATS: &str = "is given more than once";
-pub const CASE: &str = "is given in another spelling, such as other capitals";
+pub const CASE: &str = "is given in another spelling, such as other capitals, or aB for a_b";
 
 pub enum Node<'a> {
     Json(JsonValue<'a>),
@@ -60,11 +61,17 @@ impl<'a> Tree<'a> {
         &self.nodes[id]
     }
 
-    pub fn member(&mut self, id: NodeId, name: &'a str) -> Result<Option<NodeId>, Flaw> {
+    pub fn member(
+        &mut self,
+        id: NodeId,
+        name: &'a str,
+        spelling: Spelling,
+    ) -> Result<Option<NodeId>, Flaw> {
         if let Some(known) = self.members.get(&(id, name)) {
             return known.clone();
         }
-        let found = self.node(id).member(name).map(|node| node.map(|node| self.add(node)));
+        let found =
+            self.node(id).member(name, spelling).map(|node| node.map(|node| self.add(node)));
         self.members.insert((id, name), found.clone());
         found
     }
@@ -97,9 +104,9 @@ impl<'a> Tree<'a> {
 }
 
 impl<'a> Node<'a> {
-    pub fn member(&self, name: &str) -> Result<Option<Self>, Flaw> {
+    pub fn member(&self, name: &str, spelling: Spelling) -> Result<Option<Self>, Flaw> {
         let pairs = match self {
-            Self::Json(json) => return Ok(json::member(*json, name)?.map(Self::Json)),
+            Self::Json(json) => return Ok(json::member(*json, name, spelling)?.map(Self::Json)),
             Self::Form(pairs) => form::member(pairs, name)?,
             Self::Headers(headers) => {
                 // CGI and its heirs read `x_a` and `x-a` as one header.

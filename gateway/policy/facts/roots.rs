@@ -5,6 +5,7 @@ use std::cell::OnceCell;
 
 use serde_json::Value;
 
+use super::names::Spelling;
 use super::node::{Flaw, Node, NodeId};
 use super::{Facts, Known, Unknown, body, form};
 use crate::base::json::{self, Document, Json, Kind};
@@ -70,7 +71,7 @@ impl<'a, 'c: 'a> Facts<'a, 'c> {
         })
     }
 
-    fn body(&self, http: &HttpCall) -> Known<&'a Reading> {
+    pub(super) fn body(&self, http: &HttpCall) -> Known<&'a Reading> {
         if http.body.is_streamed() {
             return Err(Unknown::Pending);
         }
@@ -113,12 +114,12 @@ impl<'a, 'c: 'a> Facts<'a, 'c> {
 fn document<'a>(request: &Node<'a>) -> Result<Option<Cow<'a, str>>, Flaw> {
     let about = |flaw| Flaw::from(format!("has a `query` that {flaw}"));
     for stored in ["documentId", "doc_id", "queryId"] {
-        if request.member(stored).map_err(about)?.is_some() {
+        if request.member(stored, Spelling::Case).map_err(about)?.is_some() {
             return Err("names a stored document".into());
         }
     }
     request
-        .member("query")
+        .member("query", Spelling::Case)
         .and_then(|query| query.map(|node| node.text()).transpose())
         .map_err(about)
 }

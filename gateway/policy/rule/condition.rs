@@ -6,10 +6,10 @@
 
 use std::collections::BTreeMap;
 
-use cedar_policy_core::ast::{Expr, ExprKind, Pattern, UnaryOp, Var};
+use cedar_policy_core::ast::{Expr, ExprKind, UnaryOp, Var};
 
 use super::infer::links;
-use super::{Field, RuleError, Type, literals};
+use super::{Field, RuleError, Shape, Type};
 
 pub enum Condition {
     All(Vec<Condition>),
@@ -34,18 +34,6 @@ pub struct Input {
     /// [`Type::Any`] asks whether the field is there.
     pub ty: Type,
     pub shape: Shape,
-}
-
-/// What text must look like for a comparison to mean what it seems to.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Shape {
-    Free,
-    /// An absolute path with no `.`, `..` or `//`.
-    Path,
-    /// The same, if it starts with `/` at all.
-    PathIfAbsolute,
-    /// A URL with no `.`, `..` or `//` in its path.
-    Url,
 }
 
 struct Rewriter<'a> {
@@ -75,7 +63,7 @@ impl Condition {
             }
             _ => {
                 let mut rewriter = Rewriter { types, inputs: Vec::new(), uses_entities: false };
-                let expr = rewriter.rewrite(expr, Shape::Free)?;
+                let expr = rewriter.rewrite(expr, &Shape::Free)?;
                 let Rewriter { inputs, uses_entities, .. } = rewriter;
                 Self::Test(Test { expr, inputs, uses_entities })
             }
@@ -83,30 +71,14 @@ impl Condition {
     }
 }
 
-impl Shape {
-    fn of_pattern(pattern: &Pattern) -> Self {
-        match literals::pattern_text(pattern) {
-            text if text.starts_with('/') => Self::Path,
-            text if text.contains("://") && !text.starts_with('*') => Self::Url,
-            _ => Self::Free,
-        }
-    }
-
-    /// For text that is compared with `other`.
-    fn beside(other: &Expr) -> Self {
-        let paths = literals::strings(other).iter().any(|text| text.starts_with('/'));
-        if paths { Self::PathIfAbsolute } else { Self::Free }
-    }
-}
-
 impl Rewriter<'_> {
-    fn rewrite(&mut self, expr: &Expr, shape: Shape) -> Result<Expr, RuleError> {
+    fn rewrite(&mut self, expr: &Expr, shape: &Shape) -> Result<Expr, RuleError> {
         if let Some(field) = Field::tested_by(expr)? {
             return Ok(self.input(field, Type::Any, Shape::Free));
         }
         if let Some(field) = Field::read_by(expr)? {
             let ty = self.types.get(&field).cloned().unwrap_or(Type::String);
-            return Ok(self.input(field, ty, shape));
+            return Ok(self.input(field, ty, shape.clone()));
         }
         Ok(match expr.expr_kind() {
             ExprKind::Lit(literal) => Expr::val(literal.clone()),
@@ -114,27 +86,27 @@ impl Rewriter<'_> {
                 self.uses_entities = true;
                 Expr::var(*var)
             }
-            ExprKind::And { .. } => balanced(self.all(links(expr), Shape::Free)?, Expr::and),
-            ExprKind::Or { .. } => balanced(self.all(links(expr), Shape::Free)?, Expr::or),
+            ExprKind::And { .. } => balanced(self.all(links(expr), &Shape::Free)?, Expr::and),
+            ExprKind::Or { .. } => balanced(self.all(links(expr), &Shape::Free)?, Expr::or),
             ExprKind::If { test_expr, then_expr, else_expr } => Expr::ite(
-                self.rewrite(test_expr, Shape::Free)?,
+                self.rewrite(test_expr, &Shape::Free)?,
                 self.rewrite(then_expr, shape)?,
                 self.rewrite(else_expr, shape)?,
             ),
             ExprKind::UnaryApp { op, arg } => Expr::unary_app(*op, self.rewrite(arg, shape)?),
             ExprKind::BinaryApp { op, arg1, arg2 } => Expr::binary_app(
                 *op,
-                self.rewrite(arg1, Shape::beside(arg2))?,
-                self.rewrite(arg2, Shape::beside(arg1))?,
+                self.rewrite(arg1, &Shape::beside(arg2))?,
+                self.rewrite(arg2, &Shape::beside(arg1))?,
             ),
             ExprKind::ExtensionFunctionApp { fn_name, args } => {
-                Expr::call_extension_fn(fn_name.clone(), self.all(args.iter(), Shape::Free)?)
+                Expr::call_extension_fn(fn_name.clone(), self.all(args.iter(), &Shape::Free)?)
             }
             ExprKind::Like { expr, pattern } => {
-                Expr::like(self.rewrite(expr, Shape::of_pattern(pattern))?, pattern.clone())
+                Expr::like(self.rewrite(expr, &Shape::of_pattern(pattern))?, pattern.clone())
             }
             ExprKind::Is { expr, entity_type } => {
-                Expr::is_entity_type(self.rewrite(expr, Shape::Free)?, entity_type.clone())
+                Expr::is_entity_type(self.rewrite(expr, &Shape::Free)?, entity_type.clone())
             }
             ExprKind::Set(items) => Expr::set(self.all(items.iter(), shape)?),
             _ => {
@@ -148,7 +120,7 @@ impl Rewriter<'_> {
     fn all<'e>(
         &mut self,
         exprs: impl IntoIterator<Item = &'e Expr>,
-        shape: Shape,
+        shape: &Shape,
     ) -> Result<Vec<Expr>, RuleError> {
         exprs.into_iter().map(|expr| self.rewrite(expr, shape)).collect()
     }

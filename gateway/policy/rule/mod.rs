@@ -2,11 +2,14 @@
 
 mod annotations;
 mod condition;
+mod dead;
 mod field;
 mod infer;
 mod literals;
 pub mod schema;
 mod scope;
+mod shape;
+mod thresholds;
 mod validate;
 
 use std::collections::BTreeMap;
@@ -20,10 +23,13 @@ use miette::{Diagnostic, Report};
 use super::history::Budget;
 use crate::base::config::FileError;
 use crate::model::ApprovalRequirement;
-pub use condition::{Condition, Input, Shape, Test};
+pub use condition::{Condition, Input, Test};
+use dead::DeadTest;
 pub use field::{Field, Source, Step, Type};
 pub use literals::check_path;
 pub use scope::{Kind, METHODS, PrincipalScope, Resource, Scope, action_groups};
+pub use shape::Shape;
+pub use thresholds::omittable_thresholds;
 pub use validate::{Validator, check_agreement};
 
 /// Cedar counts each link of an `&&` or `||` chain as a level.
@@ -46,6 +52,7 @@ pub struct Rule {
     actions_tested: Vec<String>,
     /// Each `like` pattern, with the field that it is matched against.
     pub patterns: Vec<(Field, String)>,
+    pub dead_tests: Vec<DeadTest>,
 }
 
 pub enum Role {
@@ -54,7 +61,7 @@ pub enum Role {
 }
 
 /// What is wrong with a rule, before it is tied to a file.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct RuleError {
     pub span: Option<Range<usize>>,
     pub message: String,
@@ -94,6 +101,11 @@ impl RuleError {
 }
 
 impl Rule {
+    /// Its file and line.
+    pub fn place(&self) -> String {
+        format!("{}:{}", self.file, self.line)
+    }
+
     pub fn budget(&self) -> Option<&Arc<Budget>> {
         match &self.role {
             Role::Forbid { budget, .. } => budget.as_ref(),
@@ -162,6 +174,7 @@ fn compile(
     {
         fields.entry(summed.clone()).or_insert(Type::Any);
     }
+    let dead_tests = dead::find(template, &scope);
     Ok(Rule {
         id,
         file: file.clone(),
@@ -175,6 +188,7 @@ fn compile(
         labels_tested: found.labels,
         actions_tested: found.actions,
         patterns: found.patterns,
+        dead_tests,
     })
 }
 

@@ -44,7 +44,10 @@ fn permits_see_each_methods_own_effect_and_forbids_the_stricter_too() {
 
 #[test]
 fn a_form_overridden_to_get_is_a_query() {
-    let rules = forbidding(r#"context.query has q && context.query.q == "secret""#);
+    let rules = rules(&format!(
+        r#"{ALL} @id("guard") forbid (principal, action == Action::"GET", resource)
+           when {{ context.query has q && context.query.q == "secret" }};"#
+    ));
     expect(
         &rules,
         &[
@@ -101,7 +104,15 @@ fn a_draft_admits_the_override_that_it_learned_from() {
     let present = rules(ALL);
     let case = test_case(TO_DELETE);
     let mut learner = Learner::default();
-    learner.add(&present, &Arc::new(case.actor()), &Arc::new(case.call().unwrap()), Allow);
-    let drafted = rules(&learner.draft(&present).unwrap().files["learned.cedar"]);
+    let secrets = crate::secrets::Secrets::without_credentials(&Default::default()).unwrap();
+    let simulator = author::Simulator { groups: Default::default(), secrets };
+    learner.add(
+        &present,
+        &Arc::new(case.actor()),
+        &Arc::new(case.call().unwrap()),
+        &Default::default(),
+        Timestamp::UNIX_EPOCH,
+    );
+    let drafted = rules(&learner.draft(&present, &simulator).unwrap().files["learned.cedar"]);
     expect(&drafted, &[(TO_DELETE, Allow, ""), ("form = '_method=PUT'", Deny, "PUT")]);
 }

@@ -89,6 +89,51 @@ fn a_condition_that_is_wrong() {
 }
 
 #[test]
+fn a_restriction_that_can_never_match_is_refused_in_a_file_and_compiles_from_the_store() {
+    let forbid = |when: &str| format!("forbid (principal, action, resource) when {{ {when} }};");
+    let git = |when: &str| forbid(&format!("context has git.ref && {when}"));
+    let rows = [
+        (forbid(r#"context.path like "/repos/{owner}/hooks*""#), r#"like "/repos/*/hooks*""#),
+        (forbid(r#"context.path == "/users/:id""#), r#"like "/users/*""#),
+        (forbid(r#"context.path == "/admin/*""#), r#"context.path like "/admin/*""#),
+        (forbid(r#"["/a", "/b/*"].contains(context.path)"#), r#"context.path like "/b/*""#),
+        (forbid(r#"context.path == "/a" } when { context.path == "/b""#), "`||`"),
+        (forbid(r#"context.destinations.contains("*.a.test")"#), "Name each in full"),
+        (forbid(r#"principal in Group::"ci-*""#), "no wildcards"),
+        (git(r#"context.git.ref like "release/*""#), "refs/heads/release/*"),
+        (git(r#"context.git.refs.contains("refs/tags/*")"#), "context.git.ref like"),
+        (r#"forbid (principal == Agent::"ci-*", action, resource);"#.into(), "in a group"),
+        (r#"forbid (principal == Agent::"github:*", action, resource);"#.into(), "in Group"),
+        (
+            r#"forbid (principal, action == Action::"f/read", resource) when { context.path like "/etc/*" };"#.into(),
+            "`context.args`",
+        ),
+        (
+            r#"permit (principal, action, resource) unless { context.path == "/admin/*" };"#.into(),
+            "Only `like` has wildcards",
+        ),
+    ];
+    for (rule, words) in &rows {
+        refuses(str::to_owned, &[(rule, words)]);
+        assert!(error(&[("shadow/a.cedar", rule)]).contains("shadow/a.cedar:1:"), "{rule}");
+        assert!(Rules::compile(snapshot(&[("a.cedar", rule)])).is_ok(), "{rule}");
+    }
+}
+
+#[test]
+fn a_star_or_a_brace_that_can_match_loads() {
+    for (when, keys) in [
+        (r#"principal in Group::"github:*""#, "groups = ['github:*']"),
+        (r#"context.args has action && context.args.action == "s3:*""#, "json.action = 's3:*'"),
+        (r#"context.args has text && context.args.text like "*{{*}}*""#, "json.text = '{{a}}'"),
+        (r#"context.path like "/index/\*""#, "request = 'GET https://a.test/index/*'"),
+        (r#"context.path like "/v1/*:cancel""#, "request = 'GET https://a.test/v1/7:cancel'"),
+    ] {
+        expect(&forbidding(when), &[(keys, Deny, "guard forbids"), ("", Allow, "")]);
+    }
+}
+
+#[test]
 fn an_annotation_that_is_wrong() {
     refuses(
         |start| format!("{start} (principal, action, resource);"),

@@ -74,6 +74,7 @@ fn the_strictest_effect_entry_wins_and_gives_the_summary() {
         is = "write"
         [[effect]]
         host = "API.test"
+        method = ["GET", "POST"]
         path = "/graphql"
         when = 'context has graphql && context.graphql.operation == "query"'
         is = "read"
@@ -214,6 +215,25 @@ fn approving_an_amount_that_cannot_be_read_uses_the_budget_up() {
     let decision = ask(&rules, "json.amount = '5000'");
     let charge = &decision.history_update.charges[0];
     assert!(decision.verdict == Hold && charge.amount > charge.budget.limit, "{decision:?}");
+}
+
+#[test]
+fn a_sum_needs_its_field_in_every_element() {
+    let budget = r#"@id("b") @budget("100") @sum("args.orders[].items[].price") @window("1h")"#;
+    let rules = rules(&format!("{ALL} {budget} forbid (principal, action, resource);"));
+    let with = |order: &str| format!(r#"{{"orders":[{{"items":[{{"price":1}}]}},{order}]}}"#);
+    expect_json(&rules, &[(&with(r#"{"items":[{"price":0},{"price":99}]}"#), Allow, "")]);
+    for order in [
+        r#"{"items":[{"price":0},{"id":"sku"}]}"#,
+        r#"{"items":[{"price":null}]}"#,
+        r#"{"items":[{"price":0},null]}"#,
+        r#"{"items":[]}"#,
+        "{}",
+    ] {
+        expect_json(&rules, &[(&with(order), Deny, "is missing from an element")]);
+    }
+    let form = "form = 'orders[0][items][0][price]=1&orders[0][items][1][id]=sku'";
+    expect(&rules, &[(form, Deny, "is missing from an element")]);
 }
 
 #[test]

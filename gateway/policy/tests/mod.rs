@@ -1,8 +1,11 @@
 mod against_cedar;
 mod aliases;
+mod effects;
 mod fields;
 mod loading;
 mod meaning;
+mod spellings;
+mod warnings;
 
 use jiff::Timestamp;
 
@@ -12,9 +15,22 @@ use crate::model::Verdict::{Allow, Deny, Hold};
 
 const ALL: &str = r#"@id("all") permit (principal, action, resource);"#;
 
-fn compile(files: &[(&str, &str)]) -> miette::Result<Rules> {
+impl TestCase {
+    /// With only the groups and claims that the case gives.
+    fn actor(&self) -> Principal {
+        let Self { agent, groups, claims, .. } = self.clone();
+        let agent = agent.unwrap_or("agent".into());
+        Principal::imagined(&agent, groups.unwrap_or_default(), claims.unwrap_or_default())
+    }
+}
+
+fn snapshot(files: &[(&str, &str)]) -> Snapshot {
     let files = files.iter().map(|(path, text)| ((*path).into(), (*text).into())).collect();
-    Rules::compile(Snapshot { files, settings: Settings::default() })
+    Snapshot { files, settings: Settings::default() }
+}
+
+fn compile(files: &[(&str, &str)]) -> miette::Result<Rules> {
+    Rules::load(snapshot(files))
 }
 
 fn rules(cedar: &str) -> Rules {

@@ -169,7 +169,7 @@ async fn every_recipe_passes_its_own_cases() {
             let name = before.rsplit('`').nth(1).unwrap();
             setup.write(&format!("policies/{name}"), block.split_once('\n').unwrap().1);
         }
-        setup.cli(&["policy", "check"]).await.ok();
+        assert!(!setup.cli(&["policy", "check"]).await.ok().contains("leaves out"), "{recipe}");
         setup.cli(&["policy", "test", "--strict"]).await.ok();
     }
 }

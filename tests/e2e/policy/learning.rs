@@ -99,3 +99,38 @@ async fn a_learnt_policy_allows_the_run_again_and_nothing_new() {
         before + 6
     );
 }
+
+#[tokio::test]
+async fn a_draft_is_wider_than_the_present_rules_only_where_it_says_review() {
+    let (gate, api) = guarding(
+        r#"permit (principal in Group::"clerks", action == Action::"POST", resource)
+           when { context.path == "/refunds" } // Small ones only.
+           when { context.query has amount && context.query.amount <= 100 };
+           permit (principal, action == Action::"GET", resource) when { context.path == "/users/7" };"#,
+    )
+    .await;
+    let token = gate.token_with(&["--agent", "clerk", "--actor", "run", "--group", "clerks"]).await;
+    let clerk = gate.proxied(&token).build().unwrap();
+    let run = async || {
+        let refund = status(clerk.post(api.url("/refunds?amount=5"))).await;
+        let user = status(clerk.get(api.url("/users/7"))).await;
+        [refund, user, status(clerk.post(api.url("/notes"))).await]
+    };
+    assert_eq!(run().await, [200, 200, 403]);
+
+    let learnt = gate.cli(&["policy", "learn", "--actor", "run"]).await.ok();
+    assert_says(&learnt, &["Wrote 3 permits", "denied: 1 permit"]);
+    gate.cli(&["policy", "test", "--policies", "learned"]).await.ok();
+    let draft = std::fs::read_to_string(gate.path("learned/learned.cedar")).unwrap();
+    gate.reload("policies/test.cedar", &draft).await;
+    let ungrouped = gate.agent("clerk").await;
+    for request in [
+        clerk.post(api.url("/refunds?amount=999")),
+        clerk.get(api.url("/users/7/keys")),
+        ungrouped.post(api.url("/refunds?amount=5")),
+    ] {
+        assert_eq!(status(request).await, 403);
+    }
+    assert_eq!(api.seen().len(), 2);
+    assert_eq!(run().await, [200; 3]);
+}

@@ -1,5 +1,6 @@
 //! Policy through the real gateway, and the policy author's commands.
 
+mod agreement;
 mod attacks;
 mod authoring;
 mod history;

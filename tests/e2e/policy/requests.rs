@@ -96,3 +96,31 @@ async fn a_scope_claim_is_a_set_however_it_is_sent() {
     assert_eq!(api.seen().len(), 2);
     assert_eq!(verdicts(&gate).await, ["deny", "allow", "allow"]);
 }
+
+#[tokio::test]
+async fn a_moved_respelt_or_omitted_field_reaches_no_upstream() {
+    let (gate, api) = guarding(
+        r#"@id("docs") permit (principal, action, resource)
+           when { context.args has path && context.args.path like "docs/*" };
+           @id("force") forbid (principal, action, resource) when { context.query has force };
+           @id("skip") forbid (principal, action, resource) when { context.args has skip_review };
+           @id("total") @budget("100") @sum("args.items[].price") @window("1h")
+           forbid (principal, action, resource) when { context.args has items };"#,
+    )
+    .await;
+    let agent = gate.agent("coder").await;
+    let post = |form: &'static str| {
+        let request = agent.post(api.url("/"));
+        request.header("content-type", "application/x-www-form-urlencoded").body(form)
+    };
+    for (form, words) in [
+        ("path=docs/../../keys", "must have no `.`, `..`"),
+        ("path=docs/a&force=1", "The rule force forbids"),
+        ("path=docs/a&skipReview=1", "another spelling"),
+        ("path=docs/a&items[0][price]=0&items[1][id]=sku", "missing from an element"),
+    ] {
+        assert_says(refusal(post(form), 403).await["reason"].as_str().unwrap(), &[words]);
+    }
+    api.assert_untouched();
+    assert_eq!(status(post("path=docs/a&items[0][price]=5")).await, 200);
+}

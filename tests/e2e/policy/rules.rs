@@ -86,3 +86,49 @@ async fn a_shadow_policy_is_recorded_and_enforces_nothing() {
     assert_eq!(shadows, [None, Some("deny"), Some("allow")]);
     assert_says(&gate.cli(&["audit", "show"]).await.ok(), &["shadow: deny"]);
 }
+
+#[tokio::test]
+async fn a_dead_forbid_is_refused_at_start_up_at_a_reload_and_by_check() {
+    let dead = r#"forbid (principal, action, resource) when { context.path == "/admin/*" };"#;
+    let words = ["dead.cedar:1:", "can never match", r#"like "/admin/*""#];
+    let setup = Gate::new().file("policies/dead.cedar", dead);
+    assert_says(&setup.cli(&["policy", "check"]).await.failed(), &words);
+    assert_says(&setup.refused().await, &words);
+
+    let (gate, _api) = guarding("").await;
+    gate.write("policies/dead.cedar", dead);
+    eventually("the refusal", async || gate.stderr().contains("old rules stay").then_some(()))
+        .await;
+    assert_says(&gate.stderr(), &words);
+}
+
+#[tokio::test]
+async fn a_limit_that_an_omitted_value_slips_past_is_reported_at_every_load() {
+    let limit =
+        "forbid (principal, action, resource) when { context.args has n && context.args.n > 9 };";
+    let warning = "a call that leaves out `args.n`";
+    let (gate, _api) = guarding(limit).await;
+    assert_says(&gate.stderr(), &["test.cedar:1", warning]);
+    gate.reload("policies/more.cedar", PERMIT_ALL).await;
+    assert_eq!(gate.stderr().matches(warning).count(), 2);
+    assert_says(&gate.cli(&["policy", "check"]).await.ok(), &[warning]);
+    gate.cli(&["policy", "check", "--strict"]).await.failed();
+}
+
+#[tokio::test]
+async fn an_effect_lets_nothing_through_that_it_does_not_name() {
+    let api = Upstream::tls("api.test").await;
+    let effects = "effect = [
+        { host = 'api.test', path = '/search/*', is = 'read' },
+        { host = 'api.test', path = '/Purge/', is = 'irreversible' },
+    ]";
+    let setup = Gate::new().policy(PERMIT_ALL).policy(HOLD_IRREVERSIBLE).config(effects);
+    let gate = setup.upstream(&api).start().await;
+    let agent = gate.agent("coder").await;
+    let search = api.url("/search/index");
+    for request in [agent.delete(&search), agent.post(&search), agent.get(api.url("/purge"))] {
+        assert_eq!(status(request).await, 428);
+    }
+    api.assert_untouched();
+    assert_eq!(status(agent.get(&search)).await, 200);
+}

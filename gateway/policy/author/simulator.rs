@@ -1,0 +1,74 @@
+//! Makes of an imagined call what the gateway would make of a real one, by the same code.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+
+use super::{Explanation, TestCase};
+use crate::identity::{Actor, AgentGroups, BUILTIN_ISSUER, Builtin, Grant};
+use crate::model::{Call, History, Principal, Refusal, Verdict};
+use crate::policy::{Decision, Rules};
+use crate::secrets::Secrets;
+
+pub struct Simulator {
+    pub groups: AgentGroups,
+    pub secrets: Arc<Secrets>,
+}
+
+/// A call as policy would be given it.
+pub struct Simulated {
+    pub actor: Principal,
+    pub call: Call,
+    /// The scanner refuses it, so no rule is asked.
+    leak: Option<Refusal>,
+}
+
+impl Simulator {
+    pub fn actor(&self, case: &TestCase) -> Result<Principal, String> {
+        Ok(principal(&self.identify(case)?, case))
+    }
+
+    pub fn simulate(&self, case: &TestCase) -> Result<Simulated, String> {
+        let actor = self.identify(case)?;
+        let mut call = case.call()?;
+        let leak = self.secrets.inspect(&actor, &mut call).err();
+        Ok(Simulated { actor: principal(&actor, case), call, leak })
+    }
+
+    /// The actor of the token that `tollhouse token` would issue.
+    fn identify(&self, case: &TestCase) -> Result<Actor, String> {
+        let mut grant = Grant::new(case.agent.as_deref().unwrap_or("agent"));
+        // The steps of a case share an actor, and `:` is kept for outside issuers' ids.
+        grant.actor = case.actor.as_ref().unwrap_or(&grant.agent).replace(':', "-");
+        grant.groups = case.groups.clone().unwrap_or_default();
+        self.groups.add(&grant.agent, &mut grant.groups);
+        Builtin::imagine(&grant).map_err(|error| error.to_string())
+    }
+}
+
+/// The case's claims lie over the standard ones, or replace them if they name another issuer.
+fn principal(actor: &Actor, case: &TestCase) -> Principal {
+    let mut principal = Principal::clone(actor);
+    let given = case.claims.clone().unwrap_or_default();
+    if given.get("iss").is_some_and(|issuer| issuer != BUILTIN_ISSUER) {
+        principal.claims.clear();
+    }
+    principal.claims.extend(given);
+    principal
+}
+
+impl Simulated {
+    pub fn explain(
+        &self,
+        rules: &Rules,
+        history: &History,
+        time: Timestamp,
+    ) -> Result<Explanation, String> {
+        let explained = rules.explain(history, &self.actor, &self.call, time);
+        let explained = explained.map_err(|_| "the body is missing")?;
+        let Some(leak) = &self.leak else { return Ok(explained) };
+        let denied = Decision::new(Verdict::Deny, explained.decision.effect);
+        let decision = Decision { reason: leak.reason.clone(), ..denied };
+        Ok(Explanation { decision, rules: Vec::new() })
+    }
+}
