@@ -81,7 +81,7 @@ async fn explain(setup: &Setup, args: &[&str]) -> Value {
 async fn every_tool_gives_a_generated_call_the_gateways_verdict() {
     let api = Upstream::tls("api.test").await;
     let open = || Gate::new().policy(PERMIT_ALL).policy(LABEL).config(UNTRUSTED).upstream(&api);
-    let calls = generated(32);
+    let calls = generated(64);
     let gate = open().policy(FORBIDS).start().await;
     let live = decisions(&gate, &api, &calls).await;
     for rule in ["all", "findings", "group", "claims", "label", "body"] {
@@ -114,7 +114,7 @@ async fn every_tool_gives_a_generated_call_the_gateways_verdict() {
         assert_eq!(explained["rules"], live["rules"], "{call:?}");
     }
     gate.write("policies/tests.toml", cases);
-    assert_says(&gate.cli(&["policy", "test"]).await.ok(), &["32 passed"]);
+    assert_says(&gate.cli(&["policy", "test"]).await.ok(), &["64 passed"]);
 }
 
 #[tokio::test]
