@@ -56,7 +56,8 @@ pub(super) fn lenient_spellings(path: &str) -> Vec<String> {
 /// `None` if it has neither.
 pub(super) fn lenient_pattern(pattern: &str) -> Option<String> {
     // Without its slash, `/a/*/` would match everything below `/a`.
-    let trimmed = pattern.strip_suffix('/').filter(|rest| !rest.is_empty() && !rest.ends_with('*'));
+    let trimmed =
+        pattern.strip_suffix('/').filter(|rest| !rest.is_empty() && !rest.ends_with(['*', '/']));
     Some(trimmed.unwrap_or(pattern).to_ascii_lowercase()).filter(|lenient| lenient != pattern)
 }
 
@@ -67,7 +68,8 @@ impl PathPattern {
         if text.len() > 1000 {
             return Err(RuleError::new("the path is over 1,000 bytes long", "Shorten it with *."));
         }
-        let lenient = lenient_pattern(text).and_then(|plain| Self::build(&plain).ok().map(Box::new));
+        let lenient =
+            lenient_pattern(text).and_then(|plain| Self::build(&plain).ok().map(Box::new));
         Ok(Self { lenient, ..Self::build(text)? })
     }
 

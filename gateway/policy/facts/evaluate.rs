@@ -124,6 +124,11 @@ impl<'a, 'c: 'a> Facts<'a, 'c> {
                     return Err(failed("path", NEAR_MISS));
                 }
             }
+            if let Some(lenient) = &test.lenient
+                && self.evaluate(lenient, self.other_paths().first().map(String::as_str))?
+            {
+                return Err(failed("path", NEAR_MISS));
+            }
         }
         Ok(passes)
     }

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use cedar_policy_core::ast::{Expr, ExprKind, UnaryOp, Var};
 
 use super::infer::links;
-use super::{Field, RuleError, Shape, Type};
+use super::{Field, RuleError, Shape, Type, lenient};
 
 pub enum Condition {
     All(Vec<Condition>),
@@ -26,6 +26,8 @@ pub struct Test {
     pub inputs: Vec<Input>,
     /// Whether it names the principal, the action or the resource.
     pub uses_entities: bool,
+    /// The same test with its paths in their plainest spelling, if they are in another.
+    pub lenient: Option<Box<Test>>,
 }
 
 pub struct Input {
@@ -61,13 +63,18 @@ impl Condition {
             ExprKind::If { test_expr, then_expr, else_expr } => {
                 Self::If([part(test_expr)?, part(then_expr)?, part(else_expr)?].into())
             }
-            _ => {
-                let mut rewriter = Rewriter { types, inputs: Vec::new(), uses_entities: false };
-                let expr = rewriter.rewrite(expr, &Shape::Free)?;
-                let Rewriter { inputs, uses_entities, .. } = rewriter;
-                Self::Test(Test { expr, inputs, uses_entities })
-            }
+            _ => Self::Test(Test::compile(expr, types)?),
         })
+    }
+}
+
+impl Test {
+    fn compile(expr: &Expr, types: &BTreeMap<Field, Type>) -> Result<Self, RuleError> {
+        let lenient = lenient::respelt(expr).map(|respelt| Self::compile(&respelt, types));
+        let mut rewriter = Rewriter { types, inputs: Vec::new(), uses_entities: false };
+        let expr = rewriter.rewrite(expr, &Shape::Free)?;
+        let Rewriter { inputs, uses_entities, .. } = rewriter;
+        Ok(Self { expr, inputs, uses_entities, lenient: lenient.transpose()?.map(Box::new) })
     }
 }
 

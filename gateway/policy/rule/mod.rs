@@ -5,6 +5,7 @@ mod condition;
 mod dead;
 mod field;
 mod infer;
+mod lenient;
 mod literals;
 pub mod schema;
 mod scope;

@@ -189,3 +189,28 @@ fn dot_segments_do_not_dodge_a_forbid_on_a_relative_path() {
     let shell = forbidding(r#"context.args has p && context.args.p like "*/.ssh/*""#);
     expect(&shell, &[("json.p = 'ls ../../docs'", Allow, "")]);
 }
+
+#[test]
+fn a_rules_own_spelling_of_a_path_does_not_matter_to_a_forbid() {
+    let get = |path: &str| format!("request = 'GET https://a.test{path}'");
+    for when in [
+        r#"context.path == "/Admin/""#,
+        r#"["/other", "/admin/"].contains(context.path)"#,
+        r#"context.path like "/Adm*""#,
+        r#"context.path like "*/admin/""#,
+    ] {
+        let (forbid, permit) = (forbidding(when), permitting(when));
+        for path in ["/admin", "/ADMIN", "/admin;v=1"] {
+            expect(&forbid, &[(&get(path), Deny, "some servers")]);
+            expect(&permit, &[(&get(path), Deny, "some servers")]);
+        }
+        expect(
+            &forbid,
+            &[(&get("/docs/"), Allow, ""), ("request = 'GET https://a.test/'", Allow, "")],
+        );
+    }
+    for pattern in ["*/", "*;*", "*%2F*", r"/A/\*"] {
+        let forbid = forbidding(&format!("context.path like \"{pattern}\""));
+        expect(&forbid, &[(&get("/a/b"), Allow, "")]);
+    }
+}
