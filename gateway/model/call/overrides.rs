@@ -83,7 +83,7 @@ fn method(value: &[u8]) -> Option<Method> {
 }
 
 /// Whether some server would read the body as a URL-encoded form.
-pub(super) fn may_be_form(call: &HttpCall) -> bool {
+pub fn may_be_form(call: &HttpCall) -> bool {
     let kind = call.content_type();
     // Rack does so with a POST that has no type, and with multipart that has no boundary.
     kind.mentions("urlencoded")
@@ -117,7 +117,7 @@ fn body_values(call: &HttpCall, limit: usize) -> Result<BodyValues, BadOverride>
             return Err(BadOverride::Ambiguous);
         }
         let count = syntax.count(reading.bytes());
-        if !is_readable(call, &reading, syntax, limit) {
+        if !is_readable(call, &reading, limit) {
             if count > 0 {
                 return Err(BadOverride::Ambiguous);
             }
@@ -132,7 +132,8 @@ fn body_values(call: &HttpCall, limit: usize) -> Result<BodyValues, BadOverride>
     Ok(found)
 }
 
-fn is_readable(call: &HttpCall, reading: &Reading, syntax: Syntax, limit: usize) -> bool {
+/// Whether the names in the body can be found in its decoded bytes.
+pub fn is_readable(call: &HttpCall, reading: &Reading, limit: usize) -> bool {
     let decodes = match reading.whole(limit) {
         Ok(_) => true,
         // An `OverrideWatch` reads the rest.
@@ -140,7 +141,8 @@ fn is_readable(call: &HttpCall, reading: &Reading, syntax: Syntax, limit: usize)
         Err(_) => false,
     };
     // Parsers know JSON in UTF-16 and UTF-32 by the zeros in its first bytes, whatever its charset.
-    let is_wide = syntax == Syntax::Json && reading.bytes().iter().take(4).any(|byte| *byte == 0);
+    let is_wide = call.content_type().mentions("json")
+        && reading.bytes().iter().take(4).any(|byte| *byte == 0);
     decodes && !is_wide && call.content_type().extends_ascii()
 }
 

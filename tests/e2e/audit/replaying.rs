@@ -137,7 +137,7 @@ async fn playback_repeats_refusals_and_says_where_it_departs_or_cannot_go_on() {
         let request = agent.post(api.url("/large")).header("content-type", media_type);
         problem(request.body(large.clone()).send().await.unwrap(), 404).await
     };
-    assert_has(&send_large("text/html").await.to_string(), &["or a header does"]);
+    assert_has(&send_large("text/html").await.to_string(), &["its header content-type differs"]);
     let cut = send_large("text/plain").await;
     assert_has(&cut.to_string(), &["only 2048 of its reply's"]);
     let (same, said) = stage.stop().await;

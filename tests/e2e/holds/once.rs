@@ -57,13 +57,16 @@ async fn the_stored_request_goes_upstream_and_not_the_retry() {
     let bank = Upstream::tls("bank.test").await;
     let gate = guarding(&bank).start().await;
     let agent = gate.agent("payer").await;
-    let hold = held(pay(&agent, 10).header("x-account", "shown")).await;
+    let hold = held(pay(&agent, 10).header("x-request-id", "shown")).await;
     let shown = gate.cli(&["approvals", "show", &hold]).await.ok();
     assert!(shown.contains("shown") && shown.contains("amount"), "{shown}");
     gate.approve(&hold).await;
 
-    assert_eq!(pay(&agent, 10).header("x-account", "swapped").send().await.unwrap().status(), 200);
-    assert_eq!(bank.seen()[0].headers["x-account"], "shown");
+    assert_eq!(
+        pay(&agent, 10).header("x-request-id", "swapped").send().await.unwrap().status(),
+        200
+    );
+    assert_eq!(bank.seen()[0].headers["x-request-id"], "shown");
 }
 
 #[tokio::test]

@@ -6,6 +6,7 @@ use super::agent::{Agent, Answer};
 use super::scene::{Scene, holding, permitting};
 use super::{Door, test_doors};
 use crate::harness::eventually;
+use crate::mcp::Era;
 
 #[track_caller]
 fn assert_not_sent(door: Door, answer: Answer) {
@@ -121,7 +122,7 @@ async fn a_subscription_that_never_left_keeps_its_approval() {
         forbid (principal, action == Action::"subscribe_resource", resource);"#;
     let scene = Scene::start(Door::McpHttp, permitting().policy(hold_it)).await;
     let agent = scene.agent().await;
-    let rpc = agent.rpc();
+    let rpc = agent.rpc().speaking(Era::Modern).await;
     let filter = json!({"notifications": {"resourceSubscriptions": ["bank://a"]}});
     let held = rpc.request("subscriptions/listen", filter.clone()).await;
     let hold = held["error"]["data"]["hold"].as_str().unwrap();
