@@ -9,7 +9,7 @@ use super::packing::Draft;
 use super::proof::Committed;
 use super::queue::{OnFailure, Queued};
 use super::writer::Log;
-use crate::keys::{Mark, State};
+use crate::keys::Mark;
 use crate::model::{Entry, RecordId, now};
 use crate::store::{self, Schema, Transaction};
 
@@ -97,12 +97,12 @@ impl Batch {
         let log = attempt.log.clone();
         let last = packed.len().checked_sub(1).map(|position| attempt.id_at(position));
         let proofs = attempt.commit(db, packed).await?;
-        let State { folder, schema, .. } = log.state();
+        let state = log.state();
         // A log on an older store has not checked the mark that is there.
-        if let Some(record) = last.filter(|_| *schema == Schema::Current)
-            && let Err(error) = (Mark { record, time: now().as_millisecond() }).write(folder)
+        if let Some(record) = last.filter(|_| state.schema == Schema::Current)
+            && let Err(error) = (Mark { record, time: now().as_millisecond() }).write(state)
         {
-            tracing::warn!("cannot note the last commit in {}: {error}", folder.display());
+            tracing::warn!("cannot note the last commit in {}: {error}", state.folder.display());
         }
         Ok(proofs)
     }

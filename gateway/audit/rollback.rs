@@ -8,11 +8,11 @@ use tokio::time::Instant;
 use super::{Batch, Log};
 use crate::keys::{Mark, State};
 use crate::model::{Entry, Scope, now};
-use crate::store::recovery::{self, Lineage};
+use crate::store::recovery::{self, Lineage, Status};
 use crate::store::{self, Dialect, Schema};
 
 /// No failover is as quick, so the first group commit after one is checked.
-const CHECK_INTERVAL: Duration = Duration::from_secs(1);
+pub(super) const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// Time for this gateway to read the freeze, before it records another call.
 const FREEZE_DELAY: Duration = Duration::from_millis(500);
 
@@ -117,25 +117,43 @@ async fn detect(state: &State, batch: &mut Batch) -> store::Result<Option<Rollba
 
 async fn look(state: &State, batch: &mut Batch) -> store::Result<Option<Rollback>> {
     // A mark is written after its commit, so it must be read before the store is.
-    let mark = Mark::read(&state.folder);
-    let log = mark.as_ref().map_or("", |mark| &mark.record.log);
-    let status = recovery::status(batch.connection(), state.store.dialect(), log).await?;
+    let (status, is_lost) = compare(state, batch, Mark::of(state)).await?;
     let is_first_use = status.recorded == Lineage::default();
-    // A mark from before the last loss tells of that one.
-    let is_lost = |mark: Mark| {
-        mark.record.seq.cast_signed() >= status.log_size && mark.time > status.last_loss
-    };
     if !is_first_use && status.recorded.copy != status.actual.copy {
         return Ok(Some(Rollback::Restore));
     }
-    if mark.is_some_and(is_lost) {
+    if is_lost {
         return Ok(Some(Rollback::LostCommits));
     }
     if is_first_use {
         recovery::record_lineage(batch.connection(), &status.actual).await?;
         return Ok(None);
     }
-    Ok((status.recorded.server != status.actual.server).then_some(Rollback::Failover))
+    if status.recorded.server == status.actual.server {
+        return Ok(None);
+    }
+    // The standby may have another address than the server that it took over from.
+    for mark in Mark::all(&state.folder) {
+        if let (_, true) = compare(state, batch, Some(mark)).await? {
+            return Ok(Some(Rollback::LostCommits));
+        }
+    }
+    Ok(Some(Rollback::Failover))
+}
+
+/// Gives the store's status, and whether it has lost the commit that `mark` names.
+async fn compare(
+    state: &State,
+    batch: &mut Batch,
+    mark: Option<Mark>,
+) -> store::Result<(Status, bool)> {
+    let log = mark.as_ref().map_or("", |mark| &mark.record.log);
+    let status = recovery::status(batch.connection(), state.store.dialect(), log).await?;
+    // A mark from before the last loss tells of that one.
+    let is_lost = mark.is_some_and(|mark| {
+        mark.record.seq.cast_signed() >= status.log_size && mark.time > status.last_loss
+    });
+    Ok((status, is_lost))
 }
 
 /// Gives the number of holds that it voided.

@@ -4,17 +4,20 @@ use std::time::Duration;
 
 use super::checkpoint::Signer;
 use super::sinks::CheckpointSinks;
-use super::{Config, Log, NoProgress, PublicKey, Reader, retention};
+use super::{Config, Log, NoProgress, PublicKey, Reader, retention, rollback};
 use crate::base::shutdown::Shutdown;
 use crate::model::{Checkpoint, Entry, Event};
 use crate::store::log::LogRow;
-use crate::store::{self, within};
+use crate::store::{self, Dialect, within};
 
 impl Log {
     /// Starts a running gateway's timers: heartbeats, checkpoints and retention.
     pub fn maintain(&self, config: &Config, sinks: CheckpointSinks, shutdown: &Shutdown) {
         self.sinks().get_or_init(|| sinks);
         shutdown.spawn_loop(self.clone().send_heartbeats(config.heartbeat.0, shutdown.clone()));
+        if self.state().store.dialect() == Dialect::Postgres {
+            shutdown.spawn_until_finished(self.clone().watch_for_rollbacks());
+        }
         if let Some(period) = config.content_period() {
             let interval = period.clamp(Duration::from_secs(1), Duration::from_hours(1));
             shutdown.spawn_loop(self.clone().apply_retention(
@@ -22,6 +25,15 @@ impl Log {
                 interval,
                 shutdown.clone(),
             ));
+        }
+    }
+
+    /// An idle replica may be the only one that knows of a lost commit.
+    async fn watch_for_rollbacks(self) {
+        loop {
+            tokio::time::sleep(rollback::CHECK_INTERVAL).await;
+            // Beginning is what checks. If the store is away, the next round tries again.
+            drop(self.begin().await);
         }
     }
 

@@ -217,11 +217,10 @@ impl Log {
         self.0.tasks.wait().await;
         self.flush().await?;
         let begin = async {
-            let head = self.lock_head().await;
-            if head.as_ref().is_none_or(|head| head.size() == 0) {
+            if self.lock_head().await.as_ref().is_none_or(|head| head.size() == 0) {
                 return Ok(None);
             }
-            Batch::begin(self, head).await.map(Some)
+            self.0.rollbacks.begin(self, Purpose::Changes).await.map(Some)
         };
         let Some(mut batch) = store::within(self.0.timeout, begin).await? else { return Ok(()) };
         batch.push(Entry::new(None, Event::Sealed));

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use miette::{IntoDiagnostic, Result, WrapErr, bail, miette};
 
-use super::mark::MARK_FILE;
+use super::mark::MARKS_FOLDER;
 use super::{Keys, Mark};
 use crate::base::files::write_private;
 use crate::store::{self, Schema, Store};
@@ -110,12 +110,12 @@ impl State {
 
 /// An empty store would let frozen actors through, on tokens that the root secret still verifies.
 fn require_unused(folder: &Path) -> Result<()> {
-    if Mark::read(folder).is_some() {
+    if !Mark::all(folder).is_empty() {
         bail!(
             help = format!(
                 "Restore it, or check `database` in the config. To start an empty store, with no \
                  freezes, labels or legal holds, delete {}.",
-                folder.join(MARK_FILE).display()
+                folder.join(MARKS_FOLDER).display()
             ),
             "the store that {} was used with is gone",
             folder.display()

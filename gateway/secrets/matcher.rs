@@ -111,8 +111,14 @@ fn places_to_pass_on(bytes: &[u8]) -> BTreeSet<usize> {
     places
 }
 
-/// UTF-16's zeros do not break a run.
+/// Words joined by `-` or `_` are a key only if they have many digits or capitals, as a UUID does.
 fn has_key_run(text: &[u8]) -> bool {
-    let mut runs = text.split(|byte| *byte != 0 && !is_base64(*byte));
-    runs.any(|run| run.iter().filter(|byte| **byte != 0).count() >= MIN_KEY_RUN)
+    // UTF-16's zeros do not break a run.
+    let text = Vec::from_iter(text.iter().copied().filter(|byte| *byte != 0));
+    let is_random = |run: &[u8]| {
+        let unusual = run.iter().filter(|byte| byte.is_ascii_digit() || byte.is_ascii_uppercase());
+        run.len() >= MIN_KEY_RUN && unusual.count() >= MIN_SECRET_LENGTH
+    };
+    text.split(|byte| !is_base64(*byte)).any(|run| run.len() >= MIN_KEY_RUN)
+        || text.split(|byte| !is_base64(*byte) && !b"-_".contains(byte)).any(is_random)
 }

@@ -41,8 +41,9 @@ pub const SQLITE_FILE: &str = "tollhouse.db";
 /// How many connections to PostgreSQL may be in a transaction that writes.
 const WRITERS: u32 = 4;
 
-const TLS_HELP: &str = "Name the server's CA with `sslrootcert=FILE` in `database`. On a network \
-                        that you trust, `sslmode=disable` does without TLS.";
+const TLS_HELP: &str = "Name the server's CA with `sslrootcert=FILE` in `database`. A self-signed \
+                        certificate must say CA:FALSE. On a network that you trust, \
+                        `sslmode=disable` does without TLS.";
 
 /// A connection, usually inside a transaction.
 pub type Connection = sqlx::AnyConnection;
@@ -71,6 +72,7 @@ pub struct Store {
     /// For SQLite one connection, whose cache of pages outlasts its own commits but no other's.
     writers: AnyPool,
     dialect: Dialect,
+    address: Arc<str>,
     timeout: Duration,
 }
 
@@ -175,11 +177,20 @@ impl Store {
             .max_connections(if dialect == Dialect::Sqlite { 1 } else { WRITERS })
             .test_before_acquire(false)
             .connect_lazy_with((*pool.connect_options()).clone());
-        Ok(Self { pool, writers, dialect, timeout })
+        let address = match dialect {
+            Dialect::Sqlite => "embedded".into(),
+            Dialect::Postgres => address_hash(&pool.connect_options().database_url).into(),
+        };
+        Ok(Self { pool, writers, dialect, address, timeout })
     }
 
     pub fn dialect(&self) -> Dialect {
         self.dialect
+    }
+
+    /// Tells this store's place from another's. It is safe as a file's name.
+    pub fn address(&self) -> &str {
+        &self.address
     }
 
     /// Begins a transaction that will write. SQLite cannot wait for its lock any later.
@@ -222,6 +233,14 @@ fn time(millis: i64) -> Result<jiff::Timestamp> {
 
 fn millis(duration: Duration) -> i64 {
     i64::try_from(duration.as_millis()).unwrap_or(i64::MAX)
+}
+
+/// Leaves out what may change while the database stays the same, such as a password.
+fn address_hash(url: &Url) -> String {
+    const PLACE: [&str; 5] = ["host", "hostaddr", "port", "dbname", "options"];
+    let parameters = Vec::from_iter(url.query_pairs().filter(|(name, _)| PLACE.contains(&&**name)));
+    let place = serde_json::json!([url.host_str(), url.port(), url.path(), parameters]);
+    format!("{:.16}", blake3::hash(place.to_string().as_bytes()).to_hex().as_str())
 }
 
 fn sqlite_url(state: &Path) -> String {

@@ -24,17 +24,19 @@ pub fn with_tls_mode(
     let root = parameter(&ROOT, "PGSSLROOTCERT");
     let is_system_root = root.as_deref() == Some("system");
     let in_url = url.host_str().map(|host| percent_decode_str(host).decode_utf8_lossy().into());
-    let host = parameter(&["hostaddr"], "PGHOSTADDR")
-        .or_else(|| url.query_pairs().find(|(name, _)| name == "host").map(|pair| pair.1.into()))
-        .or(in_url)
-        .or_else(|| variable("PGHOST"));
+    let named = url.query_pairs().filter(|(name, _)| name == "host").map(|(_, host)| host.into());
+    let mut hosts: Vec<String> = named.chain(in_url).collect();
+    if hosts.is_empty() {
+        hosts.extend(variable("PGHOST"));
+    }
+    hosts.extend(parameter(&["hostaddr"], "PGHOSTADDR"));
     let mode = parameter(&MODE, "PGSSLMODE").map(|mode| mode.to_ascii_lowercase());
     let mode = match mode.as_deref() {
         None | Some("verify-full") if is_system_root => "verify-full",
         _ if is_system_root => return Err("`sslrootcert=system` needs `sslmode=verify-full`"),
         Some("require") if root.is_some() => "verify-ca",
         Some(mode) => mode,
-        None if root.is_none() && host.as_deref().is_none_or(is_local) => "prefer",
+        None if root.is_none() && hosts.iter().all(|host| is_local(host)) => "prefer",
         None => "verify-full",
     };
     let is_replaced = |name: &str| MODE.contains(&name) || (is_system_root && ROOT.contains(&name));

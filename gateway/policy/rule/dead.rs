@@ -123,11 +123,13 @@ fn check_value(field: &Field, text: &str) -> Option<RuleError> {
 fn check_placeholders(field: &Field, text: &str) -> Option<RuleError> {
     let is_name = |name: &str| {
         name.starts_with(char::is_alphabetic)
-            && name.chars().all(|c| c.is_alphanumeric() || c == '_')
+            && name.chars().all(|c| c.is_alphanumeric() || matches!(c, '_' | '-'))
     };
     let is_placeholder = |segment: &str| {
-        let within =
-            |open, close| segment.split_once(open).is_some_and(|(_, rest)| rest.contains(close));
+        let within = |open, close| {
+            let inside = segment.split_once(open).and_then(|(_, rest)| rest.split_once(close));
+            inside.is_some_and(|(name, _)| is_name(name))
+        };
         within('{', '}') || within('<', '>') || segment.strip_prefix(':').is_some_and(is_name)
     };
     if !matches!(field.source, Source::Path | Source::Git) || !text.split('/').any(is_placeholder) {

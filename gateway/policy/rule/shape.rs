@@ -1,6 +1,6 @@
 //! What text must look like for a comparison with a path to mean what it seems to.
 
-use cedar_policy_core::ast::{Expr, Pattern};
+use cedar_policy_core::ast::{Expr, Pattern, PatternElem};
 use percent_encoding::percent_decode_str;
 
 use super::literals;
@@ -14,10 +14,9 @@ pub enum Shape {
     Path,
     /// The same, if it starts with `/` at all.
     PathIfAbsolute,
-    /// A path with no `//`, and no dot segments beyond those that the rule itself spells out.
-    RelativePath {
-        dots: usize,
-    },
+    /// Text that matches these patterns as it is only if it does so as a resolved path, and the
+    /// reverse. At least one is a relative path.
+    RelativePath(Vec<Pattern>),
     /// Text that may be no path, and so is refused a `..` only where it matches the pattern.
     PathIfMatching(Pattern),
     /// A URL with no `.`, `..` or `//` in its path.
@@ -33,7 +32,7 @@ impl Shape {
         } else if is_anchored && text.contains("://") {
             Self::Url
         } else if is_anchored && is_relative_path(&text) {
-            Self::RelativePath { dots: dot_segments(&text).all }
+            Self::RelativePath(vec![pattern.clone()])
         } else if text.contains(SEPARATORS) || (is_anchored && !text.contains(' ')) {
             Self::PathIfMatching(pattern.clone())
         } else {
@@ -44,24 +43,23 @@ impl Shape {
     /// For text that is compared with `other`.
     pub(super) fn beside(other: &Expr) -> Self {
         let texts = literals::strings(other);
-        let relative = texts.iter().filter(|text| is_relative_path(text));
-        match relative.map(|text| dot_segments(text).all).max() {
-            Some(dots) => Self::RelativePath { dots },
-            None if texts.iter().any(|text| text.starts_with('/')) => Self::PathIfAbsolute,
-            None => Self::Free,
+        if texts.iter().any(|text| is_relative_path(text)) {
+            let exactly =
+                |text: &&str| Pattern::from(Vec::from_iter(text.chars().map(PatternElem::Char)));
+            Self::RelativePath(texts.iter().map(exactly).collect())
+        } else if texts.iter().any(|text| text.starts_with('/')) {
+            Self::PathIfAbsolute
+        } else {
+            Self::Free
         }
     }
 
     pub fn fits(&self, text: &str) -> bool {
-        let is_plain = |path: &str, dots| {
-            !path.contains("//") && !path.contains('\0') && dot_segments(path).all <= dots
-        };
         match self {
             Self::Free => true,
             Self::Path => text.starts_with('/') && is_plain(text, 0),
             Self::PathIfAbsolute => !text.starts_with('/') || is_plain(text, 0),
-            Self::RelativePath { dots } if has_scheme(text) => dot_segments(text).all <= *dots,
-            Self::RelativePath { dots } => is_plain(text, *dots),
+            Self::RelativePath(patterns) => is_plain(text, 0) || compares_alike(text, patterns),
             Self::PathIfMatching(pattern) => {
                 dot_segments(text).parents == 0 || !pattern.wildcard_match(text)
             }
@@ -83,6 +81,47 @@ impl Shape {
             _ => "must have no `.`, `..` or `//` in its path",
         }
     }
+}
+
+/// Whether it has no empty segment, and at most this many dot segments.
+fn is_plain(path: &str, dots: usize) -> bool {
+    !path.contains("//") && !path.contains('\0') && dot_segments(path).all <= dots
+}
+
+fn compares_alike(text: &str, patterns: &[Pattern]) -> bool {
+    let matching = |text: &str| patterns.iter().find(|pattern| pattern.wildcard_match(text));
+    if let Some(pattern) = matching(text) {
+        // It may have the dot segments that the rule itself spells out.
+        let dots = dot_segments(&literals::pattern_text(pattern)).all;
+        return if has_scheme(text) {
+            dot_segments(text).all <= dots
+        } else {
+            is_plain(text, dots)
+        };
+    }
+    let resolved = resolve(text);
+    // A path that leaves its folder could come back into it by name.
+    let escapes = resolved.starts_with("../") && !text.contains(' ');
+    let spellings = [format!("./{resolved}"), format!("{resolved}/"), resolved];
+    !escapes && !text.contains('\0') && spellings.iter().all(|one| matching(one).is_none())
+}
+
+/// Without empty segments and dot segments, but for the `..` with which a relative path starts.
+fn resolve(text: &str) -> String {
+    let decoded = percent_decode_str(text).decode_utf8_lossy();
+    let is_absolute = decoded.starts_with(SEPARATORS);
+    let mut segments = Vec::new();
+    for segment in decoded.split(SEPARATORS) {
+        match segment.split(';').next().unwrap_or_default() {
+            "" | "." => {}
+            ".." if is_absolute || segments.last().is_some_and(|last| *last != "..") => {
+                segments.pop();
+            }
+            ".." => segments.push(".."),
+            _ => segments.push(segment),
+        }
+    }
+    format!("{}{}", if is_absolute { "/" } else { "" }, segments.join("/"))
 }
 
 fn is_relative_path(text: &str) -> bool {

@@ -214,3 +214,28 @@ fn a_rules_own_spelling_of_a_path_does_not_matter_to_a_forbid() {
         expect(&forbid, &[(&get("/a/b"), Allow, "")]);
     }
 }
+
+#[test]
+fn a_relative_literal_excuses_no_other_path_and_stops_no_other_text() {
+    let rules = forbidding(
+        r#"context.args has p && ["./a", "n/a", "/etc/passwd"].contains(context.args.p)"#,
+    );
+    for (value, verdict) in [
+        ("/etc/./passwd", Deny),
+        ("/tmp/../etc/passwd", Deny),
+        ("x/../a", Deny),
+        ("n//a", Deny),
+        ("../here/a", Deny),
+        ("./README.md", Allow),
+        ("x = 1 // note", Allow),
+        (".", Allow),
+    ] {
+        assert_eq!(ask(&rules, &format!("json.p = '{value}'")).verdict, verdict, "{value}");
+    }
+}
+
+#[test]
+fn braces_around_a_wildcard_are_no_placeholder() {
+    let text = r#"forbid (principal, action, resource) when { context.path like "*${*}*" };"#;
+    Rules::load(rules(text).snapshot().clone()).unwrap();
+}

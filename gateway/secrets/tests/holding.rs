@@ -119,9 +119,12 @@ fn a_secret_of_several_lines_or_windows_never_leaves_in_part() {
     let encoded = BASE64_STANDARD.encode(&key);
     let mime = encoded.as_bytes().chunks(76).collect::<Vec<_>>().join(&b"\r\n"[..]);
     let long = noise(3 * WINDOW);
+    let uuids =
+        "3f2b8c1e-7a4d-4e9b-b6c2-91d05e7f8a33\n5c9e1a7b-2d64-4f08-a3e1-c47b90d2e6f5".to_owned();
     for (secret, echo, public, sizes) in [
         (&pem, pem.as_bytes(), armour.as_str(), [1, 7, 100]),
         (&key, &mime, "", [1, 7, 77]),
+        (&uuids, uuids.as_bytes(), "", [1, 7, 37]),
         (&long, long.as_bytes(), "", [1000, WINDOW, WINDOW + 1]),
     ] {
         let secrets = knowing(secret);

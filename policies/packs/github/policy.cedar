@@ -2,18 +2,19 @@
 // that are permitted here wait for a person.
 // To keep it to some agents, write `principal in Group::"coders"` in place of `principal`.
 
-// EDIT: as written, an agent may write wherever the credential may, and a comment on a stranger's
-// repository is a way to send data out. Name your repositories, in lower case, and uncomment.
-// GraphQL names repositories by opaque ids, so this leaves it only its queries.
-//
-// @id("github-own-repositories")
-// @reason("Changes are permitted only in this team's repositories.")
-// forbid (principal, action in Action::"http", resource in Domain::"github.com")
-// when { context.effect != Effect::"read" }
+// A comment on a stranger's repository is a way to send data out, so it waits for a person.
+// GraphQL names repositories by opaque ids, so its mutations always do.
+// EDIT: uncomment the `unless`, and name your repositories in it, in lower case.
+@id("github-own-repositories")
+@approval("approvers")
+@reason("This writes to a repository that is not known to be this team's.")
+forbid (principal, action in Action::"http", resource in Domain::"github.com")
+when { context.effect == Effect::"write" }
 // unless {
 //   (context has git && context.git.repository like "acme/*") ||
 //   (resource == Host::"api.github.com" && context.path like "/repos/acme/*")
-// };
+// }
+;
 
 @id("github-read")
 permit (principal, action in [Action::"GET", Action::"HEAD"], resource)

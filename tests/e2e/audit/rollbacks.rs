@@ -123,7 +123,7 @@ async fn a_restore_is_noticed_with_nothing_but_the_root_secret() {
     let api = Upstream::plain("api.test").await;
     let mut gate = spent_after_backup(&api).await;
     put_back(&gate).await;
-    std::fs::remove_file(gate.path(".tollhouse/last-commit")).unwrap();
+    std::fs::remove_dir_all(gate.path(".tollhouse/last-commit")).unwrap();
     gate.start_again().await;
     assert_recovers_from_loss(&gate, &api, "restore").await;
     assert_has(&gate.stderr(), &["restored from a backup", "thaw --all"]);
@@ -164,7 +164,7 @@ async fn a_store_that_has_vanished_is_not_made_anew() {
         remove_embedded_store(&gate);
     }
     assert_has(&gate.cli(&["serve"]).await.failed(), &["gone", "last-commit"]);
-    std::fs::remove_file(gate.path(".tollhouse/last-commit")).unwrap();
+    std::fs::remove_dir_all(gate.path(".tollhouse/last-commit")).unwrap();
     assert_has(&gate.cli(&["audit", "verify"]).await.failed(), &["no store"]);
     gate.start_again().await;
 }
@@ -202,5 +202,33 @@ async fn a_failover_that_shows_no_loss_voids_approvals_and_stops_no_other_call()
     assert_eq!(gate.agent("coder").await.get(api.url("/")).send().await.unwrap().status(), 200);
     assert!(admin_actions(&gate).await.contains(&"failover".into()));
     assert_erasure_waits(&gate).await;
+    gate.stop().await;
+}
+
+#[tokio::test]
+async fn a_lost_freeze_is_noticed_by_a_gateway_that_takes_no_calls() {
+    let api = Upstream::plain("api.test").await;
+    let (mut postgres, mut gate) = on_postgres(&api).await;
+    postgres.copy_to_standby().await;
+    gate.cli(&["freeze", "coder-1"]).await.ok();
+    postgres.fail_over().await;
+    let frozen = "SELECT count(*) FROM freezes WHERE scope = 'everything'";
+    eventually("the freeze", async || (gate.database().count(frozen).await == 1).then_some(()))
+        .await;
+    gate.stop().await;
+}
+
+#[tokio::test]
+async fn a_restore_drill_from_the_same_state_folder_does_not_stop_the_gateway() {
+    let api = Upstream::plain("api.test").await;
+    let (postgres, mut gate) = on_postgres(&api).await;
+    postgres_tool(&gate, "pg_dump", &["-Fc", "--file", "backup"]).await;
+    gate.database().execute("CREATE DATABASE drill").await;
+    let url = format!("{}/drill", postgres.url.rsplit_once('/').unwrap().0);
+    run(tools::clean("pg_restore").args(["--dbname", &url]).arg(gate.path("backup"))).await.ok();
+    let drill = gate.replica().on_database(&url);
+    assert_has(&drill.cli(&["audit", "show", "--full"]).await.ok(), &["restore"]);
+    approve_a_call(&gate, &api).await;
+    assert_eq!(delete(&gate, &api).await.status(), 200);
     gate.stop().await;
 }

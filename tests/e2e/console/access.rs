@@ -139,7 +139,7 @@ async fn with_tls_cookies_are_bound_to_the_host() {
     let setup = Gate::new();
     let made = rcgen::generate_simple_self_signed([setup.console().ip().to_string()]).unwrap();
     let tls = "console.tls = { cert = 'console.pem', key = 'console.key' }";
-    let setup = setup.config(tls).file("console.pem", made.cert.pem());
+    let setup = setup.config(tls).file("console.pem", made.cert.pem()).with_database().await;
     assert!(setup.replica().refused().await.contains("console.key"));
     let gate = setup.file("console.key", made.signing_key.serialize_pem()).start().await;
 

@@ -2,7 +2,7 @@
 
 use tokio::process::Command;
 
-use super::{only_hold, stand_ins, with_packs};
+use super::{only_hold, stand_ins, with_packs, with_packs_for_acme};
 use crate::harness::{Gate, Upstream, run, tools};
 
 const KEYS: &str = r#"
@@ -36,20 +36,15 @@ async fn every_pack_passes_its_own_cases() {
     setup.cli(&["policy", "check"]).await.ok();
     setup.cli(&["policy", "test"]).await.ok();
 
-    // The rule that the github pack offers to uncomment.
-    let file = "policies/packs/github/policy.cedar";
-    let rules = std::fs::read_to_string(setup.path(file)).unwrap();
-    let offered = rules.lines().skip_while(|line| !line.starts_with("// @id"));
-    let offered: Vec<_> = offered.map_while(|line| line.strip_prefix("// ")).collect();
     let cases = r#"case = [
       { name = "own", request = "POST https://github.com/acme/app/git-receive-pack", push = ["refs/heads/a"], expect = "allow" },
-      { name = "push", request = "POST https://github.com/rival/app/git-receive-pack", push = ["refs/heads/a"], expect = "deny" },
-      { name = "issue", request = "POST https://api.github.com/repos/rival/app/issues", json = {}, expect = "deny" },
+      { name = "push", request = "POST https://github.com/rival/app/git-receive-pack", push = ["refs/heads/a"], expect = "hold" },
+      { name = "issue", request = "POST https://api.github.com/repos/rival/app/issues", json = {}, expect = "hold" },
     ]"#;
     let extra = "policies/packs/extra/tests.toml";
     setup.write(extra, include_str!("graphql_cases.toml"));
     setup.cli(&["policy", "test"]).await.ok();
-    setup.write(file, rules.clone() + &offered.join("\n"));
+    let setup = with_packs_for_acme(all).await;
     setup.write(extra, cases);
     setup.cli(&["policy", "test"]).await.ok();
 }

@@ -3,7 +3,8 @@
 use std::path::PathBuf;
 
 use super::stand_ins::{self, GITHUB_TOKEN};
-use super::{only_hold, with_packs};
+use super::{only_hold, with_packs, with_packs_for_acme};
+use crate::harness::problem;
 use crate::harness::{Gate, Ran, Upstream, eventually, run, tools};
 
 const CONFIG: &str = r#"
@@ -24,7 +25,8 @@ struct Checkout {
 impl Checkout {
     /// A clone of `acme/app`, whose `main` has one commit.
     async fn new(object_format: &str) -> Self {
-        let setup = with_packs("github").await.config(CONFIG).env("GITHUB_TOKEN", GITHUB_TOKEN);
+        let setup =
+            with_packs_for_acme("github").await.config(CONFIG).env("GITHUB_TOKEN", GITHUB_TOKEN);
         let setup =
             setup.file("home/.gitconfig", "[user]\nname = coder\nemail = coder@agents.test");
         let origin = setup.path("served/acme/app.git");
@@ -165,7 +167,7 @@ async fn the_guide_takes_a_sandboxed_agent_to_an_approved_push() {
     let mut app = Checkout::new("sha1").await;
     let guide = std::fs::read_to_string(tools::source("docs/coding-agent.md")).unwrap();
     let (_, settings) = guide.split_once("```toml").unwrap();
-    let setup = with_packs("anthropic,github,pypi,npm").await.upstream(&app.server);
+    let setup = with_packs_for_acme("anthropic,github,pypi,npm").await.upstream(&app.server);
     let setup = setup.config(settings.split_once("```").unwrap().0);
     let setup =
         setup.env("ANTHROPIC_API_KEY", "marker-anthropic").env("GITHUB_TOKEN", GITHUB_TOKEN);
@@ -185,4 +187,18 @@ async fn the_guide_takes_a_sandboxed_agent_to_an_approved_push() {
     assert!(said.contains("ANTHROPIC_API_KEY=placeholder") && !said.contains("marker-"), "{said}");
     assert_eq!(app.at_origin("log -1 --format=%s main").await, "change");
     assert_eq!(app.pushes(), 2);
+}
+
+#[tokio::test]
+async fn the_pack_as_it_comes_writes_to_no_repository_without_a_person() {
+    let api = Upstream::tls("api.github.com").await;
+    let gate = with_packs("github").await.upstream(&api).start().await;
+    let agent = gate.agent("coder").await;
+    let comment = r#"{"query":"mutation{addComment(input:{body:\"data\"}){clientMutationId}}"}"#;
+    for (path, body) in [("/repos/acme/app/issues", r#"{"title":"data"}"#), ("/graphql", comment)] {
+        let request = agent.post(api.url(path)).header("content-type", "application/json");
+        let held = problem(request.body(body).send().await.unwrap(), 428).await;
+        assert_eq!(held["rule"], "github-own-repositories");
+    }
+    api.assert_untouched();
 }

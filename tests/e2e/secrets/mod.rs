@@ -19,6 +19,16 @@ async fn with_packs(packs: &str) -> Setup {
     setup
 }
 
+/// The same, with the edit that the github pack asks for.
+async fn with_packs_for_acme(packs: &str) -> Setup {
+    let setup = with_packs(packs).await;
+    let file = "policies/packs/github/policy.cedar";
+    let rules = std::fs::read_to_string(setup.path(file)).unwrap();
+    let edited =
+        rules.replace("// unless {", "unless {").replace("//   (", "(").replace("// }", "}");
+    setup.file(file, edited)
+}
+
 fn gzip(bytes: &[u8]) -> Vec<u8> {
     let mut encoder = flate2::write::GzEncoder::new(Vec::new(), Default::default());
     encoder.write_all(bytes).unwrap();
