@@ -60,7 +60,9 @@ pub fn refusal_error(refusal: &Refusal) -> Json {
 /// Text alone, since clients check anything structured against the tool's output schema.
 pub fn refusal_result(refusal: &Refusal, era: Era) -> Json {
     let mut text = refusal.message();
-    if let (Code::Pending, Some(hold)) = (refusal.code, &refusal.hold) {
+    if let (Code::Pending, Some(hold)) = (refusal.code, &refusal.hold)
+        && !refusal.may_have_been_sent()
+    {
         text += &format!(" To resume it, call the tool {RESUME} with {{\"hold\": \"{hold}\"}}.");
     }
     let mut result = Object::default();

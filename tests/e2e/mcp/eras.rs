@@ -190,3 +190,20 @@ async fn a_freeze_cuts_a_call_and_a_stream() {
     stream.closed().await;
     assert_eq!(listening.next().await, None);
 }
+
+#[tokio::test]
+async fn a_session_that_a_released_gateway_opened_carries_on_for_its_actor_alone() {
+    let mock = Mock::new(Era::Modern).await;
+    let setup = mock.behind(Gate::new()).policy(PERMIT_ALL);
+    let gate = pinned(setup.file(".tollhouse/root.key", "11".repeat(32))).await;
+    let id = include_str!("../../released/89fddcc/mcp-session-id.txt").trim();
+    for (actor, status) in [("coder-2", 404), ("coder-1", 200)] {
+        let mut rpc = Rpc::bare(&gate, "bank", actor).await;
+        rpc.session = Some(id.into());
+        assert!(mock.calls().is_empty());
+        let answer = rpc.build("tools/call", json!({"name": "read"})).send().await.unwrap();
+        assert_eq!(answer.status(), status);
+        answer.text().await.unwrap();
+    }
+    assert_eq!(mock.calls().len(), 1);
+}
