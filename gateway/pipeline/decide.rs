@@ -76,6 +76,7 @@ impl Gateway {
             history: History::default(),
         };
         if !decided.decision.history_update.is_empty() || decided.candidate_reads_history() {
+            decided.call.release_large_reading();
             let again =
                 async { decided.again_with_history(&mut *self.store().connection().await?).await };
             let Ok(()) = self.in_time(again).await? else { return Ok(None) };
@@ -86,7 +87,9 @@ impl Gateway {
     /// A retry only claims an approval. What is decided and sent is what the approver saw.
     async fn prefer_approved(&self, retry: DecidedCall) -> store::Result<DecidedCall> {
         let holds = &self.parts.holds;
-        let Some(hold) = holds.approved(&retry.actor.id, &self.call_key(&retry)).await? else {
+        let call_key = self.call_key(&retry);
+        retry.call.release_large_reading();
+        let Some(hold) = holds.approved(&retry.actor.id, &call_key).await? else {
             return Ok(retry);
         };
         let Some(stored) = holds.call(&hold).await? else { return Ok(retry) };

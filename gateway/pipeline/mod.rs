@@ -127,7 +127,9 @@ impl Gateway {
         let mut call = self.describe(actor, call).await?;
         let mut has_waited = false;
         loop {
-            let step = match self.decide(actor, &call, &basis).await? {
+            let decided = self.decide(actor, &call, &basis).await?;
+            call.release_large_reading();
+            let step = match decided {
                 Some(decided) => self.record(decided, &basis).await?,
                 None => Step::NeedsBody,
             };
@@ -154,7 +156,10 @@ impl Gateway {
     async fn describe(&self, actor: &Actor, mut call: Call) -> Result<Arc<Call>, Refusal> {
         match self.parts.secrets.inspect(actor, &mut call) {
             Ok(()) => Ok(Arc::new(call)),
-            Err(refusal) => Err(self.refuse_call(actor, &call, refusal).await),
+            Err(refusal) => {
+                call.release_reading();
+                Err(self.refuse_call(actor, &call, refusal).await)
+            }
         }
     }
 

@@ -191,6 +191,13 @@ impl Call {
         }
     }
 
+    /// The same before any wait, for a large decompressed body, which no memory limit counts.
+    pub fn release_large_reading(&self) {
+        if let Some(http) = self.as_http() {
+            http.reading.release_if_large();
+        }
+    }
+
     /// The W3C `traceparent` that the agent sent.
     pub fn trace_parent(&self) -> Option<Cow<'_, str>> {
         match self {

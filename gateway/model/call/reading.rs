@@ -91,6 +91,13 @@ impl ReadingCache {
         reading
     }
 
+    pub(super) fn release_if_large(&self) {
+        let is_large = |reading: &mut Arc<Reading>| {
+            reading.is_decompressed() && reading.bytes().len() > MAX_KEPT_RATIO * SMALL_BODY
+        };
+        self.0.lock().kept.take_if(is_large);
+    }
+
     pub(super) fn release(&self) {
         *self.0.lock() = Cached::default();
     }

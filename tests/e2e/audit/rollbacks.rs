@@ -227,7 +227,7 @@ async fn a_restore_drill_from_the_same_state_folder_does_not_stop_the_gateway() 
     let url = format!("{}/drill", postgres.url.rsplit_once('/').unwrap().0);
     run(tools::clean("pg_restore").args(["--dbname", &url]).arg(gate.path("backup"))).await.ok();
     let drill = gate.replica().on_database(&url);
-    drill.cli(&["audit", "show", "--full"]).await.ok();
+    drill.cli(&["audit", "export", "--format", "jsonl", "--content"]).await.ok();
     assert_eq!(drill.database().count("SELECT count(*) FROM freezes").await, 1);
     approve_a_call(&gate, &api).await;
     assert_eq!(delete(&gate, &api).await.status(), 200);

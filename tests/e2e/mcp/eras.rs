@@ -193,7 +193,7 @@ async fn a_freeze_cuts_a_call_and_a_stream() {
 
 #[tokio::test]
 async fn a_session_that_a_released_gateway_opened_carries_on_for_its_actor_alone() {
-    let mock = Mock::new(Era::Modern).await;
+    let mock = Mock::new(Era::Legacy).await;
     let setup = mock.behind(Gate::new()).policy(PERMIT_ALL);
     let gate = pinned(setup.file(".tollhouse/root.key", "11".repeat(32))).await;
     let id = include_str!("../../released/89fddcc/mcp-session-id.txt").trim();
