@@ -6,6 +6,7 @@ mod demo;
 mod doctor;
 mod init;
 mod output;
+mod own_log;
 mod policy;
 mod run;
 mod serve;

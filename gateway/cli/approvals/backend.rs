@@ -8,6 +8,7 @@ use super::remote::{Address, Remote};
 use crate::app::Config;
 use crate::approval::{Ballot, Choice, Holds, VoteError, Voter};
 use crate::audit::Log;
+use crate::cli::own_log::with_log;
 use crate::freeze;
 use crate::freeze::Frozen;
 use crate::keys::State;
@@ -102,18 +103,4 @@ impl Host {
         })
         .await
     }
-}
-
-/// Runs `work` with a log of its own, which is sealed however it ends.
-pub async fn with_log<T>(
-    config: &Config,
-    state: &State,
-    work: impl AsyncFnOnce(&Log) -> Result<T>,
-) -> Result<T> {
-    let log = Log::open(state, &config.audit, &config.limits);
-    let done = work(&log).await;
-    let sealed = log.seal().await;
-    let done = done?;
-    sealed?;
-    Ok(done)
 }

@@ -16,6 +16,7 @@ use crate::app::Config;
 use crate::approval::Choice;
 use crate::base::text;
 use crate::cli::output::OutputFormat;
+use crate::cli::own_log::with_log;
 use crate::freeze;
 use crate::freeze::Frozen;
 use crate::keys::State;
@@ -172,7 +173,7 @@ async fn users(config: &Config, command: Users) -> Result<()> {
             OutputFormat::from_flag(json),
         );
     }
-    backend::with_log(config, &state, async |log| {
+    with_log(config, &state, async |log| {
         users::run(config, &People::new(&state, log), command).await
     })
     .await

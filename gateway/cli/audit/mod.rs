@@ -17,6 +17,7 @@ use miette::{Result, WrapErr, bail};
 use crate::app::Config;
 use crate::approval::Voter;
 use crate::audit::{Filter, Log, Progress, Reader};
+use crate::cli::own_log::with_log;
 use crate::keys::State;
 
 /// Top-level commands.
@@ -98,12 +99,7 @@ impl Deployment {
 
     /// Does `work` with a log of this command's own.
     async fn with_log<T>(&self, work: impl AsyncFnOnce(&Log, &str) -> Result<T>) -> Result<T> {
-        let log = Log::open(&self.state, &self.config.audit, &self.config.limits);
-        let done = work(&log, &Voter::host().name).await;
-        let sealed = log.seal().await;
-        let done = done?;
-        sealed?;
-        Ok(done)
+        with_log(&self.config, &self.state, async |log| work(log, &Voter::host().name).await).await
     }
 
     /// A mistyped id must not pass for an actor that did nothing.

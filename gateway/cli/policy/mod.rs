@@ -12,7 +12,8 @@ use miette::Result;
 
 use crate::app::Config;
 use crate::approval::Voter;
-use crate::audit::{Filter, Log, Reader};
+use crate::audit::{Filter, Reader};
+use crate::cli::own_log::with_log;
 use crate::keys::State;
 use crate::policy::Rules;
 use crate::policy::author::Simulator;
@@ -77,11 +78,13 @@ fn simulator(config: &Config) -> Result<Simulator> {
 
 /// A reader of the log, once it is on record that these actors' content is being read.
 async fn reader(config: &Config, state: &State, actors: &[String]) -> Result<Reader> {
-    let log = Log::open(state, &config.audit, &config.limits);
-    for actor in actors {
-        log.append(Filter::actor(actor).reading(&Voter::host().name)).await?;
-    }
-    log.seal().await?;
+    with_log(config, state, async |log| {
+        for actor in actors {
+            log.append(Filter::actor(actor).reading(&Voter::host().name)).await?;
+        }
+        Ok(())
+    })
+    .await?;
     Ok(Reader::open(state).await?)
 }
 
