@@ -8,5 +8,7 @@ pub mod json;
 pub mod limits;
 pub mod random;
 pub mod rates;
+#[cfg(test)]
+pub mod seeded;
 pub mod shutdown;
 pub mod text;

@@ -79,16 +79,11 @@ impl fmt::Display for Host {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
 
     proptest! {
-        #![proptest_config(ProptestConfig {
-            rng_seed: RngSeed::Fixed(1),
-            failure_persistence: None,
-            ..ProptestConfig::with_cases(2000)
-        })]
+        #![proptest_config(crate::base::seeded::cases(2000))]
 
         #[test]
         fn an_accepted_host_is_canonical(text in r"[a-cA-C0-9xé。ß.:%@/\[\] _-]{0,12}|\[[0-9a-fA-F:.]{2,12}\]") {

@@ -91,7 +91,6 @@ impl FromStr for Path {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
 
@@ -102,11 +101,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig {
-            rng_seed: RngSeed::Fixed(1),
-            failure_persistence: None,
-            ..ProptestConfig::with_cases(2000)
-        })]
+        #![proptest_config(crate::base::seeded::cases(2000))]
 
         #[test]
         fn resolving_an_accepted_path_changes_nothing(text in PATHS) {

@@ -8,7 +8,6 @@ use cedar_policy::{
 };
 use proptest::prelude::*;
 use proptest::sample::select;
-use proptest::test_runner::{Config, RngSeed};
 
 use super::*;
 
@@ -102,7 +101,7 @@ fn entity(ty: &str, id: &str, parent_type: &str, parents: &[&str]) -> Entity {
 }
 
 proptest! {
-    #![proptest_config(Config { cases: 32, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+    #![proptest_config(crate::base::seeded::cases(32))]
 
     #[test]
     fn the_sliced_rules_decide_as_cedar_does(all in proptest::collection::vec(rule(), 1..14), n in 0..3_i64) {

@@ -2,7 +2,7 @@
 
 use proptest::prelude::*;
 use proptest::sample::select;
-use proptest::test_runner::{Config, RngSeed, TestRunner};
+use proptest::test_runner::TestRunner;
 
 use super::*;
 use crate::model::{Body, Payload};
@@ -10,8 +10,7 @@ use crate::model::{Body, Payload};
 const FORCED: &str = "context.query has force && context.query.force";
 
 fn runner() -> TestRunner {
-    let seeded = Config { rng_seed: RngSeed::Fixed(1), ..Config::with_cases(300) };
-    TestRunner::new(Config { failure_persistence: None, ..seeded })
+    TestRunner::new(crate::base::seeded::cases(300))
 }
 
 fn multipart(name: &str, value: &str) -> String {

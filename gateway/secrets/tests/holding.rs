@@ -2,7 +2,6 @@
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 
 use super::*;
 use crate::secrets::holdback::WINDOW;
@@ -96,12 +95,7 @@ fn guesses() -> impl Strategy<Value = Vec<u8>> {
 fn what_leaves_and_when_is_the_same_whatever_the_secret() {
     let first = knowing(SECRET);
     let second = knowing(OTHER_SECRET);
-    let config = ProptestConfig {
-        cases: 64,
-        rng_seed: RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..Default::default()
-    };
+    let config = crate::base::seeded::cases(64);
     let codings = prop::sample::select(&CODINGS[..]);
     let sizes = prop::collection::vec(1..40_usize, 1..5);
     proptest!(config, |(text in guesses(), coding in codings, sizes in sizes)| {
