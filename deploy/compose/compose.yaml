@@ -43,7 +43,10 @@ networks:
   outside: {}
   store: { internal: true }
   # A container on this network alone has no way out but the gateway.
-  agents: { internal: true }
+  agents:
+    internal: true
+    # Otherwise the host has an address on this network, and its services can be reached.
+    driver_opts: { com.docker.network.bridge.inhibit_ipv4: "true" }
 
 volumes:
   state: {}

@@ -12,6 +12,7 @@ use miette::Diagnostic;
 use crate::approval::Voter;
 use crate::audit::{Batch, Log};
 use crate::base::text;
+use crate::keys::CONSOLE_PASSES;
 use crate::keys::State;
 use crate::model::{Entry, Person, Role};
 use crate::store::{self, people};
@@ -62,7 +63,7 @@ impl People {
         Self {
             state: state.clone(),
             log: log.clone(),
-            credential_key: state.keys.mac("console pass"),
+            credential_key: state.keys.root().mac(CONSOLE_PASSES),
         }
     }
 

@@ -32,6 +32,7 @@ pub struct Config {
     pub console: console::Config,
     pub egress: net::Config,
     pub effect: Vec<Spanned<policy::EffectEntry>>,
+    pub pack: policy::packs::PackSettings,
     pub route: BTreeMap<Name, net::RouteConfig>,
     pub mcp: ServerConfigs,
     pub credential: Vec<Spanned<secrets::CredentialConfig>>,
@@ -101,10 +102,11 @@ impl Config {
 
     /// The rules in `folder`, with this config's effects and limits.
     pub fn snapshot(&self, folder: &Path) -> Result<policy::Snapshot> {
-        policy::Snapshot::read(folder, policy::Settings::new(self.effects()?, &self.limits))
+        let settings = policy::Settings::new(self.effects()?, &self.limits);
+        policy::Snapshot::read(folder, settings, &self.pack)
     }
 
-    /// Of the config itself, only `[[effect]]` takes effect without a restart.
+    /// Of the config itself, only `[[effect]]` and `[pack]` take effect without a restart.
     pub fn rule_source(&self) -> RuleSource {
         let file = self.file.clone();
         let folder = self.policies();
@@ -114,7 +116,7 @@ impl Config {
             if !config.effect.iter().map(Spanned::get_ref).eq(&settings.effects) {
                 settings.effects = config.effects()?;
             }
-            policy::Snapshot::read(&folder, settings)
+            policy::Snapshot::read(&folder, settings, &config.pack)
         })
     }
 

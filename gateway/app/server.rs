@@ -9,8 +9,8 @@ use tokio::sync::mpsc;
 
 use super::{Config, probes};
 use crate::approval::Holds;
-use crate::audit::Log;
 use crate::audit::sinks::CheckpointSinks;
+use crate::audit::{Log, Reader, rollback, snapshots};
 use crate::base::shutdown::Shutdown;
 use crate::console::{self, Console, Services};
 use crate::doors::http::HttpDoor;
@@ -67,6 +67,12 @@ impl Server {
     pub async fn stop(self) -> Result<()> {
         self.core.stop().await
     }
+
+    /// Starts again with the same config, and so with keys derived from a new root secret.
+    pub async fn restart(self) -> Result<Self> {
+        self.core.stop().await?;
+        Self::start(self.config).await
+    }
 }
 
 impl Core {
@@ -88,7 +94,7 @@ impl Core {
             let parts = Parts {
                 limits: config.limits.clone(),
                 approval: config.approval.clone(),
-                identity: Identity::new(&state.keys, issuers, config.agent_groups())?,
+                identity: Identity::new(&state.keys.root(), issuers, config.agent_groups())?,
                 rules: services.rules.clone(),
                 holds: services.holds.clone(),
                 freezes: services.freezes.clone(),
@@ -152,8 +158,12 @@ impl Core {
 async fn start_services(config: &Config, log: &Log, shutdown: &Shutdown) -> Result<Services> {
     let state = log.state();
     let snapshot = config.snapshot(&config.policies())?;
+    let sinks = CheckpointSinks::new(&config.audit, &config.network())?;
     let rules = LiveRules::start(snapshot, config.rule_source(), log, shutdown).await?;
-    log.maintain(&config.audit, CheckpointSinks::new(&config.audit, &config.network())?, shutdown);
+    let exported = sinks.last_commits(&mut Reader::open(state).await?).await?;
+    rollback::compare_with_exported(log, exported).await?;
+    snapshots::encrypt_clear(log).await?;
+    log.maintain(&config.audit, sinks, shutdown);
     Ok(Services {
         state: state.clone(),
         log: log.clone(),

@@ -20,6 +20,7 @@ use tokio::sync::watch;
 use crate::audit::{Batch, Log};
 use crate::base::config::{Name, Period, Wait};
 use crate::base::limits::Limits;
+use crate::keys::HOLD_DIGESTS;
 use crate::keys::State;
 use crate::model::{Call, Hold, Scope};
 use crate::store;
@@ -91,7 +92,7 @@ impl Holds {
             log: log.clone(),
             config: config.clone(),
             limits: limits.clone(),
-            digest_key: state.keys.mac("hold digest"),
+            digest_key: state.keys.root().mac(HOLD_DIGESTS),
             waiting: Mutex::default(),
             running: Mutex::default(),
         })

@@ -11,11 +11,12 @@ use serde::{Deserialize, Serialize};
 
 use super::checkpoint::{Signer, signed_text};
 use super::progress::Progress;
+use super::snapshots::Form;
 use super::tree::{Hash, Prover, Subtree, root_from, sha256};
 use super::walk::{LogItem, Walk};
 use super::{PublicKey, Reader, Report, packing};
 use crate::model::{Checkpoint, Record, now};
-use crate::store::log::LogRow;
+use crate::store::log::{LogRow, actor_member};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum IncludedRules {
@@ -52,6 +53,11 @@ enum Line {
     },
     /// Every file of the rules, lists of people and addresses included.
     Rules {
+        snapshot: String,
+    },
+    /// The same after its lists were erased. Only the bundle's signature vouches for it.
+    RulesWithoutLists {
+        hash: String,
         snapshot: String,
     },
     /// A signature over every line before it, so that none can be left out.
@@ -129,8 +135,14 @@ pub async fn write(
                 && all_rules
                 && snapshots.insert(decided.snapshot.clone())
             {
-                let snapshot = text(reader.snapshot_bytes(&decided.snapshot).await?)?;
-                out.line(&Line::Rules { snapshot })?;
+                let rules = reader.stored_rules(&decided.snapshot).await?;
+                let snapshot = text(rules.json)?;
+                out.line(&match rules.form {
+                    Form::ListsErased => {
+                        Line::RulesWithoutLists { hash: decided.snapshot.clone(), snapshot }
+                    }
+                    Form::Clear | Form::NoLists | Form::WithLists => Line::Rules { snapshot },
+                })?;
             }
             if let Some(decided) = stored.record.event.decided() {
                 let rules = reader.rules(&decided.snapshot).await?;
@@ -175,7 +187,7 @@ async fn prove(
 ) -> Result<Prover> {
     let mut walk = Walk::new(&log.id);
     let mut prover = Prover::default();
-    let named = format!(r#","actor":{},"#, serde_json::json!(actor));
+    let named = actor_member(actor);
     let named = memchr::memmem::Finder::new(&named);
     while let Some(item) = walk.next(&mut reader.source).await? {
         let (subtree, wanted) = match item {
@@ -239,6 +251,7 @@ struct BundleVerifier<'a> {
     all_rules: bool,
     checkpoints: HashMap<String, Checkpoint>,
     snapshots: BTreeSet<String>,
+    without_lists: BTreeSet<String>,
     report: Report,
 }
 
@@ -252,6 +265,7 @@ impl BundleVerifier<'_> {
                 self.report.logs += 1;
             }
             Line::Rule { .. } => {}
+            Line::RulesWithoutLists { hash, .. } => drop(self.without_lists.insert(hash)),
             Line::Rules { snapshot } => {
                 self.snapshots.insert(hex::encode(sha256(&[snapshot.as_bytes()])));
             }
@@ -285,7 +299,10 @@ impl BundleVerifier<'_> {
             return Err("it is another actor's");
         }
         let snapshot = record.event.decided().map(|decided| &decided.snapshot);
-        if self.all_rules && snapshot.is_some_and(|hash| !self.snapshots.contains(hash)) {
+        let is_here = |hash| {
+            self.snapshots.contains(hash) || (salted.is_none() && self.without_lists.contains(hash))
+        };
+        if self.all_rules && !snapshot.is_none_or(is_here) {
             return Err("its rules are missing or were altered");
         }
         match salted.map(|open| packing::commitment(&open.salt, open.content.as_bytes())) {

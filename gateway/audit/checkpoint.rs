@@ -8,7 +8,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use secrecy::ExposeSecret;
 
 use super::tree::sha256;
-use crate::keys::Keys;
+use crate::keys::Root;
 use crate::model::Checkpoint;
 use crate::store::{self, Connection};
 
@@ -91,9 +91,9 @@ impl FromStr for PublicKey {
 
 impl Signer {
     /// Every key that has signed for this store, oldest first.
-    pub async fn all(db: &mut Connection, keys: &Keys) -> store::Result<Vec<Self>> {
+    pub async fn all(db: &mut Connection, root: &Root) -> store::Result<Vec<Self>> {
         let open = |(generation, wrapped)| {
-            let seed = keys.unwrap(&wrapping_name(generation), wrapped).ok();
+            let seed = root.unwrap(&wrapping_name(generation), wrapped).ok();
             seed.and_then(|seed| Self::new(generation, seed.expose_secret())).ok_or_else(|| {
                 store::Error::Unreadable(format!("signing key {generation} was altered"))
             })
@@ -102,18 +102,29 @@ impl Signer {
     }
 
     /// The newest key, made on first use.
-    pub async fn current(db: &mut Connection, keys: &Keys) -> store::Result<Self> {
-        match Self::all(db, keys).await?.pop() {
+    pub async fn current(db: &mut Connection, root: &Root) -> store::Result<Self> {
+        match Self::all(db, root).await?.pop() {
             Some(signer) => Ok(signer),
-            None => Self::create(db, keys, 1).await,
+            None => Self::create(db, root, 1).await,
         }
     }
 
-    pub async fn create(db: &mut Connection, keys: &Keys, generation: i64) -> store::Result<Self> {
+    pub async fn create(db: &mut Connection, root: &Root, generation: i64) -> store::Result<Self> {
         let wrapped =
-            keys.wrap(&wrapping_name(generation), &crate::base::random::random::<32>())?;
+            root.wrap(&wrapping_name(generation), &crate::base::random::random::<32>())?;
         store::log::insert_signing_key(db, generation, wrapped).await?;
-        Self::all(db, keys).await?.pop().ok_or(sqlx::Error::RowNotFound.into())
+        Self::all(db, root).await?.pop().ok_or(sqlx::Error::RowNotFound.into())
+    }
+
+    /// Wraps every key by `new`, and adds one that `old` has never opened.
+    pub async fn rewrap_all(db: &mut Connection, old: &Root, new: &Root) -> store::Result<Self> {
+        let mut newest = 0;
+        for (generation, wrapped) in store::log::take_signing_keys(db).await? {
+            let wrapped = new.rewrap(old, &wrapping_name(generation), wrapped)?;
+            store::log::insert_signing_key(db, generation, wrapped).await?;
+            newest = newest.max(generation);
+        }
+        Self::create(db, new, newest + 1).await
     }
 
     fn new(generation: i64, seed: &[u8]) -> Option<Self> {

@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use backon::{ConstantBuilder, Retryable};
-use miette::{Result, bail, miette};
+use miette::{Result, WrapErr, bail, miette};
 
 use super::progress::Progress;
 use super::record::Tags;
 use super::tree::Subtree;
-use super::{Batch, Log};
+use super::{Batch, Log, snapshots};
 use crate::model::{Entry, Erasable, Event};
 use crate::store::log::{self as rows, Row, STEP_PAUSE};
 use crate::store::{self, Store, recovery};
@@ -28,7 +28,7 @@ pub(super) async fn begin(log: &Log) -> store::Result<Batch> {
     Ok(batch)
 }
 
-async fn lock(log: &Log) -> store::Result<Batch> {
+pub(super) async fn lock(log: &Log) -> store::Result<Batch> {
     let mut batch = log.begin().await?;
     rows::lock_erasure(batch.connection(), log.state().store.dialect()).await?;
     Ok(batch)
@@ -43,10 +43,10 @@ pub(super) async fn erase_content(
     if all.is_empty() {
         return Ok(());
     }
-    let tags = Tags::new(&log.state().keys);
     let dialect = log.state().store.dialect();
+    let tags = Tags::new(&log.state().keys.root());
     for row in &mut all {
-        row.content = Some(tags.erased(&Subtree::leaf(0, &row.leaf).hash));
+        row.content = Some(tags.erased(&row.log, &Subtree::leaf(0, &row.leaf).hash));
     }
     // SQLite frees no page for rows that shrink where they are.
     rows::delete_records(batch.connection(), &all).await?;
@@ -74,8 +74,20 @@ pub async fn check_allowed(log: &Log, actor: &str) -> Result<()> {
 
 /// Erases an actor's content, keys, holds and history. Gives the number of records it touched.
 pub async fn actor(log: &Log, actor: &str, by: &str, progress: &dyn Progress) -> Result<u64> {
+    let indexed = by_index(log, actor, by, progress).await?;
+    let unindexed = past_index(log, actor, by).await?;
+    snapshots::erase_unused_lists(log, Some(by)).await?;
+    scrub(&log.state().store).await.wrap_err("the content is erased").map(|()| indexed + unindexed)
+}
+
+fn erased(actor: &str, by: &str, count: u64) -> Entry {
+    let (by, target) = (Some(by.into()), Some(actor.into()));
+    Entry::new(None, Event::Erased { what: Erasable::Content, count, by, target, before: None })
+}
+
+async fn by_index(log: &Log, actor: &str, by: &str, progress: &dyn Progress) -> Result<u64> {
     let store = &log.state().store;
-    let mut from = i64::MIN;
+    let mut after = None;
     let mut total = 0;
     loop {
         let mut batch = begin_for(log, actor).await?;
@@ -86,32 +98,51 @@ pub async fn actor(log: &Log, actor: &str, by: &str, progress: &dyn Progress) ->
         rows::next_epoch(db).await?;
         let keys = rows::keys_of(db, actor).await?;
         rows::next_epoch(db).await?;
+        let from = after.clone().unwrap_or(rows::start_of(i64::MIN));
         let found =
-            rows::with_content(db, store.dialect(), actor, from..i64::MAX, BATCH_RECORDS).await?;
+            rows::with_content(db, store.dialect(), actor, &from, i64::MAX, BATCH_RECORDS).await?;
         // The keys go only after a look from the start, since records can commit out of order.
         let count = found.len() as u64;
-        let done = found.len() < BATCH_RECORDS && from == i64::MIN;
-        from = found.get(BATCH_RECORDS - 1).map_or(i64::MIN, |last| last.time);
+        let done = found.len() < BATCH_RECORDS && after.is_none();
+        after = found.get(BATCH_RECORDS - 1).map(Row::sort_key);
         for key in keys.iter().filter(|_| done) {
             rows::delete_key(db, key.id).await?;
         }
         erase_content(log, &mut batch, found).await?;
-        let by = Some(by.into());
-        let target = Some(actor.into());
-        let erased = Event::Erased { what: Erasable::Content, count, by, target, before: None };
-        batch.push(Entry::new(None, erased));
+        batch.push(erased(actor, by, count));
         batch.commit().await?;
         total += count;
         progress.advance(count);
         if done {
-            return scrub(store).await.map(|()| total);
+            return Ok(total);
         }
         tokio::time::sleep(STEP_PAUSE).await;
     }
 }
 
+/// Erases what a damaged index hid. It reads the whole log, with no writer kept waiting.
+async fn past_index(log: &Log, actor: &str, by: &str) -> Result<u64> {
+    let mut total = 0;
+    loop {
+        let found = rows::unindexed_with_content(&log.state().store, actor, BATCH_RECORDS).await?;
+        let is_last = found.len() < BATCH_RECORDS;
+        if !found.is_empty() {
+            let mut batch = begin_for(log, actor).await?;
+            let found = rows::still_stored(batch.connection(), found).await?;
+            let count = found.len() as u64;
+            erase_content(log, &mut batch, found).await?;
+            batch.push(erased(actor, by, count));
+            batch.commit().await?;
+            total += count;
+        }
+        if is_last {
+            return Ok(total);
+        }
+    }
+}
+
 /// Removes the copies of deleted keys and holds that the database still has in its files.
-async fn scrub(store: &Store) -> Result<()> {
+pub async fn scrub(store: &Store) -> Result<()> {
     let backoff = ConstantBuilder::new().with_delay(SCRUB_DELAY).with_max_times(SCRUB_RETRIES);
     let rewrite = || async { rows::rewrite_tables(store).await.map_err(|error| error.to_string()) };
     let shrink = || async {
@@ -128,7 +159,7 @@ async fn scrub(store: &Store) -> Result<()> {
     scrubbed.await.map_err(|cause| {
         miette!(
             help = "Run the same command again once no backup, export or verification is running.",
-            "the content is erased, but its keys may still be in the database's files: {cause}"
+            "old keys may still be in the database's files: {cause}"
         )
     })
 }

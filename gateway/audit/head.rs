@@ -1,5 +1,7 @@
 //! The head of one log, and the writes that advance it.
 
+use std::collections::HashSet;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::checkpoint::Signer;
@@ -7,9 +9,10 @@ use super::keyring::{EncryptionContext, Keyring};
 use super::packing::Draft;
 use super::quota::StorageQuota;
 use super::record::Tags;
-use super::tree::{Subtree, Tree};
+use super::snapshots::RecentRules;
+use super::tree::{Hash, Subtree, Tree};
 use crate::base::random::random_id;
-use crate::keys::State;
+use crate::keys::{Root, State};
 use crate::model::{Checkpoint, now};
 use crate::store::log::{self, LogRow, Row};
 use crate::store::{self, Connection};
@@ -20,7 +23,7 @@ const INDEX_MERGE_RECORDS: usize = 16_384;
 /// What every log of one process shares.
 pub struct Context {
     pub state: State,
-    pub tags: Tags,
+    pub rules: RecentRules,
     pub quota: StorageQuota,
     pub key_lifetime: Duration,
 }
@@ -30,23 +33,34 @@ pub struct Head {
     pub id: String,
     tree: Tree,
     epoch: i64,
-    signer: Option<Signer>,
-    keyring: Keyring,
+    keys: Option<EpochKeys>,
     unindexed: usize,
+}
+
+/// What a writer may rely on until its log's epoch changes, at an erasure or a rotation.
+struct EpochKeys {
+    root: Arc<Root>,
+    tags: Tags,
+    signer: Signer,
+    keyring: Keyring,
+    /// The hashes of the rules that the store is known to have whole.
+    stored_rules: HashSet<String>,
+}
+
+impl EpochKeys {
+    async fn load(state: &State, db: &mut Connection) -> store::Result<Self> {
+        let root = state.keys.confirm(db, state.store.dialect()).await?;
+        let signer = Signer::current(db, &root).await?;
+        let (keyring, stored_rules) = Default::default();
+        Ok(Self { tags: Tags::new(&root), root, signer, keyring, stored_rules })
+    }
 }
 
 impl Head {
     pub fn new() -> Self {
         // Ids sort by age, which puts records of the same millisecond in a sensible order.
         let id = format!("{:011x}{}", now().as_millisecond(), random_id::<6>());
-        Self {
-            id,
-            tree: Tree::default(),
-            epoch: 0,
-            signer: None,
-            keyring: Keyring::default(),
-            unindexed: 0,
-        }
+        Self { id, tree: Tree::default(), epoch: 0, keys: None, unindexed: 0 }
     }
 
     pub fn size(&self) -> u64 {
@@ -62,28 +76,35 @@ impl Head {
         db: &mut Connection,
         drafts: &[&'a Draft],
     ) -> store::Result<Vec<(&'a str, usize)>> {
-        let State { store, keys, .. } = &context.state;
+        let store = &context.state.store;
         let from = self.size().cast_signed();
-        let mut rows =
-            Vec::from_iter(drafts.iter().map(|draft| self.add_leaf(draft, &context.tags)));
+        let (mut rows, hashes): (Vec<_>, Vec<_>) =
+            drafts.iter().map(|draft| self.add_leaf(draft)).unzip();
 
-        let mut signer = match self.signer.take() {
-            Some(signer) => signer,
-            None => Signer::current(db, keys).await?,
+        let mut keys = match self.keys.take() {
+            Some(keys) => keys,
+            None => EpochKeys::load(&context.state, db).await?,
         };
-        let epoch = log::advance(db, from, &self.log_row(&signer, drafts)).await?;
-        // An actor was erased, or the signing key was replaced.
+        let epoch = log::advance(db, from, &self.log_row(&keys.signer, drafts)).await?;
         if epoch != self.epoch {
             self.epoch = epoch;
-            self.keyring = Keyring::default();
-            signer = Signer::current(db, keys).await?;
-            let resigned = self.log_row(&signer, drafts);
+            keys = EpochKeys::load(&context.state, db).await?;
+            let resigned = self.log_row(&keys.signer, drafts);
             log::advance(db, resigned.size, &resigned).await?;
         }
-        self.signer = Some(signer);
+        let keys = self.keys.insert(keys);
+        for hash in drafts.iter().filter_map(|draft| draft.snapshot.as_ref()) {
+            if !keys.stored_rules.contains(hash) {
+                context.rules.store(db, store.dialect(), &keys.root, hash).await?;
+                keys.stored_rules.insert(hash.clone());
+            }
+        }
+        for (row, hash) in rows.iter_mut().zip(&hashes) {
+            row.tag = keys.tags.record(&row.log, hash);
+        }
 
         let mut sealing = EncryptionContext {
-            root: keys,
+            root: &keys.root,
             now: now().as_millisecond(),
             lifetime: (context.key_lifetime.as_millis() as i64).max(1),
             keys: Vec::new(),
@@ -93,7 +114,7 @@ impl Head {
         for (row, draft) in rows.iter_mut().zip(drafts) {
             let Some(packed) = &draft.packed else { continue };
             let actor = draft.actor().unwrap_or_default();
-            let (content, bytes) = self.keyring.seal(&mut sealing, actor, row.time, packed)?;
+            let (content, bytes) = keys.keyring.seal(&mut sealing, actor, row.time, packed)?;
             row.content = Some(content);
             charges.push((actor, bytes));
         }
@@ -110,21 +131,22 @@ impl Head {
         Ok(charges)
     }
 
-    /// Adds a leaf to the tree, and gives its row without the content.
-    fn add_leaf(&mut self, draft: &Draft, tags: &Tags) -> Row {
+    /// Adds a leaf to the tree, and gives its hash and its row, which lacks the tag and content.
+    fn add_leaf(&mut self, draft: &Draft) -> (Row, Hash) {
         let seq = self.size();
         let leaf = draft.leaf.at(&self.id, seq);
         let hashed = Subtree::leaf(seq, &leaf);
         self.tree.push(hashed);
-        Row {
+        let row = Row {
             log: self.id.clone(),
             seq: seq.cast_signed(),
             time: draft.time,
             actor: draft.actor().map(Into::into),
             leaf,
-            tag: tags.record(&hashed.hash),
+            tag: Vec::new(),
             content: None,
-        }
+        };
+        (row, hashed.hash)
     }
 
     fn log_row(&self, signer: &Signer, drafts: &[&Draft]) -> LogRow {

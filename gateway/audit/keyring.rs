@@ -10,9 +10,9 @@ use secrecy::ExposeSecret;
 
 use super::packing::{self, Body, Packed, SALT};
 use super::tree::Hash;
-use crate::keys::{Cipher, Keys};
-use crate::store::log::{Chunk, DataKey, Source};
-use crate::store::{Error, Result};
+use crate::keys::{Cipher, Root};
+use crate::store::log::{self, Chunk, DataKey, Source};
+use crate::store::{Connection, Dialect, Error, Result};
 
 const PLAIN: u8 = 0;
 const COMPRESSED: u8 = 1;
@@ -39,7 +39,7 @@ struct Key {
 
 /// One commit's use of a [`Keyring`]: the rows that it must insert.
 pub struct EncryptionContext<'a> {
-    pub root: &'a Keys,
+    pub root: &'a Root,
     pub now: i64,
     /// How long a new key is used, in milliseconds.
     pub lifetime: i64,
@@ -63,6 +63,28 @@ pub struct Decrypted {
 
 fn wrapping_name(key: &DataKey) -> String {
     format!("data key {} {} {} {}", key.id, key.since, key.expires, key.actor)
+}
+
+/// Wraps every data key by `new`.
+pub async fn rewrap_all(
+    db: &mut Connection,
+    dialect: Dialect,
+    old: &Root,
+    new: &Root,
+) -> Result<()> {
+    let mut after = i64::MIN;
+    loop {
+        let mut keys = log::take_keys(db, after).await?;
+        let Some(last) = keys.iter().map(|key| key.id).max() else { return Ok(()) };
+        after = last;
+        for key in &mut keys {
+            let wrapped = new.rewrap(old, &wrapping_name(key), std::mem::take(&mut key.wrapped));
+            key.wrapped = wrapped.map_err(|_| {
+                unreadable("a key to content was altered; run `tollhouse audit verify`")
+            })?;
+        }
+        log::insert_keys(db, dialect, keys).await?;
+    }
 }
 
 impl EncryptionContext<'_> {
@@ -139,7 +161,7 @@ impl Decryptor {
     pub async fn open(
         &mut self,
         from: &mut Source,
-        root: &Keys,
+        root: &Root,
         sealed: &[u8],
     ) -> Result<Decrypted> {
         let altered = || unreadable("its content was altered");

@@ -17,8 +17,10 @@ mod reader;
 mod record;
 pub mod retention;
 pub mod rollback;
+pub mod rotation;
 mod search;
 pub mod sinks;
+pub mod snapshots;
 #[cfg(test)]
 mod tests;
 pub mod tree;
@@ -40,7 +42,7 @@ pub use progress::{NoProgress, Progress};
 pub use proof::{Committed, Unacknowledged};
 pub use reader::{Reader, Stored, content};
 pub use search::{Cursor, Search, Unread};
-pub use upkeep::rotate_key;
+
 pub use verify::{Report, verify};
 pub use writer::Log;
 

@@ -34,6 +34,8 @@ pub struct Draft {
     pub subject: Option<Subject>,
     /// The hold that a decision names.
     pub hold: Option<String>,
+    /// The hash of the rules that it names.
+    pub snapshot: Option<String>,
     pub is_forwarded: bool,
     pub is_seal: bool,
     pub is_heartbeat: bool,
@@ -120,6 +122,11 @@ impl Draft {
             leaf: Unplaced::new(&record)?,
             subject: record.subject,
             packed,
+            snapshot: match record.event {
+                Event::Decision(decided) => Some(decided.snapshot),
+                Event::Rules { snapshot } => Some(snapshot),
+                _ => None,
+            },
         })
     }
 

@@ -9,8 +9,9 @@ use super::checkpoint::{PublicKey, Signer};
 use super::keyring::{Decrypted, Decryptor};
 use super::packing;
 use super::record::Tags;
-use super::tree::{Hash, Subtree, sha256};
-use crate::keys::{Keys, State};
+use super::snapshots::StoredRules;
+use super::tree::{Hash, Subtree};
+use crate::keys::{Root, State};
 use crate::model::{Content, Record, RecordId};
 use crate::policy::{Rules, Snapshot};
 use crate::store::log::{Row, SortKey, Source};
@@ -24,7 +25,7 @@ pub struct Reader {
     pub(super) source: Source,
     pub(super) store: Store,
     pub(super) tags: Tags,
-    keys: Arc<Keys>,
+    root: Arc<Root>,
     decryptor: Decryptor,
     rules: HashMap<String, Arc<Rules>>,
 }
@@ -84,14 +85,14 @@ impl Reader {
     }
 
     fn on(source: Source, state: &State) -> Self {
-        let tags = Tags::new(&state.keys);
-        let keys = state.keys.clone();
+        let root = state.keys.root();
+        let tags = Tags::new(&root);
         let store = state.store.clone();
-        Self { source, store, tags, keys, decryptor: Decryptor::default(), rules: HashMap::new() }
+        Self { source, store, tags, root, decryptor: Decryptor::default(), rules: HashMap::new() }
     }
 
     pub(super) async fn signers(&mut self) -> Result<Vec<Signer>> {
-        Signer::all(self.source.db(), &self.keys).await
+        Signer::all(self.source.db().await?.get(), &self.root).await
     }
 
     /// Every key that has signed for this store, oldest first.
@@ -110,7 +111,7 @@ impl Reader {
 
     pub(super) fn parse(&self, row: Row) -> Result<Stored> {
         let hash = Subtree::leaf(0, &row.leaf).hash;
-        let record = (self.tags.record(&hash) == row.tag)
+        let record = (self.tags.record(&row.log, &hash) == row.tag)
             .then(|| serde_json::from_slice::<Record>(&row.leaf).ok())
             .flatten()
             .filter(|record| record.id.log == row.log && record.id.seq.cast_signed() == row.seq);
@@ -118,12 +119,12 @@ impl Reader {
             let why = Error::Unreadable("it was altered or moved".into());
             return Err(naming_record(format_args!("{}-{}", row.log, row.seq))(why));
         };
-        let erased = self.is_erased(&hash, row.content.as_deref());
+        let erased = self.is_erased(&row.log, &hash, row.content.as_deref());
         Ok(Stored { record, erased, hash, content: row.content })
     }
 
-    pub(super) fn is_erased(&self, leaf: &Hash, content: Option<&[u8]>) -> bool {
-        content.is_some_and(|mark| mark.len() == 16 && mark == self.tags.erased(leaf))
+    fn is_erased(&self, log: &str, leaf: &Hash, content: Option<&[u8]>) -> bool {
+        content.is_some_and(|mark| mark.len() == 16 && mark == self.tags.erased(log, leaf))
     }
 
     /// A record's content. `None` if it had none or it was erased.
@@ -135,23 +136,25 @@ impl Reader {
     /// A record's content as it was hashed.
     pub(super) async fn decrypt(&mut self, stored: &Stored) -> Result<Option<Decrypted>> {
         let Stored { record, hash, content, .. } = stored;
-        let opened =
-            self.decrypt_column(hash, record.commitment.as_deref(), content.as_deref()).await;
+        let opened = self
+            .decrypt_column(&record.id.log, hash, record.commitment.as_deref(), content.as_deref())
+            .await;
         opened.map_err(naming_record(&record.id))
     }
 
     /// Opens the content column of the record whose leaf has this hash and commitment.
     pub(super) async fn decrypt_column(
         &mut self,
+        log: &str,
         leaf: &Hash,
         commitment: Option<&str>,
         content: Option<&[u8]>,
     ) -> Result<Option<Decrypted>> {
         let why = match (commitment, content) {
             (None, None) => return Ok(None),
-            (Some(_), Some(_)) if self.is_erased(leaf, content) => return Ok(None),
+            (Some(_), Some(_)) if self.is_erased(log, leaf, content) => return Ok(None),
             (Some(commitment), Some(sealed)) => {
-                let opened = self.decryptor.open(&mut self.source, &self.keys, sealed).await?;
+                let opened = self.decryptor.open(&mut self.source, &self.root, sealed).await?;
                 if packing::commitment(&opened.salt, &opened.json) == commitment {
                     return Ok(Some(opened));
                 }
@@ -163,16 +166,13 @@ impl Reader {
         Err(Error::Unreadable(why.into()))
     }
 
-    /// The rules that records name by this hash, as they were hashed.
-    pub(super) async fn snapshot_bytes(&mut self, hash: &str) -> Result<Vec<u8>> {
-        let bytes = self.source.snapshot(hash).await?;
-        bytes.filter(|bytes| hex::encode(sha256(&[bytes])) == hash).ok_or_else(|| {
-            Error::Unreadable(format!("the rules {hash} are missing or were altered"))
-        })
+    /// The rules that records name by this hash.
+    pub(super) async fn stored_rules(&mut self, hash: &str) -> Result<StoredRules> {
+        StoredRules::open(&self.root, hash, self.source.snapshot(hash).await?)
     }
 
     pub async fn snapshot(&mut self, hash: &str) -> Result<Snapshot> {
-        Ok(serde_json::from_slice(&self.snapshot_bytes(hash).await?)?)
+        Ok(serde_json::from_slice(&self.stored_rules(hash).await?.json)?)
     }
 
     /// The rules of a past decision, compiled.

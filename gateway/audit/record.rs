@@ -3,7 +3,7 @@
 use aws_lc_rs::hmac;
 
 use super::tree::{Hash, Subtree};
-use crate::keys::{CryptoError, Keys};
+use crate::keys::Root;
 use crate::model::{Record, RecordId};
 use crate::store;
 
@@ -34,30 +34,37 @@ impl Unplaced {
 /// A checkpoint shows that a log is damaged. These show where, and tell what the gateway removed
 /// from what somebody else did.
 #[derive(Clone)]
-pub(super) struct Tags(hmac::Key);
+pub(super) struct Tags {
+    /// The keys of replaced root secrets, each with the last log that it serves.
+    earlier: Vec<(String, hmac::Key)>,
+    current: hmac::Key,
+}
 
 impl Tags {
-    pub fn new(keys: &Keys) -> Self {
-        Self(keys.mac("audit tags"))
+    pub fn new(root: &Root) -> Self {
+        let (earlier, current) = root.tag_keys();
+        Self { earlier, current }
     }
 
-    fn tag(&self, parts: &[&[u8]]) -> Vec<u8> {
-        hmac::sign(&self.0, &parts.concat()).as_ref().iter().take(16).copied().collect()
+    fn tag(&self, log: &str, parts: &[&[u8]]) -> Vec<u8> {
+        let earlier = self.earlier.iter().find(|(last, _)| log <= last.as_str());
+        let key = earlier.map_or(&self.current, |(_, key)| key);
+        hmac::sign(key, &parts.concat()).as_ref().iter().take(16).copied().collect()
     }
 
-    pub fn record(&self, leaf: &Hash) -> Vec<u8> {
-        self.tag(&[b"r", leaf])
+    pub fn record(&self, log: &str, leaf: &Hash) -> Vec<u8> {
+        self.tag(log, &[b"r", leaf])
     }
 
     /// What stands in place of a record's erased content.
-    pub fn erased(&self, leaf: &Hash) -> Vec<u8> {
-        self.tag(&[b"e", leaf])
+    pub fn erased(&self, log: &str, leaf: &Hash) -> Vec<u8> {
+        self.tag(log, &[b"e", leaf])
     }
 
     pub fn gap(&self, log: &str, gap: &Subtree) -> Vec<u8> {
         let start = gap.start.to_be_bytes();
         let size = gap.size.to_be_bytes();
-        self.tag(&[b"g", &start, &size, &gap.hash, log.as_bytes()])
+        self.tag(log, &[b"g", &start, &size, &gap.hash, log.as_bytes()])
     }
 
     /// A stored gap, if the gateway made it.
@@ -66,11 +73,5 @@ impl Tags {
         let size = gap.size.cast_unsigned();
         let subtree = Subtree { start, size, hash: gap.hash.as_slice().try_into().ok()? };
         (self.gap(log, &subtree) == gap.tag).then_some(subtree)
-    }
-}
-
-impl From<CryptoError> for store::Error {
-    fn from(error: CryptoError) -> Self {
-        Self::Unreadable(error.to_string())
     }
 }

@@ -10,7 +10,7 @@ use super::erase::{BATCH_RECORDS, begin, erase_content};
 use super::progress::Progress;
 use super::record::Tags;
 use super::tree::Subtree;
-use super::{Batch, Config, Log};
+use super::{Batch, Config, Log, snapshots};
 use crate::base::config::Period;
 use crate::model::{Entry, Erasable, Event, Record, Scope, now};
 use crate::store::log::{self as rows, Gap, LegalHold, Row, STEP_PAUSE};
@@ -75,7 +75,8 @@ pub async fn apply(
     if let Some(period) = config.keep_records {
         removed.records = sweep(period.0).records().await?;
     }
-    if removed.content + removed.records > 0 && !stop.is_cancelled() {
+    let lists = snapshots::erase_unused_lists(log, by).await?;
+    if removed.content + removed.records + lists > 0 && !stop.is_cancelled() {
         rows::shrink(&log.state().store).await?;
     }
     Ok(removed)
@@ -114,13 +115,14 @@ impl Sweep<'_> {
             }
             let mut count = 0;
             for key in keys {
-                let from = resume.take().filter(|_| key.id == next_key).unwrap_or(key.since);
-                let period = from..key.expires.min(before);
+                let resumed = resume.take().filter(|_| key.id == next_key);
+                let from = resumed.clone().unwrap_or(rows::start_of(key.since));
+                let until = key.expires.min(before);
                 let remaining = BATCH_RECORDS - count;
+                let db = batch.connection();
                 let found =
-                    rows::with_content(batch.connection(), dialect, &key.actor, period, remaining)
-                        .await?;
-                resume = found.get(remaining - 1).map(|last| last.time);
+                    rows::with_content(db, dialect, &key.actor, &from, until, remaining).await?;
+                resume = found.get(remaining - 1).map(Row::sort_key);
                 let (due, spared) = set_apart(&mut batch, found).await?;
                 if !spared.is_empty() {
                     key_in_use = Some(key.id);
@@ -133,7 +135,7 @@ impl Sweep<'_> {
                     continue;
                 }
                 // The key goes only after a look from its start, in this same transaction.
-                if resume.is_some() || from != key.since {
+                if resume.is_some() || resumed.is_some() {
                     break;
                 }
                 if key.expires <= unused {
@@ -149,7 +151,7 @@ impl Sweep<'_> {
     async fn records(&self) -> Result<u64> {
         let dialect = self.log.state().store.dialect();
         let before = self.before.as_millisecond();
-        let mut after = (i64::MIN, String::new(), 0);
+        let mut after = rows::start_of(i64::MIN);
         let mut total = 0;
         while !self.stop.is_cancelled() {
             let mut batch = begin(self.log).await?;
@@ -169,7 +171,7 @@ impl Sweep<'_> {
     /// Keeps the hashes of the largest whole subtrees, from which the rest still verifies.
     async fn leave_gaps(&self, batch: &mut Batch, found: &[Row]) -> Result<()> {
         let state = self.log.state();
-        let tags = Tags::new(&state.keys);
+        let tags = Tags::new(&state.keys.root());
         // Removing it would remove the evidence.
         let damaged = |log: &str, seq| {
             Error::Unreadable(format!(
@@ -184,7 +186,7 @@ impl Sweep<'_> {
                 record.time < self.before
                     && record.subject.map(|subject| subject.actor.into_bytes()) == row.actor
             });
-            if !is_due || tags.record(&leaf.hash) != row.tag {
+            if !is_due || tags.record(&row.log, &leaf.hash) != row.tag {
                 return Err(damaged(&row.log, row.seq));
             }
             by_log.entry(&row.log).or_default().insert(row.seq, leaf);

@@ -5,7 +5,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{Batch, Log};
+use super::{Batch, Log, erase};
 use crate::keys::{Mark, State};
 use crate::model::{Entry, Scope, now};
 use crate::store::recovery::{self, Lineage, Status};
@@ -21,7 +21,7 @@ const GATEWAY: &str = "tollhouse";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Rollback {
-    /// The database is on another timeline, and may have lost commits.
+    /// The database may have lost commits: it is on another timeline, or restarted unseen.
     Failover,
     /// A commit that was confirmed is not there.
     LostCommits,
@@ -93,7 +93,9 @@ impl Rollback {
     fn advice(self) -> String {
         let cause = match self {
             Self::Failover => {
-                return format!("The database has failed over, so open holds are void. {CONFIRM}");
+                return format!(
+                    "The database has failed over, or restarted unseen, so open holds are void. {CONFIRM}"
+                );
             }
             Self::LostCommits => "has lost commits",
             Self::Restore => "was restored from a backup",
@@ -117,7 +119,9 @@ async fn detect(state: &State, batch: &mut Batch) -> store::Result<Option<Rollba
 
 async fn look(state: &State, batch: &mut Batch) -> store::Result<Option<Rollback>> {
     // A mark is written after its commit, so it must be read before the store is.
-    let (status, is_lost) = compare(state, batch, Mark::of(state)).await?;
+    let mark = Mark::of(state);
+    let has_mark = mark.is_some();
+    let (status, is_lost) = compare(state, batch, mark).await?;
     let is_first_use = status.recorded == Lineage::default();
     if !is_first_use && status.recorded.copy != status.actual.copy {
         return Ok(Some(Rollback::Restore));
@@ -129,7 +133,12 @@ async fn look(state: &State, batch: &mut Batch) -> store::Result<Option<Rollback
         recovery::record_lineage(batch.connection(), &status.actual).await?;
         return Ok(None);
     }
-    if status.recorded.server == status.actual.server {
+    if status.recorded == status.actual {
+        return Ok(None);
+    }
+    // It has restarted. Without a mark, nothing tells that from a disk's snapshot put back.
+    if status.recorded.server == status.actual.server && has_mark {
+        recovery::record_lineage(batch.connection(), &status.actual).await?;
         return Ok(None);
     }
     // The standby may have another address than the server that it took over from.
@@ -187,4 +196,17 @@ pub async fn declare_restore(log: &Log, by: &str) -> store::Result<usize> {
     let mut batch = Batch::begin(log, log.lock_head().await).await?;
     let voided = respond(log.state(), &mut batch, Rollback::Restore, by).await?;
     batch.commit().await.map(|()| voided)
+}
+
+/// Deals with the loss of any commit that an exported checkpoint covers.
+pub async fn compare_with_exported(log: &Log, exported: Vec<Mark>) -> store::Result<()> {
+    for mark in exported {
+        let mut batch = erase::lock(log).await?;
+        if let (_, true) = compare(log.state(), &mut batch, Some(mark)).await? {
+            respond(log.state(), &mut batch, Rollback::LostCommits, GATEWAY).await?;
+            tracing::error!("{}", Rollback::LostCommits.advice());
+            return batch.commit().await;
+        }
+    }
+    Ok(())
 }

@@ -100,7 +100,8 @@ impl Reader {
 
     /// Whether any record is on this actor's timeline.
     pub async fn has_actor(&mut self, actor: &str) -> Result<bool> {
-        Ok(Search::of_actor(actor).next(self).await?.is_some())
+        let is_indexed = Search::of_actor(actor).next(self).await?.is_some();
+        Ok(is_indexed || !self.source.logs_of(actor).await?.is_empty())
     }
 
     /// A cursor past every record that this reader can see.

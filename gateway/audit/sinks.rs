@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{self, BufRead, Write};
+use std::io::{self, BufRead, Read, Seek, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -14,11 +14,14 @@ use tokio::sync::Mutex;
 use url::Url;
 
 use super::{Config, Reader};
-use crate::model::{Checkpoint, now};
+use crate::keys::Mark;
+use crate::model::{Checkpoint, RecordId, now};
 use crate::store::log::LogRow;
 use crate::{net, store};
 
 const POST_TIMEOUT: Duration = Duration::from_secs(5);
+/// About 200 checkpoints. A store that goes back in time loses the newest first.
+const TAIL_BYTES: u64 = 64 << 10;
 
 /// One line of an export.
 #[derive(Clone, Serialize, Deserialize)]
@@ -70,6 +73,27 @@ impl CheckpointSinks {
         Ok(Self(sinks.into_iter().map(|sink| (sink, Mutex::default())).collect()))
     }
 
+    /// The last commit of each log at the end of the checkpoint file, if this store signed it.
+    pub async fn last_commits(&self, reader: &mut Reader) -> store::Result<Vec<Mark>> {
+        let keys = reader.public_keys().await?;
+        let files = self.0.iter().filter_map(|(sink, _)| match sink {
+            // A file that can only be added to shows nothing.
+            CheckpointSink::File(path) => tail(path).ok(),
+            CheckpointSink::Url(..) => None,
+        });
+        let mut newest = BTreeMap::new();
+        for text in files {
+            let lines = text.lines().filter_map(|line| serde_json::from_str(line).ok());
+            newest.extend(lines.map(|line: Exported| (line.id.clone(), line)));
+        }
+        let mark = |line: Exported| {
+            let Checkpoint { log, size, .. } = Checkpoint::open(&line.checkpoint, &keys)?;
+            let record = RecordId { log, seq: size.checked_sub(1)? };
+            Some(Mark { record, time: line.time.as_millisecond() })
+        };
+        Ok(newest.into_values().filter_map(mark).collect())
+    }
+
     pub fn any(&self) -> bool {
         !self.0.is_empty()
     }
@@ -107,6 +131,14 @@ impl CheckpointSink {
             }
         }
     }
+}
+
+fn tail(path: &Path) -> io::Result<String> {
+    let mut file = File::open(path)?;
+    file.seek(io::SeekFrom::Start(file.metadata()?.len().saturating_sub(TAIL_BYTES)))?;
+    let mut bytes = Vec::new();
+    file.take(TAIL_BYTES).read_to_end(&mut bytes)?;
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 
 fn append(path: &Path, bytes: &[u8]) -> io::Result<()> {

@@ -1,20 +1,22 @@
-//! A running gateway's timers, and the change of its signing key.
+//! A running gateway's timers.
 
 use std::time::Duration;
 
-use super::checkpoint::Signer;
 use super::sinks::CheckpointSinks;
-use super::{Config, Log, NoProgress, PublicKey, Reader, retention, rollback};
+use super::{Config, Log, NoProgress, Reader, retention, rollback};
 use crate::base::shutdown::Shutdown;
 use crate::model::{Checkpoint, Entry, Event};
 use crate::store::log::LogRow;
 use crate::store::{self, Dialect, within};
+
+const ROOT_CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
 impl Log {
     /// Starts a running gateway's timers: heartbeats, checkpoints and retention.
     pub fn maintain(&self, config: &Config, sinks: CheckpointSinks, shutdown: &Shutdown) {
         self.sinks().get_or_init(|| sinks);
         shutdown.spawn_loop(self.clone().send_heartbeats(config.heartbeat.0, shutdown.clone()));
+        shutdown.spawn_until_finished(self.clone().watch_root_secret());
         if self.state().store.dialect() == Dialect::Postgres {
             shutdown.spawn_until_finished(self.clone().watch_for_rollbacks());
         }
@@ -25,6 +27,20 @@ impl Log {
                 interval,
                 shutdown.clone(),
             ));
+        }
+    }
+
+    async fn watch_root_secret(self) {
+        let state = self.state();
+        loop {
+            tokio::time::sleep(ROOT_CHECK_INTERVAL).await;
+            let was_outdated = state.keys.is_outdated();
+            let refreshed = within(self.timeout(), state.keys.refresh(&state.store)).await;
+            if let Err(error @ store::Error::RootReplaced) = refreshed
+                && !was_outdated
+            {
+                tracing::error!("calls are refused, since {error}");
+            }
         }
     }
 
@@ -93,24 +109,12 @@ impl Log {
         // Outside the commit, where two gateways that witness each other would deadlock.
         for seen in witnessed {
             within(self.timeout(), async {
-                let mut db = self.state().store.connection().await?;
-                store::log::mark_witnessed(&mut db, &seen.log, seen.size.cast_signed()).await
+                let mut db = self.state().store.begin().await?;
+                store::log::mark_witnessed(&mut db, &seen.log, seen.size.cast_signed()).await?;
+                store::Result::Ok(db.commit().await?)
             })
             .await?;
         }
         Ok(())
     }
-}
-
-/// Makes a new signing key. Every gateway signs with it from its next commit on.
-pub async fn rotate_key(log: &Log, by: &str) -> store::Result<PublicKey> {
-    let state = log.state();
-    let mut batch = log.begin().await?;
-    store::log::lock_erasure(batch.connection(), state.store.dialect()).await?;
-    let old = Signer::current(batch.connection(), &state.keys).await?;
-    let new = Signer::create(batch.connection(), &state.keys, old.generation + 1).await?;
-    store::log::next_epoch(batch.connection()).await?;
-    batch.push(Entry::admin("rotate_key", Some(by), Some(&new.public.to_string())));
-    batch.commit().await?;
-    Ok(new.public)
 }

@@ -219,7 +219,7 @@ impl Verifier<'_> {
     async fn record(&mut self, row: &Row, hash: &Hash) -> Result<bool> {
         let damaged = |why: &str| Err(Error::Unreadable(why.into()));
         self.report.records += 1;
-        if self.reader.tags.record(hash) != row.tag {
+        if self.reader.tags.record(&row.log, hash) != row.tag {
             return damaged("it was altered");
         }
         let leaf: Leaf = serde_json::from_slice(&row.leaf)?;
@@ -233,14 +233,16 @@ impl Verifier<'_> {
         if leaf.actor.as_deref().map(str::as_bytes) != row.actor.as_deref() {
             return damaged("its `actor` column was altered");
         }
-        let content =
-            self.reader.decrypt_column(hash, leaf.commitment, row.content.as_deref()).await?;
+        let content = self
+            .reader
+            .decrypt_column(&row.log, hash, leaf.commitment, row.content.as_deref())
+            .await?;
         self.report.erased += u64::from(leaf.commitment.is_some() && content.is_none());
         if let Some(snapshot) = leaf.snapshot
             && !self.snapshots.contains(snapshot)
         {
             self.snapshots.insert(snapshot.into());
-            self.reader.snapshot_bytes(snapshot).await?;
+            self.reader.stored_rules(snapshot).await?;
         }
         for seen in leaf.witnessed {
             if self.witnessed.get(&seen.log).is_none_or(|(known, _)| known.size < seen.size) {

@@ -18,13 +18,13 @@ use super::packing::Draft;
 use super::proof::{Committed, Inbox, Unacknowledged};
 use super::queue::{OnFailure, Queue, Queued, Waiter};
 use super::quota::StorageQuota;
-use super::record::Tags;
 use super::rollback::{Purpose, RollbackWatch};
 use super::sinks::CheckpointSinks;
+use super::snapshots::RecentRules;
 use crate::base::limits::Limits;
 use crate::keys::State;
 use crate::model::{Code, Entry, Event, Refusal};
-use crate::policy::Snapshot;
+use crate::policy::Rules;
 use crate::store::{self, Dialect};
 
 const RETRY_DELAY: Duration = Duration::from_millis(100);
@@ -65,7 +65,7 @@ impl Log {
         let log = Self(Arc::new(Shared {
             context: Context {
                 state: state.clone(),
-                tags: Tags::new(&state.keys),
+                rules: RecentRules::default(),
                 quota: StorageQuota::new(limits, embedded),
                 key_lifetime: config.key_lifetime(),
             },
@@ -100,7 +100,9 @@ impl Log {
 
     /// Why no call can be recorded just now, if that is so.
     pub fn fault(&self) -> Option<&'static str> {
-        if self.0.failing.load(Ordering::Relaxed) {
+        if self.state().keys.is_outdated() {
+            Some("the root secret was replaced, and root.key is still the old one")
+        } else if self.0.failing.load(Ordering::Relaxed) {
             Some("cannot write to the store")
         } else if self.0.context.quota.disk_is_full() {
             Some("the store's disk is nearly full (limits.free_disk)")
@@ -111,6 +113,10 @@ impl Log {
 
     /// Refuses new calls when the disk is nearly full or the actor has stored its hourly share.
     pub fn has_room(&self, actor: &str) -> Result<(), Refusal> {
+        let keys = &self.state().keys;
+        if keys.is_outdated() || keys.replaced().is_cancelled() {
+            return Err(Refusal::new(Code::Unavailable, "The gateway's keys are being replaced."));
+        }
         if self.0.queue.is_backlogged() {
             return Err(Refusal::new(Code::Unavailable, "The store is behind with the log."));
         }
@@ -169,12 +175,10 @@ impl Log {
     }
 
     /// Stores the rules under their hash, with a record that they took effect.
-    pub async fn record_rules(&self, snapshot: &Snapshot) -> store::Result<()> {
-        let hash = snapshot.hash();
+    pub async fn record_rules(&self, rules: &Arc<Rules>) -> store::Result<()> {
         let mut batch = self.begin().await?;
-        let insert = store::log::insert_snapshot(batch.connection(), &hash, snapshot.to_bytes());
-        store::within(self.0.timeout, insert).await?;
-        batch.push(Entry::new(None, Event::Rules { snapshot: hash }));
+        self.0.context.rules.add(rules.clone());
+        batch.push(Entry::new(None, Event::Rules { snapshot: rules.hash().into() }));
         batch.commit().await
     }
 

@@ -12,6 +12,7 @@ use serde::Serialize;
 use super::output::{self, print};
 use crate::app::Config;
 use crate::audit::sinks::CheckpointSinks;
+use crate::base::config::is_unset_variable;
 use crate::base::text;
 use crate::doors::listener;
 use crate::keys::State;
@@ -42,10 +43,12 @@ struct Finding<'a> {
 struct Report {
     json: bool,
     healthy: bool,
+    /// It has the variables that this terminal may lack.
+    is_gateway_running: bool,
 }
 
 pub async fn run(file: &Path, args: Args) -> Result<ExitCode> {
-    let mut report = Report { json: args.json, healthy: true };
+    let mut report = Report { json: args.json, healthy: true, is_gateway_running: false };
     match Config::load(file) {
         Ok(config) => examine(&args.operator, &config, &mut report).await?,
         Err(error) => report.add("config", "Correct the file.", Err(error))?,
@@ -54,6 +57,7 @@ pub async fn run(file: &Path, args: Args) -> Result<ExitCode> {
 }
 
 async fn examine(operator: &Operator, config: &Config, report: &mut Report) -> Result<()> {
+    report.is_gateway_running = Attachment::connect(&config.sandbox()).is_ok();
     report.add("config", "", Ok(config.file.path().display().to_string()))?;
     let rules = config.snapshot(&config.policies()).and_then(Rules::load);
     let rules = report.keep("policies", "Correct the file.", rules, "they load")?;
@@ -111,9 +115,9 @@ async fn examine(operator: &Operator, config: &Config, report: &mut Report) -> R
 async fn state(config: &Config) -> Result<String> {
     let folder = config.state();
     // Opening the embedded store would create it.
-    let database = match config.store().database()? {
-        Some(_) => Some(Store::open(&config.store()).await?),
-        None => None,
+    let database = match config.store().is_embedded() {
+        true => None,
+        false => Some(Store::open(&config.store()).await?),
     };
     if let Some(store) = &database
         && store.schema().await? == Schema::Missing
@@ -207,6 +211,12 @@ impl Report {
 
     /// `remedy` serves if the error has none of its own.
     fn add(&mut self, id: &str, remedy: &str, checked: Result<String>) -> Result<()> {
+        let checked = checked.or_else(|error| {
+            if !self.is_gateway_running || !is_unset_variable(&error) {
+                return Err(error);
+            }
+            Ok(format!("not checked, since here {error}; the gateway that runs has its own"))
+        });
         self.healthy &= checked.is_ok();
         let finding = match &checked {
             Ok(detail) => Finding { id, ok: true, detail: detail.clone(), remedy: None },

@@ -29,7 +29,7 @@ pub struct Args {
 
 /// Never overwrites a file, so it can be run again to add a pack.
 pub fn run(file: &Path, args: Args) -> Result<()> {
-    let starter = policy::starter_files(&args.pack)?;
+    let starter = policy::packs::starter_files(&args.pack)?;
     let imported = args.from.map(|from| read_client(&from, file, &args.agent)).transpose()?;
     write_new(file, TEMPLATE)?;
     let policies = Config::load(file)?.policies();

@@ -5,6 +5,7 @@ mod audit;
 mod demo;
 mod doctor;
 mod init;
+mod keys;
 mod output;
 mod own_log;
 mod policy;
@@ -60,6 +61,9 @@ enum Command {
     EnterSandbox(run::Enter),
     /// Print a short-lived token from the built-in issuer
     Token(token::Args),
+    /// Manage the root secret
+    #[command(subcommand)]
+    Keys(keys::Command),
     /// Attach a pod's identity to its agent's calls, and relay them to a central gateway
     Sidecar(sidecar::Args),
     /// Check the config, keys, store, issuers, servers and sandbox
@@ -109,6 +113,7 @@ async fn run(Cli { config, command, .. }: Cli) -> Result<ExitCode> {
         Command::Run(args) => run::run(&config, args).await,
         Command::EnterSandbox(args) => Ok(run::enter(&args)),
         Command::Token(args) => token::run(&config, args).await.map(done),
+        Command::Keys(command) => keys::run(&config, command).await.map(done),
         Command::Doctor(args) => doctor::run(&config, args).await,
         Command::Sidecar(args) => sidecar::run(args).await.map(done),
         Command::Completions { shell } => {

@@ -11,7 +11,7 @@ use url::Url;
 use super::output::print;
 use super::serve::interrupted;
 use crate::base::config::Period;
-use crate::sidecar::{GatewayClient, Sidecar};
+use crate::sidecar::{GatewayClient, Sidecar, TokenSource};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -24,6 +24,10 @@ pub struct Args {
     /// The token, which is read again for every request
     #[arg(long, default_value = "/var/run/secrets/tollhouse/token", value_name = "FILE")]
     token: PathBuf,
+    /// In a GitHub Actions job, use the job's own tokens for this audience, and keep them renewed
+    #[arg(long, value_name = "AUDIENCE", num_args = 0..=1, default_missing_value = "tollhouse")]
+    #[arg(conflicts_with = "token")]
+    github_actions: Option<String>,
     /// The loopback address that the agent uses as its proxy
     #[arg(long, default_value = "127.0.0.1:8700", value_name = "ADDRESS")]
     listen: SocketAddr,
@@ -42,7 +46,11 @@ pub async fn run(args: Args) -> Result<()> {
         "--listen must be a loopback address: whoever reaches the sidecar acts as this pod"
     );
     let client = GatewayClient::new(&args.gateway, args.gateway_ca, args.wait.0)?;
-    let sidecar = Arc::new(Sidecar::new(client, args.token)?);
+    let token = match &args.github_actions {
+        Some(audience) => TokenSource::github_actions(audience)?,
+        None => TokenSource::File(args.token),
+    };
+    let sidecar = Arc::new(Sidecar::new(client, token).await?);
     let listener = TcpListener::bind(args.listen).await;
     let listener =
         listener.map_err(|error| miette!("cannot listen on {}: {error}", args.listen))?;

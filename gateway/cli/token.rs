@@ -14,7 +14,7 @@ use crate::keys::State;
 pub struct Args {
     #[command(flatten)]
     who: ActorArgs,
-    /// The running instance, which keys its holds and its log [default: a new one]
+    /// The running instance, which root its holds and its log [default: a new one]
     #[arg(long, value_name = "ID")]
     actor: Option<String>,
     /// How long the token lasts
@@ -54,10 +54,10 @@ fn claim(text: &str) -> Result<(String, Value), &'static str> {
 
 pub async fn run(config: &Path, args: Args) -> Result<()> {
     let config = Config::load(config)?;
-    let keys = State::keys(&config.store()).await?;
+    let root = State::root(&config.store()).await?;
     let mut grant = args.who.grant(&config);
     grant.actor = args.actor.unwrap_or(grant.actor);
     grant.lifetime = args.ttl.0;
-    super::output::print(Builtin::new(&keys)?.issue(&grant)?);
+    super::output::print(Builtin::new(&root)?.issue(&grant)?);
     Ok(())
 }

@@ -246,14 +246,14 @@ async fn start(
         .url();
     let attempt = Attempt { state, nonce, verifier, next, began: Timestamp::now() };
     let attempt = serde_json::to_vec(&attempt).into_diagnostic()?;
-    let sealed = app.services.state.keys.wrap(COOKIE, &attempt).into_diagnostic()?;
+    let sealed = app.services.state.keys.root().wrap(COOKIE, &attempt).into_diagnostic()?;
     let cookie = app.cookie(COOKIE, BASE64_URL_SAFE_NO_PAD.encode(sealed), ATTEMPT_LIFETIME);
     Ok((cookie, Redirect::to(url.as_str())).into_response())
 }
 
 fn attempt(app: &App, jar: &CookieJar, state: &str) -> Option<Attempt> {
     let sealed = BASE64_URL_SAFE_NO_PAD.decode(jar.get(&app.cookie_name(COOKIE))?.value()).ok()?;
-    let opened = app.services.state.keys.unwrap(COOKIE, sealed).ok()?;
+    let opened = app.services.state.keys.root().unwrap(COOKIE, sealed).ok()?;
     let attempt: Attempt = serde_json::from_slice(opened.expose_secret()).ok()?;
     let is_fresh = Timestamp::now().duration_since(attempt.began).unsigned_abs() < ATTEMPT_LIFETIME;
     let ours = attempt.state.secret().as_bytes();

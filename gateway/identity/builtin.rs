@@ -11,7 +11,7 @@ use serde_json::json;
 use super::actor::{self, Actor};
 use super::bad_token;
 use crate::base::random::{random, random_id};
-use crate::keys::Keys;
+use crate::keys::Root;
 use crate::model::{Claims, Principal, Refusal};
 
 pub const ISSUER: &str = "tollhouse";
@@ -62,8 +62,8 @@ impl Grant {
 }
 
 impl Builtin {
-    pub fn new(keys: &Keys) -> Result<Self> {
-        Self::with_secret(keys.derive("tokens").expose_secret())
+    pub fn new(root: &Root) -> Result<Self> {
+        Self::with_secret(root.derive("tokens").expose_secret())
     }
 
     /// The actor that a token for `grant` would name. Its token is signed by a key that is

@@ -99,7 +99,8 @@ impl Issuer {
         let place = |place: &str, format| Source::at(place, format, config.folder());
         let source = match (&platform, &settings.jwks) {
             (Platform::Spiffe | Platform::Substrate(_), _) => {
-                place(required(&settings.bundle, "bundle")?, Format::Bundle)?
+                let domain = url.trim_start_matches("spiffe://").into();
+                place(required(&settings.bundle, "bundle")?, Format::Bundle { domain })?
             }
             (_, Some(jwks)) => place(jwks, Format::Jwks)?,
             (Platform::Kubernetes(cluster), None) => Source::Cluster(cluster.api()),

@@ -2,13 +2,14 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
 use jsonwebtoken::{Header, Validation};
 use miette::{IntoDiagnostic, Result, WrapErr, ensure};
 use rustls::pki_types::CertificateDer;
 use serde::Deserialize;
+use tokio::time::Instant;
 use url::Url;
 
 use super::api::{self, Api};
@@ -19,8 +20,10 @@ use super::unidentified;
 use crate::model::{Claims, Code, Refusal};
 use crate::net::is_secure;
 
-/// Keys are fetched again at this age, so that a withdrawn one stops working.
-const REFRESH_AFTER: Duration = Duration::from_mins(5);
+/// Keys are fetched again in the background at this age, so that on a busy gateway no call waits.
+const REFRESH_AFTER: Duration = Duration::from_mins(4);
+/// Older keys are not used before a fetch was tried, so that a withdrawn one stops working.
+const MAX_UNCHECKED: Duration = Duration::from_mins(5);
 /// An issuer may be down for this long before its keys are no longer trusted.
 const MAX_STALENESS: Duration = Duration::from_hours(24);
 const FETCH_TIMEOUT: Duration = Duration::from_secs(10);
@@ -48,6 +51,8 @@ struct Shared {
 struct Fetched {
     at: Instant,
     ring: Keyring,
+    /// When a fetch last ended, well or not.
+    checked: parking_lot::Mutex<Instant>,
 }
 
 fn secure(text: &str) -> Result<Url, ConfigError> {
@@ -69,7 +74,7 @@ impl Source {
         }
         let path = folder.join(place);
         let read = std::fs::read(&path).into_diagnostic();
-        match read.and_then(|bytes| Keyring::parse(&bytes, format)) {
+        match read.and_then(|bytes| Keyring::parse(&bytes, &format)) {
             Ok(_) => Ok(Self::File(path, format)),
             Err(error) => Err(ConfigError(
                 format!("cannot read keys from {}: {error}", path.display()),
@@ -113,6 +118,7 @@ impl KeySet {
         // A file costs too little to read for a stale copy to be worth using.
         if !matches!(self.0.source, Source::File(..))
             && let Some(known) = self.usable()
+            && known.checked.lock().elapsed() < MAX_UNCHECKED
             && let Some(verdict) = check(&known.ring)
         {
             if known.at.elapsed() > REFRESH_AFTER && self.0.tried.try_lock().is_ok() {
@@ -138,8 +144,14 @@ impl KeySet {
         // Set before as well as after, so that a caller who hangs up cannot force more fetches.
         *tried = Some(Instant::now());
         match self.0.fetch().await {
-            Ok(ring) => self.0.keys.store(Some(Arc::new(Fetched { at: Instant::now(), ring }))),
-            Err(error) => tracing::warn!("cannot fetch an issuer's keys: {error:#}"),
+            Ok(ring) => {
+                let at = Instant::now();
+                self.0.keys.store(Some(Arc::new(Fetched { at, ring, checked: at.into() })));
+            }
+            Err(error) => {
+                tracing::warn!("cannot fetch an issuer's keys: {error:#}");
+                self.0.keys.load().iter().for_each(|known| *known.checked.lock() = Instant::now());
+            }
         }
         *tried = Some(Instant::now());
     }
@@ -150,19 +162,19 @@ impl Shared {
         match &self.source {
             Source::Discovery(issuer) => {
                 let url = self.discover(issuer).await?;
-                Keyring::parse(&document(self.client.get(url)).await?, Format::Jwks)
+                Keyring::parse(&document(self.client.get(url)).await?, &Format::Jwks)
             }
             Source::Url(url, format) => {
-                Keyring::parse(&document(self.client.get(url.clone())).await?, *format)
+                Keyring::parse(&document(self.client.get(url.clone())).await?, format)
             }
             Source::File(path, format) => {
                 let read = tokio::fs::read(path).await.into_diagnostic();
-                let ring = read.and_then(|bytes| Keyring::parse(&bytes, *format));
+                let ring = read.and_then(|bytes| Keyring::parse(&bytes, format));
                 ring.wrap_err_with(|| path.display().to_string())
             }
             Source::Cluster(api) => {
                 let request = api.request(http::Method::GET, &["openid", "v1", "jwks"]).await?;
-                Keyring::parse(&document(request).await?, Format::Jwks)
+                Keyring::parse(&document(request).await?, &Format::Jwks)
             }
         }
     }
@@ -186,4 +198,33 @@ impl Shared {
 async fn document(request: reqwest::RequestBuilder) -> Result<Vec<u8>> {
     let sent = request.timeout(FETCH_TIMEOUT).send().await;
     api::body(sent.and_then(reqwest::Response::error_for_status).into_diagnostic()?).await
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicUsize, Ordering};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn an_idle_gateway_fetches_old_keys_again_before_it_uses_them() {
+        static FETCHES: AtomicUsize = AtomicUsize::new(0);
+        let answer = async || {
+            FETCHES.fetch_add(1, Ordering::SeqCst);
+            r#"{"keys":[]}"#
+        };
+        let socket = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let url = format!("http://{}", socket.local_addr().unwrap()).parse().unwrap();
+        tokio::spawn(axum::serve(socket, axum::Router::new().fallback(answer)).into_future());
+        let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
+        let client = reqwest::Client::builder().no_proxy().build().unwrap();
+        let keys = KeySet::new(client, Source::Url(url, Format::Jwks), Duration::ZERO);
+        let fetches_before_use =
+            async || keys.with_keys(|_| Some(FETCHES.load(Ordering::SeqCst))).await.unwrap();
+        assert_eq!([fetches_before_use().await, fetches_before_use().await], [Some(1); 2]);
+        tokio::time::pause();
+        tokio::time::advance(MAX_UNCHECKED).await;
+        tokio::time::resume();
+        assert_eq!(fetches_before_use().await, Some(2));
+    }
 }

@@ -1,12 +1,13 @@
 //! What an issuer publishes: keys that sign tokens, and authorities that sign certificates.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use jsonwebtoken::errors::ErrorKind;
 use jsonwebtoken::jwk::Jwk;
 use jsonwebtoken::{DecodingKey, Header, Validation};
-use miette::{IntoDiagnostic, Result};
+use miette::{IntoDiagnostic, Result, miette};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, UnixTime};
 use rustls::server::WebPkiClientVerifier;
@@ -18,11 +19,14 @@ use serde_json::Value;
 use super::{bad_token, unidentified};
 use crate::model::{Claims, Refusal};
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(PartialEq)]
 pub(super) enum Format {
     Jwks,
-    /// A SPIFFE bundle, in which each key has one use, or else PEM certificates.
-    Bundle,
+    /// A SPIFFE bundle, in which each key has one use; PEM certificates; or spiffe-helper's file
+    /// of JWT bundles, from which only this domain's is taken.
+    Bundle {
+        domain: String,
+    },
 }
 
 pub(super) struct Keyring {
@@ -31,17 +35,25 @@ pub(super) struct Keyring {
 }
 
 impl Keyring {
-    pub(super) fn parse(bytes: &[u8], format: Format) -> Result<Self> {
+    pub(super) fn parse(bytes: &[u8], format: &Format) -> Result<Self> {
         #[derive(Deserialize)]
         struct Document {
             keys: Vec<Value>,
         }
         let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
-        if format == Format::Bundle && memchr::memmem::find(bytes, b"-----BEGIN ").is_some() {
+        if *format != Format::Jwks && memchr::memmem::find(bytes, b"-----BEGIN ").is_some() {
             let roots: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(bytes).collect();
             let authorities = verifier(roots.into_diagnostic()?);
             miette::ensure!(authorities.is_some(), "it holds no certificate");
             return Ok(Self { keys: Vec::new(), authorities });
+        }
+        if let Format::Bundle { domain } = format
+            && let Ok(by_domain) = serde_json::from_slice::<BTreeMap<String, String>>(bytes)
+        {
+            let own =
+                by_domain.iter().find(|(name, _)| name.trim_start_matches("spiffe://") == domain);
+            let (_, encoded) = own.ok_or_else(|| miette!("it has no bundle for {domain}"))?;
+            return Self::parse(&BASE64_STANDARD.decode(encoded).into_diagnostic()?, &Format::Jwks);
         }
         let Document { keys: entries } = serde_json::from_slice(bytes).into_diagnostic()?;
         let mut keys = Vec::new();
@@ -49,10 +61,10 @@ impl Keyring {
         // An entry of a kind that is not understood must not spoil the others.
         for entry in &entries {
             match (format, entry.get("use").and_then(Value::as_str)) {
-                (Format::Jwks, None | Some("sig")) | (Format::Bundle, Some("jwt-svid")) => {
+                (Format::Jwks, None | Some("sig")) | (Format::Bundle { .. }, Some("jwt-svid")) => {
                     keys.extend(key(entry));
                 }
-                (Format::Bundle, Some("x509-svid")) => roots.extend(root(entry)),
+                (Format::Bundle { .. }, Some("x509-svid")) => roots.extend(root(entry)),
                 _ => {}
             }
         }

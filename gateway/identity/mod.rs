@@ -22,7 +22,7 @@ use rustls::server::NoClientAuth;
 use rustls::server::danger::ClientCertVerifier;
 use serde::Deserialize;
 
-use crate::keys::Keys;
+use crate::keys::Root;
 use crate::model::{Code, Refusal};
 pub use actor::Actor;
 pub use builtin::{Builtin, Grant, ISSUER as BUILTIN_ISSUER};
@@ -47,7 +47,7 @@ pub struct Identity {
 type ActorCache = moka::sync::Cache<Vec<u8>, Arc<Actor>>;
 
 impl Identity {
-    pub fn new(keys: &Keys, issuers: Vec<Issuer>, groups: AgentGroups) -> miette::Result<Self> {
+    pub fn new(root: &Root, issuers: Vec<Issuer>, groups: AgentGroups) -> miette::Result<Self> {
         let cache = || {
             ActorCache::builder()
                 .weigher(|credential, _| u32::try_from(credential.len()).unwrap_or(u32::MAX))
@@ -56,7 +56,7 @@ impl Identity {
                 .build()
         };
         Ok(Self {
-            builtin: Builtin::new(keys)?,
+            builtin: Builtin::new(root)?,
             issuers,
             groups,
             tokens: cache(),

@@ -1,79 +1,43 @@
 //! The root secret, and the keys that it derives or wraps.
 
+mod cipher;
 mod mark;
+mod root;
 mod state;
 
-use aws_lc_rs::aead::{AES_256_GCM_SIV, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
-use aws_lc_rs::hmac;
-use miette::{Diagnostic, Result};
-use secrecy::{ExposeSecret, SecretSlice};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use crate::store::{self, Store};
+use arc_swap::ArcSwap;
+use miette::Result;
+use secrecy::SecretSlice;
+use tokio_util::sync::CancellationToken;
 
+use crate::store::{self, Connection, Dialect, Store};
+
+pub use cipher::{Cipher, CryptoError};
 pub use mark::Mark;
-pub use state::{ROOT_FILE, State};
+use root::CHECK;
+pub use root::{CONSOLE_PASSES, HOLD_DIGESTS, Root};
+pub use state::{NEXT_ROOT_FILE, ROOT_FILE, State};
 
-/// The root secret. Everything else is derived from it, or stored wrapped by it.
+/// The root secret in use. After `keys rotate`, the new one is read from its file.
 pub struct Keys {
-    root: hmac::Key,
-    wrapping: Cipher,
-}
-
-/// Authenticated encryption under one key. GCM-SIV keeps random nonces safe at any volume.
-pub struct Cipher(LessSafeKey);
-
-#[derive(Debug, thiserror::Error, Diagnostic)]
-#[error("the data does not match its key: it was altered, or the root secret is another store's")]
-pub struct CryptoError;
-
-impl Cipher {
-    pub fn new(key: &[u8]) -> Result<Self, CryptoError> {
-        let key = UnboundKey::new(&AES_256_GCM_SIV, key).map_err(|_| CryptoError)?;
-        Ok(Self(LessSafeKey::new(key)))
-    }
-
-    /// Encrypts `data`, bound to `context`. The result is ciphertext, tag and nonce.
-    pub fn seal(&self, context: &[u8], mut data: Vec<u8>) -> Result<Vec<u8>, CryptoError> {
-        let nonce = rand::random::<[u8; NONCE_LEN]>();
-        self.0
-            .seal_in_place_append_tag(Nonce::from(&nonce), Aad::from(context), &mut data)
-            .map_err(|_| CryptoError)?;
-        data.extend(nonce);
-        Ok(data)
-    }
-
-    pub fn open(&self, context: &[u8], mut sealed: Vec<u8>) -> Result<Vec<u8>, CryptoError> {
-        let (data, nonce) = sealed.split_last_chunk_mut::<NONCE_LEN>().ok_or(CryptoError)?;
-        let opened = self.0.open_in_place(Nonce::from(&*nonce), Aad::from(context), data);
-        let length = opened.map_err(|_| CryptoError)?.len();
-        sealed.truncate(length);
-        Ok(sealed)
-    }
+    root: ArcSwap<Root>,
+    file: PathBuf,
+    is_outdated: AtomicBool,
+    replaced: CancellationToken,
 }
 
 impl Keys {
-    pub fn new(root: &[u8; 32]) -> Result<Self, CryptoError> {
-        let root = hmac::Key::new(hmac::HMAC_SHA256, root);
-        let wrapping = Cipher::new(hmac::sign(&root, b"wrapping").as_ref())?;
-        Ok(Self { root, wrapping })
+    fn new(root: Root, file: PathBuf) -> Self {
+        let (is_outdated, replaced) = Default::default();
+        Self { root: ArcSwap::from_pointee(root), file, is_outdated, replaced }
     }
 
-    /// 32 bytes that are the same on every replica and unrelated to those of any other purpose.
-    pub fn derive(&self, purpose: &str) -> SecretSlice<u8> {
-        hmac::sign(&self.root, format!("derive {purpose}").as_bytes()).as_ref().to_vec().into()
-    }
-
-    /// An HMAC-SHA256 key for one purpose.
-    pub fn mac(&self, purpose: &str) -> hmac::Key {
-        hmac::Key::new(hmac::HMAC_SHA256, self.derive(purpose).expose_secret())
-    }
-
-    pub fn wrap(&self, name: &str, secret: &[u8]) -> Result<Vec<u8>, CryptoError> {
-        self.wrapping.seal(name.as_bytes(), secret.to_vec())
-    }
-
-    pub fn unwrap(&self, name: &str, wrapped: Vec<u8>) -> Result<SecretSlice<u8>, CryptoError> {
-        self.wrapping.open(name.as_bytes(), wrapped).map(Into::into)
+    pub fn root(&self) -> Arc<Root> {
+        self.root.load_full()
     }
 
     /// The stored secret of this name, made on first use. Racing replicas get the same one.
@@ -83,10 +47,64 @@ impl Keys {
         name: &str,
         generate: impl FnOnce() -> Result<Vec<u8>>,
     ) -> Result<SecretSlice<u8>> {
+        let root = self.root();
         let wrapped = match store::keys::get(store, name).await? {
             Some(wrapped) => wrapped,
-            None => store::keys::get_or_insert(store, name, self.wrap(name, &generate()?)?).await?,
+            None => store::keys::get_or_insert(store, name, root.wrap(name, &generate()?)?).await?,
         };
-        Ok(self.unwrap(name, wrapped)?)
+        Ok(root.unwrap(name, wrapped)?)
+    }
+
+    /// The store's root secret, which no rotation replaces before this transaction ends.
+    pub async fn confirm(&self, db: &mut Connection, dialect: Dialect) -> store::Result<Arc<Root>> {
+        self.follow(store::keys::share(db, dialect, CHECK).await?)
+    }
+
+    /// Notices a rotation without writing.
+    pub async fn refresh(&self, store: &Store) -> store::Result<()> {
+        self.follow(store::keys::get(store, CHECK).await?).map(drop)
+    }
+
+    fn follow(&self, check_value: Option<Vec<u8>>) -> store::Result<Arc<Root>> {
+        let check_value = check_value.ok_or(sqlx::Error::RowNotFound)?;
+        if !self.root().fits(&check_value) {
+            let in_file = Root::read(&self.file).ok().flatten();
+            let Some(root) = in_file.and_then(|root| root.for_store(&check_value)) else {
+                self.is_outdated.store(true, Ordering::Relaxed);
+                return Err(store::Error::RootReplaced);
+            };
+            self.root.store(Arc::new(root));
+            self.replaced.cancel();
+        }
+        self.is_outdated.store(false, Ordering::Relaxed);
+        Ok(self.root())
+    }
+
+    /// Whether the store has another root secret than the file.
+    pub fn is_outdated(&self) -> bool {
+        self.is_outdated.load(Ordering::Relaxed)
+    }
+
+    /// Cancelled once another secret is in use. Keys that were derived before then are stale.
+    pub fn replaced(&self) -> &CancellationToken {
+        &self.replaced
+    }
+
+    /// Wraps the named keys by `new`, and uses it from now on. The caller must wrap all else.
+    pub async fn replace(&self, db: &mut Connection, new: Root) -> Result<Arc<Root>> {
+        let old = self.root();
+        let stored = store::keys::lock_all(db).await?;
+        let new = Arc::new(new.succeed(&old, store::log::newest_log(db).await?));
+        for (name, wrapped) in stored {
+            let wrapped = match &*name {
+                CHECK if new.fits(&wrapped) => miette::bail!("that is already the root secret"),
+                CHECK if !old.fits(&wrapped) => return Err(store::Error::RootReplaced.into()),
+                CHECK => new.check_value()?,
+                _ => new.rewrap(&old, &name, wrapped)?,
+            };
+            store::keys::replace(db, &name, wrapped).await?;
+        }
+        self.root.store(new.clone());
+        Ok(new)
     }
 }

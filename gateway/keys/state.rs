@@ -10,13 +10,12 @@ use std::sync::Arc;
 use miette::{IntoDiagnostic, Result, WrapErr, bail, miette};
 
 use super::mark::MARKS_FOLDER;
-use super::{Keys, Mark};
-use crate::base::files::write_private;
+use super::{CHECK, Keys, Mark, Root};
 use crate::store::{self, Schema, Store};
 
 pub const ROOT_FILE: &str = "root.key";
-/// A stored value that only the right root secret unwraps.
-const CANARY: &str = "root-check";
+/// Where a rotation keeps the new secret until the store has taken it.
+pub const NEXT_ROOT_FILE: &str = "root.key.next";
 
 #[derive(Clone)]
 pub struct State {
@@ -31,7 +30,7 @@ impl State {
     /// use, and migrates an older store.
     pub async fn create(config: &store::Settings) -> Result<Self> {
         // Opening the embedded store would create it, in the way of a restore.
-        if config.database()?.is_none() && !config.folder.join(store::SQLITE_FILE).exists() {
+        if config.is_embedded() && !config.folder.join(store::SQLITE_FILE).exists() {
             require_unused(&config.folder)?;
         }
         Self::open(config, async |store| store.migrate().await).await
@@ -80,32 +79,47 @@ impl State {
         }
         prepare(&store).await?;
         let schema = store.schema().await?;
-        let keys = match read_root(&folder)? {
-            Some(keys) => keys,
-            None if store::keys::get(&store, CANARY).await?.is_none() => create_root(&folder)?,
+        let root = match read_root(&folder)? {
+            Some(root) => root,
+            None if store::keys::get(&store, CHECK).await?.is_none() => create_root(&folder)?,
             None => return Err(missing_root(&folder)),
         };
-        let canary = match store::keys::get(&store, CANARY).await? {
-            Some(canary) => canary,
-            None => store::keys::get_or_insert(&store, CANARY, keys.wrap(CANARY, b"")?).await?,
+        let check = match store::keys::get(&store, CHECK).await? {
+            Some(check) => check,
+            None => store::keys::get_or_insert(&store, CHECK, root.wrap(CHECK, b"")?).await?,
         };
-        if keys.unwrap(CANARY, canary).is_err() {
-            bail!(
-                help = "Put back the root.key that this store was made with. Replicas share one.",
-                "{} is not this store's root secret",
-                folder.join(ROOT_FILE).display()
-            );
-        }
-        Ok(Self { folder, store, schema, keys: Arc::new(keys) })
+        let root = root.for_store(&check).map_or_else(|| finish_rotation(&folder, &check), Ok)?;
+        let keys = Arc::new(Keys::new(root, folder.join(ROOT_FILE)));
+        Ok(Self { folder, store, schema, keys })
     }
 
     /// The root secret alone, which needs no store once it exists.
-    pub async fn keys(config: &store::Settings) -> Result<Arc<Keys>> {
+    pub async fn root(config: &store::Settings) -> Result<Arc<Root>> {
         match read_root(&config.folder)? {
-            Some(keys) => Ok(Arc::new(keys)),
-            None => Ok(Self::create(config).await?.keys),
+            Some(root) => Ok(Arc::new(root)),
+            None => Ok(Self::create(config).await?.keys.root()),
         }
     }
+
+    /// Keeps other commands from opening the state, until the result is dropped.
+    pub fn lock(&self) -> io::Result<File> {
+        lock(&self.folder)
+    }
+}
+
+/// A rotation may have been cut short after the store took its secret.
+fn finish_rotation(folder: &Path, check_value: &[u8]) -> Result<Root> {
+    let (next, file) = (folder.join(NEXT_ROOT_FILE), folder.join(ROOT_FILE));
+    let Some(root) = Root::read(&next)?.and_then(|root| root.for_store(check_value)) else {
+        bail!(
+            help = "Replicas share one, and `keys rotate` replaces it. A backup needs the one \
+                    that was in use when it was made.",
+            "{} is not this store's root secret",
+            file.display()
+        );
+    };
+    fs::rename(next, file).into_diagnostic()?;
+    Ok(root)
 }
 
 /// An empty store would let frozen actors through, on tokens that the root secret still verifies.
@@ -129,7 +143,7 @@ fn require_files(config: &store::Settings) -> Result<()> {
     if read_root(folder)?.is_none() {
         return Err(missing_root(folder));
     }
-    if config.database()?.is_none() && !folder.join(store::SQLITE_FILE).exists() {
+    if config.is_embedded() && !folder.join(store::SQLITE_FILE).exists() {
         bail!(
             help = "Restore it from a backup, or check `state` and `database` in the config.",
             "there is no store in {}",
@@ -155,28 +169,14 @@ fn missing_root(folder: &Path) -> miette::Report {
     )
 }
 
-fn read_root(folder: &Path) -> Result<Option<Keys>> {
-    let path = folder.join(ROOT_FILE);
-    let text = match fs::read_to_string(&path) {
-        Ok(text) => text,
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-        Err(error) => bail!("cannot read {}: {error}", path.display()),
-    };
-    let mut root = [0; 32];
-    hex::decode_to_slice(text.trim(), &mut root).map_err(|_| {
-        miette!(help = "Restore it from a backup.", "{} is not 64 hex digits", path.display())
-    })?;
-    Ok(Some(Keys::new(&root)?))
+fn read_root(folder: &Path) -> Result<Option<Root>> {
+    Root::read(&folder.join(ROOT_FILE))
 }
 
-fn create_root(folder: &Path) -> Result<Keys> {
-    let root = crate::base::random::random();
+fn create_root(folder: &Path) -> Result<Root> {
+    let root = Root::generate()?;
     // The folder often lies in a checkout, beside policies that belong in git.
-    fs::write(folder.join(".gitignore"), "*\n")
-        .and_then(|()| {
-            write_private(&folder.join(ROOT_FILE), format!("{}\n", hex::encode(root)).as_bytes())
-        })
-        .into_diagnostic()
-        .wrap_err("cannot write the root secret")?;
-    Ok(Keys::new(&root)?)
+    fs::write(folder.join(".gitignore"), "*\n").into_diagnostic()?;
+    root.write(&folder.join(ROOT_FILE))?;
+    Ok(root)
 }

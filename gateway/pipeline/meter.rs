@@ -89,8 +89,9 @@ impl Meter {
     /// Gives back what was charged ahead and not used.
     pub async fn close(self) -> store::Result<()> {
         for account in self.accounts.iter().filter(|_| self.credit > 0) {
-            let mut db = self.store.connection().await?;
+            let mut db = self.store.begin().await?;
             history::give_back(&mut db, &account.name, account.slice, self.credit).await?;
+            db.commit().await?;
         }
         Ok(())
     }

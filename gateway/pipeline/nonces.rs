@@ -20,8 +20,11 @@ impl Gateway {
 
     /// For a use that came to nothing. If this cannot be stored, the nonce stays spent.
     pub async fn give_back_nonce(&self, nonce: &str) {
-        let give_back =
-            async { rounds::give_back(&mut *self.store().connection().await?, nonce).await };
+        let give_back = async {
+            let mut db = self.store().begin().await?;
+            rounds::give_back(&mut db, nonce).await?;
+            Ok(db.commit().await?)
+        };
         let _ = self.in_time(give_back).await;
     }
 }

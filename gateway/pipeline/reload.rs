@@ -52,8 +52,8 @@ impl LiveRules {
     ) -> Result<Self> {
         let hangups = signal(SignalKind::hangup()).into_diagnostic()?;
         let rules = load(snapshot)?;
-        log.record_rules(rules.snapshot()).await?;
-        let (sender, current) = watch::channel(Arc::new(rules));
+        log.record_rules(&rules).await?;
+        let (sender, current) = watch::channel(rules);
         let error = Arc::<Mutex<_>>::default();
         let watcher = Watcher {
             source,
@@ -130,24 +130,24 @@ impl Watcher {
             }
         };
         // No call may be decided by rules that replay could not find. The next poll tries again.
-        if let Err(error) = self.log.record_rules(rules.snapshot()).await {
+        if let Err(error) = self.log.record_rules(&rules).await {
             *self.error.lock() = Some(format!("The new rules could not be recorded: {error}"));
             return tracing::error!("the old rules stay in force, since {error}");
         }
         let hash = rules.hash().to_owned();
         let count = rules.count();
-        self.current.send_replace(Arc::new(rules));
+        self.current.send_replace(rules);
         (self.rejected, *self.error.lock()) = (None, None);
         tracing::info!(rules = count, snapshot = hash, "rules reloaded");
     }
 }
 
-fn load(snapshot: Snapshot) -> Result<Rules> {
+fn load(snapshot: Snapshot) -> Result<Arc<Rules>> {
     let rules = Rules::load(snapshot)?;
     for Problem { id, message, remedy, .. } in rules.warnings() {
         tracing::warn!("{}", text::line(&format!("{id}: {message}. {remedy}")));
     }
-    Ok(rules)
+    Ok(Arc::new(rules))
 }
 
 async fn off_thread<T: Send + 'static>(

@@ -31,7 +31,9 @@ impl Gateway {
                     Ok(_) | Err(store::Error::Unreadable(_)) => hold.digest,
                     Err(error) => return Err(error),
                 };
-                holds::set_key(&mut *self.store().connection().await?, &hold.id, &key).await?;
+                let mut db = self.store().begin().await?;
+                holds::set_key(&mut db, &hold.id, &key).await?;
+                db.commit().await?;
             }
         }
     }
@@ -59,7 +61,11 @@ impl Gateway {
 
     async fn keep_pruning_spending(self: Arc<Self>) {
         while self.shutdown().pause(PRUNE_EVERY).await {
-            let prune = async { history::prune(&mut *self.store().connection().await?).await };
+            let prune = async {
+                let mut db = self.store().begin().await?;
+                history::prune(&mut db).await?;
+                store::Result::Ok(db.commit().await?)
+            };
             if let Err(error) = prune.await {
                 tracing::warn!("cannot remove old spending: {error}");
             }

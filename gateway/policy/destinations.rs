@@ -145,8 +145,9 @@ impl Known {
     pub fn add_list(&mut self, text: &str) -> Result<(), RuleError> {
         let mut start = 0;
         for line in text.split_inclusive('\n') {
-            let entry = line.split(" # ").next().unwrap_or(line).trim();
-            if entry != "#" && !entry.starts_with("# ") && self.add(entry).is_none() {
+            let words = line.split_whitespace().take_while(|word| *word != "#");
+            let entry = &Vec::from_iter(words).join(" ");
+            if self.add(entry).is_none() {
                 let mistake = RuleError::new(
                     format!("{entry:?} is not a destination"),
                     "Write one on each line: an email address, a host with no path, \
@@ -197,8 +198,7 @@ mod tests {
     #[test]
     fn only_what_is_listed_is_known() {
         let mut known = Known::default();
-        let list =
-            "# People\r\n*.Corp.test\r\nfriend@mail.test # a note\n\nhttps://docs.test/\n#general";
+        let list = "# People\r\n*.Corp.test\r\nfriend@mail.test\t#\ta note\n\nhttps://docs.test/\n#general";
         known.add_list(list).unwrap();
         let covers = |text| known.covers(&Destination::parse(text).unwrap());
         for text in [

@@ -11,13 +11,14 @@ mod destinations;
 mod effects;
 mod facts;
 pub mod history;
+pub mod packs;
 mod pattern;
 pub mod pins;
 mod reasons;
 mod rule;
 mod slices;
 mod snapshot;
-mod starter;
+
 mod summary;
 mod tally;
 #[cfg(test)]
@@ -35,7 +36,7 @@ pub use effects::EffectEntry;
 use history::{Budget, HistoryUpdate};
 use rule::{Rule, Source};
 pub use snapshot::{Settings, Snapshot, check_effects};
-pub use starter::starter_files;
+
 pub use warnings::{Problem, Severity};
 
 /// Raise this with any change that can give a recorded call another verdict under the same rules,
@@ -134,6 +135,12 @@ impl Rules {
         let headers = fields.filter(|field| field.source == Source::Headers);
         let names: BTreeSet<_> = headers.flat_map(|field| field.steps.first().cloned()).collect();
         names.into_iter().collect()
+    }
+
+    /// Whether a rule for this call asks which of GitHub's repositories it is about.
+    pub fn reads_github(&self, actor: &Principal, call: &Call) -> bool {
+        let rules = self.with_shadow().flat_map(|rules| rules.applying(actor, call));
+        rules.flat_map(|rule| rule.fields.keys()).any(|field| field.source == Source::Github)
     }
 
     /// The budgets that deciding this call may consult, each once.

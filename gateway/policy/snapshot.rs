@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use toml::Spanned;
 
 use super::effects::{EffectEntry, Effects};
+use super::packs::{PackFile, PackSettings};
 use super::rule::{Validator, with_deep_stack};
 use crate::base::config::ConfigFile;
 use crate::base::limits::Limits;
@@ -74,8 +75,13 @@ impl Settings {
 }
 
 impl Snapshot {
-    pub fn read(folder: &Path, settings: Settings) -> Result<Self> {
-        Ok(Self { files: rule_files(folder)?, settings })
+    pub fn read(folder: &Path, settings: Settings, packs: &PackSettings) -> Result<Self> {
+        let files = read_files(folder, |kind| !matches!(kind, FileKind::Tests | FileKind::Other))?;
+        let with_settings = |(path, text): (String, String)| {
+            let text = packs.apply(&path, text);
+            (path, text)
+        };
+        Ok(Self { files: files.into_iter().map(with_settings).collect(), settings })
     }
 
     /// The stored form.
@@ -86,6 +92,15 @@ impl Snapshot {
     /// The hex SHA-256 of [`Self::to_bytes`].
     pub fn hash(&self) -> String {
         hex::encode(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, &self.to_bytes()))
+    }
+
+    pub fn has_lists(&self) -> bool {
+        self.files.keys().any(|path| FileKind::of(path) == FileKind::List)
+    }
+
+    pub fn without_lists(mut self) -> Self {
+        self.files.retain(|path, _| FileKind::of(path) != FileKind::List);
+        self
     }
 
     /// The candidate: its Cedar files in place of all the live ones, and its other files on top.
@@ -113,11 +128,21 @@ pub fn check_effects(entries: &[Spanned<EffectEntry>], config: &ConfigFile) -> R
     })?
 }
 
-pub(super) fn rule_files(folder: &Path) -> Result<BTreeMap<String, String>> {
-    read_files(folder, |kind| !matches!(kind, FileKind::Tests | FileKind::Other))
+/// With today's text for each unedited copy of a pack's file.
+pub(super) fn read_files(
+    folder: &Path,
+    wanted: impl Fn(FileKind) -> bool,
+) -> Result<BTreeMap<String, String>> {
+    let mut files = read_unchanged(folder, wanted)?;
+    for text in files.values_mut() {
+        if let Some(today) = PackFile::for_unedited(text) {
+            *text = today.text.into();
+        }
+    }
+    Ok(files)
 }
 
-pub(super) fn read_files(
+pub(super) fn read_unchanged(
     folder: &Path,
     wanted: impl Fn(FileKind) -> bool,
 ) -> Result<BTreeMap<String, String>> {

@@ -4,6 +4,7 @@ use serde::Serialize;
 
 use super::Rules;
 use super::effects::Entry;
+use super::packs::PackFile;
 use super::rule::{Field, Role, Rule, omittable_thresholds};
 use crate::model::Effect;
 
@@ -28,12 +29,20 @@ impl Rules {
     /// What is reported at every load, and by `policy check`.
     pub fn warnings(&self) -> Vec<Problem> {
         let of_rules = self.with_shadow().flat_map(|rules| &rules.rules).flat_map(about_rule);
-        of_rules.chain(self.effects.entries().iter().flat_map(about_effect)).collect()
+        let of_effects = self.effects.entries().iter().flat_map(about_effect);
+        let of_packs = self.snapshot.files.iter().filter_map(|(path, text)| about_pack(path, text));
+        of_rules.chain(of_effects).chain(of_packs).collect()
     }
 }
 
 fn warning(id: &str, message: String, remedy: String) -> Problem {
     Problem { id: id.into(), severity: Severity::Warning, message, remedy }
+}
+
+fn about_pack(path: &str, text: &str) -> Option<Problem> {
+    let today = PackFile::for_copy(path, text).filter(|today| today.is_newer_than(text))?;
+    let message = format!("this edited copy lacks later fixes to the {} pack", today.pack);
+    Some(warning(path, message, "`tollhouse policy upgrade` shows the difference.".into()))
 }
 
 fn about_rule(rule: &Rule) -> Vec<Problem> {

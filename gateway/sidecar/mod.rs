@@ -4,17 +4,16 @@
 //! gateway sees an agent hang up just as it would without the sidecar.
 
 mod client;
+mod token;
 
-use std::io::{self, Write};
-use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::{Body, Bytes};
 use backon::{ConstantBuilder, Retryable};
 use http::header::{AUTHORIZATION, CONTENT_TYPE, HOST, PROXY_AUTHORIZATION, RETRY_AFTER};
-use http::{HeaderValue, Method, Request, Response, StatusCode};
+use http::{Method, Request, Response, StatusCode};
 use hyper::body::Incoming;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
@@ -22,10 +21,12 @@ use miette::{IntoDiagnostic, Result, ensure, miette};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Mutex;
 
+use crate::base::files::write_public;
 use crate::model::{Code, Refusal};
 use crate::net::accept;
 use client::Connection;
 pub use client::GatewayClient;
+pub use token::TokenSource;
 
 /// Above the gateway's own limit, so that the gateway is the one to refuse and record.
 const MAX_HEADERS: usize = 1024;
@@ -34,20 +35,13 @@ const KEY_HEADERS: [&str; 3] = ["x-api-key", "api-key", "x-goog-api-key"];
 
 pub struct Sidecar {
     client: GatewayClient,
-    token: PathBuf,
+    token: TokenSource,
 }
 
 impl Sidecar {
-    pub fn new(client: GatewayClient, token: PathBuf) -> Result<Self> {
-        let sidecar = Self { client, token };
-        sidecar.bearer().map_err(|error| {
-            miette!(
-                help = "Mount a projected service-account token there, or name one with --token.",
-                "cannot read a token from {}: {error}",
-                sidecar.token.display()
-            )
-        })?;
-        Ok(sidecar)
+    pub async fn new(client: GatewayClient, token: TokenSource) -> Result<Self> {
+        token.bearer().await?;
+        Ok(Self { client, token })
     }
 
     /// Waits for the gateway, and writes its CA certificate where the agent's container reads it.
@@ -56,7 +50,8 @@ impl Sidecar {
             .retry(ConstantBuilder::new().with_delay(Duration::from_secs(1)).without_max_times())
             .notify(|error, _| tracing::warn!("cannot fetch the gateway's CA certificate: {error}"))
             .await?;
-        publish(path, &pem).map_err(|error| miette!("cannot write {}: {error}", path.display()))
+        write_public(path, &pem)
+            .map_err(|error| miette!("cannot write {}: {error}", path.display()))
     }
 
     async fn fetch_ca(&self) -> Result<Bytes> {
@@ -95,7 +90,7 @@ impl Sidecar {
         mut request: Request<Incoming>,
         cached: &mut Option<Connection>,
     ) -> Result<Response<Body>, Refusal> {
-        self.attach_token(&mut request)?;
+        self.attach_token(&mut request).await?;
         let connect = request.method() == Method::CONNECT;
         let agent = hyper::upgrade::on(&mut request);
         let mut response = self.send(request.map(Body::new), cached).await?;
@@ -107,9 +102,9 @@ impl Sidecar {
     }
 
     /// On a proxied request `Authorization` is the upstream's business, and stays as it is.
-    fn attach_token(&self, request: &mut Request<Incoming>) -> Result<(), Refusal> {
-        let bearer = self.bearer().map_err(|error| {
-            tracing::error!("cannot read a token from {}: {error}", self.token.display());
+    async fn attach_token(&self, request: &mut Request<Incoming>) -> Result<(), Refusal> {
+        let bearer = self.token.bearer().await.map_err(|error| {
+            tracing::error!("{error}");
             Refusal::new(Code::Unavailable, "The sidecar cannot read its token.")
         })?;
         let proxied = request.uri().authority().is_some();
@@ -122,15 +117,6 @@ impl Sidecar {
             headers.insert(AUTHORIZATION, bearer);
         }
         Ok(())
-    }
-
-    /// The file lies in memory, so reading it costs less than knowing when it changed.
-    fn bearer(&self) -> io::Result<HeaderValue> {
-        let token = std::fs::read_to_string(&self.token)?;
-        match token.trim_start_matches('\u{feff}').trim() {
-            "" => Err(io::Error::other("the file is empty")),
-            token => format!("Bearer {token}").try_into().map_err(io::Error::other),
-        }
     }
 
     /// A request is tried on a second connection only if none of it was written to the first.
@@ -178,14 +164,4 @@ fn problem(refusal: Refusal) -> http::Result<Response<Body>> {
         response = response.header(RETRY_AFTER, seconds);
     }
     response.body(refusal.problem(refusal.status()).into())
-}
-
-/// Writes a file that any user reads, whole or not at all.
-fn publish(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    let path = std::path::absolute(path)?;
-    let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(&path))?;
-    file.write_all(bytes)?;
-    file.as_file().set_permissions(PermissionsExt::from_mode(0o644))?;
-    file.persist(&path)?;
-    Ok(())
 }

@@ -6,7 +6,7 @@ use crate::model::{Freeze, Scope};
 pub async fn all(store: &Store) -> Result<Vec<Freeze>> {
     let rows: Vec<(String, String, String, i64)> =
         sqlx::query_as("SELECT scope, name, frozen_by, since FROM freezes ORDER BY since")
-            .fetch_all(&store.pool)
+            .fetch_all(&mut *store.connection().await?)
             .await?;
     rows.into_iter()
         .map(|(scope, name, by, since)| {

@@ -116,7 +116,7 @@ pub async fn without_key(store: &Store) -> Result<Vec<Hold>> {
         "SELECT",
         "FROM holds WHERE call_key IS NULL AND expires > (SELECT now FROM clock) LIMIT 500"
     ));
-    holds(query.fetch_all(&store.pool).await?)
+    holds(query.fetch_all(&mut *store.connection().await?).await?)
 }
 
 pub async fn set_key(db: &mut Connection, id: &str, call_key: &str) -> Result<()> {
@@ -132,7 +132,7 @@ pub async fn pending(store: &Store) -> Result<Vec<Hold>> {
         "FROM holds WHERE state = 'pending' AND expires > (SELECT now FROM clock)
          ORDER BY created, id"
     ));
-    holds(query.fetch_all(&store.pool).await?)
+    holds(query.fetch_all(&mut *store.connection().await?).await?)
 }
 
 /// How many holds are pending for the actor, and for its agent.
@@ -266,15 +266,16 @@ pub async fn renew(store: &Store, id: &str, lease: Duration) -> Result<()> {
         "UPDATE holds SET expires = (SELECT now FROM clock) + $1
          WHERE id = $2 AND state = 'running' AND expires - (SELECT now FROM clock) BETWEEN 1 AND $1 / 2",
     );
-    query.bind(millis(lease)).bind(id).execute(&store.pool).await?;
-    Ok(())
+    let mut db = store.begin().await?;
+    query.bind(millis(lease)).bind(id).execute(&mut *db).await?;
+    Ok(db.commit().await?)
 }
 
 pub async fn settled_within(store: &Store, period: Duration) -> Result<Vec<String>> {
     let query = sqlx::query_scalar(
         "SELECT id FROM holds WHERE changed > (SELECT now FROM clock) - $1 AND state <> 'pending'",
     );
-    Ok(query.bind(millis(period)).fetch_all(&store.pool).await?)
+    Ok(query.bind(millis(period)).fetch_all(&mut *store.connection().await?).await?)
 }
 
 pub async fn any_due(store: &Store) -> Result<bool> {
@@ -282,7 +283,7 @@ pub async fn any_due(store: &Store) -> Result<bool> {
         "SELECT id FROM holds WHERE state IN ('pending', 'approved', 'rejected', 'running')
            AND expires <= (SELECT now FROM clock) LIMIT 1",
     );
-    Ok(query.fetch_optional(&store.pool).await?.is_some())
+    Ok(query.fetch_optional(&mut *store.connection().await?).await?.is_some())
 }
 
 /// Ends up to 500 holds whose time is up, or only the one named.

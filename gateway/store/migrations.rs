@@ -3,11 +3,11 @@
 use std::cmp::Ordering;
 
 use include_dir::{Dir, File, include_dir};
-use miette::{IntoDiagnostic, WrapErr, bail, miette};
+use miette::{WrapErr, bail, miette};
 use sqlx::SqlStr;
 use sqlx::migrate::{Migration, MigrationType, Migrator};
 
-use super::{Dialect, Result, Store};
+use super::{Dialect, Result, Store, holds};
 
 static SQLITE: Dir = include_dir!("$CARGO_MANIFEST_DIR/migrations/sqlite");
 static POSTGRES: Dir = include_dir!("$CARGO_MANIFEST_DIR/migrations/postgres");
@@ -42,12 +42,16 @@ impl Store {
         if self.schema().await? == Schema::Current {
             return Ok(());
         }
-        let migrator = Migrator::with_migrations(self.migrations()?);
-        migrator
-            .run(&self.pool)
-            .await
-            .into_diagnostic()
-            .wrap_err("cannot bring the store up to date")
+        let mut migrator = Migrator::with_migrations(self.migrations()?);
+        // Its own lock belongs to a session, which a pooler shares out.
+        migrator.set_locking(false);
+        let migrated = async {
+            let mut db = self.begin().await?;
+            holds::lock(&mut db, self.dialect, "\nmigration").await?;
+            migrator.run_direct(None, &mut *db, false).await.map_err(sqlx::Error::from)?;
+            Result::Ok(db.commit().await?)
+        };
+        migrated.await.wrap_err("cannot bring the store up to date")
     }
 
     async fn last_migration(&self) -> Result<Option<i64>> {
@@ -55,11 +59,11 @@ impl Store {
             Dialect::Sqlite => "SELECT 1 FROM sqlite_master WHERE name = '_sqlx_migrations'",
             Dialect::Postgres => "SELECT 1 WHERE to_regclass('_sqlx_migrations') IS NOT NULL",
         };
-        if sqlx::query(table).fetch_optional(&self.pool).await?.is_none() {
+        if sqlx::query(table).fetch_optional(&mut *self.connection().await?).await?.is_none() {
             return Ok(None);
         }
         let last = "SELECT version FROM _sqlx_migrations ORDER BY version DESC LIMIT 1";
-        Ok(sqlx::query_scalar(last).fetch_optional(&self.pool).await?)
+        Ok(sqlx::query_scalar(last).fetch_optional(&mut *self.connection().await?).await?)
     }
 
     fn migrations(&self) -> miette::Result<Vec<Migration>> {

@@ -3,6 +3,7 @@
 //! Columns are 64-bit integers, text or bytes. Times are milliseconds since 1970, and the
 //! one-row view `clock` gives the database's own time on both.
 
+mod address;
 pub mod freezes;
 pub mod history;
 pub mod holds;
@@ -11,39 +12,32 @@ pub mod log;
 mod migrations;
 pub mod outbox;
 pub mod people;
+mod pools;
+mod postgres;
 pub mod recovery;
 pub mod rounds;
+mod sqlite;
 #[cfg(test)]
 pub mod tests;
-mod tls;
 pub mod totals;
 
-use std::io::ErrorKind;
-use std::path::Path;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use miette::{Diagnostic, miette};
-use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
+use arc_swap::ArcSwap;
+use miette::{Diagnostic, WrapErr};
 use secrecy::ExposeSecret;
-use secrecy::SecretString;
-use sqlx::any::AnyPoolOptions;
-use sqlx::{Any, AnyPool};
+use sqlx::Any;
 use toml::Spanned;
 use url::Url;
 
 use crate::base::config::{ConfigFile, Template};
 use crate::model::{Code, Refusal};
 pub use migrations::Schema;
-
-pub const SQLITE_FILE: &str = "tollhouse.db";
-/// How many connections to PostgreSQL may be in a transaction that writes.
-const WRITERS: u32 = 4;
-
-const TLS_HELP: &str = "Name the server's CA with `sslrootcert=FILE` in `database`. A self-signed \
-                        certificate must say CA:FALSE. On a network that you trust, \
-                        `sslmode=disable` does without TLS.";
+use pools::Pools;
+pub use pools::ReadConnection;
+pub use sqlite::SQLITE_FILE;
 
 /// A connection, usually inside a transaction.
 pub type Connection = sqlx::AnyConnection;
@@ -54,6 +48,13 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub enum Dialect {
     Sqlite,
     Postgres,
+}
+
+impl Dialect {
+    /// Ends a `SELECT` whose rows must stay as they are. SQLite has one writer anyway.
+    fn for_share(self) -> &'static str {
+        if self == Self::Postgres { "FOR SHARE" } else { "" }
+    }
 }
 
 /// Where the store is.
@@ -68,9 +69,7 @@ pub struct Settings {
 
 #[derive(Clone)]
 pub struct Store {
-    pool: AnyPool,
-    /// For SQLite one connection, whose cache of pages outlasts its own commits but no other's.
-    writers: AnyPool,
+    pools: Arc<ArcSwap<Pools>>,
     dialect: Dialect,
     address: Arc<str>,
     timeout: Duration,
@@ -82,6 +81,10 @@ pub enum Error {
     Database(sqlx::Error),
     #[error("the store did not answer within {0:?}")]
     Timeout(Duration),
+    #[error("it is a standby, which takes no writes")]
+    Standby,
+    #[error("the root secret was replaced, and root.key is still the old one")]
+    RootReplaced,
     #[error("the store holds something unreadable: {0}")]
     Unreadable(String),
     #[error("the hold expired or was voided at the same moment")]
@@ -121,20 +124,25 @@ impl From<Error> for Refusal {
 }
 
 impl Settings {
-    /// The PostgreSQL URL, or `None` for the embedded store.
-    pub fn database(&self) -> miette::Result<Option<SecretString>> {
-        let Some(database) = &self.database else { return Ok(None) };
+    pub fn is_embedded(&self) -> bool {
+        self.database.is_none()
+    }
+
+    /// A URL for each of PostgreSQL's hosts. They may hold a password.
+    fn hosts(&self, database: &Spanned<Template>) -> miette::Result<Vec<Url>> {
         let error = |message: &str, remedy| self.file.error(database.span(), message, remedy);
-        let url = Url::parse(self.file.expand(database)?.expose_secret()).ok();
-        let Some(url) = url.filter(|url| ["postgres", "postgresql"].contains(&url.scheme())) else {
+        let Some(hosts) = address::each_host(self.file.expand(database)?.expose_secret()) else {
             return Err(error(
                 "`database` is not a PostgreSQL URL",
                 "Write postgres://user@host/name, or remove the key to use the embedded store.",
             ));
         };
-        let url = tls::with_tls_mode(url, |name| std::env::var(name).ok())
-            .map_err(|why| error(why, "Verify the server with `sslmode=verify-full` instead."))?;
-        Ok(Some(String::from(url).into()))
+        let secured = |url| {
+            address::with_tls_mode(url, |name| std::env::var(name).ok())
+                .map(address::with_system_roots)
+                .map_err(|why| error(why, "Verify the server with `sslmode=verify-full` instead."))
+        };
+        hosts.into_iter().map(secured).collect()
     }
 }
 
@@ -143,45 +151,21 @@ impl Store {
     pub(crate) async fn open(config: &Settings) -> miette::Result<Self> {
         sqlx::any::install_default_drivers();
         let timeout = config.timeout;
-        let (dialect, url, setup) = match config.database()? {
-            Some(url) => (Dialect::Postgres, url, postgres_setup(timeout)),
-            None => (Dialect::Sqlite, sqlite_url(&config.folder).into(), sqlite_setup(timeout)),
-        };
-        let options = AnyPoolOptions::new()
-            .max_connections(8)
-            .acquire_timeout(timeout)
-            // A dead PostgreSQL connection would otherwise fail one call after a restart.
-            .test_before_acquire(dialect == Dialect::Postgres)
-            .after_connect(move |connection, _| {
-                let setup = sqlx::raw_sql(sqlx::AssertSqlSafe(setup.clone()));
-                Box::pin(async move { setup.execute(connection).await.map(drop) })
+        let Some(database) = &config.database else {
+            let pools = sqlite::pools(&config.folder, timeout)?;
+            pools.read().await.wrap_err("cannot open the store")?;
+            let pools = Arc::new(ArcSwap::from_pointee(pools));
+            return Ok(Self {
+                pools,
+                dialect: Dialect::Sqlite,
+                address: "embedded".into(),
+                timeout,
             });
-        let pool = options.clone().connect(url.expose_secret()).await.map_err(|error| {
-            let help = match error {
-                sqlx::Error::Tls(_) => TLS_HELP,
-                sqlx::Error::Io(ref error) if error.kind() == ErrorKind::InvalidData => TLS_HELP,
-                _ => "Check `state` and `database` in the config.",
-            };
-            miette!(help = help, "cannot open the store: {error}")
-        })?;
-        if dialect == Dialect::Postgres {
-            let fsync = sqlx::query_scalar::<_, String>("SELECT current_setting('fsync')");
-            miette::ensure!(
-                fsync.fetch_one(&pool).await.map_err(Error::from)? == "on",
-                help = "Set `fsync = on` in postgresql.conf.",
-                "the database runs with fsync off, so a crash could lose records and reopen approvals"
-            );
-        }
-
-        let writers = options
-            .max_connections(if dialect == Dialect::Sqlite { 1 } else { WRITERS })
-            .test_before_acquire(false)
-            .connect_lazy_with((*pool.connect_options()).clone());
-        let address = match dialect {
-            Dialect::Sqlite => "embedded".into(),
-            Dialect::Postgres => address_hash(&pool.connect_options().database_url).into(),
         };
-        Ok(Self { pool, writers, dialect, address, timeout })
+        let hosts = config.hosts(database)?;
+        let address = address::fingerprint(&hosts).into();
+        let pools = postgres::open(hosts, timeout).await?;
+        Ok(Self { pools, dialect: Dialect::Postgres, address, timeout })
     }
 
     pub fn dialect(&self) -> Dialect {
@@ -193,27 +177,22 @@ impl Store {
         &self.address
     }
 
-    /// Begins a transaction that will write. SQLite cannot wait for its lock any later.
+    /// Begins a transaction, which is the only way to write.
     pub async fn begin(&self) -> Result<Transaction> {
-        if self.dialect == Dialect::Sqlite {
-            return Ok(self.writers.begin_with("BEGIN IMMEDIATE").await?);
-        }
-        // BEGIN itself finds a connection that has died, which saves a round trip at each commit.
-        for _ in 0..WRITERS {
-            if let begun @ (Ok(_) | Err(sqlx::Error::PoolTimedOut)) = self.writers.begin().await {
-                return Ok(begun?);
-            }
-        }
-        Ok(self.writers.begin().await?)
+        self.pools().write().await
     }
 
-    pub async fn connection(&self) -> Result<sqlx::pool::PoolConnection<Any>> {
-        Ok(self.pool.acquire().await?)
+    /// For reading.
+    pub async fn connection(&self) -> Result<ReadConnection> {
+        self.pools().read().await
     }
 
     pub async fn close(&self) {
-        self.writers.close().await;
-        self.pool.close().await;
+        self.pools().close().await;
+    }
+
+    fn pools(&self) -> Arc<Pools> {
+        self.pools.load_full()
     }
 }
 
@@ -233,43 +212,4 @@ fn time(millis: i64) -> Result<jiff::Timestamp> {
 
 fn millis(duration: Duration) -> i64 {
     i64::try_from(duration.as_millis()).unwrap_or(i64::MAX)
-}
-
-/// Leaves out what may change while the database stays the same, such as a password.
-fn address_hash(url: &Url) -> String {
-    const PLACE: [&str; 5] = ["host", "hostaddr", "port", "dbname", "options"];
-    let parameters = Vec::from_iter(url.query_pairs().filter(|(name, _)| PLACE.contains(&&**name)));
-    let place = serde_json::json!([url.host_str(), url.port(), url.path(), parameters]);
-    format!("{:.16}", blake3::hash(place.to_string().as_bytes()).to_hex().as_str())
-}
-
-fn sqlite_url(state: &Path) -> String {
-    let file = state.join(SQLITE_FILE);
-    let file = percent_encode(file.as_os_str().as_encoded_bytes(), NON_ALPHANUMERIC);
-    format!("sqlite:{file}?mode=rwc")
-}
-
-/// `FULL` syncs each commit, and `secure_delete` overwrites what is erased. The log's writer
-/// copies the write-ahead log back before it reaches this length.
-fn sqlite_setup(timeout: Duration) -> String {
-    format!(
-        "PRAGMA busy_timeout = {}; PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL;
-         PRAGMA synchronous = FULL; PRAGMA secure_delete = ON;
-         PRAGMA cache_size = -8192; PRAGMA wal_autocheckpoint = 2000;",
-        timeout.as_millis()
-    )
-}
-
-/// A commit must be durable whatever the server's default, and a stalled gateway must not keep
-/// its row locks. The planner takes a new log or actor to have few records, and with a bitmap scan
-/// would sort them all for each page.
-fn postgres_setup(timeout: Duration) -> String {
-    format!(
-        "SELECT set_config('synchronous_commit', 'on', false)
-           WHERE current_setting('synchronous_commit') IN ('off', 'local', 'remote_write');
-         SET default_transaction_isolation = 'read committed';
-         SET enable_bitmapscan = off;
-         SET idle_in_transaction_session_timeout = {};",
-        (timeout * 12).as_millis()
-    )
 }

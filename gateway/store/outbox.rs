@@ -45,15 +45,18 @@ pub async fn take(store: &Store, receiver: &str, lease: Duration) -> Result<Opti
         "SELECT id FROM outbox WHERE receiver = $1 AND due <= (SELECT now FROM clock)
          ORDER BY due LIMIT 1",
     );
-    let due: Option<String> = due.bind(receiver).fetch_optional(&store.pool).await?;
+    let due: Option<String> =
+        due.bind(receiver).fetch_optional(&mut *store.connection().await?).await?;
     let Some(id) = due else { return Ok(None) };
     let taken = sqlx::query_as(
         "UPDATE outbox SET due = (SELECT now FROM clock) + $2, attempts = attempts + 1
          WHERE id = $1 AND due <= (SELECT now FROM clock)
          RETURNING event, hold, happened, attempts",
     );
+    let mut db = store.begin().await?;
     let taken: Option<(String, String, i64, i64)> =
-        taken.bind(&id).bind(millis(lease)).fetch_optional(&store.pool).await?;
+        taken.bind(&id).bind(millis(lease)).fetch_optional(&mut *db).await?;
+    db.commit().await?;
     let Some((event, hold, happened, attempts)) = taken else { return Ok(None) };
     let event = serde_json::from_value(event.into())?;
     let happened = time(happened)?;
@@ -62,8 +65,22 @@ pub async fn take(store: &Store, receiver: &str, lease: Duration) -> Result<Opti
 
 pub async fn postpone(store: &Store, id: &str, delay: Duration) -> Result<()> {
     let query = sqlx::query("UPDATE outbox SET due = (SELECT now FROM clock) + $2 WHERE id = $1");
-    query.bind(id).bind(millis(delay)).execute(&store.pool).await?;
-    Ok(())
+    let mut db = store.begin().await?;
+    query.bind(id).bind(millis(delay)).execute(&mut *db).await?;
+    Ok(db.commit().await?)
+}
+
+/// Keeps every replica from sending anything that waits for this receiver, for `delay`.
+pub async fn pause(store: &Store, receiver: &str, delay: Duration) -> Result<()> {
+    // Each moves by as much, so that they keep their order.
+    let query = sqlx::query(
+        "UPDATE outbox SET due = due + (SELECT now FROM clock) + $2
+                                     - (SELECT min(due) FROM outbox WHERE receiver = $1)
+         WHERE receiver = $1 AND due < (SELECT now FROM clock) + $2",
+    );
+    let mut db = store.begin().await?;
+    query.bind(receiver).bind(millis(delay)).execute(&mut *db).await?;
+    Ok(db.commit().await?)
 }
 
 /// Returns whether it was still there.

@@ -4,13 +4,15 @@ use sqlx::AssertSqlSafe;
 
 use super::{Connection, Dialect, Result};
 
-/// Where the store lives. Both parts are empty until a gateway has first written them.
+/// Where the store lives. Its parts are empty until a gateway has first written them.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Lineage {
     /// Changes when the tables are restored from a backup.
     pub copy: String,
     /// Changes when a standby is promoted, or after a point-in-time recovery.
     pub server: String,
+    /// Changes when the server starts, as it must after its files are put back.
+    pub started: String,
 }
 
 pub struct Status {
@@ -27,8 +29,9 @@ pub struct Status {
 const POSTGRES_LINEAGE: &str = "to_regclass('holds')::oid::text,
     CASE WHEN to_regproc('aurora_version') IS NOT NULL THEN 'aurora'
          ELSE (pg_control_system()).system_identifier || ' '
-              || left(pg_walfile_name(pg_current_wal_lsn()), 8) END";
-const SQLITE_LINEAGE: &str = "'embedded', 'embedded'";
+              || left(pg_walfile_name(pg_current_wal_lsn()), 8) END,
+    extract(epoch FROM pg_postmaster_start_time())::text";
+const SQLITE_LINEAGE: &str = "'embedded', 'embedded', ''";
 
 pub async fn status(db: &mut Connection, dialect: Dialect, log: &str) -> Result<Status> {
     let lineage = match dialect {
@@ -36,23 +39,23 @@ pub async fn status(db: &mut Connection, dialect: Dialect, log: &str) -> Result<
         Dialect::Sqlite => SQLITE_LINEAGE,
     };
     let query = sqlx::query_as(AssertSqlSafe(format!(
-        "SELECT copy, server, {lineage}, last_loss,
+        "SELECT copy, server, started, {lineage}, last_loss,
                 coalesce((SELECT size FROM logs WHERE id = $1), 0)
          FROM recovery"
     )));
-    let (recorded_copy, recorded_server, copy, server, last_loss, log_size) =
+    let (old_copy, old_server, old_start, copy, server, started, last_loss, log_size) =
         query.bind(log).fetch_one(db).await?;
     Ok(Status {
-        recorded: Lineage { copy: recorded_copy, server: recorded_server },
-        actual: Lineage { copy, server },
+        recorded: Lineage { copy: old_copy, server: old_server, started: old_start },
+        actual: Lineage { copy, server, started },
         last_loss,
         log_size,
     })
 }
 
 pub async fn record_lineage(db: &mut Connection, lineage: &Lineage) -> Result<()> {
-    let query = sqlx::query("UPDATE recovery SET copy = $1, server = $2");
-    query.bind(&lineage.copy).bind(&lineage.server).execute(db).await?;
+    let query = sqlx::query("UPDATE recovery SET copy = $1, server = $2, started = $3");
+    query.bind(&lineage.copy).bind(&lineage.server).bind(&lineage.started).execute(db).await?;
     Ok(())
 }
 

@@ -18,5 +18,5 @@ pub async fn holds(store: &Store) -> Result<Vec<(String, i64)>> {
         "SELECT name, count FROM totals
          UNION ALL SELECT 'pending', count(*) FROM holds WHERE state = 'pending'",
     );
-    Ok(query.fetch_all(&store.pool).await?)
+    Ok(query.fetch_all(&mut *store.connection().await?).await?)
 }

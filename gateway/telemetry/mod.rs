@@ -49,18 +49,7 @@ impl Telemetry {
     /// OpenTelemetry's own variables turn OTLP on. Exports run on threads of their own and drop
     /// what does not fit their queue, so a dead collector slows nothing.
     pub fn start() -> Result<Arc<Self>> {
-        let wanted = |signal: &str| {
-            let set = |name: String| std::env::var(name).is_ok_and(|value| !value.is_empty());
-            let off = std::env::var(format!("OTEL_{signal}_EXPORTER")).is_ok_and(|to| to == "none");
-            !off && ["", &format!("{signal}_")]
-                .iter()
-                .any(|part| set(format!("OTEL_EXPORTER_OTLP_{part}ENDPOINT")))
-        };
-        let mut resource = Resource::builder();
-        if std::env::var_os("OTEL_SERVICE_NAME").is_none() {
-            resource = resource.with_service_name(NAME);
-        }
-        let resource = resource.build();
+        let resource = resource();
 
         let registry = prometheus::Registry::new();
         let scraped = opentelemetry_prometheus::exporter().with_registry(registry.clone());
@@ -122,6 +111,43 @@ impl CallSpan {
         if let Some(span) = self.span.take() {
             spans::end(*span, call, outcome);
         }
+    }
+}
+
+fn variable(name: &str) -> Option<String> {
+    let value = std::env::var(name).ok()?.trim().to_ascii_lowercase();
+    Some(value).filter(|value| !value.is_empty())
+}
+
+/// Whether `TRACES` or `METRICS` are to be exported.
+fn wanted(signal: &str) -> bool {
+    let setting = |name: &str| {
+        variable(&format!("OTEL_EXPORTER_OTLP_{signal}_{name}"))
+            .or_else(|| variable(&format!("OTEL_EXPORTER_OTLP_{name}")))
+    };
+    if variable("OTEL_SDK_DISABLED").as_deref() == Some("true")
+        || variable(&format!("OTEL_{signal}_EXPORTER")).as_deref() == Some("none")
+        || setting("ENDPOINT").is_none()
+    {
+        return false;
+    }
+    let Some(other) = setting("PROTOCOL").filter(|protocol| protocol != "http/protobuf") else {
+        return true;
+    };
+    tracing::error!(
+        "no {} are exported, since the OTLP protocol {other:?} is not supported: name the \
+         collector's HTTP port, with OTEL_EXPORTER_OTLP_PROTOCOL=http/protobuf",
+        signal.to_ascii_lowercase()
+    );
+    false
+}
+
+fn resource() -> Resource {
+    let detected = Resource::builder().build();
+    let name = detected.get(&"service.name".into());
+    match name.is_none_or(|name| name.as_str().starts_with("unknown_service")) {
+        true => Resource::builder().with_service_name(NAME).build(),
+        false => detected,
     }
 }
 

@@ -86,6 +86,13 @@ impl<'a> Upload<'a> {
         Ok(())
     }
 
+    /// The same for a body that is all at hand.
+    pub async fn send_queued(&mut self) {
+        if matches!(self.stage, Stage::Queued) && self.writer.flush().await.is_ok() {
+            self.stage = Stage::Sent;
+        }
+    }
+
     pub fn is_sent(&self) -> bool {
         matches!(self.stage, Stage::Sent)
     }

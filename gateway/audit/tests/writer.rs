@@ -14,7 +14,7 @@ use crate::base::limits::Limits;
 use crate::keys::State;
 use crate::model::{Event, RecordId};
 use crate::store::Error;
-use crate::store::log::insert_snapshot;
+use crate::store::log::snapshots;
 use crate::store::tests::{accept_records, fail_at_commit, refuse_records, temporary};
 
 async fn open() -> (Log, TempDir) {
@@ -23,7 +23,7 @@ async fn open() -> (Log, TempDir) {
     let limits = Limits { commit: Period(settings.timeout), ..Limits::default() };
     let log = Log::open(&state, &Config::default(), &limits);
     let mut batch = log.begin().await.unwrap();
-    insert_snapshot(batch.connection(), &rules_hash(), RULES.into()).await.unwrap();
+    snapshots::put(batch.connection(), &rules_hash(), RULES.into()).await.unwrap();
     batch.push(named("open"));
     batch.commit().await.unwrap();
     (log, folder)

@@ -51,6 +51,12 @@ impl FileError {
     }
 }
 
+const SET_VARIABLE: &str = "Set it in the gateway's environment.";
+
+pub fn is_unset_variable(report: &Report) -> bool {
+    report.help().is_some_and(|help| help.to_string() == SET_VARIABLE)
+}
+
 /// A report with its file and line, but with no colours and none of the lines around it, which
 /// in the config may hold secrets.
 pub fn plain(report: &Report) -> String {
@@ -108,9 +114,10 @@ impl ConfigFile {
 
     /// Fills in a value's `${VARIABLES}`, pointing at it if one is unset.
     pub fn expand(&self, template: &Spanned<Template>) -> miette::Result<SecretString> {
-        template.get_ref().expand().map_err(|error| {
-            self.error(template.span(), error, "Set it in the gateway's environment.")
-        })
+        template
+            .get_ref()
+            .expand()
+            .map_err(|error| self.error(template.span(), error, SET_VARIABLE))
     }
 }
 

@@ -61,7 +61,7 @@ pub async fn restore(config: &Path, file: Option<&Path>) -> Result<()> {
 
 async fn restore_file(config_file: &Path, file: &Path) -> Result<Deployment> {
     let config = Config::load(config_file)?;
-    if config.store().database()?.is_some() {
+    if !config.store().is_embedded() {
         bail!(
             help = "Restore with pg_restore, and then run this command with no file.",
             "a file can be put back only as the embedded store"

@@ -22,7 +22,7 @@ pub async fn run(site: Deployment, actor: &str, listen: SocketAddr) -> Result<Ex
     let interrupted = interrupted()?;
     site.record_reading(&Filter::actor(actor)).await?;
     let playback = Playback::load(&site.state, &site.config.approval, actor).await?;
-    let token = Builtin::new(&site.state.keys)?.issue(&stand_in(&playback.actor))?;
+    let token = Builtin::new(&site.state.keys.root())?.issue(&stand_in(&playback.actor))?;
     let listener = TcpListener::bind(listen).await.into_diagnostic();
     let listener = listener.wrap_err_with(|| format!("cannot listen on {listen}"))?;
     let address = listener.local_addr().into_diagnostic()?;

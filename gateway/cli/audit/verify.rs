@@ -8,7 +8,7 @@ use std::process::ExitCode;
 use miette::{IntoDiagnostic, Result, WrapErr};
 
 use super::{Deployment, exit_code, progress};
-use crate::audit::{self, PublicKey, Reader, Report, bundle, sinks};
+use crate::audit::{self, PublicKey, Reader, Report, bundle, rotation, sinks};
 use crate::base::text;
 use crate::cli::output::{self, print};
 
@@ -88,7 +88,7 @@ fn describe(report: &Report, whose: &str) {
 
 pub async fn key(deployment: &Deployment, args: KeyArgs) -> Result<()> {
     if args.rotate {
-        deployment.with_log(async |log, by| Ok(audit::rotate_key(log, by).await?)).await?;
+        deployment.with_log(async |log, by| rotation::replace_signing_key(log, by).await).await?;
     }
     let keys = Reader::open(&deployment.state).await?.public_keys().await?;
     if keys.is_empty() {

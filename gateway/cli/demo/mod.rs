@@ -69,7 +69,7 @@ async fn play(server: &Server, auto: bool) -> Result<()> {
     let Services { state, holds, .. } = &server.core.services;
     let config = server.config.file.path();
     let ca = server.config.state().join("ca.pem");
-    let token = Builtin::new(&state.keys)?.issue(&Grant {
+    let token = Builtin::new(&state.keys.root())?.issue(&Grant {
         actor: ACTOR.into(),
         groups: vec!["support".into()],
         lifetime: Duration::from_hours(24),

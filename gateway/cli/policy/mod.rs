@@ -4,6 +4,7 @@ mod check;
 mod explain;
 mod learn;
 mod test;
+mod upgrade;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -37,6 +38,8 @@ pub enum PolicyCommand {
     Explain(Box<explain::Args>),
     /// Draft a least-privilege policy, with tests, from an actor's recorded calls
     Learn(learn::Args),
+    /// Write today's packs over unedited copies, and show what edited ones lack
+    Upgrade(upgrade::Args),
 }
 
 #[derive(clap::Args)]
@@ -60,6 +63,7 @@ pub async fn run(config: &Path, Command::Policy(command): Command) -> Result<Exi
     let config = &Config::load(config)?;
     let passed = match command {
         PolicyCommand::Check(args) => check::run(config, args).await?,
+        PolicyCommand::Upgrade(args) => upgrade::run(config, &args)?,
         PolicyCommand::Test(args) => test::run(config, args)?,
         PolicyCommand::Explain(args) => explain::run(config, *args).await.map(|()| true)?,
         PolicyCommand::Learn(args) => learn::run(config, args).await.map(|()| true)?,
@@ -73,7 +77,7 @@ fn simulator(config: &Config) -> Result<Simulator> {
         eprintln!("tollhouse: the credentials do not load here, so calls are scanned without them");
         Secrets::without_credentials(&config.network())
     });
-    Ok(Simulator { groups: config.agent_groups(), secrets: secrets? })
+    Ok(Simulator { groups: config.agent_groups(), packs: config.pack.clone(), secrets: secrets? })
 }
 
 /// A reader of the log, once it is on record that these actors' content is being read.

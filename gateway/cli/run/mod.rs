@@ -56,7 +56,7 @@ pub async fn run(config: &Path, args: Args) -> Result<ExitCode> {
     let agent = config.agent.get(&grant.agent).unwrap_or(&unlisted);
     let plan = plan(&config, agent, args.command)?;
     sandbox::probe().await?;
-    let issuer = Builtin::new(&*State::keys(&config.store()).await?)?;
+    let issuer = Builtin::new(&*State::root(&config.store()).await?)?;
     // A name that no token can carry is reported before anything starts.
     issuer.issue(&grant)?;
 

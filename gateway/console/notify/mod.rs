@@ -7,7 +7,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aws_lc_rs::hmac;
-use http::header::CONTENT_TYPE;
+use http::header::{CONTENT_TYPE, RETRY_AFTER};
+use http::{HeaderMap, StatusCode};
 use jiff::{SignedDuration, Timestamp};
 use secrecy::ExposeSecret;
 use url::Url;
@@ -29,6 +30,7 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 /// After this, another gateway sends what a crashed one had taken.
 const LEASE: Duration = Duration::from_secs(15);
 const MAX_RETRY_DELAY: Duration = Duration::from_secs(60);
+const MAX_ASKED_DELAY: Duration = Duration::from_hours(1);
 const GIVE_UP_AFTER: SignedDuration = SignedDuration::from_hours(72);
 
 struct OutboxWorker {
@@ -131,12 +133,19 @@ impl OutboxWorker {
             && let Err(error) = self.send(&notification, &View::load(state, hold).await?).await
         {
             let name = &self.name;
+            let is_final = self.is_final(&error);
+            let asked_delay = error.asked_delay();
             let error = miette::Report::from_err(error);
             tracing::warn!("cannot notify {name} (attempt {}): {error:#}", notification.attempts);
-            if Timestamp::now().duration_since(notification.happened) < GIVE_UP_AFTER {
-                let pause = Duration::from_secs(1 << (notification.attempts - 1).clamp(0, 10));
-                outbox::postpone(&state.store, &notification.id, pause.min(MAX_RETRY_DELAY))
-                    .await?;
+            let is_old = Timestamp::now().duration_since(notification.happened) >= GIVE_UP_AFTER;
+            if !is_old && !is_final {
+                let backoff = Duration::from_secs(1 << (notification.attempts - 1).clamp(0, 10));
+                let delay = asked_delay.unwrap_or(backoff.min(MAX_RETRY_DELAY));
+                outbox::postpone(&state.store, &notification.id, delay).await?;
+                if asked_delay.is_some() {
+                    outbox::pause(&state.store, name, delay).await?;
+                    tokio::time::sleep(delay).await;
+                }
                 return Ok(false);
             }
             let lost = format!("{name} {} {}", notification.event.as_str(), notification.hold);
@@ -158,7 +167,21 @@ impl OutboxWorker {
             .await?;
         }
         transaction.commit().await?;
+        if matches!(self.style, Style::Slack) && hold.is_some() {
+            outbox::pause(&state.store, &self.name, slack::INTERVAL).await?;
+            tokio::time::sleep(slack::INTERVAL).await;
+        }
         Ok(true)
+    }
+
+    /// Whether the receiver has said that trying again is of no use.
+    fn is_final(&self, error: &DeliveryError) -> bool {
+        let DeliveryError::Refused(status, _) = error else { return false };
+        match self.style {
+            Style::Webhook(_) => *status == StatusCode::GONE,
+            // A bad message, a revoked URL, or a channel that is gone or archived.
+            Style::Slack => matches!(status.as_u16(), 400 | 403 | 404 | 410),
+        }
     }
 
     async fn send(&self, notification: &Notification, view: &View) -> Result<(), DeliveryError> {
@@ -171,9 +194,10 @@ impl OutboxWorker {
                 request.body(slack::message(notification.event, view, &link).to_string())
             }
         };
-        match request.send().await.map_err(reqwest::Error::without_url)?.status() {
+        let response = request.send().await.map_err(reqwest::Error::without_url)?;
+        match response.status() {
             status if status.is_success() => Ok(()),
-            status => Err(DeliveryError::Refused(status)),
+            status => Err(DeliveryError::Refused(status, retry_after(response.headers()))),
         }
     }
 }
@@ -183,5 +207,28 @@ enum DeliveryError {
     #[error(transparent)]
     Unreachable(#[from] reqwest::Error),
     #[error("it answered {0}")]
-    Refused(http::StatusCode),
+    Refused(StatusCode, Option<Duration>),
+}
+
+impl DeliveryError {
+    /// How long the receiver wants to hear nothing at all.
+    fn asked_delay(&self) -> Option<Duration> {
+        match self {
+            Self::Refused(StatusCode::TOO_MANY_REQUESTS, None) => Some(MAX_RETRY_DELAY),
+            Self::Refused(_, delay) => *delay,
+            Self::Unreachable(_) => None,
+        }
+    }
+}
+
+/// It is a number of seconds, or a date.
+fn retry_after(headers: &HeaderMap) -> Option<Duration> {
+    let text = headers.get(RETRY_AFTER)?.to_str().ok()?.trim();
+    let seconds = text.parse().ok().or_else(|| {
+        Some(
+            jiff::fmt::rfc2822::parse(text).ok()?.timestamp().as_second()
+                - Timestamp::now().as_second(),
+        )
+    })?;
+    Some(Duration::from_secs(seconds.max(1).unsigned_abs()).min(MAX_ASKED_DELAY))
 }

@@ -1,11 +1,16 @@
 //! Messages for a Slack incoming webhook. They link to the hold: nobody votes from a summary.
 
+use std::time::Duration;
+
 use serde_json::{Value, json};
 
 use crate::base::text;
 use crate::model::HoldEvent;
 use crate::present::hold::View;
 use crate::present::lookalikes::annotated;
+
+/// An incoming webhook takes one message a second.
+pub const INTERVAL: Duration = Duration::from_secs(1);
 
 /// Slack refuses a text of over 3,000 characters, and escaping makes one into five at most.
 const MAX_TEXT_CHARS: usize = 580;

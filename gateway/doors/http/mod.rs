@@ -1,6 +1,7 @@
 //! The HTTP door: the forward proxy, reverse routes, tunnels and `/holds/<id>`.
 
 mod context;
+mod github;
 mod holds;
 mod relay;
 pub mod request;
@@ -11,6 +12,7 @@ use std::sync::Arc;
 
 use crate::identity::Actor;
 use crate::model::call::git;
+use crate::model::call::github::is_github;
 use crate::model::{Call, Code, Refusal, Reply};
 use crate::net::address::Origin;
 use crate::pipeline::{Admitted, Gateway};
@@ -46,13 +48,19 @@ impl HttpDoor {
         to: &Destination<'_>,
     ) {
         let mut caller = HttpCaller::new(context.agent, self.gateway.reserve_memory(actor));
-        let call = match self.read(&mut caller, to).await {
+        let mut call = match self.read(&mut caller, to).await {
             Ok(call) => call,
             Err(refusal) => {
                 let host = Some(to.origin.host.as_str());
                 return context.record_refusal(&self.gateway, Some(actor), host, refusal).await;
             }
         };
+        if call.as_http().is_some_and(is_github)
+            && let Some(found) = Box::pin(self.look_up_repositories(actor, &call)).await
+            && let Call::Http(http) = &mut call
+        {
+            http.repositories = found;
+        }
         let git_call = call.as_http().filter(|call| request::is_git(call)).cloned().map(Box::new);
         let admitted = self.gateway.admit(actor, call, &mut caller).await;
         // The body stays in memory until the call has ended.

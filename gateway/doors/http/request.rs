@@ -71,6 +71,7 @@ pub fn call(request: &Parts, to: &Destination) -> Result<HttpCall, Refusal> {
         body: Body::empty(),
         route: route.map(str::to_owned),
         websocket,
+        repositories: Default::default(),
         reading: Default::default(),
         findings: Default::default(),
     })

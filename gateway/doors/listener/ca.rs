@@ -1,7 +1,6 @@
 //! The certificate authority that lets the gateway read TLS.
 
-use std::fs::{self, Permissions};
-use std::os::unix::fs::PermissionsExt;
+use std::fs::{self};
 use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -55,8 +54,7 @@ impl Ca {
         let file = state.folder.join("ca.pem");
         let pem = ca.pem();
         if fs::read_to_string(&file).ok().as_ref() != Some(&pem) {
-            crate::base::files::write_private(&file, pem.as_bytes())
-                .and_then(|()| fs::set_permissions(&file, Permissions::from_mode(0o644)))
+            crate::base::files::write_public(&file, pem.as_bytes())
                 .into_diagnostic()
                 .wrap_err_with(|| format!("cannot write {}", file.display()))?;
         }

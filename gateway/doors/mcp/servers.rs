@@ -44,7 +44,7 @@ impl McpDoor {
         let door = Arc::new(Self {
             issuers: issuers.filter(|url| url.starts_with("http")).collect(),
             servers: servers.collect::<miette::Result<_>>()?,
-            key: keys.mac("mcp"),
+            key: keys.root().mac("mcp"),
             tasks: Tasks::new(gateway.limits().body, gateway.approval_lapse()),
             listens_with_tls: network.egress.listens_with_tls(),
             gateway,

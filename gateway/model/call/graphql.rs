@@ -7,7 +7,7 @@ use graphql_parser::query::{Definition, OperationDefinition, Selection, parse_qu
 use crate::model::HttpCall;
 
 /// All of a request's documents together. Their syntax trees take many times this.
-const MAX_LENGTH: usize = 1 << 20;
+pub(super) const MAX_LENGTH: usize = 1 << 20;
 
 /// A top-level field, under its own name rather than its alias.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -48,6 +48,9 @@ pub struct HttpCall {
     pub websocket: bool,
     /// Kinds of secret seen in the request.
     pub findings: BTreeSet<String>,
+    /// Where GitHub said that the ids of a GraphQL mutation lie. Empty if it knew one of none.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub repositories: BTreeSet<String>,
     #[serde(skip)]
     pub reading: ReadingCache,
 }

@@ -7,6 +7,7 @@
 mod aliases;
 mod content_type;
 pub mod git;
+pub mod github;
 pub mod graphql;
 mod host;
 mod http;

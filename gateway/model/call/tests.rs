@@ -28,6 +28,7 @@ fn post(media_type: &str, body: impl Into<Vec<u8>>) -> HttpCall {
         route: None,
         websocket: false,
         findings: Default::default(),
+        repositories: Default::default(),
         reading: Default::default(),
     };
     if media_type.is_empty() { call } else { with(call, "content-type", media_type) }

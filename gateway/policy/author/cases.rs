@@ -73,6 +73,7 @@ fn run_file(
     reached: &mut BTreeSet<String>,
 ) -> Result<Vec<Outcome>, RuleError> {
     let CasesFile { agent, groups, claims, case } = from_toml(text)?;
+    let groups = groups.or_else(|| Some(vec![simulator.packs.group_for(path, text)?.clone()]));
     let defaults = TestCase { agent, groups, claims, ..TestCase::default() };
     let breaks: Vec<_> = text.match_indices('\n').map(|(at, _)| at).collect();
     let outcomes = case.into_iter().map(|case| {

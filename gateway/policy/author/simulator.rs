@@ -7,11 +7,13 @@ use jiff::Timestamp;
 use super::{Explanation, TestCase};
 use crate::identity::{Actor, AgentGroups, BUILTIN_ISSUER, Builtin, Grant};
 use crate::model::{Call, History, Principal, Refusal, Verdict};
+use crate::policy::packs::PackSettings;
 use crate::policy::{Decision, Rules};
 use crate::secrets::Secrets;
 
 pub struct Simulator {
     pub groups: AgentGroups,
+    pub packs: PackSettings,
     pub secrets: Arc<Secrets>,
 }
 

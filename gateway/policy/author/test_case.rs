@@ -37,6 +37,8 @@ pub struct TestCase {
     /// Refs, with `:` before those that are deleted.
     pub push: Option<Vec<String>>,
     pub findings: Option<BTreeSet<String>>,
+    /// What GitHub would say of the ids in a GraphQL mutation.
+    pub repositories: Option<BTreeSet<String>>,
 
     pub expect: Option<Expected>,
     pub effect: Option<Effect>,
@@ -205,6 +207,7 @@ impl TestCase {
             body: Body::Whole(Payload(body.into())),
             route: None,
             websocket,
+            repositories: self.repositories.iter().flatten().map(|it| it.to_lowercase()).collect(),
             reading: Default::default(),
             findings: self.findings.clone().unwrap_or_default(),
         })

@@ -55,6 +55,7 @@ pub struct Buffers<'c> {
     claims: OnceCell<Json>,
     other_paths: OnceCell<Vec<String>>,
     git: OnceCell<Json>,
+    github: OnceCell<Json>,
     graphql: OnceCell<Json>,
 }
 
@@ -153,7 +154,9 @@ impl<'a, 'c: 'a> Facts<'a, 'c> {
     pub fn has(&mut self, field: &'a Field) -> Known<bool> {
         match field.source {
             _ if !field.steps.is_empty() => Ok(self.find(field)?.is_some()),
-            Source::Git | Source::Graphql => Ok(self.root(field.source)?.is_some()),
+            Source::Git | Source::Github | Source::Graphql => {
+                Ok(self.root(field.source)?.is_some())
+            }
             Source::Scheme | Source::Port | Source::Uri | Source::Name => {
                 Ok(self.simple(field.source)?.is_some())
             }

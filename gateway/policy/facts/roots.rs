@@ -1,4 +1,4 @@
-//! Opens the attributes that have members: the body, the query, headers, claims, git and GraphQL.
+//! Opens the attributes that have members: the body, the query, headers, claims, git, GitHub and GraphQL.
 
 use std::borrow::Cow;
 use std::cell::OnceCell;
@@ -10,7 +10,7 @@ use super::node::{Flaw, Node, NodeId};
 use super::{Facts, Known, Unknown, body, form};
 use crate::base::json::{self, Document, Json, Kind};
 use crate::model::call::git::{self, Unreadable};
-use crate::model::call::{Format, Reading, graphql};
+use crate::model::call::{Format, Reading, github, graphql};
 use crate::model::{Call, HttpCall, Principal};
 use crate::policy::rule::{Field, Source};
 
@@ -18,7 +18,9 @@ use crate::policy::rule::{Field, Source};
 pub(super) fn route(field: &Field) -> impl Iterator<Item = &str> {
     let each = matches!(
         (field.source, field.steps.first().map(String::as_str)),
-        (Source::Git, Some("ref" | "deletion")) | (Source::Graphql, Some("operation" | "field"))
+        (Source::Git, Some("ref" | "deletion"))
+            | (Source::Github, Some("repository"))
+            | (Source::Graphql, Some("operation" | "field"))
     );
     each.then_some("each[]").into_iter().chain(field.steps.iter().map(String::as_str))
 }
@@ -63,6 +65,11 @@ impl<'a, 'c: 'a> Facts<'a, 'c> {
             }
             (Source::Headers, Call::Http(http)) => Some(Node::Headers(&http.headers)),
             (Source::Git, Call::Http(http)) => git(http)?.map(|facts| keep(&buffers.git, &facts)),
+            (Source::Github, Call::Http(http)) if github::is_github(http) => {
+                let names = github::repositories(http).into_iter();
+                let each = names.map(|name| serde_json::json!({ "repository": name }));
+                Some(keep(&buffers.github, &serde_json::json!({ "each": Value::from_iter(each) })))
+            }
             (Source::Graphql, Call::Http(http)) if graphql::is_request(http) => {
                 let facts = self.graphql(http)?;
                 Some(keep(&buffers.graphql, &facts))

@@ -132,7 +132,9 @@ fn check_placeholders(field: &Field, text: &str) -> Option<RuleError> {
         };
         within('{', '}') || within('<', '>') || segment.strip_prefix(':').is_some_and(is_name)
     };
-    if !matches!(field.source, Source::Path | Source::Git) || !text.split('/').any(is_placeholder) {
+    if !matches!(field.source, Source::Path | Source::Git | Source::Github)
+        || !text.split('/').any(is_placeholder)
+    {
         return None;
     }
     let segments = text.split('/').map(|one| if is_placeholder(one) { "*" } else { one });

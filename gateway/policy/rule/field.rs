@@ -14,6 +14,7 @@ pub enum Source {
     Headers,
     Claims,
     Git,
+    Github,
     Graphql,
     Effect,
     Time,
@@ -28,11 +29,12 @@ pub enum Source {
     Strangers,
 }
 
-const CONTEXT: [(&str, Source); 16] = [
+const CONTEXT: [(&str, Source); 17] = [
     ("args", Source::Args),
     ("query", Source::Query),
     ("headers", Source::Headers),
     ("git", Source::Git),
+    ("github", Source::Github),
     ("graphql", Source::Graphql),
     ("effect", Source::Effect),
     ("time", Source::Time),
@@ -182,6 +184,7 @@ impl Field {
                     "It has operation, repository, refs, options, ref and deletion.".into(),
                 );
             }
+            (Source::Github, _) => return never("It has repository.".into()),
             (Source::Graphql, _) => return never("It has operation, fields and field.".into()),
             _ => return never(format!("`context.{}` has no attributes.", source.name())),
         }
@@ -193,13 +196,14 @@ impl Field {
         use Source::*;
         let steps: Vec<_> = self.steps.iter().map(String::as_str).collect();
         Some(match (self.source, steps.as_slice()) {
-            (Args | Query | Headers | Claims | Git | Graphql, []) => Type::Record,
+            (Args | Query | Headers | Claims | Git | Github | Graphql, []) => Type::Record,
             (Effect, []) => Type::Entity,
             (Time, []) => Type::Datetime,
             (Port, []) => Type::Long,
             (Git, ["deletion"]) => Type::Bool,
             (Scheme | Path | Uri | Name, [])
             | (Git, ["operation" | "repository" | "ref"])
+            | (Github, ["repository"])
             | (Graphql, ["operation" | "field"]) => Type::String,
             (Findings | History | Destinations | Strangers, [])
             | (Claims, ["scope"])

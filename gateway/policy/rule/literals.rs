@@ -102,7 +102,7 @@ fn check_text(field: &Field, text: &str) -> Result<(), RuleError> {
         (Source::Git, Some("ref" | "refs")) if !text.starts_with("refs") && !text.contains('*') => {
             never(what, format!("Write the whole name, such as \"refs/heads/{text}\"."))
         }
-        (Source::Git, Some("repository"))
+        (Source::Git | Source::Github, Some("repository"))
             if text.starts_with('/')
                 || text.ends_with(".git")
                 || text != text.to_ascii_lowercase() =>

@@ -17,7 +17,8 @@ pub enum Shape {
     /// Text that matches these patterns as it is only if it does so as a resolved path, and the
     /// reverse. At least one is a relative path.
     RelativePath(Vec<Pattern>),
-    /// Text that may be no path, and so is refused a `..` only where it matches the pattern.
+    /// Text that may be no path, and so is refused dot segments only where the pattern matches,
+    /// as it is or once resolved.
     PathIfMatching(Pattern),
     /// A URL with no `.`, `..` or `//` in its path.
     Url,
@@ -61,7 +62,10 @@ impl Shape {
             Self::PathIfAbsolute => !text.starts_with('/') || is_plain(text, 0),
             Self::RelativePath(patterns) => is_plain(text, 0) || compares_alike(text, patterns),
             Self::PathIfMatching(pattern) => {
-                dot_segments(text).parents == 0 || !pattern.wildcard_match(text)
+                match (dot_segments(text), pattern.wildcard_match(text)) {
+                    (dots, true) => dots.parents == 0,
+                    (dots, false) => dots.all == 0 || !pattern.wildcard_match(&resolve(text)),
+                }
             }
             Self::Url => text.split_once("://").is_none_or(|(_, rest)| {
                 // URL parsers drop tabs and line breaks before they resolve dots.

@@ -108,7 +108,8 @@ fn a_draft_admits_the_override_that_it_learned_from() {
     let case = test_case(TO_DELETE);
     let mut learner = Learner::default();
     let secrets = crate::secrets::Secrets::without_credentials(&Default::default()).unwrap();
-    let simulator = author::Simulator { groups: Default::default(), secrets };
+    let simulator =
+        author::Simulator { packs: Default::default(), groups: Default::default(), secrets };
     learner.add(
         &present,
         &Arc::new(case.actor()),

@@ -1,11 +1,13 @@
 //! Another spelling never gets past a forbid, and never widens a permit.
 
+use cedar_policy_core::ast::PatternElem;
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::TestRunner;
 
 use super::*;
 use crate::model::{Body, Payload};
+use crate::policy::rule::Shape;
 
 const FORCED: &str = "context.query has force && context.query.force";
 
@@ -237,4 +239,17 @@ fn a_relative_literal_excuses_no_other_path_and_stops_no_other_text() {
 fn braces_around_a_wildcard_are_no_placeholder() {
     let text = r#"forbid (principal, action, resource) when { context.path like "*${*}*" };"#;
     Rules::load(rules(text).snapshot().clone()).unwrap();
+}
+
+#[test]
+fn a_dot_segment_does_not_hide_a_name_from_a_pattern_with_no_slash() {
+    let pattern =
+        Vec::from_iter("secret".chars().map(PatternElem::Char).chain([PatternElem::Wildcard]));
+    let shape = Shape::PathIfMatching(pattern.into());
+    for text in ["./secret", "docs/../secret.txt", ".%2fsecret"] {
+        assert!(!shape.fits(text), "{text}");
+    }
+    for text in ["secret.txt", "./notes", "../notes", "wait..."] {
+        assert!(shape.fits(text), "{text}");
+    }
 }

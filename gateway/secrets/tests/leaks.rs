@@ -17,6 +17,7 @@ fn call(host: &str, query: &str, pairs: &[(&str, &str)], body: impl Into<Vec<u8>
         body: Body::Whole(Payload(body.into().into())),
         route: None,
         websocket: false,
+        repositories: Default::default(),
         reading: Default::default(),
         findings: BTreeSet::new(),
     })

@@ -30,7 +30,7 @@ pub async fn pending_kinds(store: &Store, actor: Option<&str>) -> Result<Vec<Kin
          WHERE state = 'pending' AND expires > (SELECT now FROM clock) AND actor = coalesce($1, actor)
          GROUP BY agent, needs",
     );
-    kinds(query.bind(actor).fetch_all(&store.pool).await?)
+    kinds(query.bind(actor).fetch_all(&mut *store.connection().await?).await?)
 }
 
 pub struct Page<'a> {
@@ -60,7 +60,7 @@ pub async fn pending(store: &Store, page: Page<'_>) -> Result<Vec<Hold>> {
     let query = sqlx::query(sqlx::AssertSqlSafe(sql)).bind(page.agent).bind(page.actor);
     let query = query.bind(page.after.unwrap_or_default());
     let query = needs.into_iter().fold(query, |query, needs| query.bind(needs));
-    holds(query.fetch_all(&store.pool).await?)
+    holds(query.fetch_all(&mut *store.connection().await?).await?)
 }
 
 /// The kinds of hold opened since a time.
@@ -69,7 +69,7 @@ pub async fn opened_kinds(store: &Store, since: Timestamp) -> Result<Vec<Kind>> 
         "SELECT agent, needs, count(*) FROM holds WHERE changed >= $1 AND created >= $1
          GROUP BY agent, needs",
     );
-    kinds(query.bind(since.as_millisecond()).fetch_all(&store.pool).await?)
+    kinds(query.bind(since.as_millisecond()).fetch_all(&mut *store.connection().await?).await?)
 }
 
 /// Holds that were decided the same way after the same wait.
@@ -86,7 +86,7 @@ pub async fn decisions(store: &Store, since: Timestamp) -> Result<Vec<Decisions>
          WHERE changed >= $1 AND decided >= $1 GROUP BY 1, 2 ORDER BY 2",
     );
     let rows: Vec<(String, i64, i64)> =
-        query.bind(since.as_millisecond()).fetch_all(&store.pool).await?;
+        query.bind(since.as_millisecond()).fetch_all(&mut *store.connection().await?).await?;
     Ok(rows
         .into_iter()
         .map(|(how, seconds, count)| Decisions { approved: how == "approved", seconds, count })

@@ -48,5 +48,5 @@ pub async fn misindexed(store: &Store, limit: i64) -> Result<Vec<(String, i64)>>
                    WHERE actor = r.actor AND time = r.time AND log = r.log AND seq = r.seq)
          LIMIT $1",
     );
-    Ok(query.bind(limit).fetch_all(&store.pool).await?)
+    Ok(query.bind(limit).fetch_all(&mut *store.connection().await?).await?)
 }

@@ -26,7 +26,7 @@ pub async fn verdict_counts(
            FROM records WHERE time >= $1 GROUP BY 1, 2"#,
     );
     let query = query.bind(since.as_millisecond()).bind(millis(bucket));
-    let rows: Vec<(i64, String, i64)> = query.fetch_all(&store.pool).await?;
+    let rows: Vec<(i64, String, i64)> = query.fetch_all(&mut *store.connection().await?).await?;
     let rows = rows.into_iter().filter(|(_, verdict, _)| !verdict.is_empty());
     rows.map(|(place, verdict, n)| Ok((place, serde_json::from_value(verdict.into())?, n)))
         .collect()
@@ -57,14 +57,18 @@ pub async fn blocked_hosts(
            ) AS blocked WHERE leaf NOT LIKE '%"door":"mcp"%' AND {host} IS NOT NULL
            GROUP BY 1 ORDER BY 2 DESC, 1 LIMIT $2"#
     )));
-    Ok(query.bind(since.as_millisecond()).bind(limit).fetch_all(&store.pool).await?)
+    Ok(query
+        .bind(since.as_millisecond())
+        .bind(limit)
+        .fetch_all(&mut *store.connection().await?)
+        .await?)
 }
 
 pub async fn has_actor(store: &Store, actor: &str) -> Result<bool> {
     let query =
         format!("SELECT seq FROM {} WHERE actor = $1 LIMIT 1", records_by_actor(store.dialect));
     let query = sqlx::query(AssertSqlSafe(query)).bind(actor);
-    Ok(query.fetch_optional(&store.pool).await?.is_some())
+    Ok(query.fetch_optional(&mut *store.connection().await?).await?.is_some())
 }
 
 /// An actor's newest decisions, apart from those on one hold.
@@ -76,7 +80,7 @@ pub async fn latest(store: &Store, actor: &str, hold: &str, limit: i64) -> Resul
         records_by_actor(store.dialect)
     )));
     let query = query.bind(actor).bind(format!(r#"%"hold":"{hold}"%"#)).bind(limit);
-    let leaves: Vec<String> = query.fetch_all(&store.pool).await?;
+    let leaves: Vec<String> = query.fetch_all(&mut *store.connection().await?).await?;
     leaves.iter().map(|leaf| Ok(serde_json::from_str(leaf)?)).collect()
 }
 
@@ -88,5 +92,5 @@ pub async fn has_recent_agent(store: &Store, agent: &str) -> Result<bool> {
          WHERE replace(leaf, $1, '') <> leaf LIMIT 1",
     );
     let member = format!(r#""agent":{}"#, serde_json::to_string(agent)?);
-    Ok(query.bind(member).fetch_optional(&store.pool).await?.is_some())
+    Ok(query.bind(member).fetch_optional(&mut *store.connection().await?).await?.is_some())
 }

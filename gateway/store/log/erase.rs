@@ -3,10 +3,12 @@
 use jiff::Timestamp;
 use sqlx::AssertSqlSafe;
 
-use super::read::{data_key, gaps, records_where, rows, timeline_where};
+use super::read::{
+    actor_member, data_key, find_function, gaps, records_where, rows, timeline_where,
+};
 use super::write::insert_all;
 use super::{DataKey, Gap, Row, SortKey};
-use crate::store::{Connection, Dialect, Result, holds, time};
+use crate::store::{Connection, Dialect, Result, Store, holds, time};
 
 /// The actors whose past is kept although it is older than `$1`. A hold's call is recorded a
 /// moment before the hold is made, and by another clock.
@@ -14,6 +16,9 @@ const EXEMPT_ACTORS: &str = "(SELECT actor FROM legal_holds
     UNION SELECT actor FROM holds WHERE created - 60000 < $1
       AND (state IN ('pending', 'approved', 'rejected', 'running')
            OR result_record IS NOT NULL AND expires > (SELECT now FROM clock)))";
+
+/// Erased content leaves a tag of 16 bytes.
+pub(super) const HAS_CONTENT: &str = "length(content) > 16";
 
 #[derive(Debug, serde::Serialize)]
 pub struct LegalHold {
@@ -50,21 +55,45 @@ pub async fn delete_key(db: &mut Connection, id: i64) -> Result<()> {
     Ok(())
 }
 
-/// An actor's records in a period whose content is not yet erased, oldest first.
+/// An actor's records whose content is not yet erased, in time order after the place `after`.
 pub async fn with_content(
     db: &mut Connection,
     dialect: Dialect,
     actor: &str,
-    period: std::ops::Range<i64>,
+    after: &SortKey,
+    until: i64,
     limit: usize,
 ) -> Result<Vec<Row>> {
-    let rest = "time >= $2 AND time < $3 AND length(content) > 16 ORDER BY time LIMIT $4";
+    let rest = format!(
+        "(time, log, seq) > ($2, $3, $4) AND time < $5 AND {HAS_CONTENT}
+         ORDER BY time, log, seq LIMIT $6"
+    );
     let select = match actor {
         "" => records_where(dialect, &format!("actor IS NULL AND $1 = '' AND {rest}")),
         _ => timeline_where(dialect, &format!("actor = $1 AND {rest}")),
     };
-    let query = sqlx::query_as(select).bind(actor);
-    Ok(rows(query.bind(period.start).bind(period.end).bind(limit as i64).fetch_all(db).await?))
+    let query = sqlx::query_as(select).bind(actor).bind(after.0).bind(&after.1).bind(after.2);
+    Ok(rows(query.bind(until).bind(limit as i64).fetch_all(db).await?))
+}
+
+/// The same in any order, by reading every leaf. It finds what a damaged index leaves out.
+pub async fn unindexed_with_content(store: &Store, actor: &str, limit: usize) -> Result<Vec<Row>> {
+    let find = find_function(store.dialect);
+    let rest = format!("{find}(leaf, $1) > 0 AND {HAS_CONTENT} LIMIT $2");
+    let query = sqlx::query_as(records_where(store.dialect, &rest));
+    let query = query.bind(actor_member(actor)).bind(limit as i64);
+    Ok(rows(query.fetch_all(&mut *store.connection().await?).await?))
+}
+
+/// Those of these records that are still there.
+pub async fn still_stored(db: &mut Connection, all: Vec<Row>) -> Result<Vec<Row>> {
+    let mut stored = Vec::new();
+    for row in all {
+        let query = sqlx::query("SELECT seq FROM records WHERE log = $1 AND seq = $2");
+        let found = query.bind(&row.log).bind(row.seq).fetch_optional(&mut *db).await?;
+        stored.extend(found.map(|_| row));
+    }
+    Ok(stored)
 }
 
 /// Records that retention may remove, in time order after the place `after`.

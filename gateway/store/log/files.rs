@@ -4,26 +4,36 @@ use std::path::Path;
 
 use sqlx::{AssertSqlSafe, Connection as _};
 
-use crate::store::{Connection, Dialect, Result, Schema, Store, recovery, sqlite_url};
+use crate::store::{Connection, Dialect, Result, Schema, Store, recovery, sqlite};
 
-/// A connection that gives up a lock at once, since writers queue behind whoever waits for it.
-async fn connect_with_short_lock_timeout(store: &Store) -> Result<Connection> {
-    let mut db = store.connection().await?.detach();
-    let setting = match store.dialect {
-        Dialect::Sqlite => "PRAGMA busy_timeout = 200",
-        Dialect::Postgres => "SET lock_timeout = 200",
-    };
-    sqlx::raw_sql(setting).execute(&mut db).await?;
+/// The tables whose old rows must not linger, since they hold keys, lists or people's words.
+pub(super) const REWRITTEN: [&str; 5] = ["holds", "data_keys", "signing_keys", "keys", "snapshots"];
+/// Writers queue behind whoever waits for a lock, so it is given up after this many milliseconds.
+const LOCK_TIMEOUT: u32 = 200;
+
+/// A connection that may write, and that nothing else will use afterwards.
+async fn own_connection(store: &Store) -> Result<Connection> {
+    let mut db = store.pools().writers.acquire().await?.detach();
+    if store.dialect == Dialect::Sqlite {
+        let setting = format!("PRAGMA busy_timeout = {LOCK_TIMEOUT}");
+        sqlx::raw_sql(AssertSqlSafe(setting)).execute(&mut db).await?;
+    }
     Ok(db)
 }
 
-/// Writes the tables of keys and holds anew, so that no page keeps a copy of a deleted row.
+/// Writes some tables anew, so that no page keeps a copy of a deleted row.
 pub async fn rewrite_tables(store: &Store) -> Result<()> {
-    let mut db = connect_with_short_lock_timeout(store).await?;
-    for table in ["holds", "data_keys"] {
+    let mut db = own_connection(store).await?;
+    for table in REWRITTEN {
         let (begin, empty) = match store.dialect {
             Dialect::Sqlite => ("BEGIN IMMEDIATE".to_owned(), "DELETE FROM"),
-            Dialect::Postgres => (format!("BEGIN; LOCK TABLE {table}"), "TRUNCATE"),
+            Dialect::Postgres => (
+                format!(
+                    "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = {LOCK_TIMEOUT};
+                     LOCK TABLE {table}"
+                ),
+                "TRUNCATE",
+            ),
         };
         let rewrite = format!(
             "{begin}; CREATE TABLE kept_rows AS SELECT * FROM {table}; {empty} {table};
@@ -36,11 +46,12 @@ pub async fn rewrite_tables(store: &Store) -> Result<()> {
 
 /// Gives the space of deleted rows back, and says whether old copies of their pages are gone too.
 pub async fn shrink(store: &Store) -> Result<bool> {
-    let mut db = store.connection().await?;
     if store.dialect == Dialect::Postgres {
-        sqlx::raw_sql("VACUUM (SKIP_LOCKED) records, chunks, holds").execute(&mut *db).await?;
+        let vacuum = sqlx::raw_sql("VACUUM (SKIP_LOCKED) records, chunks, holds, snapshots");
+        vacuum.execute(&mut own_connection(store).await?).await?;
         return Ok(true);
     }
+    let mut db = store.connection().await?;
     // In steps, so that calls are recorded in between.
     let free: i64 = sqlx::query_scalar("PRAGMA freelist_count").fetch_one(&mut *db).await?;
     for _ in (0..free).step_by(1000) {
@@ -49,15 +60,14 @@ pub async fn shrink(store: &Store) -> Result<bool> {
     }
     drop(db);
     let checkpoint = sqlx::query_scalar("PRAGMA wal_checkpoint(TRUNCATE)");
-    let busy: i64 =
-        checkpoint.fetch_one(&mut connect_with_short_lock_timeout(store).await?).await?;
+    let busy: i64 = checkpoint.fetch_one(&mut own_connection(store).await?).await?;
     Ok(busy == 0)
 }
 
 /// Copies SQLite's write-ahead log back now, so that no commit has to before it answers.
 pub async fn checkpoint_wal(store: &Store) -> Result<()> {
     if store.dialect == Dialect::Sqlite {
-        sqlx::raw_sql("PRAGMA wal_checkpoint(PASSIVE)").execute(&store.writers).await?;
+        sqlx::raw_sql("PRAGMA wal_checkpoint(PASSIVE)").execute(&store.pools().writers).await?;
     }
     Ok(())
 }
@@ -65,9 +75,11 @@ pub async fn checkpoint_wal(store: &Store) -> Result<()> {
 /// Copies the embedded store, as of one moment, into the empty `folder`.
 pub async fn copy_into(store: &Store, schema: Schema, folder: &Path) -> Result<()> {
     let file = folder.join(crate::store::SQLITE_FILE).to_string_lossy().replace('\'', "''");
-    sqlx::raw_sql(AssertSqlSafe(format!("VACUUM INTO '{file}'"))).execute(&store.pool).await?;
+    sqlx::raw_sql(AssertSqlSafe(format!("VACUUM INTO '{file}'")))
+        .execute(&mut *store.connection().await?)
+        .await?;
     // However the copy is put back, an approval in it must not run a second time.
-    let mut copy = Connection::connect(&sqlite_url(folder)).await?;
+    let mut copy = Connection::connect(&sqlite::url(folder)).await?;
     let lapse = "UPDATE holds SET expires = 0 WHERE state IN ('pending', 'approved')";
     sqlx::raw_sql(lapse).execute(&mut copy).await?;
     if schema == Schema::Current {

@@ -5,6 +5,7 @@ pub mod calls;
 mod erase;
 mod files;
 mod read;
+pub mod snapshots;
 mod write;
 
 pub use by_actor::*;
@@ -65,6 +66,11 @@ pub struct Chunk {
 
 /// What orders records in time: the time, the log and the position.
 pub type SortKey = (i64, String, i64);
+
+/// The place just before every record of this time.
+pub fn start_of(time: i64) -> SortKey {
+    (time, String::new(), 0)
+}
 
 impl Row {
     pub fn sort_key(&self) -> SortKey {

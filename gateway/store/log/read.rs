@@ -1,21 +1,34 @@
 //! Reading the log.
 
-use sqlx::pool::PoolConnection;
-use sqlx::{Any, AssertSqlSafe};
+use sqlx::AssertSqlSafe;
 
 use super::by_actor::records_by_actor;
+use super::files::REWRITTEN;
 use super::{DataKey, Gap, LogRow, Row, SortKey};
-use crate::store::{Connection, Dialect, Result, Store, Transaction};
+use crate::store::postgres::PLANNER;
+use crate::store::{Connection, Dialect, ReadConnection, Result, Store};
 
-/// A connection to read from.
+/// Where the log is read from.
 pub struct Source {
-    handle: Handle,
-    dialect: Dialect,
+    /// `None` behind a pooler, whose sessions and locks a slow reader must not hold on to.
+    held: Option<ReadConnection>,
+    store: Store,
+    pub(super) dialect: Dialect,
 }
 
-enum Handle {
-    Live(PoolConnection<Any>),
-    Consistent(Transaction),
+/// The connection for one query.
+pub enum Lent<'a> {
+    Held(&'a mut ReadConnection),
+    Own(ReadConnection),
+}
+
+impl Lent<'_> {
+    pub fn get(&mut self) -> &mut Connection {
+        match self {
+            Self::Held(connection) => connection,
+            Self::Own(connection) => connection,
+        }
+    }
 }
 
 /// What the database can narrow a search by. The caller checks each row exactly.
@@ -45,6 +58,16 @@ fn select(dialect: Dialect, from: &str, rest: &str) -> AssertSqlSafe<String> {
         Dialect::Postgres => "convert_to(actor, 'UTF8'), convert_to(leaf, 'UTF8')",
     };
     AssertSqlSafe(format!("SELECT log, seq, time, {text}, tag, content FROM {from} WHERE {rest}"))
+}
+
+/// The SQL function that gives the place of one text in another, counting from 1, or else 0.
+pub(super) fn find_function(dialect: Dialect) -> &'static str {
+    if dialect == Dialect::Sqlite { "instr" } else { "strpos" }
+}
+
+/// The text by which a leaf names its actor.
+pub fn actor_member(actor: &str) -> String {
+    format!(r#","actor":{},"#, serde_json::json!(actor))
 }
 
 pub(super) fn rows(all: Vec<Columns>) -> Vec<Row> {
@@ -79,30 +102,33 @@ pub async fn signing_keys(db: &mut Connection) -> Result<Vec<(i64, Vec<u8>)>> {
 impl Source {
     /// Each query sees the latest commits.
     pub async fn live(store: &Store) -> Result<Self> {
-        Ok(Self { handle: Handle::Live(store.connection().await?), dialect: store.dialect })
+        let held = match store.pools().is_behind_pooler() {
+            true => None,
+            false => Some(store.connection().await?),
+        };
+        Ok(Self { held, store: store.clone(), dialect: store.dialect })
     }
 
     /// Every query sees the store as the first one did, whatever gateways write meanwhile.
     pub async fn consistent(store: &Store) -> Result<Self> {
         let begin = match store.dialect {
-            Dialect::Sqlite => "BEGIN",
-            // An erasure rewrites that table, and an older snapshot would then see it empty.
-            Dialect::Postgres => {
-                "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY;
-                 LOCK TABLE data_keys IN ACCESS SHARE MODE"
-            }
+            Dialect::Sqlite => "BEGIN".into(),
+            // An erasure rewrites those tables, and an older snapshot would then see them empty.
+            Dialect::Postgres => format!(
+                "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL {PLANNER};
+                 LOCK TABLE {} IN ACCESS SHARE MODE",
+                REWRITTEN.join(", ")
+            ),
         };
-        Ok(Self {
-            handle: Handle::Consistent(store.pool.begin_with(begin).await?),
-            dialect: store.dialect,
-        })
+        let held = Some(store.pools().read_after(begin.into()).await?);
+        Ok(Self { held, store: store.clone(), dialect: store.dialect })
     }
 
-    pub fn db(&mut self) -> &mut Connection {
-        match &mut self.handle {
-            Handle::Live(connection) => connection,
-            Handle::Consistent(transaction) => transaction,
-        }
+    pub async fn db(&mut self) -> Result<Lent<'_>> {
+        Ok(match &mut self.held {
+            Some(connection) => Lent::Held(connection),
+            None => Lent::Own(self.store.connection().await?),
+        })
     }
 
     /// Every log, oldest first.
@@ -119,7 +145,7 @@ impl Source {
 
     async fn logs_by(&mut self, query: &'static str) -> Result<Vec<LogRow>> {
         let all: Vec<(String, i64, String, i64)> =
-            sqlx::query_as(query).fetch_all(self.db()).await?;
+            sqlx::query_as(query).fetch_all(self.db().await?.get()).await?;
         let log =
             |(id, size, checkpoint, sealed)| LogRow { id, size, checkpoint, sealed: sealed != 0 };
         Ok(all.into_iter().map(log).collect())
@@ -136,14 +162,14 @@ impl Source {
                  WHERE name IS NOT NULL)
              SELECT name FROM names WHERE name IS NOT NULL AND name NOT IN (SELECT id FROM logs)",
         );
-        Ok(query.fetch_all(self.db()).await?)
+        Ok(query.fetch_all(self.db().await?.get()).await?)
     }
 
     /// Up to `limit` of a log's records, from the position `from` on.
     pub async fn records(&mut self, log: &str, from: i64, limit: i64) -> Result<Vec<Row>> {
         let query = records_where(self.dialect, "log = $1 AND seq >= $2 ORDER BY seq LIMIT $3");
         let query = sqlx::query_as(query).bind(log).bind(from).bind(limit);
-        Ok(rows(query.fetch_all(self.db()).await?))
+        Ok(rows(query.fetch_all(self.db().await?.get()).await?))
     }
 
     /// The same for its gaps.
@@ -152,7 +178,7 @@ impl Source {
             "SELECT seq, size, hash, tag FROM gaps WHERE log = $1 AND seq >= $2
              ORDER BY seq LIMIT $3",
         );
-        Ok(gaps(query.bind(log).bind(from).bind(limit).fetch_all(self.db()).await?))
+        Ok(gaps(query.bind(log).bind(from).bind(limit).fetch_all(self.db().await?.get()).await?))
     }
 
     /// Up to `limit` records in time order, starting after `after`.
@@ -162,7 +188,7 @@ impl Source {
         after: &SortKey,
         limit: i64,
     ) -> Result<Vec<Row>> {
-        let find = if self.dialect == Dialect::Sqlite { "instr" } else { "strpos" };
+        let find = find_function(self.dialect);
         let mut texts = Vec::new();
         let mut rest = "(time, log, seq) > ($1, $2, $3)".to_owned();
         let mut mark = |text| {
@@ -191,34 +217,34 @@ impl Source {
         let query = query.bind(after.0).bind(&after.1).bind(after.2);
         let query = query.bind(by.until.unwrap_or(i64::MAX)).bind(limit);
         let query = texts.into_iter().fold(query, |query, text| query.bind(text));
-        Ok(rows(query.fetch_all(self.db()).await?))
+        Ok(rows(query.fetch_all(self.db().await?.get()).await?))
     }
 
-    /// The logs that hold an actor's records.
+    /// The logs that hold an actor's records. It reads every leaf, since an index could be damaged.
     pub async fn logs_of(&mut self, actor: &str) -> Result<Vec<String>> {
-        let from = records_by_actor(self.dialect);
+        let find = find_function(self.dialect);
         let query = sqlx::query_scalar(AssertSqlSafe(format!(
-            "SELECT DISTINCT log FROM {from} WHERE actor = $1"
+            "SELECT DISTINCT log FROM records WHERE {find}(leaf, $1) > 0"
         )));
-        Ok(query.bind(actor).fetch_all(self.db()).await?)
+        Ok(query.bind(actor_member(actor)).fetch_all(self.db().await?.get()).await?)
     }
 
     pub async fn data_key(&mut self, id: i64) -> Result<Option<DataKey>> {
         let query = sqlx::query_as(
             "SELECT id, actor, since, expires, wrapped FROM data_keys WHERE id = $1",
         );
-        Ok(query.bind(id).fetch_optional(self.db()).await?.map(data_key))
+        Ok(query.bind(id).fetch_optional(self.db().await?.get()).await?.map(data_key))
     }
 
     pub async fn chunks(&mut self, key: i64, from: i64, count: i64) -> Result<Vec<(i64, Vec<u8>)>> {
         let query = sqlx::query_as(
             "SELECT number, data FROM chunks WHERE data_key = $1 AND number >= $2 AND number < $3",
         );
-        Ok(query.bind(key).bind(from).bind(from + count).fetch_all(self.db()).await?)
+        Ok(query.bind(key).bind(from).bind(from + count).fetch_all(self.db().await?.get()).await?)
     }
 
     pub async fn snapshot(&mut self, hash: &str) -> Result<Option<Vec<u8>>> {
         let query = sqlx::query_scalar("SELECT files FROM snapshots WHERE hash = $1").bind(hash);
-        Ok(query.fetch_optional(self.db()).await?)
+        Ok(query.fetch_optional(self.db().await?.get()).await?)
     }
 }

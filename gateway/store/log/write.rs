@@ -122,12 +122,6 @@ pub async fn insert_chunks(db: &mut Connection, dialect: Dialect, all: Vec<Chunk
     .await
 }
 
-pub async fn insert_snapshot(db: &mut Connection, hash: &str, files: Vec<u8>) -> Result<()> {
-    let query = "INSERT INTO snapshots (hash, files) VALUES ($1, $2) ON CONFLICT (hash) DO NOTHING";
-    sqlx::query(query).bind(hash).bind(files).execute(db).await?;
-    Ok(())
-}
-
 /// Of two processes that add the same generation, the first wins.
 pub async fn insert_signing_key(db: &mut Connection, generation: i64, key: Vec<u8>) -> Result<()> {
     let query = "INSERT INTO signing_keys (generation, wrapped) VALUES ($1, $2)
@@ -146,4 +140,24 @@ pub async fn mark_witnessed(db: &mut Connection, log: &str, size: i64) -> Result
     let query = sqlx::query("UPDATE logs SET witnessed = $1 WHERE id = $2 AND witnessed < $1");
     query.bind(size).bind(log).execute(db).await?;
     Ok(())
+}
+
+/// Takes out the keys with the next few ids after `after`, to be put back under another secret.
+pub async fn take_keys(db: &mut Connection, after: i64) -> Result<Vec<DataKey>> {
+    let query = sqlx::query_as(
+        "DELETE FROM data_keys
+         WHERE id IN (SELECT id FROM data_keys WHERE id > $1 ORDER BY id LIMIT 1024)
+         RETURNING id, actor, since, expires, wrapped",
+    );
+    Ok(query.bind(after).fetch_all(db).await?.into_iter().map(super::read::data_key).collect())
+}
+
+pub async fn take_signing_keys(db: &mut Connection) -> Result<Vec<(i64, Vec<u8>)>> {
+    let query = sqlx::query_as("DELETE FROM signing_keys RETURNING generation, wrapped");
+    Ok(query.fetch_all(db).await?)
+}
+
+/// The greatest of the logs' ids, which sort by age.
+pub async fn newest_log(db: &mut Connection) -> Result<String> {
+    Ok(sqlx::query_scalar("SELECT coalesce(max(id), '') FROM logs").fetch_one(db).await?)
 }

@@ -36,11 +36,11 @@ pub async fn fail_at_commit(db: &mut Connection) {
 pub async fn refuse_records(store: &Store) {
     let trigger = "CREATE TRIGGER refuse BEFORE INSERT ON records
                    BEGIN SELECT RAISE(FAIL, 'the disk is full'); END";
-    sqlx::raw_sql(trigger).execute(&store.writers).await.unwrap();
+    sqlx::raw_sql(trigger).execute(&store.pools().writers).await.unwrap();
 }
 
 pub async fn accept_records(store: &Store) {
-    sqlx::raw_sql("DROP TRIGGER refuse").execute(&store.writers).await.unwrap();
+    sqlx::raw_sql("DROP TRIGGER refuse").execute(&store.pools().writers).await.unwrap();
 }
 
 async fn open() -> (Store, TempDir) {
@@ -53,5 +53,5 @@ async fn open() -> (Store, TempDir) {
 /// Stops the database's clock, at this long after 1970.
 async fn set_clock(store: &Store, now: Duration) {
     let view = format!("DROP VIEW clock; CREATE VIEW clock AS SELECT {} AS now", now.as_millis());
-    sqlx::raw_sql(sqlx::AssertSqlSafe(view)).execute(&store.writers).await.unwrap();
+    sqlx::raw_sql(sqlx::AssertSqlSafe(view)).execute(&store.pools().writers).await.unwrap();
 }

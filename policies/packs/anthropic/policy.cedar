@@ -1,5 +1,6 @@
+// Pack anthropic, revision 1.
 // The Anthropic API: prompts pass, unless they have Anthropic's servers reach out for the agent.
-// To keep it to some agents, write `principal in Group::"coders"` in place of `principal`.
+// To keep it to some agents, set `group` under [pack.anthropic] in the config.
 
 @id("anthropic-prompt")
 permit (principal, action == Action::"POST", resource == Host::"api.anthropic.com")

@@ -1,5 +1,6 @@
+// Pack crates, revision 1.
 // crates.io: fetching passes, and publishing and yanking wait for a person.
-// To keep it to some agents, write `principal in Group::"coders"` in place of `principal`.
+// To keep it to some agents, set `group` under [pack.crates] in the config.
 
 @id("crates-fetch")
 permit (principal, action in [Action::"GET", Action::"HEAD"], resource)

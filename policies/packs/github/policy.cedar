@@ -1,20 +1,16 @@
+// Pack github, revision 2.
 // GitHub by git, REST and GraphQL. effects.toml says which changes can be undone; the others
 // that are permitted here wait for a person.
-// To keep it to some agents, write `principal in Group::"coders"` in place of `principal`.
+// To keep it to some agents, set `group` under [pack.github] in the config.
 
 // A comment on a stranger's repository is a way to send data out, so it waits for a person.
-// GraphQL names repositories by opaque ids, so its mutations always do.
-// EDIT: uncomment the `unless`, and name your repositories in it, in lower case.
+// `repositories` under [pack.github] in the config names those that are not.
 @id("github-own-repositories")
 @approval("approvers")
 @reason("This writes to a repository that is not known to be this team's.")
 forbid (principal, action in Action::"http", resource in Domain::"github.com")
 when { context.effect == Effect::"write" }
-// unless {
-//   (context has git && context.git.repository like "acme/*") ||
-//   (resource == Host::"api.github.com" && context.path like "/repos/acme/*")
-// }
-;
+unless { context has github.repository && context.github.repository like "{repositories}" };
 
 @id("github-read")
 permit (principal, action in [Action::"GET", Action::"HEAD"], resource)

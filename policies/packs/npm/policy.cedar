@@ -1,5 +1,6 @@
+// Pack npm, revision 1.
 // The npm registry: installing and auditing pass, and publishing waits for a person.
-// To keep it to some agents, write `principal in Group::"coders"` in place of `principal`.
+// To keep it to some agents, set `group` under [pack.npm] in the config.
 
 // Accounts, tokens and teams lie under /-/.
 @id("npm-install")

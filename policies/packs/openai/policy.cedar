@@ -1,5 +1,6 @@
+// Pack openai, revision 1.
 // The OpenAI API: prompts pass, unless they have OpenAI's servers reach out for the agent.
-// To keep it to some agents, write `principal in Group::"coders"` in place of `principal`.
+// To keep it to some agents, set `group` under [pack.openai] in the config.
 
 @id("openai-prompt")
 permit (principal, action == Action::"POST", resource == Host::"api.openai.com")

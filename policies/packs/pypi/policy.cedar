@@ -1,5 +1,6 @@
+// Pack pypi, revision 1.
 // PyPI: installing passes, and publishing waits for a person.
-// To keep it to some agents, write `principal in Group::"coders"` in place of `principal`.
+// To keep it to some agents, set `group` under [pack.pypi] in the config.
 
 @id("pypi-index")
 permit (principal, action in [Action::"GET", Action::"HEAD"], resource == Host::"pypi.org")

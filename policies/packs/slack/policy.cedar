@@ -1,6 +1,7 @@
+// Pack slack, revision 1.
 // Slack's Web API: reading and reacting pass, and a message waits for a person.
 // Slack takes a method by GET as well as by POST, so only the methods named here are permitted.
-// EDIT: to keep it to some agents, write `principal in Group::"support"` in place of `principal`.
+// To keep it to some agents, set `group` under [pack.slack] in the config.
 
 @id("slack-read")
 permit (principal, action in [Action::"GET", Action::"POST"], resource == Host::"slack.com")

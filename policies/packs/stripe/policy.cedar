@@ -1,5 +1,6 @@
+// Pack stripe, revision 1.
 // Stripe: looking up customers and payments passes, and whatever moves money waits for a person.
-// EDIT: to keep it to some agents, write `principal in Group::"support"` in place of `principal`.
+// To keep it to some agents, set `group` under [pack.stripe] in the config.
 
 @id("stripe-read")
 permit (principal, action == Action::"GET", resource == Host::"api.stripe.com")

@@ -2,12 +2,14 @@
 
 mod exports;
 mod keeping;
+mod lists;
 mod models;
 mod proofs;
 mod reading;
 mod replaying;
 mod replicas;
 mod rollbacks;
+mod rotation;
 mod story;
 mod tampering;
 mod upgrades;

@@ -233,3 +233,40 @@ async fn a_restore_drill_from_the_same_state_folder_does_not_stop_the_gateway() 
     assert_eq!(delete(&gate, &api).await.status(), 200);
     gate.stop().await;
 }
+
+/// A new pod, after a disk's snapshot was put back from before its approval was spent.
+async fn after_snapshot(api: &Upstream, config: &str) -> (Postgres, Gate) {
+    let mut postgres = Postgres::start("").await;
+    let setup = holding(api).config("audit.keep_content = '90d'").config(config);
+    let mut gate = setup.on_database(&postgres.url).start().await;
+    approve_a_call(&gate, api).await;
+    postgres.copy_to_standby().await;
+    assert_eq!(delete(&gate, api).await.status(), 200);
+    gate.stop().await;
+    postgres.put_copy_back().await;
+    std::fs::remove_dir_all(gate.path(".tollhouse/last-commit")).unwrap();
+    // The copy has this gateway as still running.
+    gate.expect_damage();
+    gate.start_again().await;
+    (postgres, gate)
+}
+
+#[tokio::test]
+async fn a_restart_that_no_gateway_saw_voids_approvals() {
+    let api = Upstream::plain("api.test").await;
+    let (_postgres, mut gate) = after_snapshot(&api, "").await;
+    problem(delete(&gate, &api).await, 428).await;
+    assert_eq!(api.seen().len(), 1);
+    gate.stop().await;
+}
+
+#[tokio::test]
+async fn the_checkpoint_file_shows_lost_commits() {
+    let api = Upstream::plain("api.test").await;
+    let (_postgres, mut gate) = after_snapshot(&api, "audit.checkpoint_file = 'checkpoints'").await;
+    assert_recovers_from_loss(&gate, &api, "commits_lost").await;
+    gate.stop().await;
+    gate.start_again().await;
+    problem(delete(&gate, &api).await, 428).await;
+    gate.stop().await;
+}

@@ -234,3 +234,23 @@ async fn a_record_that_is_hidden_from_its_actors_timeline_is_named() {
     database.execute(manual.split_once("```sql").unwrap().1.split_once("```").unwrap().0).await;
     setup.cli(&["audit", "verify"]).await.ok();
 }
+
+#[tokio::test]
+async fn export_and_erase_find_what_a_damaged_index_hides() {
+    let setup = Gate::new().with_database().await;
+    for text in ["marker-first", "marker-second"] {
+        let (_, log) = open(&setup).await;
+        log.append(note("a", text)).await.unwrap();
+        log.seal().await.unwrap();
+    }
+    let damage = match setup.database().is_postgres() {
+        true => "UPDATE records SET actor = 'b' WHERE actor = 'a'",
+        false => "DELETE FROM by_actor; DELETE FROM by_actor_new",
+    };
+    setup.database().execute(damage).await;
+    let bundle = setup.cli(&["audit", "export", "--actor", "a"]).await.ok();
+    assert_has(&bundle, &["marker-first", "marker-second"]);
+    let erased = setup.cli(&["audit", "erase", "--actor", "a", "--yes"]).await.ok();
+    assert_has(&erased, &["of 2 records"]);
+    assert!(!setup.cli(&["audit", "show", "--full"]).await.ok().contains("marker"));
+}

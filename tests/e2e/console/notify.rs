@@ -129,3 +129,26 @@ async fn reminders_go_on_until_someone_decides() {
         [format!("/nag hold.reminder {hold}")].into()
     );
 }
+
+#[tokio::test]
+async fn a_receiver_that_is_gone_or_asks_for_a_pause_is_not_pressed() {
+    let receiver = Router::new().fallback(async |uri: http::Uri, _: Bytes| match uri.path() {
+        "/gone" => (StatusCode::GONE, [("x-none", "")]),
+        _ => (StatusCode::TOO_MANY_REQUESTS, [("retry-after", "1800")]),
+    });
+    let hook = Upstream::serve("hook.test", Some(server_tls("hook.test")), receiver).await;
+    let api = Upstream::tls("api.test").await;
+    let setup = with_receiver(holding(&api).upstream(&hook), "gone", "events = ['pending']");
+    let slack = "[approval.notify.busy]\nurl = 'https://hook.test/busy'\nformat = 'slack'";
+    let gate = setup.config(slack).start().await;
+    let agent = gate.agent("coder").await;
+    for path in ["/1", "/2", "/3"] {
+        held(agent.delete(api.url(path))).await;
+    }
+    outbox_empties(&gate, "receiver = 'gone'").await;
+    outbox_empties(&gate, "attempts > 0 AND due < (SELECT now FROM clock) + 1000000").await;
+    let posts = |path| hook.seen().iter().filter(|seen| seen.target == path).count();
+    assert_eq!([posts("/gone"), posts("/busy")], [3, 1]);
+    let admin = gate.records("admin").await;
+    assert_eq!(admin.iter().filter(|done| done["action"] == "drop_notification").count(), 3);
+}

@@ -1,6 +1,7 @@
 //! JWT-SVIDs and X.509-SVIDs.
 
 use aws_lc_rs::signature::Ed25519KeyPair;
+use base64::prelude::{BASE64_STANDARD, Engine};
 use jsonwebtoken::{Algorithm, EncodingKey};
 use rcgen::{BasicConstraints, CertificateParams, ExtendedKeyUsagePurpose, IsCa, KeyUsagePurpose};
 use serde_json::{Value, json};
@@ -76,6 +77,19 @@ async fn a_jwt_svid_is_held_to_the_standard_and_to_its_own_domains_bundle() {
     assert_eq!(get(&gate, &good.sign(json!({ "sub": ID, "iss": "any" }))).await.status(), 200);
     let expected = ["b.test:coder/one as b.test:coder", "a.test:coder/one as a.test:coder"];
     assert_eq!(callers(&gate).await, expected);
+}
+
+#[tokio::test]
+async fn spiffe_helpers_file_gives_each_domain_only_its_own_keys() {
+    let api = Upstream::plain("api.test").await;
+    let (own, federated) = (Signer::ec("b"), Signer::ec("c"));
+    let encoded = |signer: &Signer| BASE64_STANDARD.encode(bundle(&[signer.jwk()]));
+    let file = json!({ "b.test": encoded(&own), "c.test": encoded(&federated) }).to_string();
+    let gate = two_domains(&[], file).policy(PERMIT_ALL).upstream(&api).start().await;
+    let claims = json!({ "sub": "spiffe://b.test/coder/one" });
+    assert!(why_refused(&gate, &federated.sign(claims.clone())).await.contains("None of"));
+    api.assert_untouched();
+    assert_eq!(get(&gate, &own.sign(claims)).await.status(), 200);
 }
 
 /// What curl gets through the TLS listener with this certificate.

@@ -4,7 +4,7 @@ use std::os::unix::fs::PermissionsExt;
 
 use serde_json::{Value, json};
 
-use crate::harness::{Gate, PERMIT_ALL, Setup, Upstream, tools};
+use crate::harness::{Gate, PERMIT_ALL, Setup, Upstream, run, tools};
 
 /// The remedy for each fault that it finds, by the check's name.
 async fn remedies(setup: &Setup) -> Vec<(String, String)> {
@@ -61,4 +61,16 @@ async fn each_fault_comes_with_its_remedy() {
     }
     gate.write("policies/broken.cedar", "permit (");
     assert!(gate.cli(&["doctor"]).await.failed().contains("broken.cedar:1"));
+}
+
+#[tokio::test]
+async fn a_terminal_without_the_running_gateways_variables_finds_no_fault() {
+    let key = "credential = [{ host = 'api.test', value = 'Bearer ${API_KEY}' }]";
+    let mut gate =
+        Gate::new().policy(PERMIT_ALL).config(key).env("API_KEY", "marker-key").start().await;
+    let mut doctor = gate.command(&["doctor"]);
+    doctor.env_remove("API_KEY");
+    assert!(run(&mut doctor).await.ok().contains("not checked"));
+    gate.stop().await;
+    assert!(run(&mut doctor).await.failed().contains("API_KEY"));
 }

@@ -26,14 +26,21 @@ const SCRIPT: &str = r#"
                 as_postgres cp "$file" "$postgres_data/server.crt"
                 echo "ssl = on" >> "$postgres_data/postgresql.conf"
                 control restart ;;
-            promote)
+            second)
+                as_postgres touch "$postgres_data.standby/standby.signal"
+                as_postgres "$postgres_bin/pg_ctl" -D "$postgres_data.standby" -l "$postgres_data/second.log" -s -w start -o "-h ${file%:*} -p ${file#*:} -k '' -c max_connections=300"
+                trap 'stop_postgres; postgres_data+=.standby; stop_postgres' EXIT ;;
+            take-over)
+                control -m immediate stop
+                as_postgres "$postgres_bin/pg_ctl" -D "$postgres_data.standby" -s -w promote ;;
+            promote | put-back)
                 control -m immediate stop
                 mv "$postgres_data/postmaster.opts" "$postgres_data.standby"
                 rm -r "$postgres_data"
                 mv "$postgres_data.standby" "$postgres_data"
-                as_postgres touch "$postgres_data/standby.signal"
+                [ "$order" = put-back ] || as_postgres touch "$postgres_data/standby.signal"
                 control restart 2>/dev/null
-                control promote ;;
+                [ "$order" = put-back ] || control promote ;;
         esac
         echo done
     done"#;
@@ -92,6 +99,21 @@ impl Postgres {
     /// The server crashes, and the standby is promoted at its address.
     pub async fn fail_over(&mut self) {
         self.order("promote").await;
+    }
+
+    /// The server's files are put back as they were copied, which keeps its timeline.
+    pub async fn put_copy_back(&mut self) {
+        self.order("put-back").await;
+    }
+
+    /// Runs the standby beside the server.
+    pub async fn start_standby(&mut self, address: SocketAddr) {
+        self.order(&format!("second {address}")).await;
+    }
+
+    /// The server crashes, and the standby that runs beside it is promoted.
+    pub async fn let_standby_take_over(&mut self) {
+        self.order("take-over").await;
     }
 
     /// `file` holds a certificate and its key.

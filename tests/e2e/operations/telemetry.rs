@@ -10,7 +10,7 @@ use prost::Message;
 use serde_json::{Value, json};
 
 use super::routing_to;
-use crate::harness::{Gate, Upstream, client, eventually, problem, run, tools};
+use crate::harness::{Gate, Seen, Upstream, client, eventually, problem, run, tools};
 
 const MARKER: &str = "marker-of-content";
 
@@ -163,4 +163,28 @@ async fn a_collector_that_never_answers_stops_neither_calls_nor_the_exit() {
     let logs: Vec<Value> =
         gate.stderr().lines().map(|line| serde_json::from_str(line).expect(line)).collect();
     assert!(logs.iter().any(|line| line["message"] == "stopping" && line["level"] == "INFO"));
+}
+
+#[tokio::test]
+async fn the_standard_variables_name_the_service_or_stop_the_export() {
+    for (name, value, is_exported) in [
+        ("OTEL_RESOURCE_ATTRIBUTES", "service.name=marker-service", true),
+        ("OTEL_SDK_DISABLED", "TRUE", false),
+        ("OTEL_EXPORTER_OTLP_PROTOCOL", "grpc", false),
+    ] {
+        let receive = axum::Router::new().fallback(async |_: axum::body::Bytes| ());
+        let collector = Upstream::serve("otlp.test", None, receive).await;
+        let endpoint = format!("http://{}", collector.address);
+        let setup = Gate::new().env("OTEL_EXPORTER_OTLP_ENDPOINT", &endpoint).env(name, value);
+        let mut gate = setup.env("OTEL_METRIC_EXPORT_INTERVAL", "50").start().await;
+        if is_exported {
+            let is_named =
+                |seen: &Seen| String::from_utf8_lossy(&seen.body).contains("marker-service");
+            eventually("an export", async || collector.seen().into_iter().find(is_named)).await;
+            continue;
+        }
+        gate.stop().await;
+        collector.assert_untouched();
+        assert_eq!(gate.stderr().contains("is not supported"), value == "grpc");
+    }
 }

@@ -70,7 +70,7 @@ async fn every_pack_passes_check_and_validates_under_the_printed_schema() {
     let packs = std::fs::read_dir(tools::source("policies/packs")).unwrap();
     let packs: Vec<_> =
         packs.map(|pack| pack.unwrap().file_name().into_string().unwrap()).collect();
-    let files = tollhouse::policy::starter_files(&packs).unwrap();
+    let files = tollhouse::policy::packs::starter_files(&packs).unwrap();
     let setup = files
         .iter()
         .fold(Gate::new(), |setup, (path, text)| setup.file(&format!("policies/{path}"), text));

@@ -36,17 +36,7 @@ async fn every_pack_passes_its_own_cases() {
     setup.cli(&["policy", "check"]).await.ok();
     setup.cli(&["policy", "test"]).await.ok();
 
-    let cases = r#"case = [
-      { name = "own", request = "POST https://github.com/acme/app/git-receive-pack", push = ["refs/heads/a"], expect = "allow" },
-      { name = "push", request = "POST https://github.com/rival/app/git-receive-pack", push = ["refs/heads/a"], expect = "hold" },
-      { name = "issue", request = "POST https://api.github.com/repos/rival/app/issues", json = {}, expect = "hold" },
-    ]"#;
-    let extra = "policies/packs/extra/tests.toml";
-    setup.write(extra, include_str!("graphql_cases.toml"));
-    setup.cli(&["policy", "test"]).await.ok();
-    let setup = with_packs_for_acme(all).await;
-    setup.write(extra, cases);
-    setup.cli(&["policy", "test"]).await.ok();
+    with_packs_for_acme(all).await.cli(&["policy", "test"]).await.ok();
 }
 
 async fn sdks_stream(program: std::path::PathBuf, script: &str) {

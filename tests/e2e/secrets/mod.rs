@@ -3,8 +3,10 @@
 mod coding_agent;
 mod credentials;
 mod git;
+mod github;
 mod leaks;
 mod markers;
+mod packs;
 mod stand_ins;
 mod streams;
 
@@ -19,14 +21,9 @@ async fn with_packs(packs: &str) -> Setup {
     setup
 }
 
-/// The same, with the edit that the github pack asks for.
+/// The same, with acme's repositories named as the team's own.
 async fn with_packs_for_acme(packs: &str) -> Setup {
-    let setup = with_packs(packs).await;
-    let file = "policies/packs/github/policy.cedar";
-    let rules = std::fs::read_to_string(setup.path(file)).unwrap();
-    let edited =
-        rules.replace("// unless {", "unless {").replace("//   (", "(").replace("// }", "}");
-    setup.file(file, edited)
+    with_packs(packs).await.config("pack.github.repositories = ['acme/*']")
 }
 
 fn gzip(bytes: &[u8]) -> Vec<u8> {

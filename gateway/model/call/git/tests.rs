@@ -21,6 +21,7 @@ fn call(method: Method, target: &str, body: Vec<u8>) -> HttpCall {
         body: Body::Whole(Payload(body.into())),
         route: None,
         websocket: false,
+        repositories: Default::default(),
         reading: Default::default(),
         findings: Default::default(),
     }
