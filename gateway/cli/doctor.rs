@@ -215,7 +215,7 @@ impl Report {
             if !self.is_gateway_running || !is_unset_variable(&error) {
                 return Err(error);
             }
-            Ok(format!("not checked, since here {error}; the gateway that runs has its own"))
+            Ok(format!("not checked, since the gateway that runs has other variables ({error})"))
         });
         self.healthy &= checked.is_ok();
         let finding = match &checked {

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use percent_encoding::percent_decode_str;
-use rustls::RootCertStore;
+
 use url::Url;
 
 const MODE: [&str; 2] = ["sslmode", "ssl-mode"];
@@ -55,12 +55,11 @@ pub fn fingerprint(hosts: &[Url]) -> String {
 pub fn with_system_roots(mut url: Url) -> Url {
     let verifies =
         url.query_pairs().any(|(name, mode)| name == "sslmode" && mode.starts_with("verify"));
-    if verifies && !url.query_pairs().any(|(name, _)| ROOT.contains(&&*name)) {
-        let mut roots = rustls_native_certs::load_native_certs().certs;
-        // The driver gives up at the first that it cannot use.
-        roots.retain(|root| RootCertStore::empty().add(root.clone()).is_ok());
-        let roots = roots.iter().map(|root| pem::Pem::new("CERTIFICATE", root.to_vec()));
-        url.query_pairs_mut().append_pair("sslrootcert", &pem::encode_many(&Vec::from_iter(roots)));
+    if verifies
+        && !url.query_pairs().any(|(name, _)| ROOT.contains(&&*name))
+        && let Some(roots) = openssl_probe::probe().cert_file
+    {
+        url.query_pairs_mut().append_pair("sslrootcert", &roots.to_string_lossy());
     }
     url
 }

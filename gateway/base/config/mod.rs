@@ -51,10 +51,11 @@ impl FileError {
     }
 }
 
-const SET_VARIABLE: &str = "Set it in the gateway's environment.";
+/// Ends the message about a variable that a template names.
+const UNSET: &str = "is unset or empty";
 
 pub fn is_unset_variable(report: &Report) -> bool {
-    report.help().is_some_and(|help| help.to_string() == SET_VARIABLE)
+    report.to_string().ends_with(UNSET)
 }
 
 /// A report with its file and line, but with no colours and none of the lines around it, which
@@ -114,10 +115,9 @@ impl ConfigFile {
 
     /// Fills in a value's `${VARIABLES}`, pointing at it if one is unset.
     pub fn expand(&self, template: &Spanned<Template>) -> miette::Result<SecretString> {
-        template
-            .get_ref()
-            .expand()
-            .map_err(|error| self.error(template.span(), error, SET_VARIABLE))
+        template.get_ref().expand().map_err(|error| {
+            self.error(template.span(), error, "Set it in the gateway's environment.")
+        })
     }
 }
 

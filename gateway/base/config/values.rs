@@ -203,7 +203,7 @@ impl Template {
     pub fn expand(&self) -> Result<SecretString, String> {
         self.expand_with(|name| match std::env::var(name) {
             Ok(value) if !value.is_empty() => Ok(value),
-            _ => Err(format!("the environment variable {name} is unset or empty")),
+            _ => Err(format!("the environment variable {name} {}", super::UNSET)),
         })
     }
 

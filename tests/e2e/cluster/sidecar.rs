@@ -228,7 +228,7 @@ async fn it_refuses_to_start_unsafely_or_without_its_files() {
         ([&gateway.replace("https", "http"), ca, token], "must be https://"),
         ([&gateway, "--gateway-ca=blank", token], "holds no PEM certificate"),
         ([&gateway, ca, "--token=absent"], "cannot read a token from absent"),
-        ([&gateway, ca, "--token=blank"], "the file is empty"),
+        ([&gateway, ca, "--token=blank"], "it is empty"),
     ] {
         let said = setup.cli(&[&["sidecar"], &args[..]].concat()).await.failed();
         assert!(said.contains(cause), "{cause}: {said}");

@@ -114,7 +114,7 @@ async fn everything_works_through_pgbouncer_in_transaction_mode() {
     assert!(strict.on_database(&url).refused().await.contains("ignore_startup_parameters"));
 
     let budget =
-        r#"@id("many") @calls("1000") @window("1h") forbid (principal, action, resource);"#;
+        r#"@id("many") @budget("1000") @window("1h") forbid (principal, action, resource);"#;
     let setup = routing_to(&bank).policy(budget).config("audit.keep_content = '90d'");
     let (_pooler, url) =
         pooler(&setup, &postgres, "ignore_startup_parameters = extra_float_digits").await;

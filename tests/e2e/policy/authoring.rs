@@ -67,9 +67,7 @@ async fn check_names_each_mistake_with_its_line() {
 
 #[tokio::test]
 async fn every_pack_passes_check_and_validates_under_the_printed_schema() {
-    let packs = std::fs::read_dir(tools::source("policies/packs")).unwrap();
-    let packs: Vec<_> =
-        packs.map(|pack| pack.unwrap().file_name().into_string().unwrap()).collect();
+    let packs = Vec::from_iter(tollhouse::policy::packs::names().into_iter().map(String::from));
     let files = tollhouse::policy::packs::starter_files(&packs).unwrap();
     let setup = files
         .iter()

@@ -166,9 +166,9 @@ async fn git_shows_why_a_clone_is_denied() {
 async fn the_guide_takes_a_sandboxed_agent_to_an_approved_push() {
     let mut app = Checkout::new("sha1").await;
     let guide = std::fs::read_to_string(tools::source("docs/coding-agent.md")).unwrap();
-    let (_, settings) = guide.split_once("```toml").unwrap();
-    let setup = with_packs_for_acme("anthropic,github,pypi,npm").await.upstream(&app.server);
-    let setup = setup.config(settings.split_once("```").unwrap().0);
+    let blocks = guide.split("```toml").skip(1).take(2);
+    let setup = with_packs("anthropic,github,pypi,npm").await.upstream(&app.server);
+    let setup = blocks.fold(setup, |setup, block| setup.config(block.split_once("```").unwrap().0));
     let setup =
         setup.env("ANTHROPIC_API_KEY", "marker-anthropic").env("GITHUB_TOKEN", GITHUB_TOKEN);
     app.gate.stop().await;
