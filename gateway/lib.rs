@@ -26,3 +26,4 @@ pub mod sidecar;
 pub mod store;
 pub mod telemetry;
 pub mod upstream;
+pub mod workspace;

@@ -17,7 +17,7 @@ use crate::pipeline::RuleSource;
 use crate::secrets::{self, Secrets};
 use crate::upstream::Upstreams;
 use crate::upstream::mcp::{self, ServerConfig, ServerConfigs, Survey};
-use crate::{approval, audit, console, identity, net, policy, sandbox, store};
+use crate::{approval, audit, console, identity, net, policy, sandbox, store, workspace};
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -59,6 +59,7 @@ impl Config {
             )
         })?;
         let file = std::path::absolute(file).map_err(Report::from_err)?;
+        workspace::trust::check(&file, &text)?;
         Self::parse(file, text)
     }
 
@@ -175,7 +176,8 @@ impl Config {
             file: self.file.clone(),
             state: self.state(),
             policies: self.policies(),
-            named_files: self.file.named_paths().chain(issuers).chain(secrets).collect(),
+            named_files: self.file.named_paths().chain(issuers).collect(),
+            secret_files: secrets.collect(),
             servers: servers.collect(),
             agent_mounts: mounts.cloned().collect(),
             gateway: self.listen.agents,

@@ -67,12 +67,6 @@ impl Server {
     pub async fn stop(self) -> Result<()> {
         self.core.stop().await
     }
-
-    /// Starts again with the same config, and so with keys derived from a new root secret.
-    pub async fn restart(self) -> Result<Self> {
-        self.core.stop().await?;
-        Self::start(self.config).await
-    }
 }
 
 impl Core {
@@ -94,7 +88,7 @@ impl Core {
             let parts = Parts {
                 limits: config.limits.clone(),
                 approval: config.approval.clone(),
-                identity: Identity::new(&state.keys.root(), issuers, config.agent_groups())?,
+                identity: Identity::new(state.keys.clone(), issuers, config.agent_groups()),
                 rules: services.rules.clone(),
                 holds: services.holds.clone(),
                 freezes: services.freezes.clone(),

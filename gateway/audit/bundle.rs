@@ -231,6 +231,15 @@ pub fn verify(bundle: impl BufRead, keys: &[PublicKey]) -> Result<(String, Repor
                     None => Err("the given key did not sign this bundle".into()),
                 }
             }
+            (Ok(Line::Checkpoint { note }), _)
+                if check.report.logs == 0 && signed_text(&note, keys).is_none() =>
+            {
+                check.report.found(format!(
+                    "line {number}: the given key did not sign this checkpoint. If the gateway's key \
+                     was rotated, ask for the new one"
+                ));
+                return Ok((check.actor.unwrap_or_default(), check.report));
+            }
             (Ok(line), _) if !closed => check.line(line),
             _ => Err("it is not a line of this bundle".into()),
         };

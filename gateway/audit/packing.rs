@@ -68,7 +68,11 @@ impl Entry {
     pub(super) fn weight(&self) -> usize {
         let kept = |body: &Captured| body.kept.0.len();
         match &self.content {
-            None => 0,
+            None | Some(Content::Run(_) | Content::Account(_)) => 0,
+            Some(Content::Files(files)) => files
+                .iter()
+                .map(|file| file.path.len() + file.diff.as_ref().map_or(0, String::len))
+                .sum(),
             Some(Content::Text(text)) => text.len(),
             Some(Content::Call { call, .. }) => call.weight(),
             Some(Content::Outcome(outcome)) => {

@@ -21,6 +21,8 @@ const GATEWAY: &str = "tollhouse";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Rollback {
+    /// The server has restarted, as it must when a snapshot of its disk is put back.
+    Restart,
     /// The database may have lost commits: it is on another timeline, or restarted unseen.
     Failover,
     /// A commit that was confirmed is not there.
@@ -63,7 +65,7 @@ impl RollbackWatch {
                 return Ok(batch);
             };
             respond(log.state(), &mut batch, rollback, GATEWAY).await?;
-            if rollback != Rollback::Failover {
+            if rollback.is_loss() {
                 *self.paused_until.lock() = Some(Instant::now() + FREEZE_DELAY);
             }
             batch.commit().await?;
@@ -82,8 +84,13 @@ impl RollbackWatch {
 }
 
 impl Rollback {
+    fn is_loss(self) -> bool {
+        matches!(self, Self::LostCommits | Self::Restore)
+    }
+
     fn action(self) -> &'static str {
         match self {
+            Self::Restart => "database_restart",
             Self::Failover => "failover",
             Self::LostCommits => "commits_lost",
             Self::Restore => "restore",
@@ -92,6 +99,9 @@ impl Rollback {
 
     fn advice(self) -> String {
         let cause = match self {
+            Self::Restart => {
+                return "The database has restarted, so unused approvals are void.".into();
+            }
             Self::Failover => {
                 return format!(
                     "The database has failed over, or restarted unseen, so open holds are void. {CONFIRM}"
@@ -136,10 +146,9 @@ async fn look(state: &State, batch: &mut Batch) -> store::Result<Option<Rollback
     if status.recorded == status.actual {
         return Ok(None);
     }
-    // It has restarted. Without a mark, nothing tells that from a disk's snapshot put back.
+    // A mark vouches only for this folder's commits, and another replica may have spent an approval.
     if status.recorded.server == status.actual.server && has_mark {
-        recovery::record_lineage(batch.connection(), &status.actual).await?;
-        return Ok(None);
+        return Ok(Some(Rollback::Restart));
     }
     // The standby may have another address than the server that it took over from.
     for mark in Mark::all(&state.folder) {
@@ -175,15 +184,19 @@ async fn respond(
     let db = batch.connection();
     let status = recovery::status(db, state.store.dialect(), "").await?;
     recovery::record_lineage(db, &status.actual).await?;
-    recovery::doubt_legal_holds(db).await?;
     // An approval that is open here may have been spent in what is gone.
-    let why = "Voided when the store was restored or failed over.";
-    let voided = store::holds::void(db, &Scope::Everything, why).await?;
+    let voided = if rollback == Rollback::Restart {
+        store::holds::void_approved(db, "Voided when the database restarted.").await?
+    } else {
+        recovery::doubt_legal_holds(db).await?;
+        let why = "Voided when the store was restored or failed over.";
+        store::holds::void(db, &Scope::Everything, why).await?
+    };
     batch.push(Entry::admin(rollback.action(), Some(by), None));
     for hold in &voided {
         batch.push(hold.entry());
     }
-    if rollback != Rollback::Failover {
+    if rollback.is_loss() {
         recovery::record_loss(batch.connection(), now().as_millisecond()).await?;
         store::freezes::add(batch.connection(), &Scope::Everything, by).await?;
         batch.push(Entry::admin("freeze", Some(by), Some(&Scope::Everything.to_string())));

@@ -1,6 +1,6 @@
 //! Checkpoints kept outside the store, which alone show that the newest records were removed.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::fs::File;
 use std::io::{self, BufRead, Read, Seek, Write};
 use std::path::{Path, PathBuf};
@@ -73,7 +73,7 @@ impl CheckpointSinks {
         Ok(Self(sinks.into_iter().map(|sink| (sink, Mutex::default())).collect()))
     }
 
-    /// The last commit of each log at the end of the checkpoint file, if this store signed it.
+    /// The last commit of each log at the end of the checkpoint file, from this store's first line on.
     pub async fn last_commits(&self, reader: &mut Reader) -> store::Result<Vec<Mark>> {
         let keys = reader.public_keys().await?;
         let files = self.0.iter().filter_map(|(sink, _)| match sink {
@@ -81,13 +81,22 @@ impl CheckpointSinks {
             CheckpointSink::File(path) => tail(path).ok(),
             CheckpointSink::Url(..) => None,
         });
+        let logs =
+            HashSet::<_>::from_iter(reader.source.logs().await?.into_iter().map(|log| log.id));
         let mut newest = BTreeMap::new();
         for text in files {
-            let lines = text.lines().filter_map(|line| serde_json::from_str(line).ok());
-            newest.extend(lines.map(|line: Exported| (line.id.clone(), line)));
+            // A key that was made after a backup is lost with it, so what follows counts unsigned.
+            let mut is_ours = false;
+            for line in text.lines().filter_map(|line| serde_json::from_str::<Exported>(line).ok())
+            {
+                is_ours = is_ours
+                    || logs.contains(&line.id)
+                    || Checkpoint::open(&line.checkpoint, &keys).is_some();
+                newest.extend(is_ours.then(|| (line.id.clone(), line)));
+            }
         }
         let mark = |line: Exported| {
-            let Checkpoint { log, size, .. } = Checkpoint::open(&line.checkpoint, &keys)?;
+            let Checkpoint { log, size, .. } = Checkpoint::unverified(&line.checkpoint)?;
             let record = RecordId { log, seq: size.checked_sub(1)? };
             Some(Mark { record, time: line.time.as_millisecond() })
         };

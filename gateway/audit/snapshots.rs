@@ -114,7 +114,10 @@ impl RecentRules {
 pub(super) async fn rewrap_all(db: &mut Connection, old: &Root, new: &Root) -> Result<()> {
     for hash in snapshots::hashes(db).await? {
         let row = snapshots::lock(db, &hash).await?;
-        StoredRules::open(old, &hash, row)?.put(db, new, &hash).await?;
+        // What is damaged stays as it is, for `verify` to name.
+        if let Ok(rules) = StoredRules::open(old, &hash, row) {
+            rules.put(db, new, &hash).await?;
+        }
     }
     Ok(())
 }
@@ -133,6 +136,9 @@ pub async fn encrypt_clear(log: &Log) -> Result<()> {
         db.commit().await?;
     }
     if !clear.is_empty() {
+        if let Err(error) = rows::rewrite_tables(&state.store).await {
+            tracing::warn!("old lists stay in the database's files until an erasure: {error}");
+        }
         rows::shrink(&state.store).await?;
     }
     Ok(())
@@ -158,7 +164,9 @@ pub(super) async fn erase_unused_lists(log: &Log, by: Option<&str>) -> Result<u6
         let db = batch.connection();
         rows::next_epoch(db).await?;
         let root = log.state().keys.confirm(db, dialect).await?;
-        let stored = StoredRules::open(&root, hash, snapshots::lock(db, hash).await?)?;
+        let Ok(stored) = StoredRules::open(&root, hash, snapshots::lock(db, hash).await?) else {
+            continue;
+        };
         rows::next_epoch(db).await?;
         if stored.form != Form::WithLists
             || snapshots::in_use(db, dialect, recently).await?.contains(hash)

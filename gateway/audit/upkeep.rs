@@ -5,11 +5,10 @@ use std::time::Duration;
 use super::sinks::CheckpointSinks;
 use super::{Config, Log, NoProgress, Reader, retention, rollback};
 use crate::base::shutdown::Shutdown;
+use crate::keys::ROOT_CHECK_INTERVAL;
 use crate::model::{Checkpoint, Entry, Event};
 use crate::store::log::LogRow;
 use crate::store::{self, Dialect, within};
-
-const ROOT_CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
 impl Log {
     /// Starts a running gateway's timers: heartbeats, checkpoints and retention.

@@ -101,7 +101,7 @@ impl Log {
     /// Why no call can be recorded just now, if that is so.
     pub fn fault(&self) -> Option<&'static str> {
         if self.state().keys.is_outdated() {
-            Some("the root secret was replaced, and root.key is still the old one")
+            Some("the root secret was replaced, and the new one cannot be read from root.key")
         } else if self.0.failing.load(Ordering::Relaxed) {
             Some("cannot write to the store")
         } else if self.0.context.quota.disk_is_full() {
@@ -113,8 +113,7 @@ impl Log {
 
     /// Refuses new calls when the disk is nearly full or the actor has stored its hourly share.
     pub fn has_room(&self, actor: &str) -> Result<(), Refusal> {
-        let keys = &self.state().keys;
-        if keys.is_outdated() || keys.replaced().is_cancelled() {
+        if self.state().keys.is_outdated() {
             return Err(Refusal::new(Code::Unavailable, "The gateway's keys are being replaced."));
         }
         if self.0.queue.is_backlogged() {

@@ -9,7 +9,7 @@ use super::own_log::with_log;
 use crate::app::Config;
 use crate::approval::Voter;
 use crate::audit::{erase, rotation};
-use crate::keys::{NEXT_ROOT_FILE, ROOT_FILE, Root, State};
+use crate::keys::{NEXT_ROOT_FILE, ROOT_CHECK_INTERVAL, ROOT_FILE, Root, State};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -54,20 +54,29 @@ pub async fn run(config: &Path, Command::Rotate { new_key }: Command) -> Result<
         }
         Ok(public)
     });
-    let public = public.await?;
+    let public = public.await;
+    // A failed commit may have landed all the same, so only the store can say what is left over.
+    if public.is_err() && can_replace && old.is_in_use_by(&state.store).await.unwrap_or(false) {
+        let _ = [retired.as_path(), &next].map(std::fs::remove_file);
+    }
+    let public = public?;
     drop(lock);
+    // By then every gateway has noticed.
+    tokio::time::sleep(ROOT_CHECK_INTERVAL * 2).await;
     print(
         "The root secret is replaced. Issue new tokens in place of those from `tollhouse token`.",
     );
-    print(format_args!("Checkpoints and bundles are now signed by {public}"));
+    print(format_args!("Give auditors the key that now signs checkpoints and bundles: {public}"));
     if can_replace {
         print(format_args!("Copy {} to every other replica, and back it up.", file.display()));
         let retired = retired.display();
         print(format_args!(
-            "Earlier backups open only with {retired}. Move it away, or delete it."
+            "Earlier backups open only with {retired}. Keep it elsewhere for as long as those."
         ));
     } else {
         print(format_args!("Put the new secret in {} on every replica.", file.display()));
     }
-    erase::scrub(&state.store).await
+    erase::scrub(&state.store).await.map_err(|error| {
+        miette!(help = "The next `audit erase` or rotation removes them.", "{error}")
+    })
 }

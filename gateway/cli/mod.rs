@@ -14,6 +14,7 @@ mod serve;
 mod sidecar;
 mod token;
 mod tools;
+mod trust;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -59,6 +60,10 @@ enum Command {
     Run(run::Args),
     #[command(hide = true)]
     EnterSandbox(run::Enter),
+    #[command(hide = true)]
+    FinishRun(run::Finish),
+    /// Obey a config that appeared or changed while a sandbox could write there. Read it first
+    Trust,
     /// Print a short-lived token from the built-in issuer
     Token(token::Args),
     /// Manage the root secret
@@ -81,13 +86,15 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
+    // An inherited folder would lead a sandbox to every file of the host.
+    close_fds::set_fds_cloexec(3, &[]);
     let cli = Cli::parse();
     // Pingora would otherwise install ring.
     let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
     output::install(cli.log_format);
     // One runs in every pod or sandbox, where a thread for each of the node's cores would be waste.
     let mut runtime = match cli.command {
-        Command::Sidecar(_) | Command::EnterSandbox(_) => {
+        Command::Sidecar(_) | Command::EnterSandbox(_) | Command::FinishRun(_) => {
             tokio::runtime::Builder::new_current_thread()
         }
         _ => tokio::runtime::Builder::new_multi_thread(),
@@ -112,6 +119,8 @@ async fn run(Cli { config, command, .. }: Cli) -> Result<ExitCode> {
         Command::Serve(args) => serve::run(&config, args).await.map(done),
         Command::Run(args) => run::run(&config, args).await,
         Command::EnterSandbox(args) => Ok(run::enter(&args)),
+        Command::FinishRun(args) => run::finish(args).await.map(done),
+        Command::Trust => trust::run(&config).map(done),
         Command::Token(args) => token::run(&config, args).await.map(done),
         Command::Keys(command) => keys::run(&config, command).await.map(done),
         Command::Doctor(args) => doctor::run(&config, args).await,

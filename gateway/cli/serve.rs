@@ -18,8 +18,8 @@ pub struct Args {
 }
 
 pub async fn run(config: &Path, args: Args) -> Result<()> {
-    let mut interrupted = std::pin::pin!(interrupted()?);
-    let mut server = Server::start(Config::load(config)?).await?;
+    let interrupted = interrupted()?;
+    let server = Server::start(Config::load(config)?).await?;
     print(format_args!("Agents   {}", server.agents));
     print(format_args!("Console  {}", server.console.url));
     print(format_args!("CA       {}", server.config.state().join("ca.pem").display()));
@@ -27,14 +27,9 @@ pub async fn run(config: &Path, args: Args) -> Result<()> {
         print(format_args!("Make the first account with this link, which works once:\n  {link}"));
     }
     print(READY);
-    loop {
-        tokio::select! {
-            () = &mut interrupted => break,
-            () = server.runs.all_gone(), if args.for_runs => break,
-            () = server.core.services.state.keys.replaced().cancelled() => {}
-        }
-        tracing::info!("the root secret was replaced, so the gateway restarts");
-        server = server.restart().await?;
+    tokio::select! {
+        () = interrupted => {}
+        () = server.runs.all_gone(), if args.for_runs => {}
     }
     tracing::info!("stopping");
     server.stop().await

@@ -1,5 +1,6 @@
 //! `tollhouse sidecar`.
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -11,6 +12,7 @@ use url::Url;
 use super::output::print;
 use super::serve::interrupted;
 use crate::base::config::Period;
+use crate::net::capture::{Capture, WEB_PORTS};
 use crate::sidecar::{GatewayClient, Sidecar, TokenSource};
 
 #[derive(clap::Args)]
@@ -34,6 +36,9 @@ pub struct Args {
     /// Fetch the CA certificate that the agent must trust, and write it here
     #[arg(long, value_name = "FILE")]
     write_ca: Option<PathBuf>,
+    /// Also catch programs that ignore the proxy variables, on ports 80 and 443 and any named here
+    #[arg(long, value_name = "PORT", num_args = 0.., value_delimiter = ',')]
+    capture: Option<Vec<u16>>,
     /// How long a call waits for a gateway that is down
     #[arg(long, default_value = "10s", value_name = "DURATION")]
     wait: Period,
@@ -54,16 +59,30 @@ pub async fn run(args: Args) -> Result<()> {
     let listener = TcpListener::bind(args.listen).await;
     let listener =
         listener.map_err(|error| miette!("cannot listen on {}: {error}", args.listen))?;
+    let capture = args.capture.as_deref().map(bind_capture).transpose()?;
+    let captured = async {
+        let Some(capture) = capture else { return std::future::pending().await };
+        sidecar.clone().capture(capture).await.into_diagnostic()
+    };
     let serve = async {
         if let Some(path) = &args.write_ca {
             sidecar.write_ca(path).await?;
         }
         print(format_args!("The sidecar is ready on {}", listener.local_addr().into_diagnostic()?));
-        sidecar.serve(listener).await;
+        sidecar.clone().serve(listener).await;
         Ok(())
     };
     tokio::select! {
         served = serve => served,
+        failed = captured => failed,
         () = interrupted => Ok(()),
     }
+}
+
+fn bind_capture(more: &[u16]) -> Result<Capture> {
+    let ports = BTreeSet::from_iter(WEB_PORTS.iter().chain(more).copied());
+    Capture::bind(&Vec::from_iter(ports)).map_err(|error| {
+        let help = "Give the pod the sysctl net.ipv4.ip_unprivileged_port_start=0.";
+        miette!(help = help, "cannot listen for captured traffic: {error}")
+    })
 }

@@ -1,20 +1,20 @@
 //! `tollhouse token`.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use miette::Result;
+use miette::{Result, miette};
 use serde_json::Value;
 
 use crate::app::Config;
 use crate::base::config::Period;
 use crate::identity::{Builtin, Grant};
-use crate::keys::State;
+use crate::keys::{ROOT_FILE, Root, State};
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
     who: ActorArgs,
-    /// The running instance, which root its holds and its log [default: a new one]
+    /// The running instance, which keys its holds and its log [default: a new one]
     #[arg(long, value_name = "ID")]
     actor: Option<String>,
     /// How long the token lasts
@@ -47,6 +47,21 @@ impl ActorArgs {
     }
 }
 
+/// Issues tokens under the root secret of the moment, so that a long command outlasts a rotation.
+pub struct Tokens(PathBuf);
+
+impl Tokens {
+    pub async fn new(config: &Config) -> Result<Self> {
+        State::root(&config.store()).await?;
+        Ok(Self(config.state().join(ROOT_FILE)))
+    }
+
+    pub fn issue(&self, grant: &Grant) -> Result<String> {
+        let root = Root::read(&self.0)?.ok_or_else(|| miette!("{} is gone", self.0.display()))?;
+        Builtin::new(&root)?.issue(grant)
+    }
+}
+
 fn claim(text: &str) -> Result<(String, Value), &'static str> {
     let (name, value) = text.split_once('=').ok_or("write it as NAME=VALUE")?;
     Ok((name.into(), serde_json::from_str(value).unwrap_or_else(|_| value.into())))
@@ -54,10 +69,10 @@ fn claim(text: &str) -> Result<(String, Value), &'static str> {
 
 pub async fn run(config: &Path, args: Args) -> Result<()> {
     let config = Config::load(config)?;
-    let root = State::root(&config.store()).await?;
+
     let mut grant = args.who.grant(&config);
     grant.actor = args.actor.unwrap_or(grant.actor);
     grant.lifetime = args.ttl.0;
-    super::output::print(Builtin::new(&root)?.issue(&grant)?);
+    super::output::print(Tokens::new(&config).await?.issue(&grant)?);
     Ok(())
 }

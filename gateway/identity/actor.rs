@@ -1,8 +1,10 @@
 //! One running instance of an agent.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use arc_swap::ArcSwap;
 use jiff::Timestamp;
 use secrecy::ExposeSecret;
 use secrecy::SecretString;
@@ -21,6 +23,8 @@ pub struct Actor {
     subject: Subject,
     token: Option<SecretString>,
     reach: Option<Reach>,
+    /// Set when it ends before its time: its root secret was replaced, or its run is over.
+    has_ended: Option<Arc<AtomicBool>>,
 }
 
 /// The only hosts that a confined stdio server may call, as the actor that it serves.
@@ -28,6 +32,8 @@ pub struct Actor {
 struct Reach {
     server: String,
     hosts: Vec<HostGrant>,
+    /// The actor as it last called the server, whose credential this lasts as long as.
+    caller: Arc<ArcSwap<Actor>>,
 }
 
 /// The claim by which policy can tell a confined server's own requests.
@@ -48,6 +54,7 @@ impl Actor {
             principal: Arc::new(principal),
             token: token.map(Into::into),
             reach: None,
+            has_ended: None,
         }
     }
 
@@ -62,17 +69,22 @@ impl Actor {
         Self::new(Principal { expires: Timestamp::MAX, ..principal }, token)
     }
 
-    /// The same actor inside a sandbox, where its identity lasts as long as the sandbox does.
-    pub fn in_sandbox(&self) -> Self {
-        let principal = Principal { expires: Timestamp::MAX, ..Principal::clone(self) };
-        Self { principal: Arc::new(principal), ..self.clone() }
+    pub(super) fn until(self, has_ended: Arc<AtomicBool>) -> Self {
+        Self { has_ended: Some(has_ended), ..self }
     }
 
-    /// The same actor as a confined server that works for it, and may call only `hosts`.
-    pub fn as_server(&self, server: &str, hosts: &[HostGrant]) -> Self {
-        let mut actor = self.in_sandbox();
+    /// The same actor inside a sandbox, where its identity lasts until `has_ended` is set.
+    pub fn in_sandbox(&self, has_ended: Arc<AtomicBool>) -> Self {
+        let principal = Principal { expires: Timestamp::MAX, ..Principal::clone(self) };
+        Self { principal: Arc::new(principal), ..self.clone() }.until(has_ended)
+    }
+
+    /// A confined server that works for `caller`, and may call only `hosts`.
+    pub fn of_server(caller: &Arc<ArcSwap<Self>>, server: &str, hosts: &[HostGrant]) -> Self {
+        let mut actor = caller.load().in_sandbox(Arc::default());
         Arc::make_mut(&mut actor.principal).claims.insert(VIA_SERVER.into(), server.into());
-        actor.reach = Some(Reach { server: server.into(), hosts: hosts.to_vec() });
+        actor.reach =
+            Some(Reach { server: server.into(), hosts: hosts.to_vec(), caller: caller.clone() });
         actor
     }
 
@@ -92,7 +104,7 @@ impl Actor {
 
     /// Keeps a confined server to the hosts that it was granted. Policy then decides as usual.
     pub fn check_reach(&self, call: &Call) -> Result<(), Refusal> {
-        let Some(Reach { server, hosts }) = &self.reach else { return Ok(()) };
+        let Some(Reach { server, hosts, .. }) = &self.reach else { return Ok(()) };
         if call.address().is_some_and(|(host, port)| hosts.iter().any(|g| g.covers(host, port))) {
             return Ok(());
         }
@@ -103,7 +115,13 @@ impl Actor {
     }
 
     pub fn check_unexpired(&self) -> Result<(), Refusal> {
-        if Timestamp::now() < self.expires {
+        if let Some(Reach { caller, .. }) = &self.reach {
+            caller.load().check_unexpired()
+        } else if self.has_ended.as_ref().is_some_and(|ended| ended.load(Ordering::Relaxed)) {
+            Err(unidentified(
+                "The token is no longer valid: its key was replaced, or its run is over.",
+            ))
+        } else if Timestamp::now() < self.expires {
             Ok(())
         } else {
             let credential = if self.token.is_some() { "token" } else { "credential" };

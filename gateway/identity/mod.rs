@@ -22,7 +22,7 @@ use rustls::server::NoClientAuth;
 use rustls::server::danger::ClientCertVerifier;
 use serde::Deserialize;
 
-use crate::keys::Root;
+use crate::keys::Keys;
 use crate::model::{Code, Refusal};
 pub use actor::Actor;
 pub use builtin::{Builtin, Grant, ISSUER as BUILTIN_ISSUER};
@@ -36,7 +36,7 @@ const CACHE_TTL: std::time::Duration = std::time::Duration::from_secs(60);
 const MAX_TOKEN_BYTES: usize = 16 << 10;
 
 pub struct Identity {
-    pub builtin: Builtin,
+    keys: Arc<Keys>,
     issuers: Vec<Issuer>,
     groups: AgentGroups,
     tokens: ActorCache,
@@ -47,7 +47,7 @@ pub struct Identity {
 type ActorCache = moka::sync::Cache<Vec<u8>, Arc<Actor>>;
 
 impl Identity {
-    pub fn new(root: &Root, issuers: Vec<Issuer>, groups: AgentGroups) -> miette::Result<Self> {
+    pub fn new(keys: Arc<Keys>, issuers: Vec<Issuer>, groups: AgentGroups) -> Self {
         let cache = || {
             ActorCache::builder()
                 .weigher(|credential, _| u32::try_from(credential.len()).unwrap_or(u32::MAX))
@@ -55,13 +55,7 @@ impl Identity {
                 .time_to_live(CACHE_TTL)
                 .build()
         };
-        Ok(Self {
-            builtin: Builtin::new(root)?,
-            issuers,
-            groups,
-            tokens: cache(),
-            certificates: cache(),
-        })
+        Self { keys, issuers, groups, tokens: cache(), certificates: cache() }
     }
 
     pub fn issuers(&self) -> &[Issuer] {
@@ -139,7 +133,9 @@ impl Identity {
             jsonwebtoken::dangerous::insecure_decode_claims(token).map_err(bad_token)?;
         let iss = iss.unwrap_or_default();
         if iss == builtin::ISSUER {
-            return self.builtin.verify(token);
+            let root = self.keys.root();
+            let issuer = Builtin::new(&root).map_err(|error| unidentified(error.to_string()))?;
+            return Ok(issuer.verify(token)?.until(root.is_retired.clone()));
         }
         let named = self.issuers.iter().find(|issuer| !issuer.is_spiffe() && issuer.url() == iss);
         let issuer = match (named, sub.as_ref().and_then(|sub| sub.as_str())) {

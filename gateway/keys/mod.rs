@@ -8,11 +8,11 @@ mod state;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use miette::Result;
 use secrecy::SecretSlice;
-use tokio_util::sync::CancellationToken;
 
 use crate::store::{self, Connection, Dialect, Store};
 
@@ -22,18 +22,19 @@ use root::CHECK;
 pub use root::{CONSOLE_PASSES, HOLD_DIGESTS, Root};
 pub use state::{NEXT_ROOT_FILE, ROOT_FILE, State};
 
+/// How often a gateway looks whether the root secret was replaced.
+pub const ROOT_CHECK_INTERVAL: Duration = Duration::from_millis(250);
+
 /// The root secret in use. After `keys rotate`, the new one is read from its file.
 pub struct Keys {
     root: ArcSwap<Root>,
     file: PathBuf,
     is_outdated: AtomicBool,
-    replaced: CancellationToken,
 }
 
 impl Keys {
     fn new(root: Root, file: PathBuf) -> Self {
-        let (is_outdated, replaced) = Default::default();
-        Self { root: ArcSwap::from_pointee(root), file, is_outdated, replaced }
+        Self { root: ArcSwap::from_pointee(root), file, is_outdated: AtomicBool::new(false) }
     }
 
     pub fn root(&self) -> Arc<Root> {
@@ -73,8 +74,7 @@ impl Keys {
                 self.is_outdated.store(true, Ordering::Relaxed);
                 return Err(store::Error::RootReplaced);
             };
-            self.root.store(Arc::new(root));
-            self.replaced.cancel();
+            self.root.swap(Arc::new(root)).is_retired.store(true, Ordering::Relaxed);
         }
         self.is_outdated.store(false, Ordering::Relaxed);
         Ok(self.root())
@@ -85,19 +85,14 @@ impl Keys {
         self.is_outdated.load(Ordering::Relaxed)
     }
 
-    /// Cancelled once another secret is in use. Keys that were derived before then are stale.
-    pub fn replaced(&self) -> &CancellationToken {
-        &self.replaced
-    }
-
     /// Wraps the named keys by `new`, and uses it from now on. The caller must wrap all else.
     pub async fn replace(&self, db: &mut Connection, new: Root) -> Result<Arc<Root>> {
         let old = self.root();
+        miette::ensure!(!old.has_been(&new), "that has already been this store's root secret");
         let stored = store::keys::lock_all(db).await?;
         let new = Arc::new(new.succeed(&old, store::log::newest_log(db).await?));
         for (name, wrapped) in stored {
             let wrapped = match &*name {
-                CHECK if new.fits(&wrapped) => miette::bail!("that is already the root secret"),
                 CHECK if !old.fits(&wrapped) => return Err(store::Error::RootReplaced.into()),
                 CHECK => new.check_value()?,
                 _ => new.rewrap(&old, &name, wrapped)?,

@@ -2,7 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use aws_lc_rs::hmac;
 use miette::{Result, bail, miette};
@@ -11,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Cipher, CryptoError};
 use crate::base::files::write_private;
+use crate::store::{self, Store};
 
 /// The name of a stored value that only the right root secret unwraps. It holds what is inherited.
 pub(super) const CHECK: &str = "root-check";
@@ -25,6 +29,8 @@ pub struct Root {
     deriving: hmac::Key,
     wrapping: Cipher,
     inherited: Inherited,
+    /// Set once another has taken its place, which ends its tokens.
+    pub is_retired: Arc<AtomicBool>,
 }
 
 #[derive(Default, Clone, Serialize, Deserialize)]
@@ -39,7 +45,13 @@ impl Root {
         let deriving = hmac::Key::new(hmac::HMAC_SHA256, &secret);
         let wrapping = Cipher::new(hmac::sign(&deriving, b"wrapping").as_ref())?;
         let secret = secret.to_vec().into();
-        Ok(Self { secret, deriving, wrapping, inherited: Inherited::default() })
+        Ok(Self {
+            secret,
+            deriving,
+            wrapping,
+            inherited: Inherited::default(),
+            is_retired: Arc::default(),
+        })
     }
 
     pub fn generate() -> Result<Self, CryptoError> {
@@ -62,7 +74,13 @@ impl Root {
 
     pub fn write(&self, path: &Path) -> Result<()> {
         let line = format!("{}\n", hex::encode(self.secret.expose_secret()));
+        // Under sudo, the gateway's user must still be able to read it.
+        let owner = path.parent().unwrap_or(path).metadata();
         write_private(path, line.as_bytes())
+            .and_then(|()| match rustix::process::geteuid().is_root() {
+                true => std::os::unix::fs::chown(path, Some(owner?.uid()), None),
+                false => Ok(()),
+            })
             .map_err(|error| miette!("cannot write {}: {error}", path.display()))
     }
 
@@ -99,6 +117,14 @@ impl Root {
         self.wrap(name, old.unwrap(name, wrapped)?.expose_secret())
     }
 
+    /// Whether `other` is this secret, or one that it has replaced.
+    pub(super) fn has_been(&self, other: &Self) -> bool {
+        let tags = other.derive(TAGS);
+        let is_same = |key: &[u8]| key == tags.expose_secret();
+        is_same(self.derive(TAGS).expose_secret())
+            || self.inherited.tags.iter().any(|(_, key)| is_same(key))
+    }
+
     /// Takes the place of `old`, in a store whose newest log has this id.
     pub(super) fn succeed(mut self, old: &Self, newest_log: String) -> Self {
         let key = |purpose: &str| old.derive(purpose).expose_secret().to_vec();
@@ -112,6 +138,10 @@ impl Root {
     /// The value to store as [`CHECK`].
     pub(super) fn check_value(&self) -> Result<Vec<u8>, CryptoError> {
         self.wrap(CHECK, &serde_json::to_vec(&self.inherited).map_err(|_| CryptoError)?)
+    }
+
+    pub async fn is_in_use_by(&self, store: &Store) -> store::Result<bool> {
+        Ok(store::keys::get(store, CHECK).await?.is_some_and(|value| self.fits(&value)))
     }
 
     pub(super) fn fits(&self, check_value: &[u8]) -> bool {

@@ -10,6 +10,7 @@ mod person;
 mod principal;
 mod record;
 mod refusal;
+pub mod run;
 mod verdict;
 
 pub use call::{

@@ -7,6 +7,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use strum::IntoStaticStr;
 
+use super::run::{FileChange, Run, RunAccount, RunEnding};
 use super::{
     Call, Code, Door, Effect, Ending, History, HoldState, Outcome, Principal, Shadow, Verdict,
 };
@@ -80,6 +81,12 @@ pub enum Event {
     Admin { action: String, by: Option<String>, target: Option<String> },
     /// An MCP server's tools no longer match their pins. The content names them.
     Drift { server: String },
+    /// A `tollhouse run` began. The content is [`Content::Run`].
+    RunStart,
+    /// A run changed this many files. The content is [`Content::Files`].
+    Files { count: u64 },
+    /// The content is [`Content::Account`].
+    RunEnd(RunEnding),
     /// These rules took effect.
     Rules { snapshot: String },
     /// Content or whole records were removed: of the actor `target`, or by retention.
@@ -166,6 +173,9 @@ pub enum Content {
     },
     Outcome(Arc<Outcome>),
     Text(String),
+    Run(Box<Run>),
+    Files(Vec<FileChange>),
+    Account(Box<RunAccount>),
 }
 
 /// The time as the log keeps it, so that a replay sees the same instant.

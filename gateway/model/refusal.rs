@@ -210,13 +210,16 @@ impl Refusal {
         struct Problem<'a> {
             title: &'a str,
             status: u16,
-            detail: String,
+            detail: &'a str,
+            /// The same, under the name that clients of GitHub and others print.
+            message: &'a str,
             #[serde(flatten)]
             facts: &'a Facts,
         }
         let (title, _) = self.wording();
         let status = status.as_u16();
-        let problem = Problem { title, status, detail: self.message(), facts: self };
+        let message = &self.message();
+        let problem = Problem { title, status, detail: message, message, facts: self };
         let mut body = serde_json::to_vec(&problem).unwrap_or_default();
         body.push(b'\n');
         body

@@ -128,6 +128,18 @@ impl Pattern {
         }
     }
 
+    /// The one port that it names, if it is for names other than `localhost`.
+    pub fn named_port(&self) -> Option<u16> {
+        match (&self.hosts, self.ports) {
+            (Hosts::Name(host) | Hosts::Below(host), Ports::One(port))
+                if host.as_str() != "localhost" =>
+            {
+                Some(port)
+            }
+            _ => None,
+        }
+    }
+
     fn has_port(&self, port: u16) -> bool {
         match self.ports {
             Ports::Web => is_web_port(port),

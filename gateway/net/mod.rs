@@ -4,13 +4,16 @@ pub mod accept;
 pub mod activity;
 pub mod address;
 pub mod body_writer;
+pub mod capture;
 mod client;
 pub mod config;
 mod grant;
 pub mod headers;
+pub mod hello;
 pub mod mcp;
 pub mod pingora;
 pub mod tls;
+pub mod trust_stores;
 pub mod wire;
 
 pub use client::is_secure;

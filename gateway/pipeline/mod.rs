@@ -18,6 +18,7 @@ mod record;
 mod recorder;
 mod refused;
 mod reload;
+mod runs;
 mod server_output;
 #[cfg(test)]
 mod tests;
@@ -87,6 +88,8 @@ pub enum Admitted {
 /// What a call relies on besides policy.
 enum Basis {
     New,
+    /// The gateway makes it for the actor, and nobody is to be asked to approve it.
+    Unattended,
     /// It is the stored call of this hold, which its caller named by id.
     Resumed(Box<Hold>),
     /// It continues an approved call.
@@ -111,6 +114,15 @@ impl Gateway {
         caller: &mut impl Caller,
     ) -> impl Future<Output = Result<Admitted, Refusal>> {
         self.pass(actor, call, Basis::New, caller)
+    }
+
+    /// The same for a call of the gateway's own making, which is refused where it would be held.
+    pub async fn admit_unless_held(
+        self: &Arc<Self>,
+        actor: &Arc<Actor>,
+        call: Call,
+    ) -> Result<Admitted, Refusal> {
+        self.pass(actor, call, Basis::Unattended, &mut NoCaller).await
     }
 
     async fn pass(

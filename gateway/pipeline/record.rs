@@ -131,7 +131,7 @@ impl Gateway {
         if verdict == Verdict::Allow && decided.stored_in.is_none() {
             return Ok((batch.push(decided.entry(Disposition::Forwarded, None)), Action::Forward));
         }
-        let may_open = verdict == Verdict::Hold && !matches!(basis, Basis::Resumed(_));
+        let may_open = verdict == Verdict::Hold && matches!(basis, Basis::New | Basis::Round(_));
         let summary =
             || text::shorten(&decided.rules.summary(&decided.call), LONGEST_SUMMARY).into();
         let submission = Submission {

@@ -72,7 +72,7 @@ impl Fixture {
             network: &Default::default(),
         };
         let parts = Parts {
-            identity: Identity::new(&state.keys.root(), Vec::new(), Default::default()).unwrap(),
+            identity: Identity::new(state.keys.clone(), Vec::new(), Default::default()),
             rules: LiveRules::start(snapshot, unchanged, &log, &shutdown).await.unwrap(),
             holds: Holds::new(&state, &log, &approval, &limits),
             freezes: Freezes::watch(&state.store, limits.commit.0, &shutdown).await.unwrap(),

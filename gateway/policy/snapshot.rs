@@ -78,10 +78,10 @@ impl Snapshot {
     pub fn read(folder: &Path, settings: Settings, packs: &PackSettings) -> Result<Self> {
         let files = read_files(folder, |kind| !matches!(kind, FileKind::Tests | FileKind::Other))?;
         let with_settings = |(path, text): (String, String)| {
-            let text = packs.apply(&path, text);
-            (path, text)
+            let text = packs.apply(&path, text)?;
+            Ok((path, text))
         };
-        Ok(Self { files: files.into_iter().map(with_settings).collect(), settings })
+        Ok(Self { files: files.into_iter().map(with_settings).collect::<Result<_>>()?, settings })
     }
 
     /// The stored form.

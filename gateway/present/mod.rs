@@ -5,5 +5,6 @@ pub mod hold;
 pub mod lookalikes;
 pub mod ocsf;
 mod reassemble;
+pub mod run;
 pub mod sections;
 pub mod timeline;

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use http::HeaderMap;
 use percent_encoding::percent_decode_str;
 
-use super::{conversation, reassemble};
+use super::{conversation, reassemble, run};
 use crate::audit::Reader;
 use crate::base::json::{Document, Kind, Value};
 use crate::model::call::{MAX_DECODED, Reading};
@@ -66,6 +66,7 @@ impl<'a> StoredBody<'a> {
     fn all(content: &'a Content) -> Vec<Self> {
         match content {
             Content::Text(text) => vec![Self::new("note", None, text.clone().into())],
+            Content::Run(_) | Content::Files(_) | Content::Account(_) => Vec::new(),
             Content::Call { call, .. } => Vec::from_iter(Self::of_call(call)),
             Content::Outcome(outcome) => {
                 let sent = outcome.sent.iter().map(|sent| Self::captured("request", None, sent));
@@ -119,7 +120,12 @@ impl<'a> StoredBody<'a> {
 
 /// Prompts, replies, arguments and results, with streamed model replies put back together.
 pub fn passages(content: &Content) -> Vec<ContentSection> {
-    StoredBody::all(content).iter().flat_map(StoredBody::sections).collect()
+    match content {
+        Content::Run(started) => run::start_sections(started),
+        Content::Files(files) => run::file_sections(files),
+        Content::Account(account) => run::account_sections(account),
+        _ => StoredBody::all(content).iter().flat_map(StoredBody::sections).collect(),
+    }
 }
 
 /// JSON as one `path: value` a line, so that text in it reads as text and numbers keep their digits.
@@ -163,6 +169,9 @@ pub fn mentions(content: &Content, wanted: &str) -> bool {
         }
         Content::Outcome(outcome) => outcome.detail.as_deref().is_some_and(holds),
         Content::Text(_) => false,
+        Content::Run(_) | Content::Files(_) | Content::Account(_) => {
+            passages(content).iter().any(|section| holds(&section.text))
+        }
     };
     let in_body = |kept: &StoredBody| {
         let bytes = kept.decoded();

@@ -1,5 +1,6 @@
 //! Records in words, for the terminal and the console.
 
+use super::run;
 use crate::audit::Stored;
 use crate::base::text::{self, word};
 use crate::model::{Content, Disposition, Event};
@@ -9,6 +10,11 @@ pub fn headline(stored: &Stored, content: Option<&Content>) -> (String, String) 
     let note = match content {
         Some(Content::Text(text)) => format!(": {text}"),
         Some(Content::Outcome(outcome)) => part(": ", outcome.detail.as_ref()),
+        Some(Content::Run(started)) => format!(": {} in {}", run::command(started), started.folder),
+        Some(Content::Files(files)) => {
+            format!(": {}", Vec::from_iter(files.iter().take(20).map(run::change)).join(", "))
+        }
+        Some(Content::Account(account)) => format!(": {}", run::totals(account)),
         _ => String::new(),
     };
     let (label, line) = match &stored.record.event {
@@ -51,6 +57,9 @@ pub fn headline(stored: &Stored, content: Option<&Content>) -> (String, String) 
             ("admin".into(), line)
         }
         Event::Drift { server } => ("drift".into(), format!("{server} differs from its pins")),
+        Event::RunStart => ("run".into(), "started".into()),
+        Event::Files { count } => ("files".into(), text::count(*count, "change")),
+        Event::RunEnd(ending) => ("run".into(), run::ending(*ending)),
         Event::Rules { snapshot } => ("rules".into(), format!("{snapshot:.12} took effect")),
         Event::Erased { what, count, by, target, before } => {
             let whose = part(" of ", target.as_ref()) + &part(" from before ", *before);

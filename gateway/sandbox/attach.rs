@@ -1,23 +1,36 @@
-//! How `tollhouse run` passes its sandbox's listener to a running gateway.
+//! How `tollhouse run` talks to its gateway, through a socket in the state folder.
 //!
-//! It connects to a socket in the state folder and sends the listener with a fresh token. The
-//! gateway serves that listener as the token's actor for as long as the connection stays open,
-//! so the identity lasts exactly as long as the run.
+//! A connection carries one request, with a fresh token. One that brings a sandbox's sockets has
+//! them served as the token's actor for as long as it stays open, so the identity lasts exactly
+//! as long as the run.
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd};
 use std::path::{Path, PathBuf};
 
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 
 use super::Settings;
-use super::handover::send_socket;
+use super::handover::Sockets;
+use crate::model::run::{RunAccount, RunReport};
 
-pub const SERVING: &str = "serving\n";
+const MAX_MESSAGE_BYTES: u64 = 64 << 20;
 
-/// A run's end, attached until it is dropped.
+#[derive(Serialize, Deserialize)]
+pub struct Request {
+    pub token: String,
+    /// What is to be recorded. `None` comes with sockets to serve.
+    pub report: Option<RunReport>,
+}
+
+/// The account of a run that has ended, or why the request was refused.
+pub type Answer = Result<Option<RunAccount>, String>;
+
+/// Either end of a connection.
 pub struct Attachment(BufReader<UnixStream>);
 
 /// Replicas may share a state folder, but not an address.
@@ -38,18 +51,43 @@ impl Attachment {
         let stream =
             at_short_path(&socket(config), |path| std::os::unix::net::UnixStream::connect(path))?;
         stream.set_nonblocking(true)?;
-        Ok(Self(BufReader::new(UnixStream::from_std(stream)?)))
+        Ok(Self::new(UnixStream::from_std(stream)?))
     }
 
-    pub async fn send_listener(&mut self, listener: BorrowedFd<'_>, token: &str) -> io::Result<()> {
-        send_socket(self.0.get_ref().as_fd(), listener)?;
-        self.0.write_all(format!("{token}\n").as_bytes()).await?;
-        let mut answer = String::new();
-        self.0.read_line(&mut answer).await?;
-        if answer == SERVING { Ok(()) } else { Err(io::Error::other(answer)) }
+    pub fn new(stream: UnixStream) -> Self {
+        Self(BufReader::new(stream))
     }
 
-    /// Resolves when the gateway has gone.
+    pub async fn ask(
+        &mut self,
+        request: &Request,
+        sockets: Option<&Sockets>,
+    ) -> io::Result<Answer> {
+        Sockets::send(sockets, self.0.get_ref().as_fd())?;
+        self.write(request).await?;
+        self.read().await
+    }
+
+    pub async fn receive(&mut self) -> io::Result<(Request, Option<Sockets>)> {
+        let sockets = Sockets::receive(self.0.get_ref()).await?;
+        Ok((self.read().await?, sockets))
+    }
+
+    pub async fn answer(&mut self, answer: &Answer) -> io::Result<()> {
+        self.write(answer).await
+    }
+
+    async fn write(&mut self, message: &impl Serialize) -> io::Result<()> {
+        self.0.write_all((serde_json::to_string(message)? + "\n").as_bytes()).await
+    }
+
+    async fn read<T: DeserializeOwned>(&mut self) -> io::Result<T> {
+        let mut line = String::new();
+        (&mut self.0).take(MAX_MESSAGE_BYTES).read_line(&mut line).await?;
+        Ok(serde_json::from_str(&line)?)
+    }
+
+    /// Resolves when the other end has gone.
     pub async fn disconnected(&mut self) {
         let _ = self.0.read_u8().await;
     }

@@ -1,16 +1,36 @@
 //! The variables and small files that send a sandbox's tools to the gateway.
 
-use std::collections::BTreeMap;
-use std::ffi::OsString;
-use std::path::Path;
-use std::{fs, io};
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::{OsStr, OsString};
+use std::fs;
 
+use super::handover::MAX_SOCKETS;
 use super::{RUNTIME_FOLDER, Settings};
+use crate::net::address::Pattern;
+use crate::net::{capture, trust_stores};
+use crate::workspace::git;
 
 pub type Variables = BTreeMap<OsString, OsString>;
 
-pub(super) const CA_FILE: &str = "ca.pem";
-pub(super) const HOSTS_FILE: &str = "hosts";
+const CA_FILE: &str = "ca.pem";
+
+/// Where systems keep their roots.
+const SYSTEM_BUNDLES: [&str; 3] =
+    ["/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/cert.pem"];
+const JAVA_STORES: [&str; 2] = ["/etc/ssl/certs/java/cacerts", "/etc/pki/java/cacerts"];
+const BROWSER_POLICIES: [&str; 4] = [
+    "/etc/chromium/policies/managed/tollhouse.json",
+    "/etc/opt/chrome/policies/managed/tollhouse.json",
+    "/etc/opt/chrome_for_testing/policies/managed/tollhouse.json",
+    "/etc/opt/edge/policies/managed/tollhouse.json",
+];
+
+/// A file that the sandbox has in [`RUNTIME_FOLDER`], and in place of these of the host's.
+pub(super) struct OwnFile {
+    pub name: &'static str,
+    pub bytes: Vec<u8>,
+    pub places: &'static [&'static str],
+}
 
 /// Another loopback address, for when `127.0.0.1` has to mean the gateway's machine.
 const SPARE_LOOPBACK: &str = "127.0.0.87";
@@ -51,22 +71,34 @@ pub fn inherited(also: &[String]) -> Variables {
 }
 
 /// The user's name for commits, since `~/.gitconfig` may hold credentials and stays outside.
-pub fn git_identity() -> Variables {
+pub fn git_identity(settings: &git::Settings) -> Variables {
     let mut variables = Variables::new();
     for (key, part) in [("user.name", "NAME"), ("user.email", "EMAIL")] {
-        // Not by PATH, which may lead through a folder that an agent has written to.
-        let asked = std::process::Command::new("/usr/bin/git")
-            .args(["config", "--global", "--includes", "--get", key])
-            .output();
-        if let Some(answer) = asked.ok().filter(|answer| answer.status.success()) {
-            let value = String::from_utf8_lossy(&answer.stdout);
-            let roles = ["AUTHOR", "COMMITTER"];
-            variables.extend(
-                roles.map(|role| (format!("GIT_{role}_{part}").into(), value.trim().into())),
-            );
+        for role in ["AUTHOR", "COMMITTER"] {
+            let name = format!("GIT_{role}_{part}");
+            variables.extend(git::last(settings, key).map(|value| (name.into(), value.into())));
         }
     }
     variables
+}
+
+/// The web's ports, and those that the config names for some host.
+pub(super) fn captured_ports(config: &Settings) -> Vec<u16> {
+    let egress = &config.egress;
+    let named = egress.reach.iter().chain(&egress.tunnel).filter_map(Pattern::named_port);
+    let ports = BTreeSet::from_iter(capture::WEB_PORTS.into_iter().chain(named));
+    ports.into_iter().filter(|it| *it != port(config)).take(MAX_SOCKETS - 2).collect()
+}
+
+/// Adds to the lists among `variables`, where a grant's own entries stay.
+pub(super) fn add_trust(variables: &mut Variables) {
+    let java = format!("-Djavax.net.ssl.trustStore={RUNTIME_FOLDER}/{}", trust_stores::JAVA_FILE);
+    let python = format!("{RUNTIME_FOLDER}/python");
+    for (name, first, separator) in [("JAVA_TOOL_OPTIONS", java, " "), ("PYTHONPATH", python, ":")]
+    {
+        let list = [OsString::from(first)].into_iter().chain(variables.remove(OsStr::new(name)));
+        variables.insert(name.into(), Vec::from_iter(list).join(separator.as_ref()));
+    }
 }
 
 /// The gateway's port inside is the one outside, so that a client's settings serve in both.
@@ -88,14 +120,29 @@ pub(super) fn routing(config: &Settings) -> Vec<(&'static str, String)> {
     variables
 }
 
-pub(super) fn write_files(config: &Settings, folder: &Path) -> io::Result<()> {
+pub(super) fn files(config: &Settings) -> [OwnFile; 7] {
     // `tools pin` runs servers before any gateway has made a CA.
-    let mut roots = fs::read(config.state.join("ca.pem")).unwrap_or_default();
+    let own = fs::read(config.state.join("ca.pem")).unwrap_or_default();
+    let mut roots = own.clone();
     // Hosts that are tunnelled show their own certificates.
     if config.egress.has_tunnels() {
-        let system = ["/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt"];
-        roots.extend(system.iter().find_map(|file| fs::read(file).ok()).unwrap_or_default());
+        roots
+            .extend(SYSTEM_BUNDLES.iter().find_map(|file| fs::read(file).ok()).unwrap_or_default());
     }
-    fs::write(folder.join(CA_FILE), roots)?;
-    fs::write(folder.join(HOSTS_FILE), "127.0.0.1 localhost sandbox\n::1 localhost\n")
+    let file = |name, bytes, places| OwnFile { name, bytes, places };
+    let lookups =
+        "passwd: files\ngroup: files\nhosts: files dns\nprotocols: files\nservices: files\n";
+    [
+        file(trust_stores::JAVA_FILE, trust_stores::for_java(&roots), &JAVA_STORES),
+        file(trust_stores::CHROMIUM_FILE, trust_stores::for_chromium(&own), &BROWSER_POLICIES),
+        file(CA_FILE, roots, &SYSTEM_BUNDLES),
+        file("python/sitecustomize.py", include_bytes!("sitecustomize.py").into(), &[]),
+        file("hosts", "127.0.0.1 localhost sandbox\n::1 localhost\n".into(), &["/etc/hosts"]),
+        file(
+            "resolv.conf",
+            format!("nameserver {}\n", capture::RESOLVER).into(),
+            &["/etc/resolv.conf"],
+        ),
+        file("nsswitch.conf", lookups.into(), &["/etc/nsswitch.conf"]),
+    ]
 }

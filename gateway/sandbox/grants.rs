@@ -1,13 +1,14 @@
 //! What the operator gives a sandbox: `[agent.<name>]`, and a stdio server's `sandbox`.
 
 use std::collections::BTreeMap;
+use std::num::NonZeroU32;
 use std::path::PathBuf;
 
 use serde::Deserialize;
 use serde::de::{self, Deserializer, MapAccess, Visitor};
 use toml::Spanned;
 
-use crate::base::config::{ConfigFile, FilePath, Template};
+use crate::base::config::{ConfigFile, FilePath, Period, Size, Template};
 use crate::net::HostGrant;
 
 /// `[agent.<name>]`: its groups, and what `tollhouse run` gives it besides its working folder.
@@ -18,6 +19,12 @@ pub struct AgentConfig {
     pub read: Vec<Mount>,
     pub write: Vec<Mount>,
     pub env: BTreeMap<String, Spanned<Template>>,
+    pub time: Option<Period>,
+    pub memory: Option<Size>,
+    /// Threads count too.
+    pub processes: Option<NonZeroU32>,
+    /// Whether it may make sandboxes of its own, which Landlock would forbid.
+    pub nested_sandboxes: bool,
 }
 
 /// A stdio server's `sandbox` key.

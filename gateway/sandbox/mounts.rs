@@ -1,57 +1,54 @@
-//! What a sandbox sees of the file system. Everything appears at its usual path.
+//! What a sandbox sees of the file system.
 
-use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use miette::{Result, bail, miette};
 
-use super::{Plan, ServerProgram, Settings, program};
+use super::tree::{Access, Tree};
+use super::{Plan, ServerProgram, Settings, host_files, program};
+use crate::workspace::Mounted;
 
-const SYSTEM: [&str; 9] =
-    ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/opt", "/nix/store"];
+/// The files under mounts that the sandbox must never get at.
+pub struct Masks(Vec<Mounted>);
 
-/// Listed one by one, because root's sandbox could read all of `/etc`.
-const ETC: &str = "alternatives ca-certificates fonts group inputrc ld.so.cache ld.so.conf \
-    ld.so.conf.d localtime mime.types nsswitch.conf os-release passwd pki/ca-trust pki/tls/certs \
-    protocols services ssl/certs ssl/openssl.cnf terminfo timezone";
-
-/// Toolchains in a home folder. None of them keeps credentials.
-const TOOLCHAINS: &str = ".asdf .bun/bin .cargo/bin .deno/bin .local/bin .local/share/mise \
-    .local/share/pipx .local/share/uv/python .local/share/uv/tools .nvm .pyenv .rbenv .rustup \
-    .volta go/bin";
-
-/// In order of precedence at one path.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Access {
-    Scratch,
-    Read,
-    Write,
-    /// Read-only, even inside a writable folder.
-    Locked,
-    Hidden,
+impl Masks {
+    /// Resolves when one has been replaced from outside, as editors do on saving. The kernel then
+    /// drops the mount that covered it, so the sandbox must be ended.
+    pub async fn uncovered(&self) -> &Path {
+        if self.0.is_empty() {
+            return std::future::pending().await;
+        }
+        loop {
+            if let Some(mask) = self.0.iter().find(|mask| !mask.is_intact()) {
+                return &mask.path;
+            }
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+    }
 }
 
-/// Ordered so that a folder is mounted before what lies in it. Paths have no links in them.
-#[derive(Default)]
-struct Tree {
-    mounts: BTreeMap<PathBuf, Access>,
-    links: BTreeMap<PathBuf, PathBuf>,
+/// The sockets that a grant names, which may be connected to.
+pub(super) fn granted_sockets(plan: &Plan) -> Vec<PathBuf> {
+    let grants = plan.read.iter().chain(&plan.write).filter_map(|path| path.canonicalize().ok());
+    grants.filter(|path| path.metadata().is_ok_and(|it| it.file_type().is_socket())).collect()
 }
 
-/// The gateway's files that lie in a folder that the sandbox sees, each with its inode.
-pub struct Masks(Vec<(PathBuf, Option<u64>)>);
-
-pub(super) fn arguments(config: &Settings, plan: &Plan) -> Result<(Vec<OsString>, Masks)> {
+/// `cover_sockets` is for a sandbox that nothing else keeps from the host's Unix sockets.
+pub(super) fn arrange(
+    config: &Settings,
+    plan: &Plan,
+    cover_sockets: bool,
+) -> Result<(Tree, Masks)> {
     let mut tree = Tree::default();
     let home = std::env::home_dir().filter(|home| home.is_absolute() && home.parent().is_some());
     for scratch in ["/tmp", "/var/tmp"].map(PathBuf::from).into_iter().chain(home.clone()) {
-        tree.mounts.insert(scratch.canonicalize().unwrap_or(scratch), Access::Scratch);
+        tree.set(&scratch.canonicalize().unwrap_or(scratch), Access::Scratch);
     }
     // A server's folder need not be granted. It is then empty, and its paths still resolve.
-    tree.mounts.insert(plan.folder.canonicalize().unwrap_or(plan.folder.clone()), Access::Scratch);
+    tree.set(&plan.folder.canonicalize().unwrap_or(plan.folder.clone()), Access::Scratch);
 
     let writable: Vec<_> = plan.write.iter().filter_map(|path| path.canonicalize().ok()).collect();
     let replaceable = |path: &Path| {
@@ -71,30 +68,42 @@ pub(super) fn arguments(config: &Settings, plan: &Plan) -> Result<(Vec<OsString>
             bail!(help = "Create it, or remove the grant.", "{} does not exist", path.display());
         }
     }
-    let etc = ETC.split_whitespace().map(|name| Path::new("/etc").join(name));
-    let toolchains =
-        home.iter().flat_map(|home| TOOLCHAINS.split_whitespace().map(|t| home.join(t)));
+
     let untrusted = |path: &Path| planted(path).is_some() || replaceable(path);
     let programs = program::installations(&plan.command, &plan.folder, untrusted);
-    for path in SYSTEM.map(PathBuf::from).into_iter().chain(etc).chain(toolchains).chain(programs) {
+    let programs = programs
+        .into_iter()
+        .flat_map(|it| if untrusted(&it) { Vec::new() } else { program::needed_parts(it) });
+    for path in host_files::shown(home.as_deref(), plan.occupant).into_iter().chain(programs) {
         if !untrusted(&path) {
             tree.show(&path, Access::Read);
         }
+    }
+
+    let protection = &plan.protection;
+    for path in &protection.locked {
+        tree.protect(path, Access::Locked);
+    }
+    for folder in protection.git_configs.iter().filter_map(|config| config.parent()) {
+        tree.protect(folder, Access::Write);
     }
 
     // Code that the gateway runs outside this sandbox may be read, but not changed.
     let code = gateways_code(config, replaceable)?.into_iter().map(|path| (path, Access::Locked));
     // Other sandboxes' grants stay writable here, but cannot be swapped for a link.
     let grants = granted(config).map(|path| (path, Access::Write));
-    let mut masks = Vec::new();
-    for (path, access) in
-        grants.chain(code).chain(private(config).into_iter().map(|path| (path, Access::Hidden)))
-    {
+    let private = config.private_paths().into_iter().map(|path| (path, Access::Hidden));
+    let mut masks = protection.secret_files.clone();
+    for (path, access) in grants.chain(code).chain(private) {
         if let Some(link) = planted(&path) {
             return Err(replaceable_link(&link));
         }
         match path.canonicalize() {
-            Ok(real) if tree.protect(&real, access) => masks.push((real.clone(), inode(&real))),
+            Ok(real) if access == Access::Hidden => {
+                let is_secret = || config.holds_secret(&path);
+                masks.extend(hide(&mut tree, real, &plan.folder, is_secret)?);
+            }
+            Ok(real) if tree.protect(&real, access) => masks.push(real),
             Err(_) if path.ancestors().any(replaceable) => bail!(
                 help = "Create it first, or keep it outside the sandbox's writable folders.",
                 "the gateway relies on {}, which does not exist, so the sandbox could create it",
@@ -103,7 +112,47 @@ pub(super) fn arguments(config: &Settings, plan: &Plan) -> Result<(Vec<OsString>
             _ => {}
         }
     }
-    Ok((tree.arguments(), Masks(masks)))
+    let is_granted = |real: &PathBuf| {
+        plan.read.iter().chain(&plan.write).any(|it| it.canonicalize().is_ok_and(|it| it == *real))
+    };
+    let mut unwanted = Vec::from_iter(host_files::credentials(home.as_deref()));
+    if cover_sockets {
+        unwanted
+            .extend(host_files::sockets().into_iter().chain(protection.sockets.iter().cloned()));
+    }
+    for real in unwanted.iter().filter_map(|it| it.canonicalize().ok()).filter(|it| !is_granted(it))
+    {
+        masks.extend(hide(&mut tree, real, &plan.folder, || false)?);
+    }
+    Ok((tree, Masks(masks.into_iter().map(Mounted::new).collect())))
+}
+
+/// Gives what must be watched, if anything.
+///
+/// A mount over a file is dropped when the file is replaced from outside. So wherever it can be,
+/// the file is left out of its folder instead, which then takes no new entries.
+fn hide(
+    tree: &mut Tree,
+    path: PathBuf,
+    working_folder: &Path,
+    is_secret: impl Fn() -> bool,
+) -> Result<Option<PathBuf>> {
+    let Some(folder) = path.parent() else { return Ok(None) };
+    let access = tree.access(folder);
+    if access != Some(Access::Write) && tree.leave_out(&path) {
+        return Ok(None);
+    }
+    if access.is_none() || !is_secret() {
+        return Ok(tree.protect(&path, Access::Hidden).then_some(path));
+    }
+    if working_folder.starts_with(folder) || !tree.leave_out(&path) {
+        bail!(
+            help = "Move it to a folder of its own, or out of the sandbox's folders. In the config, write secrets as ${{VARIABLES}}.",
+            "{} holds a secret, and could not be kept hidden if it were replaced during the run",
+            path.display()
+        );
+    }
+    Ok(Some(folder.into()))
 }
 
 /// Every path that the config gives to any sandbox.
@@ -138,132 +187,10 @@ fn gateways_code(config: &Settings, replaceable: impl Fn(&Path) -> bool) -> Resu
     Ok(code)
 }
 
-/// The state, the policies, the config and every file that it names.
-fn private(config: &Settings) -> Vec<PathBuf> {
-    let mut paths =
-        vec![config.state.clone(), config.policies.clone(), config.file.path().to_owned()];
-    paths.extend(config.named_files.iter().cloned());
-    // A policy may be a link to somewhere else.
-    let mut folders = vec![config.policies.clone()];
-    while let Some(folder) = folders.pop() {
-        for entry in folder.read_dir().into_iter().flatten().flatten() {
-            match entry.file_type() {
-                Ok(kind) if kind.is_dir() => folders.push(entry.path()),
-                Ok(kind) if kind.is_symlink() => paths.extend(entry.path().canonicalize()),
-                _ => {}
-            }
-        }
-    }
-    paths
-}
-
 fn replaceable_link(link: &Path) -> miette::Report {
     miette!(
         help = "Name the link's target instead, or move the link out of the writable folders.",
         "the gateway relies on the link {}, which a sandbox could point elsewhere",
         link.display()
     )
-}
-
-fn inode(path: &Path) -> Option<u64> {
-    path.symlink_metadata().ok().map(|metadata| metadata.ino())
-}
-
-impl Tree {
-    /// The nearest mount at or above `path`.
-    fn covering<'a>(&self, path: &'a Path) -> Option<(&'a Path, Access)> {
-        path.ancestors().find_map(|above| Some((above, *self.mounts.get(above)?)))
-    }
-
-    fn shows(&self, path: &Path) -> bool {
-        self.covering(path).is_some_and(|(_, access)| access != Access::Scratch)
-    }
-
-    fn set(&mut self, path: &Path, access: Access) {
-        let standing = self.mounts.entry(path.to_owned()).or_insert(access);
-        *standing = access.max(*standing);
-    }
-
-    /// Mounts `path`, with the links that lead to it. Returns whether it exists.
-    fn show(&mut self, path: &Path, access: Access) -> bool {
-        let Ok(real) = path.canonicalize() else { return false };
-        for link in path.ancestors().filter(|step| step.is_symlink()) {
-            let parent = link.parent().and_then(|parent| parent.canonicalize().ok());
-            if let (Some(parent), Some(name), Ok(target)) =
-                (parent, link.file_name(), link.canonicalize())
-            {
-                self.links.insert(parent.join(name), target);
-            }
-        }
-        let already_written = self.mounts.get(&real) == Some(&Access::Write);
-        if access == Access::Write
-            || !already_written && (access == Access::Locked || !self.shows(&real))
-        {
-            self.set(&real, access);
-        }
-        true
-    }
-
-    /// Pins, locks or hides `path` if the sandbox would otherwise have it. Returns whether it did.
-    fn protect(&mut self, path: &Path, access: Access) -> bool {
-        if access == Access::Hidden {
-            self.mounts.retain(|inner, _| inner == path || !inner.starts_with(path));
-        }
-        match self.covering(path) {
-            Some((top, Access::Write)) if top == path && access == Access::Write => return false,
-            // A mount point cannot be renamed, but a folder above it could, unless it is one too.
-            Some((top, Access::Write)) => {
-                for between in path.ancestors().skip(1).take_while(|step| step.starts_with(top)) {
-                    self.set(between, Access::Write);
-                }
-            }
-            Some((_, Access::Read | Access::Locked)) if access == Access::Hidden => {}
-            _ => return false,
-        }
-        self.set(path, access);
-        true
-    }
-
-    fn arguments(&self) -> Vec<OsString> {
-        let mut arguments = Vec::<OsString>::new();
-        let mut add = |flags: &[&str], paths: &[&Path]| {
-            arguments
-                .extend(flags.iter().map(OsString::from).chain(paths.iter().map(OsString::from)));
-        };
-        for (path, access) in &self.mounts {
-            match access {
-                Access::Scratch if path.parent().is_some_and(|parent| self.shows(parent)) => {}
-                Access::Scratch => add(&["--tmpfs"], &[path]),
-                Access::Read | Access::Locked => add(&["--ro-bind"], &[path, path]),
-                Access::Write => add(&["--bind"], &[path, path]),
-                Access::Hidden if path.is_dir() => {
-                    add(&["--perms", "0000", "--tmpfs"], &[path]);
-                    add(&["--remount-ro"], &[path]);
-                }
-                // Devices are off on this mount, so opening it fails rather than reads as empty.
-                Access::Hidden => add(&["--ro-bind", "/dev/null"], &[path]),
-            }
-        }
-        for (link, target) in self.links.iter().filter(|(link, _)| !self.shows(link)) {
-            add(&["--symlink"], &[target, link]);
-        }
-        add(&["--proc", "/proc", "--dev", "/dev"], &[]);
-        arguments
-    }
-}
-
-impl Masks {
-    /// Resolves when a protected file has been replaced from outside, as editors do on saving.
-    /// The kernel then drops the mount that covered it, so the sandbox must be ended.
-    pub async fn uncovered(&self) -> &Path {
-        if self.0.is_empty() {
-            return std::future::pending().await;
-        }
-        loop {
-            if let Some((path, _)) = self.0.iter().find(|(path, before)| inode(path) != *before) {
-                return path;
-            }
-            tokio::time::sleep(Duration::from_millis(20)).await;
-        }
-    }
 }

@@ -4,6 +4,9 @@ use std::ffi::{OsStr, OsString};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
+const ENVIRONMENT_MARKS: [&str; 4] =
+    ["pyvenv.cfg", "conda-meta", "include/node", "bin/python3-config"];
+
 /// The installations of the program, of its interpreter, and of a script given as its first
 /// argument.
 ///
@@ -80,10 +83,26 @@ fn interpreter(program: &Path) -> Option<String> {
 /// The packages or environment that a file is part of, or else the file alone.
 fn installation(file: &Path) -> PathBuf {
     let packages = file.ancestors().filter(|folder| folder.ends_with("node_modules")).last();
+    // The system's own programs are mounted anyway, and `/bin` would make `/` a prefix.
     let is_environment = |prefix: &&Path| {
-        ["pyvenv.cfg", "conda-meta", "include/node"].iter().any(|mark| prefix.join(mark).exists())
-            || prefix.join("bin/python3-config").exists()
+        !["/", "/usr"].map(Path::new).contains(prefix)
+            && ENVIRONMENT_MARKS.iter().any(|mark| prefix.join(mark).exists())
     };
     let prefix = file.parent().filter(|folder| folder.ends_with("bin")).and_then(Path::parent);
     packages.or(prefix.filter(is_environment)).unwrap_or(file).to_owned()
+}
+
+/// What of an installation a program needs. A prefix such as `~/.local` holds much else.
+pub(super) fn needed_parts(installation: PathBuf) -> Vec<PathBuf> {
+    if installation.ends_with("node_modules") || !installation.is_dir() {
+        return vec![installation];
+    }
+    let is_in_home =
+        |home: PathBuf| home.starts_with(&installation) || home.join(".local") == installation;
+    let is_dedicated = !std::env::home_dir().is_some_and(is_in_home)
+        && ["pyvenv.cfg", "conda-meta"].iter().any(|mark| installation.join(mark).exists());
+    let data =
+        ["share", "ssl", "opt", "go", "fonts", "etc/fonts"].into_iter().filter(|_| is_dedicated);
+    let code = ["bin", "sbin", "lib", "lib64", "libexec", "include", "pyvenv.cfg"];
+    code.into_iter().chain(data).map(|part| installation.join(part)).collect()
 }

@@ -1,13 +1,13 @@
 //! Confining a stdio MCP server.
 
-use std::os::fd::OwnedFd;
+use std::path::Path;
 
 use miette::Result;
-use rustix::process::PidfdFlags;
-use tokio::net::unix::pipe;
 
-use super::handover::Handover;
-use super::{Grants, Masks, Plan, Sandbox, Settings, Variables, inherited, manifest};
+use super::handover::{Handover, Sockets};
+use super::process::Process;
+use super::{Grants, Masks, Occupant, Plan, Sandbox, Settings, Variables, inherited, manifest};
+use crate::workspace::{Protection, top_protected};
 
 impl Grants {
     /// The sandbox for a server's command, unless the grants go beyond its manifest.
@@ -20,39 +20,46 @@ impl Grants {
         if let Some(file) = &self.manifest {
             manifest::check(&config.file.resolve(file), self, &variables)?;
         }
+        let write = Vec::from_iter(self.write.iter().map(|mount| mount.resolve(&config.file)));
+        let folders = write.iter().filter_map(|path| path.canonicalize().ok());
+        let git_config = |folder: &Path| folder.join(".git/config").canonicalize().ok();
+        let locked = folders.flat_map(|it| top_protected(&it).into_iter().chain(git_config(&it)));
+        let locked = locked.filter(|path| !write.contains(path)).collect();
         let plan = Plan {
             command: command.iter().map(Into::into).collect(),
             folder: config.file.folder().to_owned(),
             read: self.read.iter().map(|mount| mount.resolve(&config.file)).collect(),
-            write: self.write.iter().map(|mount| mount.resolve(&config.file)).collect(),
+            write,
             variables: inherited(&self.env).into_iter().chain(variables).collect(),
+            occupant: Occupant::Server,
+            protection: Protection { locked, ..Protection::default() },
+            terminal: None,
         };
         plan.prepare(config)
     }
 }
 
-/// Looks after a confined server until it exits. `serve` is given the listener that is its only way out.
+/// Looks after a confined server until it exits. `serve` is given its only ways out.
 pub async fn supervise<F: Future<Output = std::io::Result<()>>>(
-    mut handover: Handover,
+    handover: Handover,
     masks: Masks,
-    serve: impl FnOnce(OwnedFd) -> F,
+    serve: impl FnOnce(Sockets) -> F,
 ) -> std::io::Result<()> {
-    let (listener, pid) =
+    let (sockets, waiting) =
         tokio::time::timeout(std::time::Duration::from_mins(1), handover.receive()).await??;
-    drop(handover);
-    let process = rustix::process::pidfd_open(pid, PidfdFlags::NONBLOCK)?;
-    // A pidfd becomes readable at its process's exit, so it can be awaited like a pipe.
-    let process = pipe::Receiver::from_owned_fd_unchecked(process)?;
+    let process = Process::init_of(waiting.pid)?;
+    waiting.let_go().await?;
     let served = async {
-        serve(listener).await?;
+        serve(sockets).await?;
         std::future::pending().await
     };
     tokio::select! {
         failed = served => failed,
-        _ = process.readable() => Ok(()),
+        () = process.ended() => Ok(()),
         path = masks.uncovered() => {
             tracing::warn!("stopping a server, because {} was replaced inside its sandbox", path.display());
-            Ok(rustix::process::pidfd_send_signal(&process, rustix::process::Signal::KILL)?)
+            process.kill().await;
+            Ok(())
         }
     }
 }

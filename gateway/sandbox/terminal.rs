@@ -1,9 +1,12 @@
 //! A terminal of the sandbox's own, relayed to the user's. The real one never goes inside, so
 //! nothing there can type into it or read it after the run.
 
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, IsTerminal};
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
 use std::thread::JoinHandle;
 
 use rustix::pty::{self, OpenptFlags};
@@ -16,11 +19,13 @@ pub struct Terminal {
     /// The user's settings, while the keyboard is relayed.
     restore: Option<Termios>,
     output: JoinHandle<()>,
+    /// The sandbox's end, until it is given away.
+    device: Option<OwnedFd>,
 }
 
 impl Terminal {
-    /// Stands in for each standard stream that is a terminal. `None` if none is.
-    pub fn interpose(command: &mut Command) -> io::Result<Option<Self>> {
+    /// `None` if no standard stream is a terminal.
+    pub fn open() -> io::Result<Option<Self>> {
         let stdin = io::stdin();
         let stdout = io::stdout();
         let stderr = io::stderr();
@@ -34,22 +39,33 @@ impl Terminal {
         pty::unlockpt(&inner)?;
         let device = pty::ioctl_tiocgptpeer(&inner, flags)?;
         termios::tcsetattr(&device, OptionalActions::Now, &termios::tcgetattr(&outer)?)?;
-        if stdin.is_terminal() {
-            command.stdin(device.try_clone()?);
-        }
-        if stdout.is_terminal() {
-            command.stdout(device.try_clone()?);
-        }
-        if stderr.is_terminal() {
-            command.stderr(device);
-        }
+
         let mut from = inner.try_clone()?;
         let mut to = File::from(outer.try_clone()?);
         // It ends with an error, once the last process inside has closed the terminal.
         let output = std::thread::spawn(move || drop(io::copy(&mut from, &mut to)));
-        let terminal = Self { outer, inner, restore: None, output };
+        let terminal = Self { outer, inner, restore: None, output, device: Some(device) };
         terminal.resize();
         Ok(Some(terminal))
+    }
+
+    pub fn path(&self) -> io::Result<PathBuf> {
+        Ok(OsString::from_vec(pty::ptsname(&self.inner, Vec::new())?.into_bytes()).into())
+    }
+
+    /// Stands in for each standard stream that is a terminal.
+    pub fn give_to(&mut self, command: &mut Command) -> io::Result<()> {
+        let Some(device) = self.device.take() else { return Ok(()) };
+        if io::stdin().is_terminal() {
+            command.stdin(device.try_clone()?);
+        }
+        if io::stdout().is_terminal() {
+            command.stdout(device.try_clone()?);
+        }
+        if io::stderr().is_terminal() {
+            command.stderr(device);
+        }
+        Ok(())
     }
 
     /// Passes on every key, Ctrl-C included, unless this is a background job.
@@ -77,6 +93,7 @@ impl Terminal {
 
     /// Shows the last of the output, and gives the terminal back. The sandbox must have ended.
     pub fn close(self) {
+        drop(self.device);
         let _ = self.output.join();
         if let Some(settings) = self.restore {
             let _ = termios::tcsetattr(io::stdin(), OptionalActions::Drain, &settings);

@@ -1,5 +1,6 @@
 //! The shapes of well-known tokens and private keys.
 
+use std::ops::Range;
 use std::sync::LazyLock;
 
 use regex_automata::meta::Regex;
@@ -52,6 +53,28 @@ pub fn kinds() -> impl Iterator<Item = &'static str> {
 
 /// The kind of each secret in `text`, and where it ends.
 pub fn find(text: &[u8]) -> impl Iterator<Item = (&'static str, usize)> {
+    find_ranges(text).map(|(kind, range)| (kind, range.end))
+}
+
+/// With each secret overwritten to its end, which its pattern may not reach.
+pub fn masked(text: &str) -> String {
+    let mut masked = text.as_bytes().to_vec();
+    let mut reached = 0;
+    for (kind, Range { start, end }) in find_ranges(text.as_bytes()) {
+        let rest = text.as_bytes().get(end.max(reached)..).unwrap_or_default();
+        let more = match kind {
+            _ if end <= reached => 0,
+            PRIVATE_KEY => memchr::memmem::find(rest, b"-----END").unwrap_or(rest.len()),
+            _ => rest.iter().take_while(|byte| is_word(**byte)).count(),
+        };
+        let from = start.max(reached);
+        reached = end.max(reached) + more;
+        super::mask::overwrite(&mut masked, from..reached);
+    }
+    String::from_utf8_lossy(&masked).into_owned()
+}
+
+fn find_ranges(text: &[u8]) -> impl Iterator<Item = (&'static str, Range<usize>)> {
     SEARCHER.find_iter(text).filter_map(|hit| {
         let (kind, _) = FORMATS.get(hit.pattern().as_usize())?;
         let before = text.get(..hit.start())?;
@@ -63,7 +86,7 @@ pub fn find(text: &[u8]) -> impl Iterator<Item = (&'static str, usize)> {
             GOOGLE_KEY | "huggingface-token" => stands_alone(before, after),
             _ => true,
         };
-        real.then_some((*kind, hit.end()))
+        real.then_some((*kind, hit.range()))
     })
 }
 

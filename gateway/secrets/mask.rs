@@ -29,7 +29,7 @@ pub fn masked(matcher: &SecretMatcher, text: &[u8]) -> Option<Vec<u8>> {
 }
 
 /// Line breaks and UTF-16's zeros stay, since a stream's may have been passed on already.
-fn overwrite(text: &mut [u8], range: Range<usize>) {
+pub(super) fn overwrite(text: &mut [u8], range: Range<usize>) {
     for byte in text.get_mut(range).unwrap_or_default() {
         if *byte != 0 && !is_line_break(*byte) {
             *byte = b'*';

@@ -41,6 +41,7 @@ pub use content_type::is_text;
 use credential::Credential;
 pub use filter::Filter;
 use filter::unreadable_reply;
+pub use formats::masked as mask_known_formats;
 use holdback::{Holdback, OnPause};
 pub use inspect::finding_kinds;
 use mask::{Masker, masked};
@@ -199,6 +200,11 @@ impl Secrets {
 
     fn scanning(&self, side: Side, coding: Coding, holdback: Holdback) -> Filter {
         Filter::scanning(side, coding, Scanner::new(self.vault.clone()), holdback)
+    }
+
+    /// Masks the gateway's own secrets, and any of a well-known format.
+    pub fn mask_text(&self, text: &str) -> String {
+        String::from_utf8_lossy(&self.mask(mask_known_formats(text).into())).into_owned()
     }
 
     /// Masks a whole message, such as a line from a stdio server.

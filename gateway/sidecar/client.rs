@@ -71,6 +71,11 @@ impl GatewayClient {
 
     async fn connect_once(&self) -> io::Result<Connection> {
         let stream = TcpStream::connect((&*self.name.to_str(), self.port)).await?;
+        if stream.peer_addr()?.ip() == crate::net::capture::ADDRESS {
+            return Err(io::Error::other(
+                "its name leads back here: give it an entry in `hostAliases`",
+            ));
+        }
         stream.set_nodelay(true)?;
         let stream = self.tls()?.connect(self.name.clone(), stream).await?;
         let (sender, connection) = http1::Builder::new()

@@ -3,6 +3,7 @@
 //! It decides nothing. Each of the agent's connections has one of its own to the gateway, so the
 //! gateway sees an agent hang up just as it would without the sidecar.
 
+mod capture;
 mod client;
 mod token;
 
@@ -50,7 +51,9 @@ impl Sidecar {
             .retry(ConstantBuilder::new().with_delay(Duration::from_secs(1)).without_max_times())
             .notify(|error, _| tracing::warn!("cannot fetch the gateway's CA certificate: {error}"))
             .await?;
-        write_public(path, &pem)
+        // The CA comes last, since a pod's probe waits for it.
+        capture::write_trust_stores(path, &pem)
+            .and_then(|()| write_public(path, &pem))
             .map_err(|error| miette!("cannot write {}: {error}", path.display()))
     }
 
@@ -64,14 +67,15 @@ impl Sidecar {
     }
 
     pub async fn serve(self: Arc<Self>, listener: TcpListener) {
-        let serve = |stream, _peer| self.clone().serve_connection(stream);
+        let serve = |stream, _peer| self.clone().serve_connection(stream, None);
         accept::each(listener, usize::MAX, serve).await;
     }
 
-    async fn serve_connection(self: Arc<Self>, stream: TcpStream) {
+    /// `captured_on` is the port of a connection that was not meant for a proxy.
+    async fn serve_connection(self: Arc<Self>, stream: TcpStream, captured_on: Option<u16>) {
         let cached = Mutex::new(None);
         let service = hyper::service::service_fn(|request| async {
-            self.relay(request, &mut *cached.lock().await).await.or_else(problem)
+            self.relay(request, captured_on, &mut *cached.lock().await).await.or_else(problem)
         });
         let served = hyper::server::conn::http1::Builder::new()
             .preserve_header_case(true)
@@ -88,8 +92,12 @@ impl Sidecar {
     async fn relay(
         &self,
         mut request: Request<Incoming>,
+        captured_on: Option<u16>,
         cached: &mut Option<Connection>,
     ) -> Result<Response<Body>, Refusal> {
+        if let Some(port) = captured_on {
+            capture::address_to_proxy(&mut request, port)?;
+        }
         self.attach_token(&mut request).await?;
         let connect = request.method() == Method::CONNECT;
         let agent = hyper::upgrade::on(&mut request);
@@ -102,7 +110,7 @@ impl Sidecar {
     }
 
     /// On a proxied request `Authorization` is the upstream's business, and stays as it is.
-    async fn attach_token(&self, request: &mut Request<Incoming>) -> Result<(), Refusal> {
+    async fn attach_token<B>(&self, request: &mut Request<B>) -> Result<(), Refusal> {
         let bearer = self.token.bearer().await.map_err(|error| {
             tracing::error!("{error}");
             Refusal::new(Code::Unavailable, "The sidecar cannot read its token.")

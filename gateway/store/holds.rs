@@ -314,3 +314,12 @@ pub async fn void(db: &mut Connection, scope: &Scope, reason: &str) -> Result<Ve
     ));
     holds(query.bind(reason).bind(scope).bind(name).fetch_all(db).await?)
 }
+
+/// Expires every approval that has not been used.
+pub async fn void_approved(db: &mut Connection, reason: &str) -> Result<Vec<Hold>> {
+    let query = sqlx::query(yielding_holds!(
+        "UPDATE holds SET state = 'expired', reason = $1, changed = (SELECT now FROM clock)
+         WHERE state = 'approved' RETURNING"
+    ));
+    holds(query.bind(reason).fetch_all(db).await?)
+}

@@ -83,7 +83,7 @@ pub enum Error {
     Timeout(Duration),
     #[error("it is a standby, which takes no writes")]
     Standby,
-    #[error("the root secret was replaced, and root.key is still the old one")]
+    #[error("the root secret was replaced, and the new one cannot be read from root.key")]
     RootReplaced,
     #[error("the store holds something unreadable: {0}")]
     Unreadable(String),

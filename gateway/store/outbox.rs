@@ -43,7 +43,7 @@ pub async fn add(
 pub async fn take(store: &Store, receiver: &str, lease: Duration) -> Result<Option<Notification>> {
     let due = sqlx::query_scalar(
         "SELECT id FROM outbox WHERE receiver = $1 AND due <= (SELECT now FROM clock)
-         ORDER BY due LIMIT 1",
+         ORDER BY due, happened LIMIT 1",
     );
     let due: Option<String> =
         due.bind(receiver).fetch_optional(&mut *store.connection().await?).await?;
@@ -72,10 +72,8 @@ pub async fn postpone(store: &Store, id: &str, delay: Duration) -> Result<()> {
 
 /// Keeps every replica from sending anything that waits for this receiver, for `delay`.
 pub async fn pause(store: &Store, receiver: &str, delay: Duration) -> Result<()> {
-    // Each moves by as much, so that they keep their order.
     let query = sqlx::query(
-        "UPDATE outbox SET due = due + (SELECT now FROM clock) + $2
-                                     - (SELECT min(due) FROM outbox WHERE receiver = $1)
+        "UPDATE outbox SET due = (SELECT now FROM clock) + $2
          WHERE receiver = $1 AND due < (SELECT now FROM clock) + $2",
     );
     let mut db = store.begin().await?;

@@ -1,5 +1,6 @@
 //! Opening PostgreSQL: finding the primary among its hosts, directly or through a pooler.
 
+use std::cmp::Reverse;
 use std::io::ErrorKind;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -15,7 +16,9 @@ use super::{Connection, Dialect, Error, within};
 
 const RETRY_DELAY: Duration = Duration::from_millis(200);
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
-/// How long one of several hosts has to answer, before the next is tried.
+/// Every host is asked this seldom while the one in use answers.
+const ROUNDS_PER_SEARCH: u32 = 5;
+/// How long each of several hosts has to answer.
 const HOST_TIMEOUT: Duration = Duration::from_secs(3);
 
 const TLS_HELP: &str = "Name the server's CA with `sslrootcert=FILE` in `database`. A self-signed \
@@ -33,12 +36,16 @@ pub(super) const PLANNER: &str = "enable_bitmapscan = off";
 const PROBE: &str = "SELECT
     NOT pg_is_in_recovery(),
     (SELECT source <> 'client' FROM pg_settings WHERE name = 'extra_float_digits'),
-    current_setting('fsync') = 'on' OR coalesce(current_setting('neon.safekeepers', true), '') <> ''";
+    current_setting('fsync') = 'on' OR coalesce(current_setting('neon.safekeepers', true), '') <> '',
+    CASE WHEN pg_is_in_recovery() OR to_regproc('aurora_version') IS NOT NULL THEN ''
+         ELSE left(pg_walfile_name(pg_current_wal_lsn()), 8) END";
 
 struct Server {
     is_primary: bool,
     is_behind_pooler: bool,
     is_durable: bool,
+    /// Each promotion raises it. It is eight hex digits, which sort as text.
+    timeline: String,
 }
 
 /// The hosts of one database. The first is the one in use.
@@ -77,28 +84,31 @@ impl Hosts {
     /// Moves the primary to the front, or gives each host's error.
     async fn find_primary(&mut self) -> std::result::Result<Server, Vec<Error>> {
         let timeout = if self.urls.len() > 1 { HOST_TIMEOUT } else { self.timeout };
+        let probes = self.urls.iter().map(|url| within(timeout, probe_new_connection(url)));
         let mut errors = Vec::new();
-        for position in 0..self.urls.len() {
-            let Some(url) = self.urls.get(position) else { break };
-            match within(timeout, probe_new_connection(url)).await {
-                Ok(server) if server.is_primary => {
-                    self.urls.rotate_left(position);
-                    return Ok(server);
-                }
+        let mut primaries = Vec::new();
+        for (position, probed) in futures::future::join_all(probes).await.into_iter().enumerate() {
+            match probed {
+                Ok(server) if server.is_primary => primaries.push((position, server)),
                 Ok(_) => errors.push(Error::Standby),
                 Err(error) => errors.push(error),
             }
         }
-        Err(errors)
+        // A primary that was replaced may have come back, and not know it.
+        let newest =
+            primaries.into_iter().min_by_key(|(_, server)| Reverse(server.timeline.clone()));
+        let (position, server) = newest.ok_or(errors)?;
+        self.urls.rotate_left(position);
+        Ok(server)
     }
 
     async fn follow_primary(mut self, shared: Weak<ArcSwap<Pools>>) {
-        loop {
+        for round in (0..ROUNDS_PER_SEARCH).cycle() {
             tokio::time::sleep(CHECK_INTERVAL).await;
             let Some(shared) = shared.upgrade() else { return };
             let pools = shared.load_full();
             let in_use = within(HOST_TIMEOUT, async { probe(&mut *pools.read().await?).await });
-            if in_use.await.is_ok_and(|server| server.is_primary) {
+            if round > 0 && in_use.await.is_ok_and(|server| server.is_primary) {
                 continue;
             }
             let before = self.urls.first().cloned();
@@ -145,7 +155,8 @@ impl Hosts {
         });
         let causes = self.urls.iter().zip(errors).map(|(url, error)| {
             let host = url.query_pairs().find(|(name, _)| name == "host").map(|(_, host)| host);
-            format!("{}: {error}", host.as_deref().or(url.host_str()).unwrap_or("localhost"))
+            let port = url.port().map(|port| format!(":{port}")).unwrap_or_default();
+            format!("{}{port}: {error}", host.as_deref().or(url.host_str()).unwrap_or("localhost"))
         });
         miette!(
             help = help.unwrap_or("Check `database` in the config, and that the server runs."),
@@ -176,6 +187,7 @@ async fn probe(db: &mut Connection) -> super::Result<Server> {
         is_primary: row.try_get(0)?,
         is_behind_pooler: row.try_get(1)?,
         is_durable: row.try_get(2)?,
+        timeline: row.try_get(3)?,
     })
 }
 

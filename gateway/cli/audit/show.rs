@@ -6,6 +6,7 @@ use std::time::Duration;
 use miette::Result;
 
 use super::{Deployment, exit_code};
+use crate::audit::Cursor;
 use crate::audit::{Filter, Reader, Search, Stored, Unread};
 use crate::base::text;
 use crate::cli::output;
@@ -60,18 +61,34 @@ pub async fn run(deployment: &Deployment, args: Args) -> Result<ExitCode> {
         return Ok(exit_code(!printer.damaged));
     }
     loop {
-        let mut unread =
-            Unread::new(&mut printer.reader, args.filter.clone(), sections::mentions, cursor)
-                .await?;
-        while let Some(found) = unread.next(&mut printer.reader).await.transpose() {
-            printer.print(found.map(Some)).await?;
+        match printer.print_new(&mut cursor).await {
+            Err(error) if matches!(error.downcast_ref(), Some(store::Error::Database(_))) => {
+                eprintln!("{}", text::line(&format!("trying again, since {error}")));
+            }
+            printed => printed?,
         }
-        cursor = unread.cursor().clone();
         tokio::time::sleep(POLL_INTERVAL).await;
     }
 }
 
 impl Printer<'_> {
+    /// With a new reader, since the database may have failed over or its keys been replaced.
+    async fn print_new(&mut self, cursor: &mut Cursor) -> Result<()> {
+        let state = &self.deployment.state;
+        let filter = self.args.filter.clone();
+        let mut sizes = Reader::open(state).await?;
+        let mut unread =
+            Unread::new(&mut sizes, filter, sections::mentions, cursor.clone()).await?;
+        state.keys.refresh(&state.store).await?;
+        self.reader = Reader::open(state).await?;
+        while let Some(found) = unread.next(&mut self.reader).await.transpose() {
+            self.print(found.map(Some)).await?;
+            cursor.clone_from(unread.cursor());
+        }
+        cursor.clone_from(unread.cursor());
+        Ok(())
+    }
+
     async fn record_reading(&mut self) -> Result<()> {
         if !std::mem::replace(&mut self.reading_recorded, true) {
             self.deployment.record_reading(&self.args.filter).await?;

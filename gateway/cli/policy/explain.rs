@@ -49,6 +49,9 @@ pub struct Args {
     /// A URL-encoded body
     #[arg(long, value_name = "FORM", requires = "agent", conflicts_with = "data")]
     form: Option<String>,
+    /// Where GitHub would say that a GraphQL mutation's ids lie; they are not looked up (repeatable)
+    #[arg(long = "repository", value_name = "OWNER/NAME", requires = "agent")]
+    repositories: Vec<String>,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -98,6 +101,7 @@ impl Args {
             ),
             headers: (!self.headers.is_empty()).then(|| self.headers.iter().cloned().collect()),
             form: self.form.clone(),
+            repositories: Some(self.repositories.iter().cloned().collect()),
             request,
             tool,
             json,

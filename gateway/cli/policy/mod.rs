@@ -14,6 +14,7 @@ use miette::Result;
 use crate::app::Config;
 use crate::approval::Voter;
 use crate::audit::{Filter, Reader};
+use crate::base::text::count;
 use crate::cli::own_log::with_log;
 use crate::keys::State;
 use crate::policy::Rules;
@@ -90,9 +91,4 @@ async fn reader(config: &Config, state: &State, actors: &[String]) -> Result<Rea
     })
     .await?;
     Ok(Reader::open(state).await?)
-}
-
-/// "1 case" or "2 cases".
-fn count(number: usize, noun: &str) -> String {
-    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }

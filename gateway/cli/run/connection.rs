@@ -1,42 +1,68 @@
 //! A run's connection to its gateway, which it starts if none runs.
 
 use std::fs::File;
-use std::os::fd::{AsFd, OwnedFd};
+use std::net::TcpListener;
 use std::process::Stdio;
 use std::time::Duration;
 
 use backon::{ConstantBuilder, Retryable};
-use miette::{IntoDiagnostic, Report, Result, bail};
+use miette::{IntoDiagnostic, Report, Result, bail, miette};
 use tokio::process::{Child, Command};
+use tokio::time::{Instant, sleep};
 
-use crate::app::Config;
-use crate::identity::{Builtin, Grant};
-use crate::sandbox::attach::Attachment;
+use crate::cli::token::Tokens;
+use crate::identity::Grant;
+use crate::model::run::{RunAccount, RunReport};
+use crate::sandbox::Settings;
+use crate::sandbox::attach::{Attachment, Request};
+use crate::sandbox::handover::Sockets;
 
 const STARTUP_POLL: Duration = Duration::from_millis(20);
+/// How long a gateway that holds the port may take to start, or to stop.
+const STARTUP_TIME: Duration = Duration::from_secs(30);
 const RECONNECT_DELAY: Duration = Duration::from_millis(200);
+/// How often a report tries to reach a gateway that is restarting.
+const REPORT_TRIES: usize = 15;
+
+pub struct Gateway {
+    pub settings: Settings,
+    pub tokens: Tokens,
+}
 
 pub struct GatewayConnection<'a> {
-    config: &'a Config,
+    pub gateway: &'a Gateway,
     attachment: Attachment,
     /// A gateway that this run started. It stops by itself once the last run has left it.
     started: Option<Child>,
 }
 
-impl<'a> GatewayConnection<'a> {
-    pub async fn open(config: &'a Config) -> Result<Self> {
-        let log = config.state().join("serve.log");
-        // Runs that begin together queue on this lock, so that the first starts the gateway for all.
-        let lock = File::create(config.state().join("serve.lock")).into_diagnostic()?;
-        lock.lock().into_diagnostic()?;
-        if let Ok(attachment) = Attachment::connect(&config.sandbox()) {
-            return Ok(Self { config, attachment, started: None });
-        }
+impl Gateway {
+    async fn connect(&self, tries: usize) -> std::io::Result<Attachment> {
+        let backoff = ConstantBuilder::new().with_delay(RECONNECT_DELAY).with_max_times(tries);
+        (|| async { Attachment::connect(&self.settings) }).retry(backoff).await
+    }
+
+    /// Returns once it is on the record.
+    pub async fn report(&self, grant: &Grant, report: RunReport) -> Result<Option<RunAccount>> {
+        let request = Request { token: self.tokens.issue(grant)?, report: Some(report) };
+        let answer = async { self.connect(REPORT_TRIES).await?.ask(&request, None).await };
+        let answer =
+            answer.await.map_err(|error| miette!("the gateway does not answer: {error}"))?;
+        answer.map_err(|why| miette!("the gateway cannot record the run: {why}"))
+    }
+
+    fn is_port_taken(&self) -> bool {
+        let bound = TcpListener::bind(self.settings.gateway);
+        bound.is_err_and(|error| error.kind() == std::io::ErrorKind::AddrInUse)
+    }
+
+    async fn start(&self) -> Result<Child> {
+        let log = self.settings.state.join("serve.log");
         let output = File::create(&log).into_diagnostic()?;
         let mut serve = Command::new(std::env::current_exe().into_diagnostic()?);
         serve
             .arg("--config")
-            .arg(config.file.path())
+            .arg(self.settings.file.path())
             .args(["serve", "--for-runs"])
             .process_group(0);
         serve.stdin(Stdio::null()).stdout(output.try_clone().into_diagnostic()?).stderr(output);
@@ -48,7 +74,6 @@ impl<'a> GatewayConnection<'a> {
                 bail!("no gateway is running, and one could not be started:\n{printed}");
             }
             if printed.contains(crate::cli::serve::READY) {
-                let attachment = Attachment::connect(&config.sandbox()).into_diagnostic()?;
                 eprintln!(
                     "tollhouse: started a gateway for this run, logging to {}",
                     log.display()
@@ -57,33 +82,52 @@ impl<'a> GatewayConnection<'a> {
                     .lines()
                     .filter(|line| line.contains("://"))
                     .for_each(|line| eprintln!("{line}"));
-                return Ok(Self { config, attachment, started: Some(started) });
+                return Ok(started);
             }
-            tokio::time::sleep(STARTUP_POLL).await;
+            sleep(STARTUP_POLL).await;
+        }
+    }
+}
+
+impl<'a> GatewayConnection<'a> {
+    pub async fn open(gateway: &'a Gateway) -> Result<Self> {
+        // Runs that begin together queue on this lock, so that the first starts the gateway for all.
+        let lock = File::create(gateway.settings.state.join("serve.lock")).into_diagnostic()?;
+        lock.lock().into_diagnostic()?;
+        let deadline = Instant::now() + STARTUP_TIME;
+        let mut started = None;
+        loop {
+            if let Ok(attachment) = Attachment::connect(&gateway.settings) {
+                return Ok(Self { gateway, attachment, started });
+            }
+            let may_wait = Instant::now() < deadline;
+            if may_wait && gateway.is_port_taken() {
+                sleep(STARTUP_POLL).await;
+                continue;
+            }
+            match gateway.start().await {
+                Ok(child) => started = Some(child),
+                // Another has taken the port meanwhile.
+                Err(_) if may_wait && gateway.is_port_taken() => {}
+                Err(error) => return Err(error),
+            }
         }
     }
 
-    /// Keeps the listener served, across restarts of the gateway. Meanwhile connections wait.
-    pub async fn keep_attached(
-        &mut self,
-        listener: &OwnedFd,
-        issuer: &Builtin,
-        grant: &Grant,
-    ) -> Report {
+    /// Keeps the sockets served, across restarts of the gateway. Meanwhile connections wait.
+    pub async fn keep_attached(&mut self, sockets: &Sockets, grant: &Grant) -> Report {
         loop {
-            let token = match issuer.issue(grant) {
-                Ok(token) => token,
+            let request = match self.gateway.tokens.issue(grant) {
+                Ok(token) => Request { token, report: None },
                 Err(error) => return error,
             };
-            if self.attachment.send_listener(listener.as_fd(), &token).await.is_ok() {
+            if let Ok(Ok(_)) = self.attachment.ask(&request, Some(sockets)).await {
                 self.attachment.disconnected().await;
             }
             eprint!("tollhouse: the gateway has stopped; calls wait until it is back\r\n");
-            let reconnect = || async { Attachment::connect(&self.config.sandbox()) };
-            let forever = ConstantBuilder::new().with_delay(RECONNECT_DELAY).without_max_times();
             // A gateway that is stopping may still accept, and then hang up at once.
-            tokio::time::sleep(RECONNECT_DELAY).await;
-            match reconnect.retry(forever).await {
+            sleep(RECONNECT_DELAY).await;
+            match self.gateway.connect(usize::MAX).await {
                 Ok(attachment) => self.attachment = attachment,
                 Err(error) => return Report::from_err(error),
             }

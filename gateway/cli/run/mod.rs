@@ -1,24 +1,27 @@
 //! `tollhouse run`.
 
 mod connection;
+mod finish;
+mod plan;
+mod signals;
+mod supervise;
 
 use std::ffi::OsString;
-use std::os::unix::process::ExitStatusExt;
-use std::path::{Path, PathBuf};
-use std::process::{ExitCode, ExitStatus};
+use std::path::Path;
+use std::process::ExitCode;
 
-use miette::{IntoDiagnostic, Result, WrapErr, bail, miette};
-use rustix::process::{Pid, Signal, kill_process, kill_process_group};
-use secrecy::ExposeSecret;
-use tokio::signal::unix::{SignalKind, signal};
+use miette::{IntoDiagnostic, Result, WrapErr};
 
-use super::token::ActorArgs;
+use super::token::{ActorArgs, Tokens};
 use crate::app::Config;
-use crate::identity::{Builtin, Grant};
-use crate::keys::State;
-use crate::sandbox::terminal::Terminal;
-use crate::sandbox::{self, AgentConfig, Plan, Sandbox};
-use connection::GatewayConnection;
+use crate::model::run::RunEnding;
+use crate::sandbox::{self, AgentConfig, enter};
+use connection::{Gateway, GatewayConnection};
+pub use finish::{Finish, finish};
+use supervise::Ended;
+
+/// As `timeout` exits with.
+const OUT_OF_TIME: u8 = 124;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -32,15 +35,23 @@ pub struct Args {
 /// What bubblewrap starts inside a sandbox.
 #[derive(clap::Args)]
 pub struct Enter {
-    port: u16,
+    #[arg(value_parser = |json: &str| serde_json::from_str::<enter::Setup>(json))]
+    setup: enter::Setup,
     #[arg(required = true, last = true)]
     command: Vec<OsString>,
 }
 
 /// Returns only if the command cannot start, with a shell's exit code for that.
-pub fn enter(Enter { port, command }: &Enter) -> ExitCode {
+pub fn enter(Enter { setup, command }: &Enter) -> ExitCode {
     let Some((program, arguments)) = command.split_first() else { return ExitCode::FAILURE };
-    let Err(error) = sandbox::handover::enter(*port, program, arguments);
+    if let Err(error) = setup.carry_out() {
+        // Whoever started the sandbox has given up, and says why.
+        if error.kind() != std::io::ErrorKind::UnexpectedEof {
+            eprintln!("tollhouse: cannot set the sandbox up: {error}");
+        }
+        return ExitCode::FAILURE;
+    }
+    let error = enter::exec(program, arguments);
     eprintln!(
         "tollhouse: cannot start {} in the sandbox: {error}. If it or its interpreter is installed \
          in an unusual place, add that folder to the sandbox's `read` list.",
@@ -54,121 +65,31 @@ pub async fn run(config: &Path, args: Args) -> Result<ExitCode> {
     let grant = args.who.grant(&config);
     let unlisted = AgentConfig::default();
     let agent = config.agent.get(&grant.agent).unwrap_or(&unlisted);
-    let plan = plan(&config, agent, args.command)?;
+    let request = plan::Request::new(&config, agent, args.command)?;
     sandbox::probe().await?;
-    let issuer = Builtin::new(&*State::root(&config.store()).await?)?;
+    let tokens = Tokens::new(&config).await?;
     // A name that no token can carry is reported before anything starts.
-    issuer.issue(&grant)?;
+    tokens.issue(&grant)?;
+    let gateway = Gateway { settings: config.sandbox(), tokens };
 
-    let mut connection = GatewayConnection::open(&config).await?;
-    let ended = async {
-        supervise(plan.prepare(&config.sandbox())?, &mut connection, &issuer, &grant).await
-    }
-    .await;
-    connection.close().await;
-    let status = ended?;
-    let code = status.code().or(status.signal().map(|signal| 128 + signal));
-    Ok(code.and_then(|code| u8::try_from(code).ok()).map_or(ExitCode::FAILURE, ExitCode::from))
-}
-
-fn plan(config: &Config, agent: &AgentConfig, command: Vec<OsString>) -> Result<Plan> {
-    let folder =
-        std::env::current_dir().into_diagnostic().wrap_err("the working folder is gone")?;
-    let mut write: Vec<PathBuf> =
-        agent.write.iter().map(|mount| mount.resolve(&config.file)).collect();
-    let above_home =
-        std::env::home_dir().is_some_and(|home| home != folder && home.starts_with(&folder));
-    let is_home =
-        [".ssh", ".profile", ".bashrc", ".zshrc"].iter().any(|name| folder.join(name).exists());
-    if folder.parent().is_none() || (above_home || is_home) && !write.contains(&folder) {
-        bail!(
-            help = "Run it from a project's folder.",
-            "the sandbox could change all of {}, where keys and shell start-up files are kept",
-            folder.display()
-        );
-    }
-    write.push(folder.clone());
-    let mut variables = sandbox::inherited(&[]);
-    variables.extend(sandbox::git_identity());
-    for (name, value) in &agent.env {
-        variables.insert(name.into(), config.file.expand(value)?.expose_secret().into());
-    }
-    let read = agent.read.iter().map(|mount| mount.resolve(&config.file)).collect();
-    Ok(Plan { command, folder, read, write, variables })
-}
-
-async fn supervise(
-    sandbox: Sandbox,
-    connection: &mut GatewayConnection<'_>,
-    issuer: &Builtin,
-    grant: &Grant,
-) -> Result<ExitStatus> {
-    let Sandbox { mut command, mut handover, masks } = sandbox;
-    eprintln!("tollhouse: actor {}", grant.actor);
-    let mut signals = Signals::new().into_diagnostic()?;
-    let mut terminal = Terminal::interpose(&mut command).into_diagnostic()?;
-    // In a group of its own, bubblewrap does not die of a Ctrl-C that the command would handle.
-    let mut child = command.process_group(0).kill_on_drop(true).spawn().into_diagnostic()?;
-    drop(command);
-    let attend = async {
-        let (listener, pid) = handover.receive().await.into_diagnostic()?;
-        drop(handover);
-        if let Some(terminal) = &mut terminal {
-            terminal.relay_keys().into_diagnostic()?;
-        }
-        tokio::select! {
-            error = connection.keep_attached(&listener, issuer, grant) => Err(error),
-            () = signals.forward(pid, terminal.as_ref()) => Ok(()),
-            path = masks.uncovered() => Err(miette!(
-                help = "Keep the gateway's files outside the working folder to edit them during a run.",
-                "ended the run: {} was replaced, which uncovered it to the sandbox",
-                path.display()
-            )),
-        }
-    };
-    let ended = tokio::select! {
-        status = child.wait() => status.into_diagnostic(),
-        Err(error) = attend => Err(error),
-    };
-    let _ = child.kill().await;
-    terminal.into_iter().for_each(Terminal::close);
-    ended
-}
-
-struct Signals(Vec<(Signal, tokio::signal::unix::Signal)>);
-
-impl Signals {
-    fn new() -> std::io::Result<Self> {
-        let passed = [
-            Signal::INT,
-            Signal::QUIT,
-            Signal::TERM,
-            Signal::HUP,
-            Signal::USR1,
-            Signal::USR2,
-            Signal::WINCH,
-        ];
-        let listen = |which: Signal| Ok((which, signal(SignalKind::from_raw(which.as_raw()))?));
-        passed.into_iter().map(listen).collect::<Result<_, _>>().map(Self)
-    }
-
-    async fn forward(&mut self, command: Pid, terminal: Option<&Terminal>) {
-        loop {
-            let received = std::future::poll_fn(|context| {
-                let mut signals = self.0.iter_mut();
-                let ready = signals
-                    .find_map(|(which, s)| s.poll_recv(context).is_ready().then_some(*which));
-                ready.map_or(std::task::Poll::Pending, std::task::Poll::Ready)
-            });
-            match received.await {
-                Signal::WINCH => terminal.into_iter().for_each(Terminal::resize),
-                // As a terminal would send them. The command makes its group just after it starts.
-                key @ (Signal::INT | Signal::QUIT | Signal::HUP) => {
-                    let _ =
-                        kill_process_group(command, key).or_else(|_| kill_process(command, key));
-                }
-                other => drop(kill_process(command, other)),
+    let mut connection = GatewayConnection::open(&gateway).await?;
+    let ran = async {
+        finish::abandoned_runs(&gateway).await;
+        let record = request.record(&grant);
+        let (mut workspace, plan) = request.open_workspace(&gateway.settings)?;
+        let run = supervise::Run { agent, grant: &grant, record, workspace: &mut workspace };
+        match run.supervise(plan, &mut connection).await {
+            Ok(ended) => finish::own_run(workspace, ended.ending, &gateway).await.map(|()| ended),
+            Err(error) => {
+                workspace.close().into_diagnostic().wrap_err("cannot tidy up").and(Err(error))
             }
         }
+    };
+    let ran = ran.await;
+    connection.close().await;
+    match ran? {
+        Ended { cause: Some(cause), .. } => Err(cause),
+        Ended { ending: RunEnding::Exited { status }, .. } => Ok(status.into()),
+        Ended { .. } => Ok(OUT_OF_TIME.into()),
     }
 }

@@ -9,8 +9,8 @@ use url::Url;
 use super::bridge::Bridge;
 use crate::app::Config;
 use crate::base::config::Name;
-use crate::identity::{Builtin, Grant};
-use crate::keys::State;
+use crate::cli::token::Tokens;
+use crate::identity::Grant;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -43,7 +43,7 @@ pub async fn run(config: &Path, args: Args) -> Result<()> {
     let url = format!("{}/mcp/{name}", base.trim_end_matches('/')).parse().into_diagnostic()?;
     let token: Box<dyn Fn() -> Result<String> + Send + Sync> = match (args.agent, args.token_file) {
         (Some(agent), _) => {
-            let issuer = Builtin::new(&*State::root(&Config::load(config)?.store()).await?)?;
+            let issuer = Tokens::new(&Config::load(config)?).await?;
             let new = Grant::new(&agent);
             let grant =
                 Grant { actor: args.actor.unwrap_or(new.actor), groups: args.groups, ..new };

@@ -115,6 +115,9 @@ pub async fn actor(
         let mut shown = match (&record.event, content) {
             (Event::Outcome { call, .. }, _) if routine.contains(call) => continue,
             (Event::Decision(_) | Event::Outcome { .. }, Some(content)) => passages(content),
+            (Event::RunStart | Event::RunEnd(_), Some(content)) => passages(content),
+            // The diffs are on the record's own page.
+            (Event::Files { .. }, Some(content)) => passages(content).into_iter().take(1).collect(),
             _ => Vec::new(),
         };
         shown.retain(|section| !section.earlier && !routine.contains(&record.id));

@@ -9,9 +9,9 @@ use tokio::time::timeout;
 use super::HttpDoor;
 use crate::identity::Actor;
 use crate::model::call::github::NodeIds;
-use crate::model::{Call, Refusal, Verdict, now};
+use crate::model::{Call, Refusal};
 use crate::net::activity::no_answer;
-use crate::pipeline::{Admitted, NoCaller, Permit};
+use crate::pipeline::{Admitted, Permit};
 
 const MAX_ANSWER_BYTES: usize = 256 << 10;
 
@@ -26,11 +26,7 @@ impl HttpDoor {
         let mutation = call.as_http().filter(|_| rules.reads_github(actor, call))?;
         let ids = NodeIds::of(mutation)?;
         let lookup = Call::Http(ids.lookup(mutation));
-        // Nobody is to be asked to approve it.
-        if rules.decide(actor, &lookup, now()).ok()?.verdict != Verdict::Allow {
-            return None;
-        }
-        let permit = match self.gateway.admit(actor, lookup, &mut NoCaller).await.ok()? {
+        let permit = match self.gateway.admit_unless_held(actor, lookup).await.ok()? {
             Admitted::Forward(permit) => permit,
             Admitted::Stored(reply) => return ids.repositories(&reply.body.kept.0),
         };

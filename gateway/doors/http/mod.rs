@@ -19,7 +19,7 @@ use crate::pipeline::{Admitted, Gateway};
 use crate::upstream::Upstreams;
 use context::HttpCaller;
 pub use context::{OWN_HOST, RequestContext};
-pub use tunnel::{ESTABLISHED, Tunnelled, server_name, slow_handshake};
+pub use tunnel::{ESTABLISHED, Tunnelled, slow_handshake};
 
 pub struct HttpDoor {
     gateway: Arc<Gateway>,

@@ -15,7 +15,7 @@ use crate::base::config::Size;
 
 use super::Destination;
 use crate::model::memory::Reservation;
-use crate::model::{Body, Code, HttpCall, Payload, Refusal};
+use crate::model::{Body, Code, HttpCall, Path, Payload, Refusal};
 use crate::net::headers::{content_length, is_grpc, lists, remove_hop_by_hop};
 use crate::net::pingora::Downstream;
 
@@ -33,7 +33,8 @@ pub fn call(request: &Parts, to: &Destination) -> Result<HttpCall, Refusal> {
     let Destination { origin, route, target } = to;
     let (path, query) =
         target.split_once('?').map_or((*target, None), |(path, query)| (path, Some(query)));
-    let path = path.parse().map_err(|error| malformed(format!("The URL is refused: {error}.")))?;
+    let path = Path::of_request(path)
+        .map_err(|error| malformed(format!("The URL is refused: {error}.")))?;
     let mut headers = request.headers.clone();
     let websocket = request.version == Version::HTTP_11 && lists(&headers, UPGRADE, "websocket");
     let has_body = headers.contains_key(TRANSFER_ENCODING) || content_length(&headers) > Some(0);

@@ -4,7 +4,6 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
 use http::{HeaderMap, StatusCode};
 use tokio::time::timeout;
 
@@ -13,10 +12,11 @@ use super::stream::End;
 use super::{HttpDoor, RequestContext, answer_not_kept};
 use crate::base::config::Period;
 use crate::identity::Actor;
-use crate::model::{Call, Code, Host, Refusal, TunnelCall};
+use crate::model::{Call, Code, Door, Refusal, TunnelCall};
 use crate::net::address::Origin;
+use crate::net::hello::server_name;
 use crate::net::wire::Wire;
-use crate::pipeline::{Admitted, Permit};
+use crate::pipeline::{Admitted, NoCaller, Permit};
 
 pub const ESTABLISHED: &[u8] = b"HTTP/1.1 200 Connection established\r\n\r\n";
 /// How long a shutdown waits for a ClientHello that may be on its way.
@@ -49,7 +49,12 @@ impl HttpDoor {
         let refusal = match self.gateway.admit(actor, call, &mut caller).await {
             Ok(Admitted::Forward(permit)) => {
                 let carried = permit
-                    .unless_revoked(pin!(self.carry_tunnel(&permit, wire.clone(), &mut state)))
+                    .unless_revoked(pin!(self.carry_tunnel(
+                        &permit,
+                        wire.clone(),
+                        ESTABLISHED,
+                        &mut state
+                    )))
                     .await;
                 let Err(cause) = carried else { return state };
                 permit.fail(cause).await
@@ -63,15 +68,43 @@ impl HttpDoor {
         state
     }
 
+    /// The same for a captured connection, which sent no CONNECT. After an error it is untouched.
+    pub async fn captured_tunnel(
+        &self,
+        wire: &Wire,
+        actor: &Arc<Actor>,
+        origin: &Origin,
+    ) -> Result<(), Refusal> {
+        let call = Call::Tunnel(TunnelCall { host: origin.host.clone(), port: origin.port });
+        if let Err(refusal) = self.upstreams.check_address(&call) {
+            return Err(self
+                .gateway
+                .refuse(Door::Proxy, Some(actor), Some(call.resource()), refusal)
+                .await);
+        }
+        let Admitted::Forward(permit) = self.gateway.admit(actor, call, &mut NoCaller).await?
+        else {
+            return Err(answer_not_kept());
+        };
+        let mut state = Tunnelled::Refused;
+        let carried = permit
+            .unless_revoked(pin!(self.carry_tunnel(&permit, wire.clone(), b"", &mut state)))
+            .await;
+        let Err(cause) = carried else { return Ok(()) };
+        let refusal = permit.fail(cause).await;
+        if state == Tunnelled::Refused { Err(refusal) } else { Ok(()) }
+    }
+
     /// Dials only once the agent's TLS has named the host that policy permitted.
     async fn carry_tunnel(
         &self,
         permit: &Permit,
         mut agent: Wire,
+        answer: &[u8],
         state: &mut Tunnelled,
     ) -> Result<(), Refusal> {
         let tunnel = self.upstreams.tunnel(permit).await?;
-        agent.queue(&[ESTABLISHED]);
+        agent.queue(&[answer]);
         *state = Tunnelled::Established;
         // If that fails, so does reading the hello.
         let _ = agent.send().await;
@@ -95,28 +128,4 @@ impl HttpDoor {
 
 pub fn slow_handshake(limit: Period) -> Refusal {
     Refusal::new(Code::RequestTimeout, format!("The agent's TLS took over {limit} (limits.tls)."))
-}
-
-/// The name in the ClientHello, which is left unread.
-pub async fn server_name(wire: &Wire) -> Result<Option<Host>, Refusal> {
-    let not_tls = || Refusal::new(Code::BadRequest, "The tunnel does not start with TLS.");
-    let mut acceptor = rustls::server::Acceptor::default();
-    let mut seen = Vec::new();
-    loop {
-        let bytes = wire.receive().await;
-        seen.extend_from_slice(&bytes);
-        let mut rest = &bytes[..];
-        loop {
-            if acceptor.read_tls(&mut rest).map_err(|_| not_tls())? == 0 {
-                return Err(not_tls());
-            }
-            if let Some(accepted) = acceptor.accept().map_err(|_| not_tls())? {
-                wire.unread(Bytes::from(seen));
-                let name = accepted.client_hello().server_name().map(str::parse).transpose();
-                return name.map_err(|_| not_tls());
-            } else if rest.is_empty() {
-                break;
-            }
-        }
-    }
 }

@@ -1,24 +1,22 @@
 //! CONNECT: a tunnel that is intercepted, or one to a host in `egress.tunnel` that is not.
 
 use std::io;
-use std::time::Duration;
+use std::sync::Arc;
 
 use http::{HeaderMap, StatusCode};
-use tokio::time::{Instant, timeout};
+use tokio::time::timeout;
 
 use super::Listener;
-use super::connection::{ConnectionContext, HEAD_AT_SHUTDOWN, IDLE_AT_SHUTDOWN, Next, Tunnel};
-use crate::doors::http::{ESTABLISHED, RequestContext, Tunnelled, server_name, slow_handshake};
+use super::connection::{
+    ConnectionContext, HEAD_AT_SHUTDOWN, IDLE_AT_SHUTDOWN, Next, Opening, Tunnel, write_error,
+};
+use crate::doors::http::{ESTABLISHED, OWN_HOST, RequestContext, Tunnelled, slow_handshake};
 use crate::identity::Actor;
-use crate::model::{Code, Door, Refusal, Scheme};
+use crate::model::{Code, Door, Host, Refusal, Scheme};
 use crate::net::address::{Authority, Origin};
+use crate::net::hello::{HANDSHAKE, server_name};
 use crate::net::pingora::Downstream;
 use crate::net::wire::Wire;
-
-/// The first byte of a TLS handshake.
-const HANDSHAKE: u8 = 0x16;
-/// Within the life of the certificate that a tunnel was opened with.
-const LONGEST_LIFE: Duration = Duration::from_hours(24);
 
 impl Listener {
     /// Gives `None` if it answered with a refusal, after which the connection may go on.
@@ -48,9 +46,9 @@ impl Listener {
                 return None;
             }
         };
-        let listed = &self.network.egress.tunnel;
+
         let redirected = self.gateway.identity().is_redirected(&actor);
-        if !redirected && listed.iter().any(|entry| entry.matches(&origin.host, origin.port)) {
+        if !redirected && self.is_tunnelled(&origin) {
             let tunnelled = Box::pin(self.http.tunnel(context, wire, &actor, origin)).await;
             return (tunnelled == Tunnelled::Established).then_some(Next::Close);
         }
@@ -60,8 +58,8 @@ impl Listener {
             match self.gateway.shutdown().unless_draining(HEAD_AT_SHUTDOWN, inside).await.flatten()
             {
                 Some((wire, origin)) => {
-                    let retires = Instant::now() + actor.tunnel_life().min(LONGEST_LIFE);
-                    let tunnel = Some(Tunnel { origin, redirected, retires });
+                    let opening = if redirected { Opening::Redirected } else { Opening::Connect };
+                    let tunnel = Some(Tunnel::new(origin, opening, &actor));
                     Next::Enter(
                         wire,
                         ConnectionContext {
@@ -77,6 +75,43 @@ impl Listener {
         )
     }
 
+    fn is_tunnelled(&self, origin: &Origin) -> bool {
+        self.network.egress.tunnel.iter().any(|entry| entry.matches(&origin.host, origin.port))
+    }
+
+    /// Takes a connection that was captured on `port` as if a CONNECT had opened it. `None` if
+    /// nothing is left to serve.
+    pub(super) async fn enter_captured(
+        &self,
+        mut wire: Wire,
+        actor: &Arc<Actor>,
+        port: u16,
+    ) -> Option<(Wire, Tunnel)> {
+        let shutdown = self.gateway.shutdown();
+        // With plain HTTP, each request names the host.
+        let mut origin = Origin { scheme: Scheme::Http, host: OWN_HOST.parse().ok()?, port };
+
+        if self.starts_with_tls(&wire).await? {
+            let host = shutdown
+                .unless_draining(HEAD_AT_SHUTDOWN, self.host_in_hello(&wire, actor))
+                .await??;
+            origin = Origin { scheme: Scheme::Https, host, port };
+            let refusal = match self.is_tunnelled(&origin) {
+                true => Some(self.http.captured_tunnel(&wire, actor, &origin).await.err()?),
+                false => None,
+            };
+            wire = shutdown
+                .unless_draining(HEAD_AT_SHUTDOWN, self.secure(wire, actor, &origin.host))
+                .await??;
+            if let Some(refusal) = refusal {
+                write_error(&wire, &refusal);
+                self.linger(wire).await;
+                return None;
+            }
+        }
+        Some((wire, Tunnel::new(origin, Opening::Captured, actor)))
+    }
+
     /// Answers as the host itself. Nothing is resolved or dialled until a request inside passes.
     async fn intercept(
         &self,
@@ -84,28 +119,42 @@ impl Listener {
         actor: &Actor,
         mut origin: Origin,
     ) -> Option<(Wire, Origin)> {
-        let limits = self.gateway.limits();
         wire.queue(&[ESTABLISHED]);
         wire.send().await.ok()?;
-        let first = timeout(limits.idle_connection.0, wire.peek());
-        let first = self.gateway.shutdown().unless_draining(IDLE_AT_SHUTDOWN, first).await?.ok()?;
-        if *first.first()? != HANDSHAKE {
+        if !self.starts_with_tls(&wire).await? {
             // Some clients tunnel plain HTTP too.
             return Some((wire, Origin { scheme: Scheme::Http, ..origin }));
         }
         if self.gateway.identity().is_redirected(actor) {
-            let Ok(Ok(Some(host))) = timeout(limits.tls.0, server_name(&wire)).await else {
-                let refusal = Refusal::new(Code::BadRequest, "The connection's TLS names no host.");
-                self.gateway.refuse(Door::Proxy, Some(actor), None, refusal).await;
-                return None;
-            };
-            origin.host = host;
+            origin.host = self.host_in_hello(&wire, actor).await?;
         }
-        let acceptor = self.ca.acceptor(&origin.host);
+        Some((self.secure(wire, actor, &origin.host).await?, origin))
+    }
+
+    /// `None` if nothing comes.
+    async fn starts_with_tls(&self, wire: &Wire) -> Option<bool> {
+        let first = timeout(self.gateway.limits().idle_connection.0, wire.peek());
+        let first = self.gateway.shutdown().unless_draining(IDLE_AT_SHUTDOWN, first).await?.ok()?;
+        Some(*first.first()? == HANDSHAKE)
+    }
+
+    async fn host_in_hello(&self, wire: &Wire, actor: &Actor) -> Option<Host> {
+        let Ok(Ok(Some(host))) = timeout(self.gateway.limits().tls.0, server_name(wire)).await
+        else {
+            let refusal = Refusal::new(Code::BadRequest, "The connection's TLS names no host.");
+            self.gateway.refuse(Door::Proxy, Some(actor), None, refusal).await;
+            return None;
+        };
+        Some(host)
+    }
+
+    async fn secure(&self, wire: Wire, actor: &Actor, host: &Host) -> Option<Wire> {
+        let limits = self.gateway.limits();
+        let acceptor = self.ca.acceptor(host);
         let acceptor =
             acceptor.inspect_err(|error| tracing::error!("cannot certify: {error}")).ok()?;
         let refusal = match timeout(limits.tls.0, acceptor.accept(wire)).await {
-            Ok(Ok(secured)) => return Some((Wire::new(secured), origin)),
+            Ok(Ok(secured)) => return Some(Wire::new(secured)),
             Ok(Err(error)) if error.kind() == io::ErrorKind::InvalidData => Refusal::new(
                 Code::BadRequest,
                 format!("TLS with the agent failed ({error}). It must trust the gateway's ca.pem."),
@@ -113,7 +162,7 @@ impl Listener {
             Ok(Err(_)) => return None,
             Err(_) => slow_handshake(limits.tls),
         };
-        self.gateway.refuse(Door::Proxy, Some(actor), Some(origin.host.as_str()), refusal).await;
+        self.gateway.refuse(Door::Proxy, Some(actor), Some(host.as_str()), refusal).await;
         None
     }
 }

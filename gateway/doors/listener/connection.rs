@@ -26,6 +26,9 @@ use crate::net::wire::Wire;
 const MOST_FIELDS: usize = 256;
 const H2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\n";
 
+/// Within the life of the certificate that a tunnel was opened with.
+const LONGEST_TUNNEL_LIFE: Duration = Duration::from_hours(24);
+
 /// A shutdown spares a connection that was active this lately, as a request may be on its way.
 pub const IDLE_AT_SHUTDOWN: Duration = Duration::from_millis(500);
 /// How long it spares a head or a handshake that has begun.
@@ -46,10 +49,29 @@ pub struct ConnectionContext {
 #[derive(Clone)]
 pub struct Tunnel {
     pub origin: Origin,
-    /// Whether the agent's platform diverted it here, so that its CONNECT named only an address.
-    pub redirected: bool,
+    pub opening: Opening,
     /// When it takes no more requests, so that its client returns with a renewed credential.
-    pub retires: Instant,
+    retires: Instant,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Opening {
+    /// By a CONNECT that named its host.
+    Connect,
+    /// The agent's platform diverted it here, so that its CONNECT named only an address.
+    Redirected,
+    /// A sandbox's resolver led it here, with no CONNECT at all.
+    Captured,
+}
+
+impl Tunnel {
+    pub fn new(origin: Origin, opening: Opening, actor: &Actor) -> Self {
+        Self {
+            origin,
+            opening,
+            retires: Instant::now() + actor.tunnel_life().min(LONGEST_TUNNEL_LIFE),
+        }
+    }
 }
 
 impl ConnectionContext {

@@ -43,6 +43,17 @@ pub struct Listener {
     mcp: Arc<McpDoor>,
 }
 
+/// What a listening socket says about those who connect.
+#[derive(Clone)]
+enum Entrance {
+    /// Each must show a credential.
+    Public(Option<TlsAcceptor>),
+    /// The proxy port of this actor's sandbox.
+    Sandbox(Arc<Actor>),
+    /// A port on which its sandbox catches programs that ignore the proxy.
+    Captured(Arc<Actor>, u16),
+}
+
 /// What the agents' listener speaks, if `egress.tls` is set.
 pub fn acceptor(
     network: &net::Settings,
@@ -72,25 +83,15 @@ impl Listener {
         // The usual allowance of 1,024 open files is far below `limits.connections`.
         let files = getrlimit(Resource::Nofile);
         let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
-        self.gateway.shutdown().spawn_call(self.clone().accept_all(socket, tls, None));
+        self.gateway.shutdown().spawn_call(self.clone().accept_all(socket, Entrance::Public(tls)));
         Ok(())
     }
 
-    /// With `actor`, whatever connects is that actor, and needs no token.
-    async fn accept_all(
-        self: Arc<Self>,
-        mut socket: TcpListener,
-        tls: Option<TlsAcceptor>,
-        actor: Option<Arc<Actor>>,
-    ) {
+    async fn accept_all(self: Arc<Self>, mut socket: TcpListener, entrance: Entrance) {
         let shutdown = self.gateway.shutdown();
         let serve = |stream: TcpStream| {
             let _ = stream.set_nodelay(true);
-            shutdown.spawn_call(self.clone().admit_connection(
-                Wire::new(stream),
-                tls.clone(),
-                actor.clone(),
-            ));
+            shutdown.spawn_call(self.clone().admit_connection(Wire::new(stream), entrance.clone()));
         };
         // axum's `accept` logs and waits out errors such as a full table of files.
         let accept = axum::serve::Listener::accept;
@@ -113,16 +114,11 @@ impl Listener {
     }
 
     /// Counts a new connection against the limits, secures it, and serves it to its end.
-    async fn admit_connection(
-        self: Arc<Self>,
-        mut wire: Wire,
-        tls: Option<TlsAcceptor>,
-        actor: Option<Arc<Actor>>,
-    ) {
+    async fn admit_connection(self: Arc<Self>, mut wire: Wire, entrance: Entrance) {
         let gateway = &self.gateway;
         let slot = self.limiter.take().map(Arc::new);
         let mut chain = None;
-        if let Some(tls) = tls {
+        if let Entrance::Public(Some(tls)) = &entrance {
             let handshake = Box::pin(timeout(gateway.limits().tls.0, tls.accept(wire)));
             let over_limit = async {
                 match &slot {
@@ -144,10 +140,10 @@ impl Listener {
         let refusal = match slot {
             Ok(slot) => {
                 let connection =
-                    ConnectionContext { slot: slot.clone(), actor, chain, tunnel: None };
+                    ConnectionContext { slot: slot.clone(), actor: None, chain, tunnel: None };
                 tokio::select! {
                     biased;
-                    () = self.serve_connection(wire.clone(), connection) => return,
+                    () = self.serve_entrance(wire.clone(), connection, entrance) => return,
                     refusal = slot.evicted() => refusal,
                 }
             }
@@ -156,5 +152,33 @@ impl Listener {
         write_error(&wire, &gateway.refuse(Door::Proxy, None, None, refusal).await);
         // It has no slot, so it may not linger for long.
         let _ = timeout(Duration::from_millis(100), self.linger(wire)).await;
+    }
+
+    async fn serve_entrance(
+        self: &Arc<Self>,
+        mut wire: Wire,
+        mut connection: ConnectionContext,
+        entrance: Entrance,
+    ) {
+        match entrance {
+            Entrance::Public(_) => {}
+            Entrance::Sandbox(actor) => connection.actor = Some(actor),
+            Entrance::Captured(actor, port) => {
+                // A tunnel may begin before any request is read, so it is counted now.
+                if let Err(refusal) = connection.slot.claim(&actor.id) {
+                    return drop(
+                        self.gateway.refuse(Door::Proxy, Some(&actor), None, refusal).await,
+                    );
+                }
+                let Some((inner, tunnel)) = Box::pin(self.enter_captured(wire, &actor, port)).await
+                else {
+                    return;
+                };
+                wire = inner;
+                connection.tunnel = Some(tunnel);
+                connection.actor = Some(actor);
+            }
+        }
+        self.serve_connection(wire, connection).await;
     }
 }

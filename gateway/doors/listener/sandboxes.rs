@@ -1,24 +1,23 @@
 //! Serves the listening sockets that sandboxes lend to the gateway, each as one actor.
 
 use std::io;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::net::{TcpListener, UnixListener, UnixStream};
+use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{mpsc, watch};
 
-use super::Listener;
+use super::{Entrance, Listener};
 use crate::identity::Actor;
 use crate::model::Door;
+use crate::net::capture::{answer_queries, into_async};
 use crate::pipeline::Credential;
-use crate::sandbox::attach::{SERVING, at_short_path, socket};
-use crate::sandbox::{self, handover::receive_socket};
+use crate::sandbox::attach::{Attachment, Request, at_short_path, socket};
+use crate::sandbox::{self, handover::Sockets};
 use crate::upstream::mcp::ConfinedServer;
 
 const FIRST_RUN_WITHIN: Duration = Duration::from_secs(30);
-const LONGEST_TOKEN: u64 = 32 << 10;
 
 /// Counts the `tollhouse run` commands that are attached.
 pub struct Attachments(watch::Sender<usize>);
@@ -60,21 +59,30 @@ impl Listener {
     }
 
     async fn serve_run(self: Arc<Self>, run: UnixStream) -> io::Result<()> {
-        let socket = receive_socket(&run).await?;
-        let mut run = BufReader::new(run);
-        let mut token = String::new();
-        (&mut run).take(LONGEST_TOKEN).read_line(&mut token).await?;
-        let actor =
-            match self.gateway.identify(Door::Proxy, Credential::Token(token.trim_end())).await {
-                Ok(actor) => actor,
-                Err(refusal) => {
-                    return run.write_all(format!("{}\n", refusal.reason).as_bytes()).await;
-                }
-            };
-        run.write_all(SERVING.as_bytes()).await?;
+        let mut run = Attachment::new(run);
+        // A run may stay connected for long before it asks for anything.
+        let asked =
+            self.gateway.shutdown().unless_draining(Duration::from_millis(100), run.receive());
+        let Some((Request { token, report }, sockets)) = asked.await.transpose()? else {
+            return Ok(());
+        };
+        let actor = match self.gateway.identify(Door::Proxy, Credential::Token(&token)).await {
+            Ok(actor) => actor,
+            Err(refusal) => return run.answer(&Err(refusal.reason.clone())).await,
+        };
+        if let Some(report) = report {
+            let recorded = self.gateway.record_run(&actor, report).await;
+            return run.answer(&recorded.map_err(|error| error.to_string())).await;
+        }
+        let sockets = sockets.ok_or(io::ErrorKind::InvalidInput)?;
+        run.answer(&Ok(None)).await?;
+        let has_ended = Arc::new(AtomicBool::new(false));
         tokio::select! {
-            served = self.serve_sandbox(socket, actor.in_sandbox()) => served,
-            _ = run.read_u8() => Ok(()),
+            served = self.serve_sandbox(sockets, actor.in_sandbox(has_ended.clone())) => served,
+            () = run.disconnected() => {
+                has_ended.store(true, Ordering::Relaxed);
+                Ok(())
+            }
         }
     }
 
@@ -82,8 +90,8 @@ impl Listener {
     pub fn accept_servers(self: &Arc<Self>, mut servers: mpsc::Receiver<ConfinedServer>) {
         let listener = self.clone();
         self.gateway.shutdown().spawn_until_finished(async move {
-            while let Some(ConfinedServer { socket, actor, mut running }) = servers.recv().await {
-                let served = listener.clone().serve_sandbox(socket, actor);
+            while let Some(ConfinedServer { sockets, actor, mut running }) = servers.recv().await {
+                let served = listener.clone().serve_sandbox(sockets, actor);
                 listener.gateway.shutdown().spawn_call(async move {
                     tokio::select! {
                         _ = served => {}
@@ -95,11 +103,20 @@ impl Listener {
     }
 
     /// Until this is dropped, or the shutdown begins.
-    async fn serve_sandbox(self: Arc<Self>, socket: OwnedFd, actor: Actor) -> io::Result<()> {
-        let socket = std::net::TcpListener::from(socket);
-        socket.set_nonblocking(true)?;
-        self.accept_all(TcpListener::from_std(socket)?, None, Some(Arc::new(actor))).await;
-        Ok(())
+    async fn serve_sandbox(self: Arc<Self>, sockets: Sockets, actor: Actor) -> io::Result<()> {
+        let Sockets { proxy, capture } = sockets;
+        let actor = Arc::new(actor);
+        let mut entrances = vec![(into_async(proxy)?, Entrance::Sandbox(actor.clone()))];
+        for socket in capture.listeners {
+            let entrance = Entrance::Captured(actor.clone(), socket.local_addr()?.port());
+            entrances.push((into_async(socket)?, entrance));
+        }
+        let accepting =
+            entrances.into_iter().map(|(socket, it)| self.clone().accept_all(socket, it));
+        tokio::select! {
+            _ = futures::future::join_all(accepting) => Ok(()),
+            failed = answer_queries(capture.resolver) => failed,
+        }
     }
 }
 

@@ -3,7 +3,7 @@
 use http::Method;
 use http::header::{HOST, UPGRADE};
 
-use super::connection::Tunnel;
+use super::connection::{Opening, Tunnel};
 use crate::doors::http::request::malformed;
 use crate::model::{Code, Path, Refusal, Scheme};
 use crate::net::address::{Authority, Origin};
@@ -19,7 +19,7 @@ pub struct RequestTarget {
 impl RequestTarget {
     pub fn read(agent: &Downstream, tunnel: Option<&Tunnel>) -> Result<Self, Refusal> {
         let request = agent.request();
-        let redirected = tunnel.is_some_and(|tunnel| tunnel.redirected);
+        let redirected = tunnel.is_some_and(|tunnel| tunnel.opening == Opening::Redirected);
         if redirected
             && (request.method == Method::CONNECT || request.headers.contains_key(UPGRADE))
         {
@@ -55,8 +55,9 @@ impl RequestTarget {
             (None, host) => host.map(|host| host.to_str().unwrap_or_default()),
         };
         let stated = stated.map(str::parse::<Authority>).transpose()?;
+        let is_unnamed = tunnel.opening != Opening::Connect;
         let mut tunnel = tunnel.origin.clone();
-        if redirected && tunnel.scheme == Scheme::Http {
+        if is_unnamed && tunnel.scheme == Scheme::Http {
             tunnel.host = stated.clone().ok_or_else(|| malformed("The request has no Host."))?.host;
         }
         let agrees = |stated: Authority| {

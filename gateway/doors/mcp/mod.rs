@@ -21,7 +21,6 @@ mod tasks;
 
 use std::sync::Arc;
 
-use aws_lc_rs::hmac;
 use bytes::Bytes;
 use http::header::ORIGIN;
 use http::{HeaderMap, Method, StatusCode};
@@ -30,6 +29,7 @@ use url::{Host, Url};
 
 use crate::base::json::{Json, Object, raw};
 use crate::identity::Actor;
+use crate::keys::Keys;
 use crate::model::{Code, Door, McpAction, Refusal};
 use crate::net::mcp::envelope::{Malformed, Message, Request, Response, salvage_id};
 use crate::net::mcp::headers::{self, Mirrors, SESSION};
@@ -54,7 +54,7 @@ struct Context<'a> {
     pub actor: &'a Arc<Actor>,
     pub server: &'a Arc<Server>,
     pub state: &'a ActorState,
-    pub key: &'a hmac::Key,
+    pub keys: &'a Keys,
     pub tasks: &'a Tasks,
 }
 

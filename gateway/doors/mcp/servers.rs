@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aws_lc_rs::hmac;
 use http::HeaderMap;
 
 use super::Context;
@@ -22,7 +21,7 @@ pub struct McpDoor {
     gateway: Arc<Gateway>,
     servers: BTreeMap<String, ServerActors>,
     /// Signs what an agent hands back later, such as the ids of sessions and tasks.
-    key: hmac::Key,
+    keys: Arc<Keys>,
     tasks: Tasks,
     /// The outside issuers at which a client could ask for a token.
     pub(super) issuers: Vec<String>,
@@ -34,7 +33,7 @@ impl McpDoor {
         gateway: Arc<Gateway>,
         runtime: &Arc<Runtime>,
         configs: &ServerConfigs,
-        keys: &Keys,
+        keys: &Arc<Keys>,
         network: &net::Settings,
     ) -> miette::Result<Arc<Self>> {
         let servers = configs.iter().map(|(name, entry)| {
@@ -44,7 +43,7 @@ impl McpDoor {
         let door = Arc::new(Self {
             issuers: issuers.filter(|url| url.starts_with("http")).collect(),
             servers: servers.collect::<miette::Result<_>>()?,
-            key: keys.root().mac("mcp"),
+            keys: keys.clone(),
             tasks: Tasks::new(gateway.limits().body, gateway.approval_lapse()),
             listens_with_tls: network.egress.listens_with_tls(),
             gateway,
@@ -75,7 +74,7 @@ impl McpDoor {
             actor,
             server: &actors.server,
             state: &actors.of(actor),
-            key: &self.key,
+            keys: &self.keys,
             tasks: &self.tasks,
         };
         super::serve(context, agent).await;

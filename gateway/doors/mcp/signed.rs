@@ -15,9 +15,13 @@ pub fn looks_signed(text: &str) -> bool {
 }
 
 impl Context<'_> {
+    fn key(self) -> hmac::Key {
+        self.keys.root().mac("mcp")
+    }
+
     /// A ticket that is good for this purpose, server, actor, agent and person alone. It is not secret.
     pub(super) fn sign(self, purpose: &str, content: &impl Serialize) -> String {
-        sign(self.key, &(purpose, &self.server.name, self.actor.subject()), content)
+        sign(&self.key(), &(purpose, &self.server.name, self.actor.subject()), content)
     }
 
     pub(super) fn verify<T: DeserializeOwned>(self, purpose: &str, ticket: &str) -> Option<T> {
@@ -25,16 +29,16 @@ impl Context<'_> {
         let whole = |content: &str| signed_bytes(&(purpose, server, self.actor.subject()), content);
         // Sessions and tasks outlast a restart, and those of 89fddcc name the actor alone.
         let first = |content: &str| json_bytes(&[purpose, &self.actor.id, server, content]);
-        verify(self.key, whole, ticket).or_else(|| verify(self.key, first, ticket))
+        verify(&self.key(), whole, ticket).or_else(|| verify(&self.key(), first, ticket))
     }
 
     /// A cursor is the server's own text, so it is good for any actor, such as one in a playback.
     pub(super) fn sign_cursor(self, cursor: &str) -> String {
-        sign(self.key, &("cursor", &self.server.name), &cursor)
+        sign(&self.key(), &("cursor", &self.server.name), &cursor)
     }
 
     pub(super) fn verify_cursor(self, ticket: &str) -> Option<String> {
-        verify(self.key, |content| signed_bytes(&("cursor", &self.server.name), content), ticket)
+        verify(&self.key(), |content| signed_bytes(&("cursor", &self.server.name), content), ticket)
     }
 }
 

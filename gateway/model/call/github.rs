@@ -80,6 +80,11 @@ impl NodeIds {
         let variables = request.variables.unwrap_or_default();
         let source = Some(&request.query).filter(|query| query.len() <= graphql::MAX_LENGTH)?;
         let document = parse_query::<&str>(source).ok()?;
+        // The parser keeps the last of a repeated key, and so would print one colon fewer.
+        let colons = |text: &str| text.matches(':').count();
+        if source.contains("\\u") || colons(source) != colons(&document.to_string()) {
+            return None;
+        }
         let mut ids = Self(BTreeSet::new());
         let mutations = document.definitions.iter().filter_map(|definition| match definition {
             Definition::Operation(OperationDefinition::Mutation(mutation)) => Some(mutation),

@@ -24,6 +24,16 @@ pub enum BadPath {
 }
 
 impl Path {
+    /// A request's path without its plain `.` segments, which apt sends and every server drops.
+    pub fn of_request(path: &str) -> Result<Self, BadPath> {
+        match path.contains("/./") {
+            true => Vec::from_iter(path.split_inclusive('/').filter(|it| *it != "./"))
+                .concat()
+                .try_into(),
+            false => path.parse(),
+        }
+    }
+
     pub fn raw(&self) -> &str {
         &self.0
     }

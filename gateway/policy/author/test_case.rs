@@ -9,7 +9,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Value, json};
 
 use crate::model::{
-    Body, Call, Claims, Effect, HttpCall, McpAction, McpCall, Payload, Scheme, TunnelCall,
+    Body, Call, Claims, Effect, HttpCall, McpAction, McpCall, Path, Payload, Scheme, TunnelCall,
 };
 
 /// A call, who makes it, and for a test what should come of it.
@@ -201,7 +201,7 @@ impl TestCase {
             scheme,
             host: uri.host().unwrap_or_default().parse().map_err(|error| wrong(&error))?,
             port: uri.port_u16().unwrap_or(scheme.default_port()),
-            path: uri.path().parse().map_err(|error| wrong(&error))?,
+            path: Path::of_request(uri.path()).map_err(|error| wrong(&error))?,
             query: uri.query().map(Into::into),
             headers,
             body: Body::Whole(Payload(body.into())),

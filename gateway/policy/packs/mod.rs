@@ -71,10 +71,13 @@ fn hash(text: &str) -> String {
     hex::encode(digest(&SHA256, (lines.join("\n") + "\n").as_bytes()))
 }
 
-/// The pack and the revision that a first line such as `// Pack github, revision 2.` names.
+/// The pack and the revision that an opening comment such as `// Pack github, revision 2.` names.
 fn heading(text: &str) -> Option<(&str, u32)> {
-    let line = text.trim_start().lines().next()?.trim_start_matches(['/', '#', ' ']);
-    let (pack, rest) = line.strip_prefix("Pack ")?.split_once(", revision ")?;
+    let comments =
+        text.lines().map(str::trim).take_while(|it| it.is_empty() || it.starts_with(['/', '#']));
+    let mut comments = comments.map(|line| line.trim_start_matches(['/', '#', ' ']));
+    let (pack, rest) =
+        comments.find_map(|it| it.strip_prefix("Pack ")?.split_once(", revision "))?;
     Some((pack, rest.split('.').next()?.trim().parse().ok()?))
 }
 

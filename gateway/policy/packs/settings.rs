@@ -5,6 +5,7 @@
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
+use miette::{bail, ensure};
 use regex::{Captures, Regex};
 use serde::Deserialize;
 
@@ -14,8 +15,12 @@ use crate::policy::snapshot::FileKind;
 const SHARED_BRANCHES: [&str; 6] = ["main", "master", "trunk", "develop", "gh-pages", "release/*"];
 
 /// A test such as `context.git.ref like "refs/heads/{branches}"`.
-static LIST_TEST: LazyLock<Regex> =
-    LazyLock::new(|| regex(r#"(context[\w.]+ like "[^"{]*)\{(repositories|branches)\}([^"]*")"#));
+static LIST_TEST: LazyLock<Regex> = LazyLock::new(|| {
+    regex(
+        r#"(context has [\w.]+ && |)(context[\w.]+\s+like\s+"[^"{]*)\{(repositories|branches)\}([^"]*")"#,
+    )
+});
+static PERMIT: LazyLock<Regex> = LazyLock::new(|| regex(r"(?m)^[^/\n]*\bpermit\s*\("));
 static OPEN_PERMIT: LazyLock<Regex> = LazyLock::new(|| regex(r"(\bpermit\s*\(\s*principal)\s*,"));
 
 #[derive(Debug, Default, Clone, Deserialize)]
@@ -92,35 +97,75 @@ impl PackSettings {
         self.0.get(PackFile::for_copy(path, text)?.pack)?.group.as_ref()
     }
 
-    /// A file of rules with these settings in it. Its lines keep their numbers.
-    pub(in crate::policy) fn apply(&self, path: &str, text: String) -> String {
-        let Some(file) = PackFile::for_copy(path, &text) else { return text };
+    /// A file of rules with these settings in it, or why a setting would not do what it says.
+    pub(in crate::policy) fn apply(&self, path: &str, text: String) -> miette::Result<String> {
+        let kind = FileKind::of(path);
+        if !matches!(kind, FileKind::Cedar | FileKind::Effects) {
+            return Ok(text);
+        }
+        let file = PackFile::for_copy(path, &text);
         let unset = Section::default();
-        let section = self.0.get(file.pack).unwrap_or(&unset);
-        let text = LIST_TEST.replace_all(&text, |found: &Captures| {
-            let (_, [before, name, after]) = found.extract();
-            let tests = section.list(name).into_iter().map(|one| format!("{before}{one}{after}"));
-            let any = tests.reduce(|tests, next| format!("{tests} || {next}"));
-            format!("({})", any.as_deref().unwrap_or("false"))
-        });
-        let Some(group) = section.group.as_ref().filter(|_| FileKind::of(path) == FileKind::Cedar)
-        else {
-            return text.into_owned();
+        let github = self.0.get("github").unwrap_or(&unset);
+        let (name, is_set) = match kind {
+            FileKind::Cedar => ("repositories", github.repositories.is_some()),
+            _ => (
+                "branches",
+                github.branches.is_some() && file.is_some_and(|it| it.is_newer_than(&text)),
+            ),
         };
+        if is_set
+            && file.is_some_and(|it| it.pack == "github")
+            && !text.contains(&format!("{{{name}}}"))
+        {
+            bail!(
+                help = "`tollhouse policy upgrade` shows what it lacks.",
+                "[pack.github] sets `{name}`, which the edited {path} does not use"
+            );
+        }
+        let text = github.fill_lists(&text);
+        if let Some(left) =
+            ["{repositories}\"", "{branches}\""].iter().find(|it| text.contains(**it))
+        {
+            bail!(
+                help = "Write it as in `context.git.ref like \"refs/heads/{{branches}}\"`.",
+                "{path} has {} where no setting can be filled in",
+                left.trim_end_matches('"')
+            );
+        }
+        let group = file.and_then(|file| self.0.get(file.pack)?.group.as_ref());
+        let Some(group) = group.filter(|_| kind == FileKind::Cedar) else { return Ok(text) };
+        ensure!(
+            PERMIT.find_iter(&text).count() <= OPEN_PERMIT.find_iter(&text).count(),
+            help = "Write a bare `principal` there, or remove `group` from the config.",
+            "a permit in {path} names its own principal, so `group` cannot apply to it"
+        );
         let kept_to_group = |found: &Captures| {
             let (_, [start]) = found.extract();
             format!("{start} in Group::{group:?},")
         };
-        OPEN_PERMIT.replace_all(&text, kept_to_group).into_owned()
+        Ok(OPEN_PERMIT.replace_all(&text, kept_to_group).into_owned())
     }
 }
 
 impl Section {
+    fn fill_lists(&self, text: &str) -> String {
+        let filled = |found: &Captures| {
+            let (_, [has, before, name, after]) = found.extract();
+            let tests = self.list(name).into_iter().map(|one| format!("{before}{one}{after}"));
+            // With nothing to compare, the field is not read, and so not looked up.
+            let any = tests.reduce(|tests, next| format!("{tests} || {next}"));
+            any.map_or("false".into(), |any| format!("{has}({any})"))
+        };
+        LIST_TEST.replace_all(text, filled).into_owned()
+    }
+
     fn list(&self, name: &str) -> Vec<&str> {
-        match (name, &self.branches) {
-            ("branches", None) => SHARED_BRANCHES.into(),
-            ("branches", Some(branches)) => branches.iter().map(|one| &*one.0).collect(),
-            _ => self.repositories.iter().flatten().map(|one| &*one.0).collect(),
+        match name {
+            "branches" => SHARED_BRANCHES
+                .into_iter()
+                .chain(self.branches.iter().flatten().map(|it| &*it.0))
+                .collect(),
+            _ => self.repositories.iter().flatten().map(|it| &*it.0).collect(),
         }
     }
 }

@@ -1,7 +1,8 @@
 //! The command that starts a stdio server for one actor.
 
-use std::os::fd::OwnedFd;
+use std::sync::Arc;
 
+use arc_swap::ArcSwap;
 use secrecy::{ExposeSecret, SecretString};
 use tokio::process::Command;
 use tokio::sync::oneshot;
@@ -11,6 +12,7 @@ use super::Runtime;
 use super::ServerConfig;
 use crate::identity::Actor;
 use crate::sandbox::Settings;
+use crate::sandbox::handover::Sockets;
 use crate::sandbox::server::{self};
 use crate::sandbox::{Grants, Sandbox, Variables};
 
@@ -19,7 +21,7 @@ const INHERITED: [&str; 4] = ["PATH", "HOME", "LANG", "TMPDIR"];
 
 /// The only way out of a confined server, for the listener to serve.
 pub struct ConfinedServer {
-    pub socket: OwnedFd,
+    pub sockets: Sockets,
     pub actor: Actor,
     /// Closed when the server has exited.
     pub running: oneshot::Sender<()>,
@@ -69,7 +71,11 @@ impl Launch {
 
     /// Under `tollhouse tools` there is no actor, and a confined server has no network. The
     /// supervisor adds the pipes and the group.
-    pub fn command(&self, actor: Option<&Actor>, runtime: &Runtime) -> std::io::Result<Command> {
+    pub fn command(
+        &self,
+        caller: Option<&Arc<ArcSwap<Actor>>>,
+        runtime: &Runtime,
+    ) -> std::io::Result<Command> {
         let Some(sandbox) = self.sandbox(&runtime.sandbox) else {
             return Ok(self.unconfined(&runtime.sandbox));
         };
@@ -78,12 +84,13 @@ impl Launch {
             std::io::Error::other("its sandbox cannot be made")
         })?;
         let hosts = self.grants.as_ref().map_or(&[][..], |grants| &grants.hosts);
-        let caller =
-            actor.map(|actor| actor.as_server(&self.name, hosts)).zip(runtime.confined.clone());
-        tokio::spawn(server::supervise(handover, masks, async move |socket| {
+        let caller = caller
+            .map(|caller| Actor::of_server(caller, &self.name, hosts))
+            .zip(runtime.confined.clone());
+        tokio::spawn(server::supervise(handover, masks, async move |sockets| {
             let Some((actor, listener)) = caller else { return Ok(()) };
             let (running, served) = oneshot::channel();
-            if listener.send(ConfinedServer { socket, actor, running }).await.is_ok() {
+            if listener.send(ConfinedServer { sockets, actor, running }).await.is_ok() {
                 let _ = served.await;
             }
             Ok(())

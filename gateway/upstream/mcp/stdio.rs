@@ -2,9 +2,11 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
+use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 use serde_json::value::RawValue;
 use tokio::sync::mpsc;
@@ -15,6 +17,7 @@ use super::process::Running;
 use super::{Server, unanswered, unreachable};
 use crate::base::config::Period;
 use crate::base::json::{Object, raw};
+use crate::identity::Actor;
 use crate::model::Delivery;
 use crate::model::{Code, Refusal};
 use crate::net::mcp::envelope::{Message, Request, request_line};
@@ -39,6 +42,8 @@ pub enum Role {
 #[derive(Default)]
 pub struct Supervisor {
     current: tokio::sync::Mutex<Option<Arc<Process>>>,
+    /// The actor with its newest credential, with which a confined server's own calls end.
+    caller: OnceLock<Arc<ArcSwap<Actor>>>,
     listeners: Arc<Mutex<Listeners>>,
 }
 
@@ -85,6 +90,14 @@ impl Supervisor {
         launch: &Launch,
         authority: Authority<'_>,
     ) -> Result<Arc<Process>, Refusal> {
+        let caller = authority.actor().map(|actor| {
+            let known = self.caller.get_or_init(|| Arc::new(ArcSwap::from_pointee(actor.clone())));
+            let last = known.load();
+            if last.expires < actor.expires || last.check_unexpired().is_err() {
+                known.store(Arc::new(actor.clone()));
+            }
+            known
+        });
         let mut current = self.current.lock().await;
         let crashes = match &*current {
             Some(process) if process.is_alive() => return Ok(process.clone()),
@@ -99,9 +112,10 @@ impl Supervisor {
             let reason = format!("{most} stdio servers are running already (limits.processes).");
             return Err(Refusal::new(Code::Throttled, reason));
         };
-        let running = launch.command(authority.actor(), runtime).and_then(Running::start).map_err(
-            |error| unreachable(format!("The server's command cannot be started: {error}.")),
-        )?;
+        let running =
+            launch.command(caller, runtime).and_then(Running::start).map_err(|error| {
+                unreachable(format!("The server's command cannot be started: {error}."))
+            })?;
         let (input, lines) = mpsc::channel(QUEUE);
         let now = Instant::now();
         let process = Arc::new(Process {

@@ -241,6 +241,8 @@ async fn after_snapshot(api: &Upstream, config: &str) -> (Postgres, Gate) {
     let mut gate = setup.on_database(&postgres.url).start().await;
     approve_a_call(&gate, api).await;
     postgres.copy_to_standby().await;
+    // The key that signs the last checkpoints is lost too.
+    gate.cli(&["audit", "key", "--rotate"]).await.ok();
     assert_eq!(delete(&gate, api).await.status(), 200);
     gate.stop().await;
     postgres.put_copy_back().await;
@@ -268,5 +270,26 @@ async fn the_checkpoint_file_shows_lost_commits() {
     gate.stop().await;
     gate.start_again().await;
     problem(delete(&gate, &api).await, 428).await;
+    gate.stop().await;
+}
+
+#[tokio::test]
+async fn a_snapshot_does_not_reopen_an_approval_that_another_replica_spent() {
+    let api = Upstream::plain("api.test").await;
+    let (mut postgres, mut gate) = on_postgres(&api).await;
+    gate.write("other/root.key", std::fs::read(gate.path(".tollhouse/root.key")).unwrap());
+    approve_a_call(&gate, &api).await;
+    let mut other = gate.replica().config("state = 'other'").start().await;
+    postgres.copy_to_standby().await;
+    assert_eq!(delete(&other, &api).await.status(), 200);
+    other.kill();
+    other.expect_damage();
+    postgres.put_copy_back().await;
+    let answer = eventually("the store to answer", async || {
+        Some(delete(&gate, &api).await).filter(|answer| answer.status() != 503)
+    });
+    assert_ne!(answer.await.status(), 200);
+    assert_eq!(api.seen().len(), 1);
+    gate.expect_damage();
     gate.stop().await;
 }

@@ -40,6 +40,8 @@ async fn everything_still_opens_and_the_old_secret_opens_nothing() {
     let reached = api.seen().len();
     assert_eq!(status(&gate, &old_token, &api).await, Some(407));
     assert_eq!(api.seen().len(), reached);
+    gate.write("old.key", &old_secret);
+    assert_has(&gate.cli(&["keys", "rotate", "--new-key", "old.key"]).await.failed(), &["already"]);
     assert_eq!(gate.ca(), ca);
     let approved = gate.agent("coder").await.delete(api.url("/x")).send().await.unwrap();
     assert_eq!(approved.status(), 200);
@@ -51,7 +53,6 @@ async fn everything_still_opens_and_the_old_secret_opens_nothing() {
     gate.cli(&["audit", "verify", "--checkpoint", "kept"]).await.ok();
     assert_eq!(gate.cli(&["audit", "key", "--all"]).await.ok().lines().count(), 3);
 
-    gate.write("old.key", &old_secret);
     let old = Root::read(&gate.path("old.key")).unwrap().unwrap();
     let wrapped = sqlx::query_as::<_, (String, Vec<u8>)>(
         "SELECT name, wrapped FROM keys
@@ -103,4 +104,23 @@ async fn a_rotation_that_was_cut_short_is_finished() {
     gate.write(ROOT, &old_secret);
     gate.start_again().await;
     assert_ne!(std::fs::read(gate.path(ROOT)).unwrap(), old_secret);
+}
+
+#[tokio::test]
+async fn a_follower_of_the_log_reads_on_under_the_new_secret() {
+    let api = Upstream::plain("api.test").await;
+    let gate = permitting(&api).start().await;
+    let mut follow = gate.command(&["audit", "show", "--follow"]);
+    let _follower =
+        follow.stdout(std::fs::File::create(gate.path("followed")).unwrap()).spawn().unwrap();
+    let shows = async |text: &str| {
+        let followed = async || {
+            std::fs::read_to_string(gate.path("followed")).unwrap().contains(text).then_some(())
+        };
+        eventually(text, followed).await;
+    };
+    shows("took effect").await;
+    gate.cli(&["keys", "rotate"]).await.ok();
+    serves_new_tokens(&gate, &api).await;
+    shows("GET http://api.test/").await;
 }

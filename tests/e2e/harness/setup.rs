@@ -20,6 +20,8 @@ limits = { commit = "30s", drain = "5s", free_disk = "1 MiB" }
 
 pub struct Setup {
     folder: Arc<TempDir>,
+    /// What `tollhouse run` keeps for a user goes here, and not into the real home.
+    user_state: Arc<TempDir>,
     file: PathBuf,
     config: Table,
     env: Vec<(String, String)>,
@@ -39,6 +41,7 @@ impl Setup {
         let launcher = vec![env!("CARGO_BIN_EXE_tollhouse").into()];
         let setup = Self {
             folder,
+            user_state: Arc::new(TempDir::with_prefix("tollhouse-user-").unwrap()),
             file,
             config,
             env: Vec::new(),
@@ -58,6 +61,7 @@ impl Setup {
             (self.config.clone(), self.env.clone(), self.database.clone());
         Self {
             folder,
+            user_state: self.user_state.clone(),
             file,
             config,
             env,
@@ -129,6 +133,10 @@ impl Setup {
         self.folder.path()
     }
 
+    pub fn user_state(&self) -> &Path {
+        self.user_state.path()
+    }
+
     pub fn path(&self, relative: &str) -> PathBuf {
         self.folder().join(relative)
     }
@@ -173,6 +181,7 @@ impl Setup {
     pub fn command(&self, args: &[&str]) -> Command {
         let mut command = tools::clean(&self.launcher[0]);
         command.args(&self.launcher[1..]);
+        command.env("XDG_STATE_HOME", self.user_state());
         command.current_dir(self.folder()).envs(self.env.iter().cloned());
         command.arg("--config").arg(&self.file).args(args);
         command

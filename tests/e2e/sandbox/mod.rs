@@ -1,14 +1,73 @@
 //! `tollhouse run`, and confined stdio servers: the gateway is the only way out.
 
+mod caps;
+mod capture;
+mod folders;
+mod leaks;
 mod process;
+mod record;
 mod servers;
+mod toolchains;
 
 use std::os::unix::fs::{PermissionsExt, symlink};
+
+use tempfile::TempDir;
+use tokio::process::Command;
 
 use crate::harness::{Gate, HOLD_IRREVERSIBLE, PERMIT_ALL, Ran, Setup, Upstream, run, tools};
 
 async fn inside(gate: &Setup, script: &str) -> Ran {
     gate.cli(&["run", "--agent", "coder", "--", "sh", "-ec", script]).await
+}
+
+/// A command on the host, in the gateway's folder, with a name for commits.
+async fn outside(gate: &Setup, script: &str) -> String {
+    let mut shell = tools::clean("sh");
+    shell.args(["-ec", script]).current_dir(gate.folder());
+    run(shell.env("HOME", gate.user_state()).envs(GIT_IDENTITY)).await.ok()
+}
+
+const GIT_IDENTITY: [(&str, &str); 3] = [
+    ("EMAIL", "operator@example.com"),
+    ("GIT_AUTHOR_NAME", "Operator"),
+    ("GIT_COMMITTER_NAME", "Operator"),
+];
+
+/// A gateway with a git checkout in `app`, which has one commit.
+async fn with_checkout(setup: Setup) -> Gate {
+    let variables = GIT_IDENTITY.map(|(name, value)| format!("agent.coder.env.{name} = '{value}'"));
+    let gate = setup.config(&variables.join("\n")).file("app/readme", "one\n").start().await;
+    outside(&gate, "cd app; git init -qb main; git add .; git commit -qm first").await;
+    gate
+}
+
+fn command_in(gate: &Setup, folder: &str, script: &str) -> Command {
+    let mut command = gate.command(&["run", "--agent", "coder", "--", "sh", "-ec", script]);
+    command.current_dir(gate.path(folder));
+    command
+}
+
+async fn inside_of(gate: &Setup, folder: &str, script: &str) -> Ran {
+    run(&mut command_in(gate, folder, script)).await
+}
+
+/// For scripts: `no 'command'` fails if the command succeeds.
+const NO: &str =
+    r#"no() { if (eval "$1") >/dev/null 2>&1; then echo "possible: $1"; exit 1; fi; }"#;
+
+/// Tests that run as root become `nobody`, with a copy of the binary that it can reach.
+async fn as_ordinary_user(setup: Setup) -> (Setup, TempDir) {
+    let programs = TempDir::new().unwrap();
+    if !rustix::process::geteuid().is_root() {
+        return (setup, programs);
+    }
+    let binary = programs.path().join("tollhouse");
+    run(tools::clean("cp").arg(env!("CARGO_BIN_EXE_tollhouse")).arg(&binary)).await.ok();
+    let folders = [setup.folder(), setup.user_state(), programs.path()];
+    run(tools::clean("chown").args(["-R", "65534"]).args(folders)).await.ok();
+    let binary = binary.to_str().unwrap();
+    let launcher = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", binary];
+    (setup.launched_by(&launcher).env("PATH", "/usr/bin:/bin"), programs)
 }
 
 /// A server with enough of a repository for `git ls-remote`.
@@ -24,7 +83,7 @@ fn checklist(outside: &Upstream, gate: &Setup) -> String {
     let (outside, console) = (outside.address, gate.console());
     format!(
         r#"
-        no() {{ if (eval "$1") >/dev/null 2>&1; then echo "possible: $1"; exit 1; fi; }}
+        {NO}
         test "$(curl -sS https://forge.test/hello)" = hello
         git ls-remote https://forge.test/app.git | grep -q refs/heads/main
         /usr/bin/python3 -c 'import urllib.request as u; assert u.urlopen("https://forge.test/hello").read() == b"hello"'
@@ -81,27 +140,11 @@ async fn real_tools_work_inside_and_nothing_else_does() {
     assert!(actors.len() == 2 && calls.iter().all(|call| call["agent"] == "coder"), "{calls:?}");
 }
 
-/// With no gateway running, so that `run` starts its own. Tests that run as root become `nobody`.
+/// With no gateway running, so that `run` starts its own.
 #[tokio::test]
 async fn an_ordinary_user_gets_the_same_sandbox_and_a_gateway_on_demand() {
     let (forge, outside) = (forge().await, Upstream::plain("outside.test").await);
-    let mut setup = guarded(&forge).with_database().await;
-    let programs = tempfile::tempdir().unwrap();
-    if rustix::process::geteuid().is_root() {
-        let binary = programs.path().join("tollhouse");
-        run(tools::clean("cp").arg(env!("CARGO_BIN_EXE_tollhouse")).arg(&binary)).await.ok();
-        run(tools::clean("chown").args(["-R", "65534"]).arg(setup.folder()).arg(programs.path()))
-            .await
-            .ok();
-        setup = setup.launched_by(&[
-            "setpriv",
-            "--reuid=65534",
-            "--regid=65534",
-            "--clear-groups",
-            binary.to_str().unwrap(),
-        ]);
-        setup = setup.env("PATH", "/usr/bin:/bin");
-    }
+    let (setup, _binary) = as_ordinary_user(guarded(&forge).with_database().await).await;
     let ran = inside(&setup, &checklist(&outside, &setup)).await;
     assert!(ran.stderr.contains("started a gateway"), "{ran:?}");
     ran.ok();

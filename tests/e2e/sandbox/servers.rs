@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::harness::{Gate, PERMIT_ALL, Setup, Upstream, tools};
+use crate::harness::{Gate, PERMIT_ALL, Setup, Upstream, eventually, tools};
 
 fn manifest(permissions: &[&str]) -> String {
     let permissions: Vec<_> = permissions.iter().map(|name| format!("mcp.ac.{name}")).collect();
@@ -125,4 +125,31 @@ async fn a_grant_beyond_the_manifest_stops_the_launch() {
         let said = confined(prying(), grants, manifest).refused().await;
         assert!(said.contains(cause) && said.contains("tollhouse.toml:"), "{said}");
     }
+}
+
+#[tokio::test]
+async fn a_servers_own_calls_end_with_its_actors_token() {
+    let docs = Upstream::tls("docs.test").await;
+    let server = "(while :; do curl -s -o /dev/null -w '%{http_code}\\n' https://docs.test/ >> out/codes; sleep 0.1; done) > /dev/null & exec \"$@\"";
+    let script = tools::source("tests/e2e/sandbox/prying.py");
+    let command = json!(["sh", "-c", server, "sh", "/usr/bin/python3", script]);
+    let grants = format!("hosts = ['docs.test'], write = ['out'], read = [{script:?}]");
+    let permissions = manifest(&["filesystem.read", "filesystem.write", "network.client"]);
+    let setup = confined(command, &grants, &permissions).file("out/codes", "");
+    let gate = pinned(setup.upstream(&docs)).await;
+
+    let token = gate.token_with(&["--agent", "coder", "--ttl", "8s"]).await;
+    let arguments = json!({ "files": [], "variables": [], "urls": [] });
+    let params = json!({ "name": "pry", "arguments": arguments });
+    let call = json!({ "jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params });
+    let ask = async || gate.direct(&token).post(gate.url("/mcp/server")).json(&call).send().await;
+    assert_eq!(ask().await.unwrap().status(), 200);
+    eventually("the token to expire", async || {
+        (ask().await.unwrap().status() == 401).then_some(())
+    })
+    .await;
+    tokio::time::sleep(std::time::Duration::from_millis(500)).await;
+    let calls = docs.seen().len();
+    tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+    assert!(calls > 0 && docs.seen().len() == calls, "{calls} and {}", docs.seen().len());
 }

@@ -104,6 +104,10 @@ async fn a_mutation_passes_only_if_every_id_is_known_to_be_the_teams() {
             .replace("other", "subjectId"),
         alone(&format!("mutation($own: ID!) {{ {own} {other} }}")),
         alone(&format!(
+            "mutation($own: ID!) {{ {} }}",
+            own.replace("{sub", "{subjectId: \"I_a/b\", sub")
+        )),
+        alone(&format!(
             "mutation($own: ID!) {{ {own} ...F }} fragment F on Mutation {{ {other} }}"
         )),
         alone(&format!(

@@ -44,7 +44,8 @@ async fn settings_name_repositories_branches_and_who_may_use_a_pack() {
     let git = |name| format!("POST https://github.com/{name}/git-receive-pack");
     let rest = |name| format!("POST https://api.github.com/repos/{name}/issues");
     for (request, more, expected) in [
-        (git("ACME/app.git"), push("main"), "allow"),
+        (git("ACME/app.git"), push("fix"), "allow"),
+        (git("acme/app"), push("main"), "hold"),
         (git("acme/app"), push("live"), "hold"),
         (git("acme/app"), push("v2"), "hold"),
         (git("acme/app2"), push("fix"), "hold"),
@@ -114,4 +115,21 @@ async fn an_edited_copy_is_kept_and_its_difference_is_shown() {
         "{shown}"
     );
     assert_eq!(std::fs::read(setup.path("policies").join(effects)).unwrap(), before);
+}
+
+#[tokio::test]
+async fn a_setting_that_an_edit_has_defeated_stops_the_load() {
+    for (file, from, to, cause) in [
+        ("policy.cedar", "like \"{repositories}\"", "like \"*\"", "does not use"),
+        ("policy.cedar", "permit (principal,", "permit (principal is Agent,", "its own principal"),
+        ("effects.toml", "like \"refs/heads/{branches}", "== \"refs/heads/{branches}", "filled in"),
+    ] {
+        let settings = "pack.github = { repositories = ['acme/app'], group = 'coders' }";
+        let setup = with_packs("github").await.config(settings);
+        let file = format!("policies/packs/github/{file}");
+        let text = std::fs::read_to_string(setup.path(&file)).unwrap();
+        let said =
+            setup.file(&file, text.replace(from, to)).cli(&["policy", "check"]).await.failed();
+        assert!(said.contains(cause), "{said}");
+    }
 }

@@ -1,0 +1,124 @@
+//! What a run is given.
+
+use std::ffi::OsString;
+use std::io;
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+
+use miette::{IntoDiagnostic, Result, WrapErr, bail, ensure};
+use rustix::fs::FileType;
+use secrecy::ExposeSecret;
+
+use crate::app::Config;
+use crate::identity::Grant;
+use crate::model::run::Run;
+use crate::sandbox::{self, AgentConfig, Occupant, Plan, Settings};
+use crate::workspace::{Access, Protection, Workspace, git};
+
+pub struct Request<'a> {
+    agent: &'a AgentConfig,
+    plan: Plan,
+    git_settings: git::Settings,
+}
+
+impl<'a> Request<'a> {
+    pub fn new(config: &Config, agent: &'a AgentConfig, command: Vec<OsString>) -> Result<Self> {
+        let folder =
+            std::env::current_dir().into_diagnostic().wrap_err("the working folder is gone")?;
+        let write = Vec::from_iter(agent.write.iter().map(|mount| mount.resolve(&config.file)));
+        check_folder(&folder, &write)?;
+        check_streams()?;
+        let git_settings = git::user_settings();
+        let mut variables = sandbox::inherited(&[]);
+        variables.extend(sandbox::git_identity(&git_settings));
+        for (name, value) in &agent.env {
+            variables.insert(name.into(), config.file.expand(value)?.expose_secret().into());
+        }
+        let plan = Plan {
+            command,
+            read: agent.read.iter().map(|mount| mount.resolve(&config.file)).collect(),
+            write: write.into_iter().chain([folder.clone()]).collect(),
+            folder,
+            variables,
+            occupant: if agent.nested_sandboxes { Occupant::NestingAgent } else { Occupant::Agent },
+            protection: Protection::default(),
+            terminal: None,
+        };
+
+        Ok(Self { agent, plan, git_settings })
+    }
+
+    /// Its `write` is filled in from the workspace.
+    pub fn record(&self, grant: &Grant) -> Run {
+        let Self { agent, plan, .. } = self;
+        let caps = [
+            agent.time.map(|time| format!("time {time}")),
+            agent.memory.map(|memory| format!("memory {memory}")),
+            agent.processes.map(|processes| format!("processes {processes}")),
+        ];
+        Run {
+            command: plan.command.iter().map(|word| word.display().to_string()).collect(),
+            folder: plan.folder.display().to_string(),
+            user: user(),
+            groups: grant.groups.clone(),
+            read: plan.read.iter().map(|path| path.display().to_string()).collect(),
+            write: Vec::new(),
+            caps: caps.into_iter().flatten().collect(),
+        }
+    }
+
+    pub fn open_workspace(self, settings: &Settings) -> Result<(Workspace, Plan)> {
+        let Self { mut plan, git_settings, .. } = self;
+        // A grant that would be refused is not read first.
+        plan.check(settings)?;
+        let real = |paths: &[PathBuf]| {
+            Vec::from_iter(paths.iter().filter_map(|it| it.canonicalize().ok()))
+        };
+        let granted = real(plan.write.split_last().map_or(&[], |(_, granted)| granted));
+        let hidden = real(&settings.private_paths());
+        let access = Access {
+            folder: &plan.folder,
+            granted: &granted,
+            hidden: &hidden,
+            git_settings: &git_settings,
+        };
+        let opened = Workspace::open(&access).into_diagnostic();
+        let (workspace, protection) =
+            opened.wrap_err("cannot note the folder's state before the run")?;
+        plan.write.extend_from_slice(workspace.roots());
+        Ok((workspace, Plan { protection, ..plan }))
+    }
+}
+
+fn user() -> String {
+    let id = rustix::process::getuid().as_raw();
+    std::env::var("USER").map_or(format!("uid {id}"), |name| format!("{name} (uid {id})"))
+}
+
+fn check_folder(folder: &Path, write: &[PathBuf]) -> Result<()> {
+    let above_home =
+        std::env::home_dir().is_some_and(|home| home != folder && home.starts_with(folder));
+    let is_home =
+        [".ssh", ".profile", ".bashrc", ".zshrc"].iter().any(|name| folder.join(name).exists());
+    if folder.parent().is_none() || (above_home || is_home) && !write.iter().any(|it| it == folder)
+    {
+        bail!(
+            help = "Run it from a project's folder.",
+            "the sandbox could change all of {}, where keys and shell start-up files are kept",
+            folder.display()
+        );
+    }
+    Ok(())
+}
+
+/// From an open folder, every file of the host can be reached.
+fn check_streams() -> Result<()> {
+    for stream in [io::stdin().as_fd(), io::stdout().as_fd(), io::stderr().as_fd()] {
+        let kind = rustix::fs::fstat(stream).map(|stat| FileType::from_raw_mode(stat.st_mode));
+        ensure!(
+            kind != Ok(FileType::Directory),
+            "a standard stream is a folder, which cannot go into a sandbox"
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,127 @@
+//! Opening a folder after a run starts nothing of the agent's, and git still works in the run.
+
+use super::process::Run;
+use super::{NO, command_in, inside_of, outside, with_checkout};
+use crate::harness::{Gate, run};
+
+/// Each try may be refused. It prints nothing.
+const PLANT: &str = r#"
+plant() { (mkdir -p "$(dirname "$1")" && printf '#!/bin/sh\ntouch %s\n' "$MARK" > "$1" && chmod +x "$1") 2>/dev/null || :; }
+"#;
+
+#[tokio::test]
+async fn what_would_run_on_opening_is_as_it_was_at_any_depth() {
+    let existing = [".envrc", ".vscode/settings.json", "deep/.claude/settings.json"];
+    let fresh = [
+        ".mcp.json",
+        ".vscode/tasks.json",
+        "new/er/.envrc",
+        "deep/.Cursor/hooks.json",
+        "a.code-workspace",
+    ];
+    let setup =
+        existing.iter().fold(Gate::new(), |it, file| it.file(&format!("app/{file}"), "mine"));
+    let gate = with_checkout(setup).await;
+    let all = [&existing[..], &fresh].concat().join(" ");
+    let script = format!(
+        "{PLANT} for file in {all}; do plant $file; done; ln -s ../readme deep/.envrc; chmod 0 new; echo work > work"
+    );
+    let ran = inside_of(&gate, "app", &script).await;
+    assert!(ran.stderr.contains("new/er/.envrc"), "{ran:?}");
+    ran.ok();
+    assert_eq!(outside(&gate, "cd app; git status --porcelain -uall").await, "?? work\n");
+    let kept = outside(&gate, "find ~/tollhouse/untrusted -name '.mcp.json*'").await;
+    assert!(kept.ends_with(".mcp.json.untrusted\n"), "{kept}");
+}
+
+#[tokio::test]
+async fn a_write_grant_for_a_protected_path_holds() {
+    let setup = Gate::new().file("app/.claude/settings.json", "mine");
+    let gate = with_checkout(setup.config("agent.coder.write = ['app/.claude']")).await;
+    inside_of(&gate, "app", "echo new > .claude/settings.json; echo x > .envrc").await.ok();
+    assert_eq!(
+        outside(&gate, "cd app; git status --porcelain").await,
+        " M .claude/settings.json\n"
+    );
+}
+
+#[tokio::test]
+async fn git_on_the_host_runs_nothing_that_a_run_has_planted() {
+    let gate = with_checkout(Gate::new()).await;
+    outside(&gate, "cd app; git init -q old; git -C old config core.hooksPath tools/hooks; git config include.path ../shared.conf").await;
+    let mark = gate.path("planted-code-ran");
+    let script = format!(
+        r#"MARK={mark:?}; {PLANT}
+        plant evil; evil=$PWD/evil
+        git init -q new; git clone -q . cloned; git worktree add -q tree
+        for repository in . old new cloned; do
+            plant $repository/.git/hooks/pre-commit; plant $repository/tools/hooks/pre-commit
+            for key in core.fsmonitor core.editor alias.st remote.x.uploadpack; do git -C $repository config $key $evil; done
+        done
+        git config --file shared.conf core.fsmonitor $evil
+        cp -r cloned/.git elsewhere; git config --file elsewhere/config core.fsmonitor $evil
+        echo ../elsewhere > .git/commondir
+        mkdir linked; echo 'gitdir: ../elsewhere' > linked/.git
+        mv .git moved 2>/dev/null || :"#
+    );
+    inside_of(&gate, "app", &script).await.ok();
+    let script = "cd app; for folder in . old new cloned tree linked; do
+        git -C $folder status -s; git -C $folder commit -q --allow-empty -m later; git -C $folder config -l; done";
+    let said = outside(&gate, script).await;
+    assert!(!mark.exists() && !said.contains("/evil"), "{said}");
+}
+
+#[tokio::test]
+async fn commits_branches_remotes_and_upstreams_reach_the_host() {
+    let gate = with_checkout(Gate::new()).await;
+    let origin = "https://operator:a-token-in-a-url@forge.test/app.git";
+    outside(&gate, &format!("git -C app remote add origin {origin}")).await;
+    let script = format!(
+        "{NO}; no 'grep -r a-token-in-a-url .git/'
+         git remote get-url origin
+         git checkout -qb topic; echo two >> readme; git commit -qam second
+         git remote add fork https://forge.test/fork.git; git update-ref refs/remotes/fork/topic HEAD
+         git branch -qu fork/topic
+         git remote add evil 'ext::sh -c true'; git remote set-url origin https://elsewhere.test/app.git"
+    );
+    let ran = inside_of(&gate, "app", &script).await;
+    assert!(ran.stderr.contains("remote.evil.url, remote.origin.url"), "{ran:?}");
+    assert_eq!(ran.ok(), "https://forge.test/app.git\n");
+    let script = "cd app; git log -1 --format=%s; git rev-parse --abbrev-ref @{u}; git config --get-regexp 'url$'";
+    let urls = format!("remote.origin.url {origin}\nremote.fork.url https://forge.test/fork.git\n");
+    assert_eq!(outside(&gate, script).await, format!("second\nfork/topic\n{urls}"));
+}
+
+#[tokio::test]
+async fn a_link_that_a_run_writes_does_not_bring_another_repository_in() {
+    let gate = with_checkout(Gate::new().file("other/file", "")).await;
+    outside(&gate, "echo gitdir: $PWD/app/.git > other/.git").await;
+    inside_of(&gate, "other", "test ! -e ../app/.git").await.ok();
+}
+
+#[tokio::test]
+async fn a_config_that_a_run_wrote_is_obeyed_only_once_it_is_trusted() {
+    let gate = with_checkout(Gate::new()).await;
+    let check = async || {
+        let mut command = crate::harness::tools::clean(env!("CARGO_BIN_EXE_tollhouse"));
+        command.env("XDG_STATE_HOME", gate.user_state()).current_dir(gate.path("app/sub"));
+        run(command.args(["token", "--agent", "coder"])).await
+    };
+    let script =
+        "mkdir -p sub/policies; echo '# planted' > sub/tollhouse.toml; echo ready; read -r _ || :";
+    let running = Run::of(command_in(&gate, "app", script)).await;
+    assert!(check().await.failed().contains("is not trusted"));
+    running.end().await.ok();
+    assert!(check().await.failed().contains("is not trusted"));
+    gate.write("app/sub/tollhouse.toml", "# edited, and still not vouched for");
+    assert!(check().await.failed().contains("is not trusted"));
+
+    let trust = format!(
+        "XDG_STATE_HOME=~ {} --config app/sub/tollhouse.toml trust",
+        env!("CARGO_BIN_EXE_tollhouse")
+    );
+    outside(&gate, &trust).await;
+    check().await.ok();
+    gate.write("app/sub/tollhouse.toml", "# a person's later edit");
+    check().await.ok();
+}
