@@ -12,6 +12,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 import confinement
+import runs
 import peers
 from cases import BULK_BYTES, Cases, request
 from rig import LOAD_CORE, Process, Result, Rig, row, table
@@ -148,6 +149,7 @@ class Bench:
 
     def sandbox(self) -> None:
         confinement.measure(self.rig, self.options.tollhouse, self.tokens)
+        runs.measure(self.rig, self.options.tollhouse, self.tokens)
 
     def soak(self) -> None:
         table("Soak, 1,000 MCP calls a second", "Minute", "Memory MB")

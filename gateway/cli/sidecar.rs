@@ -12,7 +12,7 @@ use url::Url;
 use super::output::print;
 use super::serve::interrupted;
 use crate::base::config::Period;
-use crate::net::capture::{Capture, WEB_PORTS};
+use crate::net::capture::{Capture, POD_ADDRESS, WEB_PORTS};
 use crate::sidecar::{GatewayClient, Sidecar, TokenSource};
 
 #[derive(clap::Args)]
@@ -81,7 +81,7 @@ pub async fn run(args: Args) -> Result<()> {
 
 fn bind_capture(more: &[u16]) -> Result<Capture> {
     let ports = BTreeSet::from_iter(WEB_PORTS.iter().chain(more).copied());
-    Capture::bind(&Vec::from_iter(ports)).map_err(|error| {
+    Capture::bind(POD_ADDRESS, &Vec::from_iter(ports)).map_err(|error| {
         let help = "Give the pod the sysctl net.ipv4.ip_unprivileged_port_start=0.";
         miette!(help = help, "cannot listen for captured traffic: {error}")
     })

@@ -12,7 +12,10 @@ use hickory_resolver::proto::rr::{RData, Record, RecordType};
 
 pub const RESOLVER: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 53);
 /// Not `127.0.0.1`, where an agent may run servers of its own.
-pub const ADDRESS: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 88);
+pub const POD_ADDRESS: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 88);
+/// Many tools refuse a name with a private or reserved address. Any address will do in a sandbox,
+/// which has no route out. A pod would need a privilege to take one.
+pub const SANDBOX_ADDRESS: Ipv4Addr = Ipv4Addr::new(11, 0, 0, 88);
 pub const WEB_PORTS: [u16; 2] = [80, 443];
 const TTL_SECONDS: u32 = 3600;
 
@@ -23,8 +26,8 @@ pub struct Capture {
 }
 
 impl Capture {
-    pub fn bind(ports: &[u16]) -> io::Result<Self> {
-        let listen = |port: &u16| TcpListener::bind((ADDRESS, *port));
+    pub fn bind(address: Ipv4Addr, ports: &[u16]) -> io::Result<Self> {
+        let listen = |port: &u16| TcpListener::bind((address, *port));
         let listeners = ports.iter().map(listen).collect::<io::Result<_>>()?;
         Ok(Self { resolver: UdpSocket::bind((RESOLVER, 53))?, listeners })
     }
@@ -42,13 +45,13 @@ pub fn into_async(listener: TcpListener) -> io::Result<tokio::net::TcpListener> 
 }
 
 /// Answers until it is dropped.
-pub async fn answer_queries(socket: UdpSocket) -> io::Result<()> {
+pub async fn answer_queries(socket: UdpSocket, address: Ipv4Addr) -> io::Result<()> {
     socket.set_nonblocking(true)?;
     let socket = tokio::net::UdpSocket::from_std(socket)?;
     let mut query = [0; 1232];
     loop {
         let (length, from) = socket.recv_from(&mut query).await?;
-        if let Some(answer) = query.get(..length).and_then(answer) {
+        if let Some(answer) = query.get(..length).and_then(|query| answer(query, address)) {
             // Whoever asked may have gone.
             let _ = socket.send_to(&answer, from).await;
         }
@@ -56,7 +59,7 @@ pub async fn answer_queries(socket: UdpSocket) -> io::Result<()> {
 }
 
 /// Other types get an empty answer, so that no client tries IPv6, HTTP/3 or an encrypted hello.
-fn answer(query: &[u8]) -> Option<Vec<u8>> {
+fn answer(query: &[u8], address: Ipv4Addr) -> Option<Vec<u8>> {
     let query = Message::from_vec(query).ok()?;
     let question =
         query.queries.first().filter(|_| query.metadata.message_type == MessageType::Query)?;
@@ -65,7 +68,7 @@ fn answer(query: &[u8]) -> Option<Vec<u8>> {
     answer.metadata.recursion_available = true;
     answer.add_query(question.clone());
     if question.query_type == RecordType::A {
-        let address = RData::A(ADDRESS.into());
+        let address = RData::A(address.into());
         answer.add_answer(Record::from_rdata(question.name.clone(), TTL_SECONDS, address));
     }
     answer.to_vec().ok()

@@ -3,7 +3,7 @@
 
 use std::ffi::OsString;
 use std::io::{self, Read};
-use std::net::TcpListener;
+use std::net::{Ipv4Addr, TcpListener};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
@@ -16,12 +16,13 @@ use landlock::{
 };
 use rustix::fs::CWD;
 use rustix::mount::{MountFlags, MoveMountFlags, OpenTreeFlags, mount, move_mount, open_tree};
+use rustix::net::{AddressFamily, SocketType};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
 use serde::{Deserialize, Serialize};
 
 use super::RUNTIME_FOLDER;
 use super::handover::{SOCKET, Sockets};
-use crate::net::capture::Capture;
+use crate::net::capture::{Capture, SANDBOX_ADDRESS};
 
 /// The command's variables come under this prefix, so that none of them, such as
 /// `LD_PRELOAD`, acts on bubblewrap or on this process.
@@ -57,7 +58,9 @@ impl Setup {
         }
         // The namespace has only loopback, so this is every loopback address.
         let proxy = TcpListener::bind(("0.0.0.0", self.port))?;
-        let sockets = Sockets { proxy, capture: Capture::bind(&self.captured_ports)? };
+        add_to_loopback(SANDBOX_ADDRESS)?;
+        let sockets =
+            Sockets { proxy, capture: Capture::bind(SANDBOX_ADDRESS, &self.captured_ports)? };
         let mut outside = UnixStream::connect(format!("{RUNTIME_FOLDER}/{SOCKET}"))?;
         drop_capabilities()?;
         if let Some(granted) = &self.sockets {
@@ -66,6 +69,26 @@ impl Setup {
         Sockets::send(Some(&sockets), outside.as_fd())?;
         outside.read_exact(&mut [0])
     }
+}
+
+/// `ip address add`, as rtnetlink(7) has it. If it fails, so does binding the address.
+fn add_to_loopback(address: Ipv4Addr) -> io::Result<()> {
+    const RTM_NEWADDR: u16 = 20;
+    const REQUEST_AND_CREATE: u16 = 0x401;
+    const IFA_LOCAL: u16 = 2;
+    const LOOPBACK_INDEX: u32 = 1;
+    let header = [
+        &32u32.to_ne_bytes()[..],
+        &RTM_NEWADDR.to_ne_bytes(),
+        &REQUEST_AND_CREATE.to_ne_bytes(),
+        &[0; 8],
+    ];
+    // IPv4, a prefix of 32 bits, no flags and global scope.
+    let interface = [[2, 32, 0, 0], LOOPBACK_INDEX.to_ne_bytes()];
+    let attribute = [&8u16.to_ne_bytes()[..], &IFA_LOCAL.to_ne_bytes(), &address.octets()];
+    let kernel = rustix::net::socket(AddressFamily::NETLINK, SocketType::RAW, None)?;
+    rustix::io::write(kernel, &[header.concat(), interface.concat(), attribute.concat()].concat())?;
+    Ok(())
 }
 
 /// git replaces its config by renaming, which a mount forbids. But it follows a link first.

@@ -57,7 +57,8 @@ const ISOLATION: [&str; 8] = [
 ];
 
 /// What `enter` needs, within the sandbox's own namespaces, and gives up before the command starts.
-const SETUP_CAPABILITIES: [&str; 3] = ["CAP_SYS_ADMIN", "CAP_NET_BIND_SERVICE", "CAP_SETPCAP"];
+const SETUP_CAPABILITIES: [&str; 4] =
+    ["CAP_SYS_ADMIN", "CAP_NET_ADMIN", "CAP_NET_BIND_SERVICE", "CAP_SETPCAP"];
 const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
 const DEVICE_LINKS: [(&str, &str); 5] = [
     ("/proc/self/fd", "/dev/fd"),

@@ -15,7 +15,7 @@ use tokio::time::timeout;
 use super::Sidecar;
 use crate::base::files::write_public;
 use crate::model::{Code, Refusal};
-use crate::net::capture::{Capture, answer_queries, into_async};
+use crate::net::capture::{Capture, POD_ADDRESS, answer_queries, into_async};
 use crate::net::hello::{HANDSHAKE, server_name};
 use crate::net::wire::Wire;
 use crate::net::{accept, trust_stores};
@@ -33,7 +33,7 @@ impl Sidecar {
         }
         tokio::select! {
             _ = futures::future::join_all(accepting) => Ok(()),
-            failed = answer_queries(capture.resolver) => failed,
+            failed = answer_queries(capture.resolver, POD_ADDRESS) => failed,
         }
     }
 
@@ -74,11 +74,14 @@ pub(super) fn address_to_proxy<B>(request: &mut Request<B>, port: u16) -> Result
     let address = || {
         let stated: http::uri::Authority =
             request.headers().get(HOST)?.to_str().ok()?.parse().ok()?;
-        let uri = Uri::builder().scheme("http").authority(format!("{}:{port}", stated.host()));
+        // The gateway refuses a request whose URL and `Host` differ.
+        let is_same_port = stated.port_u16().unwrap_or(80) == port;
+        let uri = Uri::builder().scheme("http").authority(is_same_port.then_some(stated)?);
         uri.path_and_query(request.uri().path_and_query()?.clone()).build().ok()
     };
-    *request.uri_mut() =
-        address().ok_or_else(|| Refusal::new(Code::BadRequest, "The request has no Host."))?;
+    *request.uri_mut() = address().ok_or_else(|| {
+        Refusal::new(Code::BadRequest, "Host must name a host, and the port that was dialled.")
+    })?;
     Ok(())
 }
 

@@ -71,7 +71,7 @@ impl GatewayClient {
 
     async fn connect_once(&self) -> io::Result<Connection> {
         let stream = TcpStream::connect((&*self.name.to_str(), self.port)).await?;
-        if stream.peer_addr()?.ip() == crate::net::capture::ADDRESS {
+        if stream.peer_addr()?.ip() == crate::net::capture::POD_ADDRESS {
             return Err(io::Error::other(
                 "its name leads back here: give it an entry in `hostAliases`",
             ));

@@ -96,12 +96,12 @@ fn user() -> String {
 }
 
 fn check_folder(folder: &Path, write: &[PathBuf]) -> Result<()> {
-    let above_home =
-        std::env::home_dir().is_some_and(|home| home != folder && home.starts_with(folder));
-    let is_home =
-        [".ssh", ".profile", ".bashrc", ".zshrc"].iter().any(|name| folder.join(name).exists());
-    if folder.parent().is_none() || (above_home || is_home) && !write.iter().any(|it| it == folder)
-    {
+    let is_home = |folder: &Path| {
+        [".ssh", ".profile", ".bashrc", ".zshrc"].iter().any(|name| folder.join(name).exists())
+    };
+    let has_home = is_home(folder)
+        || std::env::home_dir().is_some_and(|home| home.starts_with(folder) && is_home(&home));
+    if folder.parent().is_none() || has_home && !write.iter().any(|it| it == folder) {
         bail!(
             help = "Run it from a project's folder.",
             "the sandbox could change all of {}, where keys and shell start-up files are kept",

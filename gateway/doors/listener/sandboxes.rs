@@ -11,7 +11,7 @@ use tokio::sync::{mpsc, watch};
 use super::{Entrance, Listener};
 use crate::identity::Actor;
 use crate::model::Door;
-use crate::net::capture::{answer_queries, into_async};
+use crate::net::capture::{SANDBOX_ADDRESS, answer_queries, into_async};
 use crate::pipeline::Credential;
 use crate::sandbox::attach::{Attachment, Request, at_short_path, socket};
 use crate::sandbox::{self, handover::Sockets};
@@ -115,7 +115,7 @@ impl Listener {
             entrances.into_iter().map(|(socket, it)| self.clone().accept_all(socket, it));
         tokio::select! {
             _ = futures::future::join_all(accepting) => Ok(()),
-            failed = answer_queries(capture.resolver) => failed,
+            failed = answer_queries(capture.resolver, SANDBOX_ADDRESS) => failed,
         }
     }
 }

@@ -38,6 +38,7 @@ async fn the_debian_package_holds_a_service_that_systemd_accepts() {
     ] {
         assert!(read(script).contains("sidecar"), "{script}");
     }
+    assert!(read("usr/share/tollhouse/apparmor/tollhouse").contains("userns,"));
     let unit = root.join("tollhouse.service");
     let installed = format!("={}/usr/bin/", root.display());
     let text = read("usr/lib/systemd/system/tollhouse.service").replace("=/usr/bin/", &installed);

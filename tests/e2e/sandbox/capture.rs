@@ -10,7 +10,7 @@ use crate::harness::{Gate, Setup, eventually, run, server_pem, tools};
 use crate::identity::authority::{tls_url, with_tls};
 
 const BINARY: &str = env!("CARGO_BIN_EXE_tollhouse");
-const PERMIT: &str = r#"permit (principal, action, resource)
+const PERMIT: &str = r#"permit (principal, action, resource is Host)
 when { [Host::"site.test", Host::"plain.test", Host::"unknown.test"].contains(resource) };"#;
 
 struct Namespace {

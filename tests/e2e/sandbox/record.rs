@@ -11,12 +11,12 @@ const WORK: &str =
     "echo two >> readme; rm doomed; mv old.txt new.txt; mkdir d; printf '\\0' > d/binary
     touch same; ln -s /etc/passwd link; mkfifo pipe; echo private-build-output > build/out";
 const CHANGES: [&str; 6] = [
-    "created build/out",
     "created d/binary",
     "deleted doomed",
     "created link",
     "renamed new.txt",
     "changed readme",
+    "created build/out",
 ];
 
 async fn project() -> Gate {
@@ -54,7 +54,7 @@ async fn exactly_its_changes_are_recorded_with_hashes_and_diffs() {
     assert_eq!(inside_of(&gate, "app", &format!("{WORK}; exit 3")).await.code, Some(3));
     let files = files(&gate).await;
     assert_eq!(names(&files), CHANGES);
-    let [ignored, binary, deleted, link, renamed, changed] = &files[..] else { unreachable!() };
+    let [binary, deleted, link, renamed, changed, ignored] = &files[..] else { unreachable!() };
     assert!(ignored["ignored"] == true && ignored["after"].is_null() && ignored["diff"].is_null());
     assert!(binary["diff"].is_null() && binary["after"] == *blake3::hash(b"\0").to_hex());
     assert_eq!(deleted["diff"], "@@ -1 +0,0 @@\n-a year of work\n");
@@ -86,13 +86,13 @@ async fn a_killed_run_is_recorded_and_its_folder_made_safe() {
     let end = eventually("the end", async || gate.records("run_end").await.pop()).await;
     assert_eq!(end["ending"], "killed");
     let mut changes = names(&files(&gate).await);
-    assert_eq!(changes.remove(1), "created d/.envrc");
+    assert_eq!(changes.remove(0), "created d/.envrc");
     assert_eq!(changes, CHANGES);
     assert!(!gate.path("app/d/.envrc").exists());
 }
 
 #[tokio::test]
-async fn a_run_that_ends_while_its_gateway_is_down_is_recorded_by_the_next() {
+async fn a_run_that_ends_while_its_gateway_is_down_is_recorded_later() {
     let mut gate = project().await;
     let run =
         Run::of(command_in(&gate, "app", &format!("echo ready; read -r _ || :; {WORK}"))).await;
@@ -100,8 +100,9 @@ async fn a_run_that_ends_while_its_gateway_is_down_is_recorded_by_the_next() {
     run.end().await.ok();
     gate.start_again().await;
     inside_of(&gate, "app", "true").await.ok();
+    eventually("both ends", async || (gate.records("run_end").await.len() == 2).then_some(()))
+        .await;
     assert_eq!(names(&files(&gate).await), CHANGES);
-    assert_eq!(gate.records("run_end").await.len(), 2);
 }
 
 #[tokio::test]
