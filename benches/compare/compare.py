@@ -12,8 +12,11 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 import confinement
-import runs
+import fairness
+import history
 import peers
+import prompts
+import runs
 from cases import BULK_BYTES, Cases, request
 from rig import LOAD_CORE, Process, Result, Rig, row, table
 from tollhouse import Gateway
@@ -151,6 +154,18 @@ class Bench:
         confinement.measure(self.rig, self.options.tollhouse, self.tokens)
         runs.measure(self.rig, self.options.tollhouse, self.tokens)
 
+    def prompts(self) -> None:
+        prompts.measure(self.rig, self.options.tollhouse, self.tokens)
+
+    def history(self) -> None:
+        history.measure(self.rig, self.options.tollhouse, self.tokens, self.options.postgres)
+
+    def actors(self) -> None:
+        history.many_actors(self.rig, self.options.tollhouse, self.tokens)
+
+    def fairness(self) -> None:
+        fairness.measure(self.rig, self.options.tollhouse, self.tokens, self.options.minutes)
+
     def soak(self) -> None:
         table("Soak, 1,000 MCP calls a second", "Minute", "Memory MB")
         gateway = self.gateway()
@@ -163,7 +178,17 @@ class Bench:
 
 PARTS: dict[str, Callable[[Bench], None]] = {
     part.__name__: part
-    for part in (Bench.peers, Bench.scale, Bench.memory, Bench.sandbox, Bench.soak)
+    for part in (
+        Bench.peers,
+        Bench.prompts,
+        Bench.history,
+        Bench.actors,
+        Bench.scale,
+        Bench.memory,
+        Bench.sandbox,
+        Bench.fairness,
+        Bench.soak,
+    )
 }
 
 
@@ -173,6 +198,7 @@ def main() -> None:
         parser.add_argument(f"--{given}", required=True, help=argparse.SUPPRESS)
     parser.add_argument("--agentgateway", metavar="BINARY", help="measure this peer too")
     parser.add_argument("--seconds", type=float, default=4, help="the length of one measurement")
+    parser.add_argument("--minutes", type=float, default=10, help="the length of `fairness`")
     parser.add_argument("--only", action="append", choices=PARTS, help="default: every part")
     options = parser.parse_args()
 

@@ -26,6 +26,7 @@ def nginx(rig: Rig, tokens: list[str]) -> Running:
                 listen 127.0.0.1:{port};
                 location / {{
                     proxy_pass http://one; proxy_http_version 1.1; proxy_set_header Connection "";
+                    client_max_body_size 0; proxy_request_buffering off; client_body_buffer_size 64k;
                     proxy_buffering off; proxy_buffer_size 64k; proxy_buffers 4 64k;
                 }}
             }}

@@ -39,15 +39,24 @@ class Process:
         stats = (Path(f"/proc/{p}/stat").read_text().rsplit(")")[-1].split() for p in self.family())
         return sum(int(stat[11]) + int(stat[12]) for stat in stats) / os.sysconf("SC_CLK_TCK")
 
+    def peak_megabytes(self) -> float:
+        status = Path(f"/proc/{self.pid}/status").read_text()
+        return int(status.split("VmHWM:")[1].split()[0]) * 1024 / 1e6
+
     def megabytes(self) -> float:
         pages = sum(int(Path(f"/proc/{p}/statm").read_text().split()[1]) for p in self.family())
         return pages * os.sysconf("SC_PAGE_SIZE") / 1e6
 
 
 @contextmanager
-def proxy(command: list[str], port: int, log: Path) -> Iterator[Process]:
+def proxy(command: list[str], port: int, log: Path, every_core: bool = False) -> Iterator[Process]:
     with log.open("w") as output:
-        pinned = ["taskset", "-c", str(PROXY_CORE), *command]
+        pinned = [
+            "taskset",
+            "-c",
+            ",".join(map(str, CORES if every_core else [PROXY_CORE])),
+            *command,
+        ]
         child = subprocess.Popen(pinned, stdout=output, stderr=output)
     try:
         deadline = time.monotonic() + 60

@@ -73,17 +73,19 @@ class Gateway:
     def cli(self, *words: str) -> str:
         return subprocess.check_output([self.binary, *words], cwd=self.folder, text=True)
 
-    def mint(self) -> list[str]:
+    def mint(self, actors: int = ACTORS) -> list[str]:
         token = ("token", "--group", "support", "--ttl", "24h", "--agent")
-        tokens = [self.cli(*token, f"agent-{n % 20}").strip() for n in range(ACTORS)]
+        tokens = [self.cli(*token, f"agent-{n % 20}").strip() for n in range(actors)]
         shutil.copy(self.folder / ".tollhouse/root.key", self.rig.folder)
         return tokens
 
     @contextmanager
-    def running(self, tokens: list[str]) -> Iterator[tuple[Process, Cases]]:
+    def running(
+        self, tokens: list[str], every_core: bool = False
+    ) -> Iterator[tuple[Process, Cases]]:
         command = [self.binary, "--config", str(self.folder / "tollhouse.toml"), "serve"]
         began = time.monotonic()
-        with proxy(command, self.port, self.folder / "log") as process:
+        with proxy(command, self.port, self.folder / "log", every_core) as process:
             self.get("/readyz")
             self.ready_after = time.monotonic() - began
             root = self.folder / ".tollhouse/ca.pem"
@@ -93,11 +95,30 @@ class Gateway:
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         return str(direct.open(f"http://127.0.0.1:{self.console}{path}").read().decode())
 
+    def data_folder(self) -> Path | None:
+        """PostgreSQL's."""
+        show = ["psql", "-XAtc", "SHOW data_directory", self.postgres or ""]
+        return Path(subprocess.check_output(show, text=True).strip()) if self.postgres else None
+
     def stored_bytes(self) -> int:
         if not self.postgres:
             return (self.folder / ".tollhouse/tollhouse.db").stat().st_size
         size = "SELECT pg_database_size(current_database())"
         return int(subprocess.check_output(["psql", "-XAtc", size, self.postgres]))
+
+    def add_model(self) -> None:
+        """Anthropic's pack, with a credential, at /route/model."""
+        self.cli("init", "--pack", "anthropic")
+        (self.folder / "key").write_text("a-key-that-only-the-gateway-has-0123456789")
+        with (self.folder / "tollhouse.toml").open("a") as config:
+            config.write(f"""
+                route.model.url = "http://api.anthropic.com"
+                egress.hosts."api.anthropic.com" = "127.0.0.1:{self.rig.http_port}"
+                [[credential]]
+                host = "api.anthropic.com"
+                header = "x-api-key"
+                value = "${{file:key}}"
+                """)
 
     def check_log(self) -> None:
         """The log verifies, and has a decision for each call that was answered."""

@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
+use std::borrow::Cow;
 
 use futures::{StreamExt, TryStreamExt, future::try_join_all, stream};
 use rustls::pki_types::{CertificateDer, pem::PemObject};
@@ -11,6 +12,7 @@ use serde::Deserialize;
 use tokio::net::TcpStream;
 use tokio::time::Instant;
 use tokio_rustls::TlsConnector;
+use rand::seq::IndexedRandom;
 
 use crate::Result;
 use crate::wire::Wire;
@@ -21,7 +23,10 @@ pub struct Plan {
     port: u16,
     /// Whole requests, sent in turn.
     requests: Vec<String>,
-    /// CONNECT requests, one of which opens each connection, and the root to trust inside.
+    /// How many bytes near each request's end are new each time, as a conversation's last turn is.
+ #[serde(default)]
+ fresh: usize,
+ /// CONNECT requests, one of which opens each connection, and the root to trust inside.
     tunnels: Option<(Vec<String>, PathBuf)>,
     /// What each reply's body holds, and the least that its length may be.
     expect: (String, u64),
@@ -98,6 +103,16 @@ fn next<'a>(of: &'a [String], count: &Cell<usize>) -> &'a [u8] {
     of.get(count.replace(count.get() + 1) % of.len()).map_or(b"", String::as_bytes)
 }
 
+fn refreshed(request: &[u8], fresh: usize) -> Cow<'_, [u8]> {
+    let mut request = Cow::from(request);
+    if fresh > 0 {
+        // The last few close the JSON.
+        let text = request.to_mut().iter_mut().rev().skip(16).take(fresh);
+        text.for_each(|byte| *byte = *b"etaoin shrdlu".choose(&mut rand::rng()).unwrap_or(&b' '));
+    }
+    request
+}
+
 impl Client<'_> {
     async fn calls(
         &self,
@@ -125,8 +140,7 @@ impl Client<'_> {
                 Some(wire) => wire,
                 None => self.connect().await?,
             };
-            wire.send(request).await?;
-            let closes = self.check(&mut wire).await?;
+            wire.send(&refreshed(request, self.plan.fresh)).await?; let closes = self.check(&mut wire).await?;
             micros.push(began.elapsed().as_micros());
             kept = (!closes && !reconnect).then_some(wire);
         }

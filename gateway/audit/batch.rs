@@ -4,8 +4,10 @@ use std::mem::take;
 
 use tokio::sync::OwnedMutexGuard;
 
+use super::chunks::Chunk;
 use super::head::Head;
 use super::packing::Draft;
+use super::packing::Prepared;
 use super::proof::Committed;
 use super::queue::{OnFailure, Queued};
 use super::writer::Log;
@@ -22,6 +24,7 @@ pub type HeadGuard = OwnedMutexGuard<Option<Head>>;
 pub struct Batch {
     db: Transaction,
     entries: Vec<Entry>,
+    prepared: Vec<Prepared>,
     attempt: Attempt,
 }
 
@@ -50,11 +53,16 @@ impl Batch {
             packed: Vec::new(),
             is_commit_sent: false,
         };
-        Ok(Self { db, entries: Vec::new(), attempt })
+        Ok(Self { db, entries: Vec::new(), prepared: Vec::new(), attempt })
     }
 
     pub fn connection(&mut self) -> &mut store::Connection {
         &mut self.db
+    }
+
+    /// Takes content from [`Log::prepare`], so that other writers need not wait while it is packed.
+    pub fn offer(&mut self, prepared: Option<Prepared>) {
+        self.prepared.extend(prepared);
     }
 
     /// The id is final if the batch commits.
@@ -78,20 +86,22 @@ impl Batch {
         let absent = || store::Error::Unreadable(format!("record {record} is not in this commit"));
         let position = (0..self.entries.len()).find(|&at| self.attempt.id_at(at) == record);
         let position = position.ok_or_else(absent)?;
-        self.pack_and_commit().await?.into_iter().nth(position).ok_or_else(absent)
+        self.commit_with_proofs().await?.into_iter().nth(position).ok_or_else(absent)
     }
 
     pub async fn commit(self) -> store::Result<()> {
-        self.pack_and_commit().await.map(drop)
+        self.commit_with_proofs().await.map(drop)
     }
 
-    async fn pack_and_commit(self) -> store::Result<Vec<Committed>> {
-        let Self { db, entries, mut attempt } = self;
+    /// Gives proof of each record, in order.
+    pub async fn commit_with_proofs(self) -> store::Result<Vec<Committed>> {
+        let Self { db, entries, mut prepared, mut attempt } = self;
         let mut packed = Vec::with_capacity(entries.len());
         for (position, entry) in entries.into_iter().enumerate() {
             let is_required = attempt.required.iter().any(|(at, _)| *at == position);
             let on_failure = if is_required { OnFailure::Retried } else { OnFailure::Once };
-            packed.push(Queued { draft: Draft::pack_async(entry).await?, on_failure });
+            let own = prepared.extract_if(.., |prepared| prepared.is_of(&entry)).next();
+            packed.push(Queued { draft: Draft::pack_prepared(entry, own)?, on_failure });
         }
         attempt.required.clear();
         let log = attempt.log.clone();
@@ -105,6 +115,19 @@ impl Batch {
             tracing::warn!("cannot note the last commit in {}: {error}", state.folder.display());
         }
         Ok(proofs)
+    }
+
+    /// Stores chunks with no record. The head is put back only on success, as in any commit.
+    pub(super) async fn commit_chunks(self, actor: &str, chunks: &[Chunk]) -> store::Result<()> {
+        let Self { mut db, mut attempt, .. } = self;
+        let context = attempt.log.context();
+        // A log is stored only with its first record.
+        let Some(mut head) = attempt.head.take_if(|head| head.size() > 0) else { return Ok(()) };
+        let bytes = head.write_chunks(context, &mut db, actor, chunks).await?;
+        db.commit().await?;
+        context.quota.charge(&[(actor, bytes)]);
+        *attempt.head = Some(head);
+        Ok(())
     }
 
     /// Commits a group from the queue, and answers those who wait for it.

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::checkpoint::Signer;
+use super::chunks::Chunk;
 use super::keyring::{EncryptionContext, Keyring};
 use super::packing::Draft;
 use super::quota::StorageQuota;
@@ -81,6 +82,60 @@ impl Head {
         let (mut rows, hashes): (Vec<_>, Vec<_>) =
             drafts.iter().map(|draft| self.add_leaf(draft)).unzip();
 
+        let keys = self.advance(context, db, from, drafts).await?;
+        for hash in drafts.iter().filter_map(|draft| draft.snapshot.as_ref()) {
+            if !keys.stored_rules.contains(hash) {
+                context.rules.store(db, store.dialect(), &keys.root, hash).await?;
+                keys.stored_rules.insert(hash.clone());
+            }
+        }
+        for (row, hash) in rows.iter_mut().zip(&hashes) {
+            row.tag = keys.tags.record(&row.log, hash);
+        }
+
+        let mut sealing = EncryptionContext::new(&keys.root, context.key_lifetime);
+        let mut charges = Vec::with_capacity(rows.len());
+        for (row, draft) in rows.iter_mut().zip(drafts) {
+            let Some(packed) = &draft.packed else { continue };
+            let actor = draft.actor().unwrap_or_default();
+            let (content, bytes) = keys.keyring.seal(&mut sealing, actor, row.time, packed)?;
+            row.content = Some(content);
+            charges.push((actor, bytes));
+        }
+        sealing.store(db, store.dialect()).await?;
+        log::insert_records(db, store.dialect(), rows).await?;
+        let has_heartbeat = drafts.iter().any(|draft| draft.is_heartbeat);
+        self.unindexed += drafts.len();
+        // A heartbeat also indexes what commands and crashed gateways have left.
+        if self.unindexed >= INDEX_MERGE_RECORDS || has_heartbeat {
+            log::merge_actor_index(db, store.dialect()).await?;
+            self.unindexed = 0;
+        }
+        Ok(charges)
+    }
+
+    /// Writes chunks that a later record will name, and gives the bytes stored.
+    pub async fn write_chunks(
+        &mut self,
+        context: &Context,
+        db: &mut Connection,
+        actor: &str,
+        chunks: &[Chunk],
+    ) -> store::Result<usize> {
+        let keys = self.advance(context, db, self.size().cast_signed(), &[]).await?;
+        let mut sealing = EncryptionContext::new(&keys.root, context.key_lifetime);
+        let bytes = keys.keyring.seal_ahead(&mut sealing, actor, chunks)?;
+        sealing.store(db, context.state.store.dialect()).await.map(|()| bytes)
+    }
+
+    /// Stores the checkpoint, and gives keys that no erasure or rotation has overtaken.
+    async fn advance(
+        &mut self,
+        context: &Context,
+        db: &mut Connection,
+        from: i64,
+        drafts: &[&Draft],
+    ) -> store::Result<&mut EpochKeys> {
         let mut keys = match self.keys.take() {
             Some(keys) => keys,
             None => EpochKeys::load(&context.state, db).await?,
@@ -92,43 +147,7 @@ impl Head {
             let resigned = self.log_row(&keys.signer, drafts);
             log::advance(db, resigned.size, &resigned).await?;
         }
-        let keys = self.keys.insert(keys);
-        for hash in drafts.iter().filter_map(|draft| draft.snapshot.as_ref()) {
-            if !keys.stored_rules.contains(hash) {
-                context.rules.store(db, store.dialect(), &keys.root, hash).await?;
-                keys.stored_rules.insert(hash.clone());
-            }
-        }
-        for (row, hash) in rows.iter_mut().zip(&hashes) {
-            row.tag = keys.tags.record(&row.log, hash);
-        }
-
-        let mut sealing = EncryptionContext {
-            root: &keys.root,
-            now: now().as_millisecond(),
-            lifetime: (context.key_lifetime.as_millis() as i64).max(1),
-            keys: Vec::new(),
-            chunks: Vec::new(),
-        };
-        let mut charges = Vec::with_capacity(rows.len());
-        for (row, draft) in rows.iter_mut().zip(drafts) {
-            let Some(packed) = &draft.packed else { continue };
-            let actor = draft.actor().unwrap_or_default();
-            let (content, bytes) = keys.keyring.seal(&mut sealing, actor, row.time, packed)?;
-            row.content = Some(content);
-            charges.push((actor, bytes));
-        }
-        log::insert_keys(db, store.dialect(), sealing.keys).await?;
-        log::insert_chunks(db, store.dialect(), sealing.chunks).await?;
-        log::insert_records(db, store.dialect(), rows).await?;
-        let has_heartbeat = drafts.iter().any(|draft| draft.is_heartbeat);
-        self.unindexed += drafts.len();
-        // A heartbeat also indexes what commands and crashed gateways have left.
-        if self.unindexed >= INDEX_MERGE_RECORDS || has_heartbeat {
-            log::merge_actor_index(db, store.dialect()).await?;
-            self.unindexed = 0;
-        }
-        Ok(charges)
+        Ok(self.keys.insert(keys))
     }
 
     /// Adds a leaf to the tree, and gives its hash and its row, which lacks the tag and content.

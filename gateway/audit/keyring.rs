@@ -8,8 +8,8 @@ use std::ops::Range;
 
 use secrecy::ExposeSecret;
 
-use super::packing::{self, Body, Packed, SALT};
-use super::tree::Hash;
+use super::chunks::{self, Fingerprint};
+use super::packing::{Body, Packed, SALT};
 use crate::keys::{Cipher, Root};
 use crate::store::log::{self, Chunk, DataKey, Source};
 use crate::store::{Connection, Dialect, Error, Result};
@@ -19,8 +19,7 @@ const COMPRESSED: u8 = 1;
 const CHUNKED: u8 = 2;
 /// Entries reach the writer a little out of order, so a key also covers this much of the past.
 const KEY_BACKDATE_MILLIS: i64 = 60_000;
-const MAX_KEYS: usize = 20_000;
-const MAX_CHUNKS: usize = 200_000;
+const MAX_KEYS: usize = 50_000;
 const MAX_CACHED_BYTES: usize = 32 << 20;
 
 /// The keys that one writer encrypts with.
@@ -34,17 +33,17 @@ struct Key {
     id: i64,
     cipher: Cipher,
     covers: Range<i64>,
-    chunks: HashMap<Hash, u32>,
+    chunks: HashMap<Fingerprint, u32>,
 }
 
 /// One commit's use of a [`Keyring`]: the rows that it must insert.
 pub struct EncryptionContext<'a> {
-    pub root: &'a Root,
-    pub now: i64,
+    root: &'a Root,
+    now: i64,
     /// How long a new key is used, in milliseconds.
-    pub lifetime: i64,
-    pub keys: Vec<DataKey>,
-    pub chunks: Vec<Chunk>,
+    lifetime: i64,
+    keys: Vec<DataKey>,
+    chunks: Vec<Chunk>,
 }
 
 /// The keys and chunks that one reader has fetched.
@@ -87,7 +86,18 @@ pub async fn rewrap_all(
     }
 }
 
-impl EncryptionContext<'_> {
+impl<'a> EncryptionContext<'a> {
+    pub fn new(root: &'a Root, lifetime: std::time::Duration) -> Self {
+        let (now, lifetime) =
+            (crate::model::now().as_millisecond(), (lifetime.as_millis() as i64).max(1));
+        Self { root, now, lifetime, keys: Vec::new(), chunks: Vec::new() }
+    }
+
+    pub async fn store(self, db: &mut Connection, dialect: Dialect) -> Result<()> {
+        log::insert_keys(db, dialect, self.keys).await?;
+        log::insert_chunks(db, dialect, self.chunks).await
+    }
+
     fn new_key(&mut self, actor: &str, time: i64) -> Result<Key> {
         let id = i64::from_be_bytes(crate::base::random::random()) & i64::MAX;
         let secret = crate::base::random::random::<32>();
@@ -110,34 +120,14 @@ impl Keyring {
         time: i64,
         packed: &Packed,
     ) -> Result<(Vec<u8>, usize)> {
-        if self.by_actor.len() > MAX_KEYS || self.chunks > MAX_CHUNKS {
-            *self = Self::default();
-        }
-        let key = match self.by_actor.get_mut(actor) {
-            Some(key) if key.covers.contains(&time) && sealing.now < key.covers.end => key,
-            _ => {
-                let key = sealing.new_key(actor, time)?;
-                self.by_actor.entry(actor.into()).insert_entry(key).into_mut()
-            }
-        };
-        let mut numbers = Vec::new();
+        let (key, known) = self.key(sealing, actor, time)?;
+        let numbers;
         let mut added = 0;
         let (form, body) = match &packed.body {
             Body::Plain(body) => (PLAIN, body),
             Body::Compressed(body) => (COMPRESSED, body),
             Body::Chunks(chunks) => {
-                for (hash, chunk) in chunks {
-                    let next = key.chunks.len() as u32;
-                    let number = *key.chunks.entry(*hash).or_insert(next);
-                    if number == next {
-                        let number = i64::from(number);
-                        let data = key.cipher.seal(&number.to_be_bytes(), chunk.clone())?;
-                        added += data.len();
-                        self.chunks += 1;
-                        sealing.chunks.push(Chunk { data_key: key.id, number, data });
-                    }
-                    numbers.extend(number.to_be_bytes());
-                }
+                (numbers, added) = key.add_chunks(sealing, chunks, known)?;
                 (CHUNKED, &numbers)
             }
         };
@@ -150,6 +140,63 @@ impl Keyring {
         sealed.extend(key.id.to_be_bytes());
         added += sealed.len();
         Ok((sealed, added))
+    }
+
+    /// Gives how many bytes the chunks add.
+    pub fn seal_ahead(
+        &mut self,
+        sealing: &mut EncryptionContext,
+        actor: &str,
+        chunks: &[chunks::Chunk],
+    ) -> Result<usize> {
+        let (key, known) = self.key(sealing, actor, sealing.now)?;
+        Ok(key.add_chunks(sealing, chunks, known)?.1)
+    }
+
+    /// With the count of all keys' chunks.
+    fn key(
+        &mut self,
+        sealing: &mut EncryptionContext,
+        actor: &str,
+        time: i64,
+    ) -> Result<(&mut Key, &mut usize)> {
+        if self.by_actor.len() > MAX_KEYS || self.chunks > chunks::MAX_KNOWN {
+            *self = Self::default();
+        }
+        let serves = |key: &Key| key.covers.contains(&time) && sealing.now < key.covers.end;
+        if !self.by_actor.get(actor).is_some_and(serves) {
+            let old = self.by_actor.insert(actor.into(), sealing.new_key(actor, time)?);
+            self.chunks -= old.map_or(0, |key| key.chunks.len());
+        }
+        let key = self.by_actor.get_mut(actor).ok_or_else(|| unreadable("a new key is gone"))?;
+        Ok((key, &mut self.chunks))
+    }
+}
+
+impl Key {
+    /// Gives the chunks' numbers, and how many bytes the new ones add.
+    fn add_chunks(
+        &mut self,
+        sealing: &mut EncryptionContext,
+        chunks: &[chunks::Chunk],
+        known: &mut usize,
+    ) -> Result<(Vec<u8>, usize)> {
+        let mut numbers = Vec::with_capacity(4 * chunks.len());
+        let mut added = 0;
+        for chunk in chunks {
+            let next = self.chunks.len() as u32;
+            let number = *self.chunks.entry(chunk.fingerprint).or_insert(next);
+            if number == next {
+                let number = i64::from(number);
+                let compressed = chunk.compressed().map_err(sqlx::Error::Io)?;
+                let data = self.cipher.seal(&number.to_be_bytes(), compressed)?;
+                added += data.len();
+                *known += 1;
+                sealing.chunks.push(Chunk { data_key: self.id, number, data });
+            }
+            numbers.extend(number.to_be_bytes());
+        }
+        Ok((numbers, added))
     }
 }
 
@@ -181,7 +228,7 @@ impl Decryptor {
         let (&salt, rest) = plain.split_first_chunk().ok_or_else(altered)?;
         let json = match rest.split_first().ok_or_else(altered)? {
             (&PLAIN, json) => json.into(),
-            (&COMPRESSED, body) => packing::decompress(body).map_err(|_| altered())?,
+            (&COMPRESSED, body) => chunks::decompress(body).map_err(|_| altered())?,
             (_, numbers) => self.join(from, id, numbers).await?,
         };
         Ok(Decrypted { salt, json })
@@ -202,7 +249,7 @@ impl Decryptor {
             {
                 for (number, data) in from.chunks(key, first, run.len() as i64).await? {
                     let chunk = cipher.open(&number.to_be_bytes(), data).map_err(|_| altered())?;
-                    let chunk = packing::decompress(&chunk).map_err(|_| altered())?;
+                    let chunk = chunks::decompress(&chunk).map_err(|_| altered())?;
                     self.cached += chunk.capacity();
                     self.chunks.insert((key, number), chunk);
                 }

@@ -2,28 +2,24 @@
 //!
 //! This needs no key and no place in the log, so it happens before the writer is reached.
 
-use std::io;
+use std::io::{self, Write};
+use std::sync::Arc;
 
-use fastcdc::v2020::FastCDC;
-
+use super::chunks::{self, Chunk, Cutter};
 use super::queue::ENTRY_OVERHEAD;
 use super::record::Unplaced;
-use super::tree::{Hash, sha256};
+use super::tree::sha256;
+use crate::base::heavy;
 use crate::base::text;
+use crate::model::History;
 use crate::model::{Captured, Content, Disposition, Entry, Event, Record, Subject};
 use crate::store;
 
 pub const SALT: usize = 16;
 /// Below this, compressing costs more time than the space is worth.
 const COMPRESS_FROM: usize = 1536;
-/// Cuts depend on the bytes around them, so a conversation that is sent again with one more turn
-/// is cut in the same places.
-const AVERAGE_CHUNK: usize = 4 << 10;
-const MIN_CHUNK: usize = 2 << 10;
-const MAX_CHUNK: usize = 32 << 10;
 const CHUNK_FROM: usize = 8 << 10;
-/// From this size on, packing would hold up other calls on the same thread.
-const HEAVY: usize = 64 << 10;
+
 /// A tool's name is the agent's text, and unlike content it cannot be erased.
 const MAX_ACTION_LENGTH: usize = 256;
 
@@ -37,6 +33,7 @@ pub struct Draft {
     /// The hash of the rules that it names.
     pub snapshot: Option<String>,
     pub is_forwarded: bool,
+    pub is_outcome: bool,
     pub is_seal: bool,
     pub is_heartbeat: bool,
     pub leaf: Unplaced,
@@ -46,79 +43,152 @@ pub struct Draft {
 pub struct Packed {
     pub salt: [u8; SALT],
     pub body: Body,
+    /// Its chunks are in the store, and kept here only in case their key is replaced.
+    is_stored_ahead: bool,
+}
+
+/// Large content that is packed but for a call's history, which only its transaction knows.
+pub struct Prepared {
+    of: Content,
+    salt: [u8; SALT],
+    cutter: Cutter,
+    pub(super) is_stored_ahead: bool,
 }
 
 pub enum Body {
     Plain(Vec<u8>),
     Compressed(Vec<u8>),
-    /// Each chunk's hash, and the chunk compressed.
-    Chunks(Vec<(Hash, Vec<u8>)>),
+    Chunks(Vec<Chunk>),
 }
 
 pub fn commitment(salt: &[u8], content: &[u8]) -> String {
     hex::encode(sha256(&[salt, content]))
 }
 
-pub fn decompress(compressed: &[u8]) -> io::Result<Vec<u8>> {
-    zstd::bulk::decompress(compressed, MAX_CHUNK)
-}
-
-impl Entry {
-    /// About how many bytes of bodies its content holds.
+impl Content {
+    /// About how many bytes of bodies it holds.
     pub(super) fn weight(&self) -> usize {
         let kept = |body: &Captured| body.kept.0.len();
-        match &self.content {
-            None | Some(Content::Run(_) | Content::Account(_)) => 0,
-            Some(Content::Files(files)) => files
+        match self {
+            Self::Run(_) | Self::Account(_) => 0,
+            Self::Files(files) => files
                 .iter()
                 .map(|file| file.path.len() + file.diff.as_ref().map_or(0, String::len))
                 .sum(),
-            Some(Content::Text(text)) => text.len(),
-            Some(Content::Call { call, .. }) => call.weight(),
-            Some(Content::Outcome(outcome)) => {
+            Self::Text(text) => text.len(),
+            Self::Call { call, .. } => call.weight(),
+            Self::Outcome(outcome) => {
                 outcome.sent.as_ref().map_or(0, kept)
                     + outcome.reply.as_ref().map_or(0, |reply| kept(&reply.body))
             }
         }
     }
+}
 
-    pub(super) fn is_heavy(&self) -> bool {
-        self.weight() >= HEAVY
+impl Entry {
+    pub(super) fn weight(&self) -> usize {
+        self.content.as_ref().map_or(0, Content::weight)
+    }
+
+    pub(super) fn actor(&self) -> &str {
+        self.subject.as_ref().map_or("", |subject| &subject.actor)
+    }
+}
+
+impl Prepared {
+    pub(super) fn new(actor: &str, content: &Content) -> io::Result<Self> {
+        let mut of = content.clone();
+        if let Content::Call { history, .. } = &mut of {
+            *history = History::default();
+        }
+        let salt = rand::random::<[u8; SALT]>();
+        let mut cutter = Cutter::new(actor, &salt);
+        serde_json::to_writer(&mut cutter, &of)?;
+        Ok(Self { of, salt, cutter, is_stored_ahead: false })
+    }
+
+    pub(super) fn chunks(&self) -> &[Chunk] {
+        &self.cutter.chunks
+    }
+
+    pub(super) fn is_of(&self, entry: &Entry) -> bool {
+        match (&self.of, &entry.content) {
+            (
+                Content::Call { call, actor, .. },
+                Some(Content::Call { call: other, actor: by, .. }),
+            ) => Arc::ptr_eq(call, other) && Arc::ptr_eq(actor, by),
+            (Content::Outcome(outcome), Some(Content::Outcome(other))) => {
+                Arc::ptr_eq(outcome, other)
+            }
+            _ => false,
+        }
+    }
+
+    fn finish(mut self, content: &Content) -> io::Result<(String, Packed)> {
+        if let Content::Call { history, .. } = content
+            && !history.is_empty()
+        {
+            // It is the last member of the inner of two objects.
+            let end = &mut self.cutter.pending;
+            end.truncate(end.len() - 2);
+            write!(end, r#","history":{}}}}}"#, serde_json::to_string(history)?)?;
+        }
+        let (commitment, chunks) = self.cutter.finish()?;
+        let Self { salt, is_stored_ahead, .. } = self;
+        Ok((commitment, Packed { salt, body: Body::Chunks(chunks), is_stored_ahead }))
+    }
+}
+
+impl Packed {
+    /// Gives its commitment too.
+    fn of(actor: &str, content: &Content) -> io::Result<(String, Self)> {
+        if content.weight() >= CHUNK_FROM {
+            return Prepared::new(actor, content)?.finish(content);
+        }
+        let mut json = Vec::with_capacity(content.weight() + 640);
+        serde_json::to_writer(&mut json, content)?;
+        if json.len() >= CHUNK_FROM {
+            return Prepared::new(actor, content)?.finish(content);
+        }
+        let salt = rand::random::<[u8; SALT]>();
+        let commitment = commitment(&salt, &json);
+        let body = match json.len() < COMPRESS_FROM {
+            true => Body::Plain(json),
+            false => Body::Compressed(chunks::compress(&json)?),
+        };
+        Ok((commitment, Self { salt, body, is_stored_ahead: false }))
     }
 }
 
 impl Draft {
-    /// Packs the entry, on another thread if it is large.
-    pub async fn pack_async(entry: Entry) -> store::Result<Self> {
-        let draft = match entry.is_heavy() {
-            true => {
-                tokio::task::spawn_blocking(|| Self::pack(entry)).await.map_err(io::Error::from)
-            }
-            false => Ok(Self::pack(entry)),
-        };
-        draft.flatten().map_err(|error| sqlx::Error::Encode(error.into()).into())
+    pub fn pack(entry: Entry) -> store::Result<Self> {
+        Self::pack_prepared(entry, None)
     }
 
-    pub fn pack(mut entry: Entry) -> io::Result<Self> {
+    /// `prepared` must be of this entry's content.
+    pub fn pack_prepared(entry: Entry, prepared: Option<Prepared>) -> store::Result<Self> {
+        let work = if prepared.is_some() { 0 } else { entry.weight() };
+        let draft = heavy::off_worker(work, || Self::new(entry, prepared));
+        draft.map_err(|error| sqlx::Error::Encode(error.into()).into())
+    }
+
+    fn new(mut entry: Entry, prepared: Option<Prepared>) -> io::Result<Self> {
         if let Event::Decision(decided) = &mut entry.event
             && decided.action.len() > MAX_ACTION_LENGTH
         {
             decided.action = text::shorten(&decided.action, MAX_ACTION_LENGTH).into_owned();
         }
-        let mut hash = None;
-        let mut packed = None;
-        if let Some(content) = &entry.content {
-            let mut json = Vec::with_capacity(entry.weight() + 640);
-            serde_json::to_writer(&mut json, content)?;
-            let salt = rand::random::<[u8; SALT]>();
-            hash = Some(commitment(&salt, &json));
-            packed = Some(Packed { salt, body: Body::of(json)? });
-        }
+        let packed = entry.content.as_ref().map(|content| match prepared {
+            Some(prepared) => prepared.finish(content),
+            None => Packed::of(entry.actor(), content),
+        });
+        let (hash, packed) = packed.transpose()?.unzip();
         let Entry { time, subject, event, .. } = entry;
         let record = Record { id: Unplaced::BLANK_ID, time, subject, event, commitment: hash };
         let decided = record.event.decided();
         Ok(Self {
             time: time.as_millisecond(),
+            is_outcome: matches!(record.event, Event::Outcome { .. }),
             is_seal: matches!(record.event, Event::Sealed),
             is_heartbeat: matches!(record.event, Event::Heartbeat { .. }),
             is_forwarded: decided.is_some_and(|it| it.disposition == Disposition::Forwarded),
@@ -143,27 +213,8 @@ impl Draft {
         ENTRY_OVERHEAD
             + self.packed.as_ref().map_or(0, |packed| match &packed.body {
                 Body::Plain(bytes) | Body::Compressed(bytes) => bytes.len(),
-                Body::Chunks(chunks) => chunks.iter().map(|(_, chunk)| chunk.len()).sum(),
+                Body::Chunks(chunks) if packed.is_stored_ahead => chunks.len() * size_of::<Chunk>(),
+                Body::Chunks(chunks) => chunks.iter().map(Chunk::weight).sum(),
             })
-    }
-}
-
-impl Body {
-    fn of(json: Vec<u8>) -> io::Result<Self> {
-        if json.len() < COMPRESS_FROM {
-            return Ok(Self::Plain(json));
-        }
-        let mut zstd = zstd::bulk::Compressor::new(1)?;
-        if json.len() < CHUNK_FROM {
-            return zstd.compress(&json).map(Self::Compressed);
-        }
-        let pack = |cut: fastcdc::v2020::Chunk| {
-            let chunk = json.get(cut.offset..cut.offset + cut.length).unwrap_or_default();
-            let mut compressed = zstd.compress(chunk)?;
-            compressed.shrink_to_fit();
-            Ok((sha256(&[chunk]), compressed))
-        };
-        let chunks = FastCDC::new(&json, MIN_CHUNK, AVERAGE_CHUNK, MAX_CHUNK).map(pack);
-        chunks.collect::<io::Result<_>>().map(Self::Chunks)
     }
 }

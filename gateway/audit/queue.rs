@@ -17,7 +17,7 @@ pub const MAX_BYTES: usize = 256 << 20;
 /// About how much memory an entry takes without its content.
 pub const ENTRY_OVERHEAD: usize = 512;
 const GROUP_ENTRIES: usize = 1024;
-const GROUP_BYTES: usize = 8 << 20;
+const GROUP_BYTES: usize = 4 << 20;
 /// How long an entry that nobody waits for may wait to share a commit.
 const MAX_BATCH_DELAY: Duration = Duration::from_millis(25);
 /// How long a busy gateway may go on adding calls to a group.
@@ -85,7 +85,8 @@ impl Queue {
         if waiting.is_closed {
             return Err(store::Error::Sealed);
         }
-        if waiting.bytes > MAX_BYTES {
+        // The calls in flight bound the outcomes, and no new call starts while the queue is long.
+        if waiting.bytes > MAX_BYTES && !queued.draft.is_outcome {
             waiting.lost += u64::from(!is_awaited);
             return Err(store::Error::QueueFull);
         }

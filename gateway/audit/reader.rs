@@ -11,6 +11,7 @@ use super::packing;
 use super::record::Tags;
 use super::snapshots::StoredRules;
 use super::tree::{Hash, Subtree};
+use crate::base::heavy;
 use crate::keys::{Root, State};
 use crate::model::{Content, Record, RecordId};
 use crate::policy::{Rules, Snapshot};
@@ -130,7 +131,10 @@ impl Reader {
     /// A record's content. `None` if it had none or it was erased.
     pub async fn content(&mut self, stored: &Stored) -> Result<Option<Content>> {
         let opened = self.decrypt(stored).await?;
-        Ok(opened.map(|opened| serde_json::from_slice(&opened.json)).transpose()?)
+        let parse = |Decrypted { json, .. }| {
+            heavy::off_worker(json.len(), || serde_json::from_slice(&json))
+        };
+        Ok(opened.map(parse).transpose()?)
     }
 
     /// A record's content as it was hashed.
@@ -155,7 +159,8 @@ impl Reader {
             (Some(_), Some(_)) if self.is_erased(log, leaf, content) => return Ok(None),
             (Some(commitment), Some(sealed)) => {
                 let opened = self.decryptor.open(&mut self.source, &self.root, sealed).await?;
-                if packing::commitment(&opened.salt, &opened.json) == commitment {
+                let hash = || packing::commitment(&opened.salt, &opened.json);
+                if heavy::off_worker(opened.json.len(), hash) == commitment {
                     return Ok(Some(opened));
                 }
                 "its content is another record's"

@@ -1,6 +1,5 @@
 //! The one writer of a process's log: group commits, and batches that change the store too.
 
-use std::io;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -21,6 +20,7 @@ use super::quota::StorageQuota;
 use super::rollback::{Purpose, RollbackWatch};
 use super::sinks::CheckpointSinks;
 use super::snapshots::RecentRules;
+use crate::base::heavy;
 use crate::base::limits::Limits;
 use crate::keys::State;
 use crate::model::{Code, Entry, Event, Refusal};
@@ -126,7 +126,10 @@ impl Log {
     ///
     /// After an error the entry may be stored all the same: see [`Self::next_unacknowledged`].
     pub async fn append(&self, entry: Entry) -> store::Result<Committed> {
-        let draft = Draft::pack_async(entry).await?;
+        let draft = match entry.weight() < heavy::LARGE {
+            true => Draft::pack(entry)?,
+            false => Box::pin(self.pack_large(entry)).await?,
+        };
         let (answer, answered) = oneshot::channel();
         let deadline = Instant::now() + self.0.timeout;
         let on_failure = OnFailure::Awaited(Waiter { answer, deadline });
@@ -137,23 +140,18 @@ impl Log {
 
     /// Adds `entry` to a later commit. It is stored once, even through a failure of the store.
     pub fn enqueue(&self, entry: Entry) {
-        match entry.is_heavy().then(tokio::runtime::Handle::try_current) {
+        match (entry.weight() >= heavy::LARGE).then(tokio::runtime::Handle::try_current) {
             Some(Ok(runtime)) => {
+                // While it waits, a reply's bytes count against its actor.
                 let log = self.clone();
-                let weight = entry.weight();
-                log.0.queue.reserve(weight);
-                let pack = move || {
-                    let draft = Draft::pack(entry);
-                    log.0.queue.release(weight);
-                    log.enqueue_draft(draft);
-                };
-                self.0.packing.spawn_blocking_on(pack, &runtime);
+                let pack = async move { log.enqueue_draft(log.pack_large(entry).await) };
+                self.0.packing.spawn_on(pack, &runtime);
             }
             _ => self.enqueue_draft(Draft::pack(entry)),
         }
     }
 
-    fn enqueue_draft(&self, draft: io::Result<Draft>) {
+    fn enqueue_draft(&self, draft: store::Result<Draft>) {
         let push = |draft| self.0.queue.push(Queued { draft, on_failure: OnFailure::Retried });
         match draft.map(push) {
             Ok(Ok(())) => {}
@@ -163,14 +161,15 @@ impl Log {
     }
 
     pub async fn begin(&self) -> store::Result<Batch> {
-        store::within(self.0.timeout, async {
-            let batch = self.0.rollbacks.begin(self, Purpose::Changes).await?;
-            if self.0.sealed.is_cancelled() {
-                return Err(store::Error::Sealed);
-            }
-            Ok(batch)
-        })
-        .await
+        store::within(self.0.timeout, self.begin_for(Purpose::Changes)).await
+    }
+
+    pub(super) async fn begin_for(&self, purpose: Purpose) -> store::Result<Batch> {
+        let batch = self.0.rollbacks.begin(self, purpose).await?;
+        if self.0.sealed.is_cancelled() {
+            return Err(store::Error::Sealed);
+        }
+        Ok(batch)
     }
 
     /// Stores the rules under their hash, with a record that they took effect.

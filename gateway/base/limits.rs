@@ -14,7 +14,7 @@ pub struct Limits {
     pub header_time: Period,
     /// One buffered body or MCP message.
     pub body: Size,
-    /// All buffered bodies together. One agent gets at most half.
+    /// All buffered bodies together. One agent gets at most half, and one actor a quarter.
     pub buffered: Size,
     pub json_depth: NonZeroU32,
     /// Text that is scanned before the decision and kept in the log, for each body.

@@ -4,6 +4,7 @@ pub mod coding;
 pub mod config;
 pub mod files;
 pub mod form;
+pub mod heavy;
 pub mod json;
 pub mod limits;
 pub mod random;

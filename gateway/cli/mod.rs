@@ -63,7 +63,7 @@ enum Command {
     #[command(hide = true)]
     FinishRun(run::Finish),
     /// Obey a config that appeared or changed while a sandbox could write there. Read it first
-    Trust,
+    Trust(trust::Args),
     /// Print a short-lived token from the built-in issuer
     Token(token::Args),
     /// Manage the root secret
@@ -120,7 +120,7 @@ async fn run(Cli { config, command, .. }: Cli) -> Result<ExitCode> {
         Command::Run(args) => run::run(&config, args).await,
         Command::EnterSandbox(args) => Ok(run::enter(&args)),
         Command::FinishRun(args) => run::finish(args).await.map(done),
-        Command::Trust => trust::run(&config).map(done),
+        Command::Trust(args) => trust::run(&config, args).map(done),
         Command::Token(args) => token::run(&config, args).await.map(done),
         Command::Keys(command) => keys::run(&config, command).await.map(done),
         Command::Doctor(args) => doctor::run(&config, args).await,

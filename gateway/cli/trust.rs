@@ -6,9 +6,23 @@ use miette::{IntoDiagnostic, Result, WrapErr};
 
 use super::output::print;
 use crate::base::text;
-use crate::workspace::trust;
+use crate::workspace::{kept, trust};
 
-pub fn run(config: &Path) -> Result<()> {
+#[derive(clap::Args)]
+pub struct Args {
+    /// In place of the config: put back the protected files that were taken from this run's folders
+    #[arg(long, value_name = "ID")]
+    actor: Option<String>,
+}
+
+pub fn run(config: &Path, args: Args) -> Result<()> {
+    if let Some(actor) = args.actor {
+        let restored = kept::restore(&actor).into_diagnostic();
+        for path in restored.wrap_err_with(|| format!("cannot put back the files of {actor}"))? {
+            print(text::line(&format!("Put in place: {}", path.display())));
+        }
+        return Ok(());
+    }
     let path = std::path::absolute(config).into_diagnostic()?;
     let read = std::fs::read_to_string(&path).into_diagnostic();
     let content = read.wrap_err_with(|| format!("cannot read {}", path.display()))?;

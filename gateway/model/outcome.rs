@@ -116,9 +116,9 @@ impl Capture {
     }
 
     /// `kept` is the start of what was pushed.
-    pub fn finish(self, kept: Vec<u8>) -> Captured {
+    pub fn finish(self, kept: bytes::Bytes) -> Captured {
         let length = self.0.count();
         let blake3 = (length > kept.len() as u64).then(|| self.0.finalize().to_string());
-        Captured { kept: Payload(kept.into()), length, blake3 }
+        Captured { kept: Payload(kept), length, blake3 }
     }
 }

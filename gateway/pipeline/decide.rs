@@ -1,19 +1,25 @@
 //! Puts a call to policy, with the labels and spending that the store remembers.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use jiff::Timestamp;
 
+use super::ledger::Ledger;
 use super::{Basis, Gateway};
+use crate::base::heavy::{self, Turn};
+use crate::base::text;
 use crate::identity::Actor;
+use crate::model::call::MAX_DECODED;
 use crate::model::{
     self, Call, Code, Content, Decided, Disposition, Entry, Event, History, Hold, Refusal, Shadow,
     Verdict,
 };
 use crate::net::headers::content_length;
 use crate::policy::{Decision, NeedsBody, Rules};
-use crate::store::{self, Connection, history};
+use crate::store::{self};
+
+const LONGEST_SUMMARY: usize = 300;
 
 /// A call with its verdict, which is not yet in the log.
 pub(super) struct DecidedCall {
@@ -24,17 +30,16 @@ pub(super) struct DecidedCall {
     /// The hold whose stored call this is.
     pub stored_in: Option<Box<Hold>>,
     pub began: Instant,
+    /// How many bytes deciding it looks through.
+    pub weight: usize,
+    /// Whether the verdict is still one for an actor with no history.
+    pub awaits_history: bool,
     time: Timestamp,
     history: History,
+    /// Its hold's key and summary, which take as long as deciding does.
+    held_as: OnceLock<(String, String)>,
     /// What the shadow policy says, if there is one.
     candidate: Option<Box<Result<Decision, NeedsBody>>>,
-}
-
-/// What a call took from one budget.
-pub(super) struct Charge {
-    account: String,
-    slice: i64,
-    amount: i64,
 }
 
 impl Gateway {
@@ -44,88 +49,147 @@ impl Gateway {
         actor: &Arc<Actor>,
         call: &Arc<Call>,
         basis: &Basis,
+        turn: &Turn,
     ) -> store::Result<Option<DecidedCall>> {
-        let Some(mut decided) = self.evaluate(actor, call.clone()).await? else { return Ok(None) };
+        let Some(mut decided) = self.evaluate(actor, call.clone(), turn.bytes()) else {
+            return Ok(None);
+        };
+        if decided.spends_with_others(basis) {
+            return Ok(Some(decided));
+        }
         if let Basis::Resumed(hold) = basis {
             decided.stored_in = Some(hold.clone());
-        } else if decided.decision.verdict == Verdict::Hold && decided.round(basis).is_none() {
-            decided = self.in_time(self.prefer_approved(decided)).await?;
         }
-        Ok(Some(decided))
+        match self.with_history(decided).await? {
+            Some(decided) => self.with_approval(decided, basis).await.map(Some),
+            None => Ok(None),
+        }
     }
 
-    /// Asks the store only if a label or a budget turns out to matter.
-    async fn evaluate(
+    pub(super) async fn with_approval(
         &self,
-        actor: &Arc<Actor>,
-        call: Arc<Call>,
-    ) -> store::Result<Option<DecidedCall>> {
+        mut decided: DecidedCall,
+        basis: &Basis,
+    ) -> store::Result<DecidedCall> {
+        if decided.decision.verdict == Verdict::Hold && decided.round(basis).is_none() {
+            self.held_as(&decided);
+            if decided.stored_in.is_none() {
+                decided = self.in_time(self.prefer_approved(decided)).await?;
+            }
+        }
+        Ok(decided)
+    }
+
+    fn evaluate(&self, actor: &Arc<Actor>, call: Arc<Call>, weight: usize) -> Option<DecidedCall> {
         let began = Instant::now();
         let rules = self.rules();
         let time = model::now();
-        let Ok(decision) = rules.decide(actor, &call, time) else { return Ok(None) };
+        let (decision, candidate) = heavy::off_worker(weight, || {
+            let decision = rules.decide(actor, &call, time).ok()?;
+            Some((decision, rules.shadow().map(|shadow| shadow.decide(actor, &call, time).into())))
+        })?;
         let mut decided = DecidedCall {
-            candidate: rules.shadow().map(|shadow| shadow.decide(actor, &call, time).into()),
+            candidate,
             actor: actor.clone(),
             call,
             rules,
             decision,
             stored_in: None,
             began,
+            weight,
+            awaits_history: false,
             time,
             history: History::default(),
+            held_as: OnceLock::new(),
         };
-        if !decided.decision.history_update.is_empty() || decided.candidate_reads_history() {
-            decided.call.release_large_reading();
-            let again =
-                async { decided.again_with_history(&mut *self.store().connection().await?).await };
-            let Ok(()) = self.in_time(again).await? else { return Ok(None) };
+        decided.awaits_history =
+            !decided.decision.history_update.is_empty() || decided.candidate_reads_history();
+        (!decided.candidate_needs_body(self.limits().body.0)).then_some(decided)
+    }
+
+    /// Asks the store only if a label or a budget turns out to matter.
+    async fn with_history(&self, mut decided: DecidedCall) -> store::Result<Option<DecidedCall>> {
+        if !decided.awaits_history {
+            return Ok(Some(decided));
         }
-        Ok((!decided.candidate_needs_body(self.limits().body.0)).then_some(decided))
+        let read = async {
+            Ledger::read(
+                &mut *self.store().connection().await?,
+                self.store().dialect(),
+                &[&decided],
+            )
+            .await
+        };
+        let ledger = self.in_time(read).await?;
+        let is_decided = decided.decide_after(&ledger).is_ok()
+            && !decided.candidate_needs_body(self.limits().body.0);
+        Ok(is_decided.then_some(decided))
     }
 
     /// A retry only claims an approval. What is decided and sent is what the approver saw.
     async fn prefer_approved(&self, retry: DecidedCall) -> store::Result<DecidedCall> {
         let holds = &self.parts.holds;
-        let call_key = self.call_key(&retry);
+        let (call_key, _) = self.held_as(&retry);
         retry.call.release_large_reading();
-        let Some(hold) = holds.approved(&retry.actor.id, &call_key).await? else {
+        let Some(hold) = holds.approved(&retry.actor.id, call_key).await? else {
             return Ok(retry);
         };
         let Some(stored) = holds.call(&hold).await? else { return Ok(retry) };
-        let decided = self.evaluate(&retry.actor, stored).await?;
-        let decided =
-            decided.ok_or_else(|| store::Error::Unreadable("a held call has no body".into()))?;
-        Ok(DecidedCall { stored_in: Some(hold.into()), began: retry.began, ..decided })
+        let bodiless = || store::Error::Unreadable("a held call has no body".into());
+        let weight = stored.decoded_weight();
+        let decided = self.evaluate(&retry.actor, stored, weight).ok_or_else(bodiless)?;
+        let decided = self.with_history(decided).await?.ok_or_else(bodiless)?;
+        let decided = DecidedCall { stored_in: Some(hold.into()), began: retry.began, ..decided };
+        self.held_as(&decided);
+        decided.call.release_large_reading();
+        Ok(decided)
     }
 
-    /// What the call's hold is found by.
-    pub(super) fn call_key(&self, decided: &DecidedCall) -> String {
+    /// What the call's hold is found by, and its summary.
+    pub(super) fn held_as<'a>(&self, decided: &'a DecidedCall) -> &'a (String, String) {
         let DecidedCall { actor, call, rules, stored_in, .. } = decided;
-        match stored_in {
-            Some(hold) => hold.call_key.clone(),
-            None => {
-                self.parts.holds.digest(actor.subject(), call, &rules.headers_read(actor, call))
-            }
-        }
+        let describe = || {
+            // Keeps one reading for both.
+            let _reading = call.as_http().map(|http| http.read_body(MAX_DECODED));
+            let key = match stored_in {
+                Some(hold) => hold.call_key.clone(),
+                None => {
+                    self.parts.holds.digest(actor.subject(), call, &rules.headers_read(actor, call))
+                }
+            };
+            (key, text::shorten(&rules.summary(call), LONGEST_SUMMARY).into())
+        };
+        decided.held_as.get_or_init(|| heavy::off_worker(decided.weight, describe))
     }
 }
 
 impl DecidedCall {
+    /// Whether it can share a commit with other calls that spend. A huge one would hold them up.
+    fn spends_with_others(&self, basis: &Basis) -> bool {
+        matches!(basis, Basis::New | Basis::Unattended)
+            && self.decision.verdict == Verdict::Allow
+            && self.spends()
+            && self.weight < heavy::HUGE
+    }
+
+    fn spends(&self) -> bool {
+        self.decision.history_update.charges.iter().any(|charge| charge.amount > 0)
+    }
+
     /// Decides again, after what the store remembers.
-    pub async fn again_with_history(
-        &mut self,
-        db: &mut Connection,
-    ) -> store::Result<Result<(), NeedsBody>> {
-        self.history.labels = history::labels(db, &self.actor.id).await?;
-        self.history = self.history_for(&self.rules, db).await?;
-        if let Some(shadow) = self.rules.shadow() {
-            let history = self.history_for(shadow, db).await?;
-            let decided = shadow.decide_after(&history, &self.actor, &self.call, self.time);
-            self.candidate = Some(decided.into());
+    pub fn decide_after(&mut self, ledger: &Ledger) -> Result<(), NeedsBody> {
+        let Self { actor, call, rules, time, weight, .. } = &*self;
+        let decide = |rules: &Rules, history: &History| {
+            heavy::off_worker(*weight, || rules.decide_after(history, actor, call, *time))
+        };
+        let history = ledger.history(rules, actor, call);
+        let candidate =
+            rules.shadow().map(|it| decide(it, &ledger.history(it, actor, call)).into());
+        if history != self.history {
+            self.decision = decide(rules, &history)?;
         }
-        let decided = self.rules.decide_after(&self.history, &self.actor, &self.call, self.time);
-        Ok(decided.map(|decision| self.decision = decision))
+        (self.history, self.candidate, self.awaits_history) = (history, candidate, false);
+        Ok(())
     }
 
     /// The round of an approved call that this is, if that approval's votes still suffice.
@@ -136,25 +200,7 @@ impl DecidedCall {
 
     /// Whether letting the call through adds a label or spends from a budget.
     pub fn updates_history(&self) -> bool {
-        let update = &self.decision.history_update;
-        !update.labels.is_subset(&self.history.labels)
-            || update.charges.iter().any(|charge| charge.amount > 0)
-    }
-
-    pub async fn update_history(&self, db: &mut Connection) -> store::Result<Vec<Charge>> {
-        let update = &self.decision.history_update;
-        for label in update.labels.difference(&self.history.labels) {
-            history::add_label(db, &self.actor.id, label).await?;
-        }
-        let mut charges = Vec::new();
-        for charge in update.charges.iter().filter(|charge| charge.amount > 0) {
-            // An approved call may be of any size, and no more is needed to use the budget up.
-            let amount = charge.amount.min(charge.budget.limit + 1);
-            let account = charge.budget.account(&self.actor);
-            let slice = history::spend(db, &account, charge.budget.window.0, amount).await?;
-            charges.push(Charge { account, slice, amount });
-        }
-        Ok(charges)
+        !self.decision.history_update.labels.is_subset(&self.history.labels) || self.spends()
     }
 
     pub fn event(&self, disposition: Disposition, hold: Option<&str>) -> Decided {
@@ -181,11 +227,15 @@ impl DecidedCall {
                 shadow: self.shadow(),
                 ..self.event(disposition, hold)
             }),
-            content: Some(Content::Call {
-                actor: self.actor.principal().clone(),
-                call: self.call.clone(),
-                history: self.history.clone(),
-            }),
+            content: Some(self.content()),
+        }
+    }
+
+    pub fn content(&self) -> Content {
+        Content::Call {
+            actor: self.actor.principal().clone(),
+            call: self.call.clone(),
+            history: self.history.clone(),
         }
     }
 
@@ -207,23 +257,7 @@ impl DecidedCall {
             && length().is_some_and(|length| length <= limit as u64)
     }
 
-    /// What the budgets of `rules` have used, beside the labels that were last read.
-    async fn history_for(&self, rules: &Rules, db: &mut Connection) -> store::Result<History> {
-        let mut history = History { labels: self.history.labels.clone(), ..History::default() };
-        for budget in rules.budgets(&self.actor, &self.call) {
-            let spent = history::spent(db, &budget.account(&self.actor), budget.window.0).await?;
-            history.spent.insert(budget.rule.clone(), spent);
-        }
-        Ok(history)
-    }
-
     pub fn refusal(&self, code: Code, reason: &str) -> Refusal {
         Refusal::new(code, reason).by_rule(self.decision.rules.first().map(String::as_str))
-    }
-}
-
-impl Charge {
-    pub async fn give_back(&self, db: &mut Connection) -> store::Result<()> {
-        history::give_back(db, &self.account, self.slice, self.amount).await
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::sync::oneshot;
 
 use super::Gateway;
-use super::decide::Charge;
+use super::ledger::Charge;
 use super::meter::Meter;
 use crate::approval::Lease;
 use crate::audit::{Batch, Unacknowledged};
@@ -127,7 +127,10 @@ impl Gateway {
         push: impl FnOnce(&mut Batch, Entry) -> RecordId,
     ) -> store::Result<Option<HoldState>> {
         let id = &approval.hold.id;
+        let content = Content::Outcome(ended.outcome.clone());
+        let prepared = self.parts.log.prepare(&ended.subject.actor, &content).await;
         let mut batch = self.parts.holds.begin(&ended.subject.actor).await?;
+        batch.offer(prepared);
         let Some(hold) = holds::get(batch.connection(), id).await? else {
             // The hold was erased while its call ran.
             self.parts.log.enqueue(ended.entry());

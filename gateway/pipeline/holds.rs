@@ -7,7 +7,9 @@ use jiff::Timestamp;
 use tokio::time::Instant;
 
 use super::{Admitted, Basis, Caller, Gateway, Presence, Waiting};
+use crate::base::heavy::{self, Turn};
 use crate::identity::Actor;
+use crate::model::memory::Reservation;
 use crate::model::{Call, Code, Door, Hold, HoldState, RecordId, Refusal, Verdict};
 use crate::policy::Decision;
 
@@ -24,6 +26,7 @@ pub struct Resumable {
     actor: Arc<Actor>,
     hold: Box<Hold>,
     call: Arc<Call>,
+    memory: Reservation,
 }
 
 /// The one further round of an approved call, in which the server gets the input that it asked for.
@@ -126,12 +129,26 @@ impl Gateway {
         let hold = self.own_hold(door, actor, id).await?;
         let is_open =
             matches!(hold.state, HoldState::Pending | HoldState::Approved | HoldState::Rejected);
-        if (is_open || hold.result.is_some() || self.parts.recording.is_some())
-            && let Some(call) = self.in_time(self.parts.holds.call(&hold)).await?
-        {
-            return Ok(Resumable { actor: actor.clone(), hold: hold.into(), call });
+        let mut refusal = ended(&hold);
+        if is_open || hold.result.is_some() || self.parts.recording.is_some() {
+            // Its size is known only once it is read, so an actor reads one at a time.
+            let _turn = Turn::take(&actor.id, heavy::LARGE).await;
+            if let Some(call) = self.in_time(self.parts.holds.call(&hold)).await? {
+                let mut memory = self.reserve_memory(actor);
+                match memory.grow(call.weight().min(self.limits().body.0)) {
+                    Ok(()) => {
+                        return Ok(Resumable {
+                            actor: actor.clone(),
+                            hold: hold.into(),
+                            call,
+                            memory,
+                        });
+                    }
+                    Err(no_room) => refusal = no_room,
+                }
+            }
         }
-        Err(self.refuse(door, Some(actor), None, ended(&hold)).await)
+        Err(self.refuse(door, Some(actor), None, refusal).await)
     }
 
     /// Like [`Self::admit`], for the stored call of a hold. It never opens a new hold.
@@ -140,8 +157,13 @@ impl Gateway {
         resumable: Resumable,
         caller: &mut impl Caller,
     ) -> Result<Admitted, Refusal> {
-        let Resumable { actor, hold, call } = resumable;
-        self.pass(&actor, Arc::unwrap_or_clone(call), Basis::Resumed(hold), caller).await
+        let Resumable { actor, hold, call, memory } = resumable;
+        let mut admitted =
+            self.pass(&actor, Arc::unwrap_or_clone(call), Basis::Resumed(hold), caller).await;
+        if let Ok(Admitted::Forward(permit)) = &mut admitted {
+            permit.memory = Some(memory);
+        }
+        admitted
     }
 
     /// How long an approval waits to be claimed, and a round to be answered.

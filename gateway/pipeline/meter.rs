@@ -61,16 +61,23 @@ impl Meter {
     /// a short one keeps nothing from the calls beside it.
     async fn charge(&mut self, needed: i64) -> Result<(), Refusal> {
         let mut db = self.store.begin().await?;
+        let dialect = self.store.dialect();
         let mut amount = needed.max(self.released / 4);
         for Account { name, budget, .. } in self.accounts.iter().filter(|account| !account.excused)
         {
-            history::lock(&mut db, self.store.dialect(), name).await?;
-            let spent = history::spent(&mut db, name, budget.window.0).await?;
+            history::lock_all(&mut db, dialect, &[name]).await?;
+            let spent = history::spent(&mut db, dialect, name, budget.window.0).await?;
             amount = amount.min(budget.limit - spent);
             if amount < needed {
                 // A cut uses the budget up, or the same call could run again and again.
-                history::spend(&mut db, name, budget.window.0, (budget.limit - spent).max(0))
-                    .await?;
+                history::spend(
+                    &mut db,
+                    dialect,
+                    name,
+                    budget.window.0,
+                    (budget.limit - spent).max(0),
+                )
+                .await?;
                 db.commit().await.map_err(store::Error::from)?;
                 self.credit = 0;
                 let reason =
@@ -79,7 +86,7 @@ impl Meter {
             }
         }
         for Account { name, budget, slice, .. } in &mut self.accounts {
-            *slice = history::spend(&mut db, name, budget.window.0, amount).await?;
+            *slice = history::spend(&mut db, dialect, name, budget.window.0, amount).await?;
         }
         db.commit().await.map_err(store::Error::from)?;
         self.credit += amount;

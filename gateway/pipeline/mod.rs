@@ -9,6 +9,7 @@ mod decide;
 mod ending;
 mod holds;
 mod identify;
+mod ledger;
 mod meter;
 mod nonces;
 mod permit;
@@ -20,10 +21,12 @@ mod refused;
 mod reload;
 mod runs;
 mod server_output;
+mod spending;
 #[cfg(test)]
 mod tests;
 mod upkeep;
 
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -31,6 +34,7 @@ use tokio::sync::watch;
 
 use crate::approval::{self, Holds};
 use crate::audit::Log;
+use crate::base::heavy::Turn;
 use crate::base::limits::Limits;
 use crate::base::rates::Rates;
 use crate::base::shutdown::Shutdown;
@@ -52,6 +56,7 @@ use record::Step;
 use refused::RefusalCounts;
 pub use reload::{LiveRules, RuleSource};
 pub use server_output::ServerOutput;
+use spending::SpendingQueue;
 
 /// What a [`Gateway`] is made of.
 pub struct Parts {
@@ -75,6 +80,7 @@ pub struct Gateway {
     parts: Parts,
     rates: Rates,
     refusals: RefusalCounts,
+    spending: SpendingQueue,
 }
 
 /// A call that may go on. Its decision is already in the log.
@@ -100,7 +106,12 @@ impl Gateway {
     pub async fn start(parts: Parts) -> store::Result<Arc<Self>> {
         let limits = &parts.limits;
         let rates = Rates::new(Duration::from_secs(1) / limits.rate.get(), limits.burst.get());
-        let gateway = Arc::new(Self { parts, rates, refusals: RefusalCounts::new() });
+        let gateway = Arc::new(Self {
+            parts,
+            rates,
+            refusals: RefusalCounts::new(),
+            spending: SpendingQueue::default(),
+        });
         gateway.add_missing_call_keys().await?;
         gateway.start_upkeep();
         Ok(gateway)
@@ -136,11 +147,13 @@ impl Gateway {
             return Box::pin(self.play(&**recording, actor, call, caller)).await;
         }
         self.confirm_identity(actor, &call).await?;
-        let mut call = self.describe(actor, call).await?;
+        // One turn covers both steps, so that a body is decoded once and then let go.
+        let (mut call, mut turn) = self.describe(actor, call).await?;
         let mut has_waited = false;
         loop {
-            let decided = self.decide(actor, &call, &basis).await?;
+            let decided = self.decide(actor, &call, &basis, &turn).await?;
             call.release_large_reading();
+            drop(turn);
             let step = match decided {
                 Some(decided) => self.record(decided, &basis).await?,
                 None => Step::NeedsBody,
@@ -149,7 +162,9 @@ impl Gateway {
                 Step::Done(answer) => return answer,
                 Step::NeedsBody => {
                     let whole = Box::pin(self.read_whole(actor, &call, caller)).await?;
-                    call = self.describe(actor, whole).await?;
+                    // Time has passed, in which the actor may have been frozen.
+                    self.confirm_identity(actor, &whole).await?;
+                    (call, turn) = self.describe(actor, whole).await?;
                 }
                 Step::Held(held) => {
                     call.release_reading();
@@ -157,18 +172,20 @@ impl Gateway {
                         return Err(held.refusal);
                     }
                     has_waited = true;
+                    self.confirm_identity(actor, &call).await?;
+                    turn = Turn::take(&actor.id, call.decoded_weight()).await;
                 }
             }
-            // Time has passed, in which the actor may have been frozen.
-            self.confirm_identity(actor, &call).await?;
         }
     }
 
     /// Adds the call's findings, and refuses it if it carries a secret that must not leave.
-    async fn describe(&self, actor: &Actor, mut call: Call) -> Result<Arc<Call>, Refusal> {
-        match self.parts.secrets.inspect(actor, &mut call) {
-            Ok(()) => Ok(Arc::new(call)),
+    async fn describe(&self, actor: &Actor, mut call: Call) -> Result<(Arc<Call>, Turn), Refusal> {
+        let turn = Turn::take(&actor.id, call.decoded_weight()).await;
+        match turn.run(|| self.parts.secrets.inspect(actor, &mut call)) {
+            Ok(()) => Ok((Arc::new(call), turn)),
             Err(refusal) => {
+                drop(turn);
                 call.release_reading();
                 Err(self.refuse_call(actor, &call, refusal).await)
             }
@@ -181,7 +198,7 @@ impl Gateway {
         call: &Call,
         caller: &mut impl Caller,
     ) -> Result<Call, Refusal> {
-        match caller.read_whole(call).await {
+        match self.unless_frozen(actor, pin!(caller.read_whole(call))).await {
             Ok(whole) => Ok(whole),
             Err(refusal) => Err(self.refuse_call(actor, call, refusal).await),
         }
@@ -206,7 +223,20 @@ impl Gateway {
 
     /// An empty share of the memory for bodies, to grow as bytes arrive.
     pub fn reserve_memory(&self, actor: &Actor) -> Reservation {
-        self.parts.memory.reserve(&actor.agent)
+        self.parts.memory.reserve(Some(actor.principal()))
+    }
+
+    /// Reads a body, unless a freeze comes first and frees what it holds.
+    pub async fn unless_frozen<T>(
+        &self,
+        actor: &Actor,
+        read: Pin<&mut impl Future<Output = Result<T, Refusal>>>,
+    ) -> Result<T, Refusal> {
+        tokio::select! {
+            biased;
+            done = read => done,
+            refusal = async { Box::pin(self.parts.freezes.revoked(actor)).await } => Err(refusal),
+        }
     }
 
     /// Whether a call could be recorded just now, or why not.

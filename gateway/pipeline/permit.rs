@@ -12,7 +12,9 @@ use super::progress::{Progress, ReplyBody, ReplySoFar, Stage};
 use super::recorder::{BodyRecorder, Keep};
 use super::{Gateway, ServerOutput};
 use crate::audit::Committed;
+use crate::base::heavy;
 use crate::identity::Actor;
+use crate::model::memory::Reservation;
 use crate::model::{
     Call, Captured, Code, Delivery, Disposition, Ending, HoldState, RecordId, Refusal,
 };
@@ -35,6 +37,8 @@ pub struct Permit {
     carried: Mutex<Vec<Permit>>,
     /// `None` once the outcome is on its way to the log.
     span: Option<CallSpan>,
+    /// For a call that was read from the log, and so is not counted by a door.
+    pub(super) memory: Option<Reservation>,
 }
 
 impl Permit {
@@ -56,6 +60,7 @@ impl Permit {
             meter: Meter::of(decided, gateway.store()).map(|meter| Box::new(meter.into())),
             progress: Box::default(),
             carried: Mutex::default(),
+            memory: None,
         }
     }
 
@@ -228,7 +233,13 @@ impl Permit {
     pub fn complete_with(&self, status: StatusCode, body: &[u8], ending: Ending) {
         let keep =
             if self.approval.is_some() { usize::MAX } else { self.gateway.limits().content.0 };
-        let body = ReplyBody::Whole(Captured::of(body, keep));
+        let mut captured = heavy::off_worker(body.len(), || Captured::of(body, keep));
+        if captured.kept.0.len() >= heavy::LARGE {
+            let mut memory = self.gateway.reserve_memory(&self.actor);
+            memory.add(captured.kept.0.len());
+            captured.kept.0 = memory.attach(captured.kept.0.into());
+        }
+        let body = ReplyBody::Whole(captured);
         let mut progress = self.progress.lock();
         progress.reply =
             Some(ReplySoFar { status: status.as_u16(), headers: HeaderMap::new(), body });

@@ -5,15 +5,15 @@ use std::sync::Arc;
 use super::decide::DecidedCall;
 use super::ending::{Approval, ApprovalUse};
 use super::holds::{Held, ended};
+use super::ledger::Ledger;
+use super::spending::Settled;
 use super::{Admitted, Basis, Gateway, Permit, Round};
 use crate::approval::{self, Submission, Submitted};
 use crate::audit::Batch;
-use crate::base::text;
+use crate::audit::{Committed, Prepared};
 use crate::model::{Code, Disposition, Hold, HoldState, RecordId, Refusal, Verdict};
-use crate::store::{self, history};
+use crate::store::{self};
 use crate::telemetry::{self, CallSpan};
-
-const LONGEST_SUMMARY: usize = 300;
 
 /// Where a call stands after one decision.
 pub(super) enum Step {
@@ -35,10 +35,22 @@ enum Action<'a> {
 impl Gateway {
     pub(super) async fn record(
         self: &Arc<Self>,
-        decided: DecidedCall,
+        mut decided: DecidedCall,
         basis: &Basis,
     ) -> store::Result<Step> {
         let log = &self.parts.log;
+        if decided.awaits_history {
+            decided = match Box::pin(self.spend(decided)).await? {
+                Settled::Recorded(decided, proof) if decided.decision.verdict == Verdict::Deny => {
+                    return Ok(self.denied(&decided, proof.into_record()));
+                }
+                Settled::Recorded(decided, proof) => {
+                    return Ok(self.forwarded(proof, &decided, None));
+                }
+                Settled::Held(decided) => Box::pin(self.with_approval(decided, basis)).await?,
+                Settled::NeedsBody => return Ok(Step::NeedsBody),
+            };
+        }
         match decided.decision.verdict {
             // Most calls change nothing else, and so share a commit with others.
             Verdict::Deny => {
@@ -47,30 +59,38 @@ impl Gateway {
             }
             Verdict::Allow if !decided.may_use_approval(basis) && !decided.updates_history() => {
                 let committed = log.append(decided.entry(Disposition::Forwarded, None)).await?;
-                Ok(Step::Done(Ok(Admitted::Forward(Permit::new(self, committed, &decided, None)))))
+                Ok(self.forwarded(committed, &decided, None))
             }
-            Verdict::Allow | Verdict::Hold => self.in_time(self.transact(decided, basis)).await,
+            Verdict::Allow | Verdict::Hold => {
+                let prepared = Box::pin(log.prepare(&decided.actor.id, &decided.content())).await;
+                self.in_time(self.transact(decided, prepared, basis)).await
+            }
         }
     }
 
     async fn transact(
         self: &Arc<Self>,
         mut decided: DecidedCall,
+        prepared: Option<Prepared>,
         basis: &Basis,
     ) -> store::Result<Step> {
         // Even an allowed call may meet a hold, if another takes what is left of its budget.
         let mut batch = self.parts.holds.begin(&decided.actor.id).await?;
+        batch.offer(prepared);
+        let dialect = self.store().dialect();
+        let mut ledger = None;
         if decided.updates_history() {
-            self.lock_budgets(&mut batch, &decided).await?;
-            if decided.again_with_history(batch.connection()).await?.is_err() {
+            let locked = Ledger::lock(batch.connection(), dialect, &[&decided]).await?;
+            if decided.decide_after(ledger.insert(locked)).is_err() {
                 return Ok(Step::NeedsBody);
             }
         }
         let (record, action) = self.choose(&mut batch, &decided, basis).await?;
-        let charges = match action.forwards() {
-            true => decided.update_history(batch.connection()).await?,
-            false => Vec::new(),
-        };
+        let mut charges = Vec::new();
+        if let Some(mut ledger) = ledger.filter(|_| action.forwards()) {
+            ledger.add(&decided);
+            charges = ledger.write(batch.connection(), dialect).await?;
+        }
         let committed = batch.commit_with_proof(record.clone()).await?;
 
         let approval = match action {
@@ -93,18 +113,7 @@ impl Gateway {
                 other => return self.not_claimed(&decided, record, other).await,
             },
         };
-        Ok(Step::Done(Ok(Admitted::Forward(Permit::new(self, committed, &decided, approval)))))
-    }
-
-    /// Keeps other calls and replicas from spending. One order of locks rules out a deadlock.
-    async fn lock_budgets(&self, batch: &mut Batch, decided: &DecidedCall) -> store::Result<()> {
-        let budgets = decided.rules.budgets(&decided.actor, &decided.call);
-        let mut accounts: Vec<_> = budgets.iter().map(|one| one.account(&decided.actor)).collect();
-        accounts.sort();
-        for account in accounts {
-            history::lock(batch.connection(), self.store().dialect(), &account).await?;
-        }
-        Ok(())
+        Ok(self.forwarded(committed, &decided, approval))
     }
 
     /// Adds the decision's record to the batch, with what it does to a hold or a round.
@@ -132,18 +141,26 @@ impl Gateway {
             return Ok((batch.push(decided.entry(Disposition::Forwarded, None)), Action::Forward));
         }
         let may_open = verdict == Verdict::Hold && matches!(basis, Basis::New | Basis::Round(_));
-        let summary =
-            || text::shorten(&decided.rules.summary(&decided.call), LONGEST_SUMMARY).into();
+        let (call_key, summary) = self.held_as(decided);
         let submission = Submission {
             subject: decided.actor.subject(),
-            call_key: &self.call_key(decided),
+            call_key,
             needs: &decided.decision.needs,
             stored: decided.stored_in.as_ref().map(|hold| hold.id.as_str()),
-            summary: may_open.then(summary),
+            summary: may_open.then(|| summary.clone()),
         };
         let entry = |disposition, hold: Option<&str>| decided.entry(disposition, hold);
         let (record, submitted) = self.parts.holds.submit(batch, submission, entry).await?;
         Ok((record, Action::Hold(submitted.into())))
+    }
+
+    fn forwarded(
+        self: &Arc<Self>,
+        proof: Committed,
+        decided: &DecidedCall,
+        approval: Option<Approval>,
+    ) -> Step {
+        Step::Done(Ok(Admitted::Forward(Permit::new(self, proof, decided, approval))))
     }
 
     fn denied(&self, decided: &DecidedCall, record: RecordId) -> Step {

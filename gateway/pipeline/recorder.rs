@@ -59,8 +59,9 @@ impl BodyRecorder {
         }
     }
 
+    /// What is kept counts against the actor until the log has it.
     pub fn finish(self) -> Captured {
-        self.all.finish(self.start)
+        self.all.finish(self.memory.attach(self.start))
     }
 }
 

@@ -29,13 +29,17 @@ pub fn change(file: &FileChange) -> String {
 
 pub fn totals(account: &RunAccount) -> String {
     let RunAccount { calls, denied, open_holds, files, .. } = account;
-    let ignored = (files.ignored > 0).then(|| format!(" (and {} ignored by git)", files.ignored));
+    let ignored =
+        (files.ignored > 0).then(|| format!(" (and {} of git's, or ignored)", files.ignored));
+    let notes =
+        (!files.notes.is_empty()).then(|| format!(", {}", count(files.notes.len() as u64, "note")));
     format!(
-        "{}, {denied} denied, {} open, {} changed{}",
+        "{}, {denied} denied, {} open, {} changed{}{}",
         count(*calls, "call"),
         count(open_holds.len() as u64, "hold"),
         count(files.count, "file"),
-        ignored.unwrap_or_default()
+        ignored.unwrap_or_default(),
+        notes.unwrap_or_default()
     )
 }
 
@@ -72,7 +76,7 @@ pub(super) fn file_sections(files: &[FileChange]) -> Vec<ContentSection> {
         let [before, after] =
             [&file.before, &file.after].map(|hash| hash.as_deref().unwrap_or("-"));
         match file.ignored {
-            true => format!("{} (ignored by git)", change(file)),
+            true => format!("{} (git's, or ignored)", change(file)),
             false => format!("{} ({before:.12} to {after:.12})", change(file)),
         }
     };

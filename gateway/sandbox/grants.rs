@@ -18,6 +18,8 @@ pub struct AgentConfig {
     pub groups: Vec<String>,
     pub read: Vec<Mount>,
     pub write: Vec<Mount>,
+    /// Protected names, such as `.vscode`, that it may change at any depth.
+    pub may_change: Vec<String>,
     pub env: BTreeMap<String, Spanned<Template>>,
     pub time: Option<Period>,
     pub memory: Option<Size>,

@@ -9,7 +9,7 @@ use miette::{Result, bail, miette};
 
 use super::tree::{Access, Tree};
 use super::{Plan, ServerProgram, Settings, host_files, program};
-use crate::workspace::Mounted;
+use crate::workspace::{Mounted, git};
 
 /// The files under mounts that the sandbox must never get at.
 pub struct Masks(Vec<Mounted>);
@@ -92,7 +92,18 @@ pub(super) fn arrange(
     let code = gateways_code(config, replaceable)?.into_iter().map(|path| (path, Access::Locked));
     // Other sandboxes' grants stay writable here, but cannot be swapped for a link.
     let grants = granted(config).map(|path| (path, Access::Write));
-    let private = config.private_paths().into_iter().map(|path| (path, Access::Hidden));
+    // git cannot add anything beside a tracked file that it cannot read, and shows it anyway.
+    let is_in_git = |path: &PathBuf| {
+        path == config.file.path()
+            && replaceable(path)
+            && !config.holds_secret(path)
+            && git::has_content_of(path)
+    };
+    let private = config.private_paths().into_iter().chain(protection.hidden.iter().cloned());
+    let private = private.map(|path| {
+        let access = if is_in_git(&path) { Access::Locked } else { Access::Hidden };
+        (path, access)
+    });
     let mut masks = protection.secret_files.clone();
     for (path, access) in grants.chain(code).chain(private) {
         if let Some(link) = planted(&path) {

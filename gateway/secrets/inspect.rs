@@ -1,11 +1,10 @@
 //! What a request carries, looked at before it is decided or recorded.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
 
 use http::{HeaderMap, HeaderValue};
 
-use super::matcher::SecretMatcher;
+use super::own_token::OwnToken;
 use super::scan::{Leak, Scanner};
 use super::tokens::is_for_gateway;
 use super::{Destination, Filter, Secrets, is_text};
@@ -21,10 +20,6 @@ const UNREADABLE: &str = "unreadable-body";
 pub fn finding_kinds() -> Vec<&'static str> {
     super::formats::kinds().chain([UNREADABLE]).collect()
 }
-
-/// Two pieces of this length lie within the shortest signature of a JWT. The rest of a token is
-/// no secret, and base64 that is broken into lines leaves one of the two whole.
-const TOKEN_PIECE: usize = 21;
 
 impl Leak {
     pub(super) fn refusal(self, place: &str) -> Refusal {
@@ -45,12 +40,7 @@ impl Secrets {
     ///
     /// A header that is just the agent's token, or that a credential will replace, is removed.
     pub fn inspect(&self, actor: &Actor, call: &mut Call) -> Result<(), Refusal> {
-        let mut scanner = match call {
-            Call::Mcp(mcp) if !has_long_word(&mcp.method) && !has_long_word(mcp.params.get()) => {
-                Scanner::new(self.vault.clone()).with_formats()
-            }
-            _ => self.scanner(actor).with_formats(),
-        };
+        let mut scanner = self.scanner(actor).with_formats();
         if let Call::Http(http) = call {
             self.remove_placeholders(actor, http);
         }
@@ -84,16 +74,8 @@ impl Secrets {
     }
 
     fn scanner(&self, actor: &Actor) -> Scanner {
-        Scanner::new(self.vault.clone()).with_token(self.token_matcher(actor))
-    }
-
-    fn token_matcher(&self, actor: &Actor) -> Option<Arc<SecretMatcher>> {
-        let token = actor.token()?;
-        let end = token.get(token.len().saturating_sub(2 * TOKEN_PIECE)..)?;
-        self.tokens.optionally_get_with_by_ref(end, || {
-            let (first, second) = end.split_at_checked(TOKEN_PIECE).unwrap_or((end, ""));
-            SecretMatcher::new([first, second]).map(Arc::new)
-        })
+        let token = actor.token().and_then(|token| OwnToken::new(&self.tokens, token));
+        Scanner::new(self.vault.clone()).with_token(token)
     }
 
     /// An SDK wants some API key, so it is given a placeholder or the agent's token.
@@ -118,12 +100,6 @@ impl Secrets {
             headers.remove(name);
         }
     }
-}
-
-/// Whether some word is long enough to be a piece of a token. No spelling of one holds any of these marks.
-fn has_long_word(json: &str) -> bool {
-    let mut words = json.as_bytes().split(|byte| matches!(byte, b' ' | b'"' | b',' | b':'));
-    words.any(|word| word.len() >= TOKEN_PIECE)
 }
 
 /// Whether the value is a token alone, after a scheme such as `Bearer`, or half of a Basic pair.

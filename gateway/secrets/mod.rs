@@ -3,6 +3,7 @@
 mod config;
 mod content_type;
 mod credential;
+mod files;
 mod filter;
 mod formats;
 mod grant;
@@ -11,6 +12,7 @@ mod inspect;
 mod mask;
 mod matcher;
 mod oauth;
+mod own_token;
 mod scan;
 mod scanned_stream;
 mod source;
@@ -22,7 +24,6 @@ mod vault;
 pub mod websocket;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use bytes::Bytes;
 use http::header::{
@@ -39,13 +40,12 @@ pub use config::CredentialConfig;
 use content_type::framing;
 pub use content_type::is_text;
 use credential::Credential;
+pub use files::mask_file_text;
 pub use filter::Filter;
 use filter::unreadable_reply;
-pub use formats::masked as mask_known_formats;
 use holdback::{Holdback, OnPause};
 pub use inspect::finding_kinds;
 use mask::{Masker, masked};
-use matcher::SecretMatcher;
 use scan::Scanner;
 use scanned_stream::Side;
 use secrecy::SecretString;
@@ -56,8 +56,7 @@ use vault::{Owner, Vault};
 pub struct Secrets {
     credentials: Vec<Credential>,
     vault: Arc<Vault>,
-    /// A matcher for each agent's token, keyed by the token's end.
-    tokens: moka::sync::Cache<String, Arc<SecretMatcher>>,
+    tokens: Arc<own_token::TokenCaches>,
     /// How much of a compressed request is decoded before the decision.
     max_decoded: usize,
 }
@@ -89,10 +88,10 @@ impl Secrets {
         vault.learn(Owner::McpServers, config.of_servers.clone());
         let entries = config.credentials.iter().enumerate();
         let credentials = entries.map(|(at, entry)| Credential::load(config, at, entry, &vault));
-        let tokens = moka::sync::Cache::builder().max_capacity(4096);
+
         Ok(Arc::new(Self {
             credentials: credentials.collect::<Result<_, _>>()?,
-            tokens: tokens.time_to_idle(Duration::from_mins(10)).build(),
+            tokens: own_token::TokenCaches::new(),
             max_decoded: config.network.limits.body.0,
             vault,
         }))
@@ -204,7 +203,7 @@ impl Secrets {
 
     /// Masks the gateway's own secrets, and any of a well-known format.
     pub fn mask_text(&self, text: &str) -> String {
-        String::from_utf8_lossy(&self.mask(mask_known_formats(text).into())).into_owned()
+        String::from_utf8_lossy(&self.mask(formats::masked(text).into())).into_owned()
     }
 
     /// Masks a whole message, such as a line from a stdio server.

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::formats;
-use super::matcher::SecretMatcher;
+use super::own_token::OwnToken;
 use super::tokens::has_live_builtin;
 use super::vault::Vault;
 
@@ -17,7 +17,7 @@ pub enum Leak {
 
 pub struct Scanner {
     vault: Arc<Vault>,
-    token: Option<Arc<SecretMatcher>>,
+    token: Option<OwnToken>,
     /// The kinds of well-known secret seen, if they are looked for.
     kinds: Option<BTreeSet<&'static str>>,
     /// The end of the stream so far, for matches that cross into the next piece.
@@ -31,7 +31,7 @@ impl Scanner {
     }
 
     /// Looks for the agent's token too, if it has one.
-    pub fn with_token(self, token: Option<Arc<SecretMatcher>>) -> Self {
+    pub fn with_token(self, token: Option<OwnToken>) -> Self {
         Self { token, ..self }
     }
 
@@ -68,9 +68,8 @@ impl Scanner {
     /// How much of the stream's end must be searched again with the next piece.
     fn overlap(&self) -> usize {
         let for_formats = if self.kinds.is_some() { 3 * formats::MAX_LENGTH } else { 0 };
-        let matcher = self.vault.matcher();
-        let matchers = matcher.iter().chain(&self.token);
-        matchers.map(|matcher| matcher.overlap()).fold(for_formats, usize::max)
+        let for_vault = self.vault.matcher().as_ref().map_or(0, |matcher| matcher.overlap());
+        for_formats.max(for_vault).max(self.token.as_ref().map_or(0, OwnToken::overlap))
     }
 
     /// The first `seen` bytes were searched before. The last `unfinished` are a word that may go on.
@@ -89,7 +88,7 @@ impl Scanner {
             return Err(Leak::Credential);
         }
         let token = self.token.as_ref();
-        if token.is_some_and(|matcher| matcher.is_match(text) || has_live_builtin(text)) {
+        if token.is_some_and(|token| token.is_in(text) || has_live_builtin(text)) {
             return Err(Leak::AgentToken);
         }
         if let Some(kinds) = &mut self.kinds {

@@ -19,11 +19,13 @@ pub(super) fn url(state: &Path) -> String {
 
 pub(super) fn pools(state: &Path, timeout: Duration) -> Result<Pools> {
     // `FULL` syncs each commit, and `secure_delete` overwrites what is erased. The log's writer
-    // copies the write-ahead log back before it reaches this length.
+    // copies the write-ahead log back before it reaches this length. Only a long read
+    // makes that file larger, and it is then cut back.
     let on_connect = Arc::<str>::from(format!(
         "PRAGMA busy_timeout = {}; PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL;
          PRAGMA synchronous = FULL; PRAGMA secure_delete = ON;
-         PRAGMA cache_size = -8192; PRAGMA wal_autocheckpoint = 2000;",
+         PRAGMA cache_size = -8192; PRAGMA wal_autocheckpoint = 2000;
+         PRAGMA journal_size_limit = 16777216;",
         timeout.as_millis()
     ));
     let reading = Setup { on_connect: on_connect.clone(), begin: None };

@@ -11,7 +11,7 @@ use super::copies::Copies;
 use super::tree::Node;
 use crate::base::text::escape_bytes;
 use crate::model::run::{ChangeKind, FileChange};
-use crate::secrets::mask_known_formats;
+use crate::secrets::mask_file_text;
 
 const MAX_DIFF_BYTES: usize = 256 << 10;
 /// Of one run. Later changes have their hashes alone.
@@ -149,7 +149,7 @@ impl Change<'_> {
             Some(Node::Link(target)) => Some(format!("link to {}\n", target.display())),
             Some(node) => {
                 let bytes = copies.get(&node.as_file()?.content?).filter(|it| !it.contains(&0))?;
-                Some(mask_known_formats(str::from_utf8(&bytes).ok()?))
+                Some(mask_file_text(str::from_utf8(&bytes).ok()?))
             }
         };
         let (before, after) = (text(self.before)?, text(self.after)?);

@@ -1,30 +1,31 @@
 //! The end of a run: what it changed, and what must be taken back.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use super::baseline::baseline_file;
 use super::cache::Cache;
 use super::changes::{Changes, MAX_TOTAL_DIFF_BYTES, shown};
 use super::files::read_text;
-use super::journal::make_folder;
-use super::scan::{MAX_DEPTH, When};
+use super::journal::{lock_runs, open_runs};
+use super::scan::When;
 use super::tree::Node;
-use super::undo::Undo;
-use super::{Workspace, scan, trust};
+use super::undo::{Undo, UndoReport};
+use super::{Workspace, git, kept, scan, trust};
 use crate::base::text::count;
 use crate::model::run::{FileChange, FileSummary, RunEnding, RunReport};
 
 /// One record's share of a run's changes.
 const FILES_PER_RECORD: usize = 1000;
-const DIFF_BYTES_PER_RECORD: usize = 1 << 20;
+const BYTES_PER_RECORD: usize = 1 << 20;
 /// How many files and notes the account names.
 const MAX_LISTED: usize = 10;
 
 #[derive(Default)]
 struct Findings {
     files: Vec<FileChange>,
-    undone: Vec<String>,
-    notes: Vec<String>,
+    undo: UndoReport,
 }
 
 impl Workspace {
@@ -38,10 +39,31 @@ impl Workspace {
         for (number, root) in self.journal.roots.iter().enumerate().skip(before.len()) {
             before.push((Cache::of(root)?, Node::load(&self.tree_file(number))));
         }
-        let kept = make_folder("")?.join("untrusted").join(&self.journal.owner.actor);
+        let still_open = self.leave()?;
+        if self.inherited.is_empty() {
+            self.inherited =
+                self.journal.inherited_roots.iter().flat_map(|it| Cache::of(it)).collect();
+        }
+        let kept = kept::folder(&self.journal.owner.actor)?;
         let mut findings = Findings::default();
-        for (root, (cache, before)) in self.journal.roots.iter().zip(before) {
-            self.finish_root(root, cache, before.as_ref(), &kept, &mut findings)?;
+        for (number, (root, (cache, before))) in self.journal.roots.iter().zip(before).enumerate() {
+            let after = scan(When::AfterRun, &self.journal, root, &cache, before.as_ref());
+            let baseline = Node::load(&baseline_file(&self.run.path, number));
+            let is_shared = still_open.iter().any(|other| root.starts_with(other));
+            let trees = after
+                .as_ref()
+                .filter(|_| !is_shared)
+                .map(|after| (baseline.as_ref().or(before.as_ref()), after));
+            self.undo(root, &cache, trees, &kept, &mut findings.undo);
+            if is_shared && before != after {
+                findings.undo.notes.push(
+                    "Another run is open here. Protected files are put back when it ends.".into(),
+                );
+            }
+            self.describe(root, cache, [before.as_ref(), after.as_ref()], &mut findings)?;
+        }
+        if findings.undo.warnings.is_empty() && still_open.is_empty() {
+            git::mark_left_out(&findings.undo.removed, true);
         }
         let config = self.journal.owner.config.canonicalize().ok();
         let mut hidden = self.journal.hidden.iter().filter(|it| Some(&it.path) == config.as_ref());
@@ -52,7 +74,20 @@ impl Workspace {
             // It is gone already if the machine was restarted.
             let _ = std::fs::remove_dir(cgroup);
         }
-        Ok(findings.into_reports(ending, &kept))
+        Ok(findings.into_reports(ending, &kept, &self.journal.owner.actor))
+    }
+
+    /// Gives the roots of the runs that go on beside its own. Of two that end together, one sees
+    /// the other there.
+    fn leave(&mut self) -> io::Result<Vec<PathBuf>> {
+        let _all = lock_runs()?;
+        self.journal.is_over = true;
+        self.journal.write(&self.run)?;
+        let others = open_runs().into_iter().filter(|(_, journal)| !journal.is_over);
+        let overlaps = |other: &PathBuf| {
+            self.is_writable(other) || self.journal.roots.iter().any(|it| it.starts_with(other))
+        };
+        Ok(others.flat_map(|(_, journal)| journal.roots).filter(overlaps).collect())
     }
 
     /// Keeps what the gateway could not be told, for a later run to deliver.
@@ -65,39 +100,58 @@ impl Workspace {
         self.journal.roots.iter().any(|root| path.starts_with(root))
     }
 
-    fn finish_root(
+    /// What changed under a lock that held was changed from outside.
+    fn intact_locks(&self) -> Vec<PathBuf> {
+        self.journal.locked.iter().filter(|it| it.is_intact()).map(|it| it.path.clone()).collect()
+    }
+
+    /// `trees` are the baseline and the root as it is. Without them, only git's settings are merged.
+    fn undo(
         &self,
         root: &Path,
-        cache: Cache,
-        before: Option<&Node>,
+        cache: &Cache,
+        trees: Option<(Option<&Node>, &Node)>,
         kept: &Path,
-        findings: &mut Findings,
-    ) -> io::Result<()> {
+        report: &mut UndoReport,
+    ) {
         let journal = &self.journal;
-        let after = scan(When::AfterRun, journal, root, &cache, before);
-        // What changed under a lock that held was changed from outside.
-        let locked = journal.locked.iter().filter(|it| it.is_intact()).map(|it| it.path.clone());
-        let locked = Vec::from_iter(locked);
-        let exempt = [&*locked, &journal.granted].concat();
-        let (copies, drafts) = (&cache.copies, &self.run.path);
-        let (undone, notes) = Default::default();
-        let mut undo = Undo { journal, copies, exempt: &exempt, kept, drafts, undone, notes };
-        after.iter().for_each(|after| undo.check(root, before, after));
+        let mut undo = Undo {
+            journal,
+            copies: &Vec::from_iter(
+                [cache].into_iter().chain(&self.inherited).map(|it| &it.copies),
+            ),
+            exempt: &[&*self.intact_locks(), &journal.granted].concat(),
+            kept,
+            drafts: &self.run.path,
+            report: std::mem::take(report),
+            known: Default::default(),
+        };
+        trees.into_iter().for_each(|(baseline, after)| undo.check(root, baseline, after));
         let configs = journal.git_configs.iter().enumerate();
         for (number, config) in configs.filter(|(_, config)| config.path.starts_with(root)) {
             let copy = read_text(&self.git_copies().join(number.to_string()));
             let Some(edited) = copy.ok().filter(|edited| *edited != config.shown) else { continue };
-            let merged = read_text(&config.path)
-                .and_then(|real| undo.merge_settings(&config.path, &real, &config.shown, &edited));
+            let merged = read_text(&config.path).and_then(|real| {
+                undo.merge_settings(&config.path, &real, &config.shown, &edited, false)
+            });
             if let Err(error) = merged {
                 let path = shown(&config.path, &journal.folder);
-                undo.notes.push(format!("No change was kept in {path}: {error}."));
+                undo.report.notes.push(format!("No change was kept in {path}: {error}."));
             }
         }
-        findings.undone.append(&mut undo.undone);
-        findings.notes.append(&mut undo.notes);
+        *report = undo.report;
+    }
 
-        let mut changes = Changes::between(root, before, after.as_ref());
+    fn describe(
+        &self,
+        root: &Path,
+        cache: Cache,
+        [before, after]: [Option<&Node>; 2],
+        findings: &mut Findings,
+    ) -> io::Result<()> {
+        let (journal, locked) = (&self.journal, self.intact_locks());
+        let mut changes = Changes::between(root, before, after);
+        let mut rule_folders = BTreeSet::new();
         let is_outside_change = |path: &PathBuf| {
             let under = |paths: &[PathBuf]| paths.iter().any(|it| path.starts_with(it));
             under(&locked) && !under(&journal.granted)
@@ -108,16 +162,22 @@ impl Workspace {
             if change.after.is_some() && change.path.ends_with(trust::CONFIG_NAME) {
                 trust::doubt(&change.path)?;
             }
-            findings.files.push(change.describe(&journal.folder, copies, &mut room));
+            let is_rule = change.path.extension().is_some_and(|it| it == "cedar")
+                || change.path.iter().any(|it| it == "policies");
+            rule_folders
+                .extend(change.path.ancestors().filter(|it| is_rule && it.starts_with(root)));
+            findings.files.push(change.describe(&journal.folder, &cache.copies, &mut room));
         }
-        findings.notes.extend(changes.unread.iter().map(|path| {
+        let own = journal.owner.config.canonicalize().ok();
+        let configs = rule_folders.iter().map(|folder| folder.join(trust::CONFIG_NAME));
+        let mut others = configs.filter(|it| it.exists() && Some(it) != own.as_ref());
+        others.try_for_each(|config| trust::doubt_rules_of(&config))?;
+        findings.undo.warnings.extend(changes.unread.iter().map(|path| {
             let path = shown(path, &journal.folder);
-            format!(
-                "Not looked at, since it is unreadable or over {MAX_DEPTH} folders deep: {path}"
-            )
+            format!("Not looked at, since it is unreadable or lies too deep: {path}")
         }));
         // The cache only saves time, so a full disk must not keep the run from its record.
-        if let Some(after) = after.as_ref().filter(|after| Some(*after) != before) {
+        if let Some(after) = after.filter(|after| Some(*after) != before) {
             let _ = after.save(&cache.tree_file()).and_then(|()| cache.copies.keep_only(after));
         }
         Ok(())
@@ -125,8 +185,9 @@ impl Workspace {
 }
 
 impl Findings {
-    fn into_reports(self, ending: RunEnding, kept: &Path) -> Vec<RunReport> {
-        let Self { mut files, undone, mut notes } = self;
+    fn into_reports(self, ending: RunEnding, kept: &Path, actor: &str) -> Vec<RunReport> {
+        let Self { mut files, undo: UndoReport { undone, warnings, notes, has_kept, .. } } = self;
+        let mut notes = [warnings, notes].concat();
         if notes.len() > MAX_LISTED {
             let more = notes.split_off(MAX_LISTED).len();
             notes.push(format!("There are {} like these.", count(more, "more note")));
@@ -140,7 +201,9 @@ impl Findings {
                 "Taken back, since opening the folder could run them: {}.",
                 names.join(", ")
             ));
-            notes.push(format!("The run's versions are in {}.", kept.display()));
+        }
+        if has_kept {
+            notes.push(format!("What was not kept is in {}. Read it, and `tollhouse trust --actor {actor}` puts it in place.", kept.display()));
         }
         files.sort_by_key(|file| file.ignored);
         let count = files.partition_point(|file| !file.ignored);
@@ -157,8 +220,12 @@ impl Findings {
         while files.peek().is_some() {
             let mut bytes = 0;
             let next = || {
-                let file = files.next_if(|_| bytes < DIFF_BYTES_PER_RECORD)?;
-                bytes += file.diff.as_ref().map_or(0, String::len);
+                let file = files.next_if(|_| bytes < BYTES_PER_RECORD)?;
+                bytes += file
+                    .from
+                    .iter()
+                    .chain(&file.diff)
+                    .fold(file.path.len(), |sum, it| sum + it.len());
                 Some(file)
             };
             reports

@@ -1,6 +1,9 @@
 //! Asking git itself about its settings, and finding the folders that a checkout's git needs.
 
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
 use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -20,6 +23,53 @@ fn git_config(arguments: &[&str], file: Option<&Path>) -> io::Result<String> {
         return Err(io::Error::other(String::from_utf8_lossy(&output.stderr).trim().to_owned()));
     }
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+}
+
+/// git in a checkout, kept from running or fetching anything. `None` if it fails.
+fn git_in(checkout: &Path, arguments: &[&OsStr]) -> Option<Vec<u8>> {
+    let mut git = Command::new("/usr/bin/git");
+    git.current_dir(checkout).env_clear().stdin(Stdio::null()).arg("--literal-pathspecs");
+    let settings = ["core.fsmonitor=", "core.hooksPath=/dev/null", "protocol.allow=never"];
+    git.args(settings.iter().flat_map(|setting| ["-c", setting])).args(arguments);
+    git.output().ok().filter(|output| output.status.success()).map(|output| output.stdout)
+}
+
+/// Whether the repository that a file lies in has its content, for anybody there to read.
+pub fn has_content_of(file: &Path) -> bool {
+    let in_objects = || {
+        let folder = file.parent()?;
+        let id = git_in(folder, &["hash-object".as_ref(), "--no-filters".as_ref(), file.as_ref()])?;
+        git_in(folder, &["cat-file".as_ref(), "-e".as_ref(), OsStr::from_bytes(id.trim_ascii())])
+    };
+    in_objects().is_some()
+}
+
+/// Tells git that these files are absent on purpose, or no longer, so that no commit deletes them.
+pub fn mark_left_out(files: &[PathBuf], is_left_out: bool) {
+    let mut by_checkout = BTreeMap::<_, Vec<_>>::new();
+    for file in files {
+        let checkout = file.ancestors().skip(1).find(|it| it.join(".git").exists());
+        checkout
+            .into_iter()
+            .for_each(|it| by_checkout.entry(it).or_default().push(file.as_os_str()));
+    }
+    let flag = if is_left_out { "--skip-worktree" } else { "--no-skip-worktree" };
+    for (checkout, files) in by_checkout {
+        for some in files.chunks(200) {
+            let list = [&["ls-files", "-z", "--"].map(OsStr::new), some].concat();
+            let tracked = git_in(checkout, &list).unwrap_or_default();
+            let names =
+                tracked.split(|byte| *byte == 0).filter(|it| !it.is_empty()).map(OsStr::from_bytes);
+            if !tracked.is_empty() {
+                git_in(
+                    checkout,
+                    &Vec::from_iter(
+                        ["update-index", flag, "--"].map(OsStr::new).into_iter().chain(names),
+                    ),
+                );
+            }
+        }
+    }
 }
 
 fn settings(listing: &str) -> Settings {

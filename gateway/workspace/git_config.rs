@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 use regex::Regex;
 
 use super::git::{ConfigDraft, Settings};
-use crate::secrets::mask_known_formats;
+use crate::secrets::mask_file_text;
 
 /// Each costs two runs of git.
 const MAX_CHANGED_KEYS: usize = 500;
@@ -16,12 +16,12 @@ const MAX_CHANGED_KEYS: usize = 500;
 /// The user and password in a URL, or a line that holds a secret or names a program that does.
 #[expect(clippy::expect_used, reason = "the pattern is fixed, and tested")]
 static SECRET: LazyLock<Regex> = LazyLock::new(|| {
-    let pattern = r#"(?im-u)(https?://)[\x21\x23-\x2e\x30-\x7e]*@|^[ \t]*(?:extraheader|helper|[a-z-]*(?:pass|password|token|secret))[ \t]*=(?u:.*)"#;
+    let pattern = r#"(?im-u)(https?://)[\x21\x23-\x2e\x30-\x7e]*@|(^|\])[ \t]*(?:extraheader|helper|[a-z-]*(?:pass|password|token|secret))[ \t]*=(?u:.*)"#;
     Regex::new(pattern).expect("a valid pattern")
 });
 
 pub fn without_secrets(text: &str) -> String {
-    mask_known_formats(&SECRET.replace_all(text, "$1"))
+    mask_file_text(&SECRET.replace_all(text, "$1$2"))
 }
 
 /// One config's surroundings.
@@ -31,6 +31,8 @@ pub struct Merge<'a> {
     /// Where a checkout may lie.
     pub writable: &'a [PathBuf],
     pub drafts: &'a Path,
+    /// Whether a name and address for commits are kept: in a new repository, or from the host.
+    pub keeps_identity: bool,
 }
 
 pub struct Merged {
@@ -59,7 +61,8 @@ impl Merge<'_> {
             // The user's next push would go elsewhere, or a token that was hidden would be lost.
             let redirects =
                 key.ends_with(".url") && !real.is_empty() && (!new.is_empty() || real != old);
-            match self.check_for(key) {
+            let moves_checkout = key == "core.worktree" && !trusted.is_empty();
+            match self.check_for(key).filter(|_| !moves_checkout) {
                 Some(is_safe) if !redirects && new.iter().all(|value| is_safe(self, value)) => {
                     draft.set(key, &new)?;
                 }
@@ -100,6 +103,12 @@ impl Merge<'_> {
             | ("remote", true, "promisor" | "tagopt" | "gh-resolved")
             | ("branch", true, "remote" | "rebase")
             | ("submodule", _, "active") => |_, value| is_word(value),
+            ("pull", false, "rebase" | "ff")
+            | ("push", false, "autosetupremote")
+            | ("fetch", false, "prune") => |_, value| is_word(value),
+            ("user", false, "name" | "email") if self.keeps_identity => {
+                |_, value| !value.contains(char::is_control)
+            }
             ("remote", true, "partialclonefilter") => {
                 |_, value| value.split([':', '=']).all(is_word)
             }
@@ -156,7 +165,8 @@ mod tests {
     fn secrets_are_left_out() {
         let config = "[remote \"a\"]\n\turl = HTTPS://u:mark@er@a.test/x@y\n\
             [url \"https://marker@b.test/\"]\n\tinsteadOf = git@b.test:\n\
-            [http]\r\n\tExtraHeader = Authorization: marker\r\n[github]\n\ttoken=marker\n";
+            [http]\r\n\tExtraHeader = Authorization: marker\r\n[github]\n\ttoken=marker\n\
+            [http] extraheader = marker\n[remote \"b\"]\nurl = https://a.test/?access_token=marker\n";
         let shown = without_secrets(config);
         assert!(!shown.contains("mark") && !shown.contains("er@"), "{shown}");
         assert!(shown.contains("HTTPS://a.test/x@y") && shown.contains("git@b.test:"), "{shown}");

@@ -23,6 +23,14 @@ pub struct Journal {
     /// Protected paths that a `write` grant names.
     pub granted: Vec<PathBuf>,
     pub referenced: Vec<PathBuf>,
+    /// Protected at any depth.
+    pub endings: Vec<PathBuf>,
+    /// Protected names that its agent may change.
+    pub may_change: Vec<String>,
+    /// The roots of earlier runs, whose copies of files its baselines name.
+    pub inherited_roots: Vec<PathBuf>,
+    /// No process of its sandbox is left.
+    pub is_over: bool,
     pub hidden: Vec<Mounted>,
     pub locked: Vec<Mounted>,
     pub git_configs: Vec<PrivateConfig>,
@@ -90,7 +98,7 @@ pub(super) fn make_folder(name: impl AsRef<Path>) -> io::Result<PathBuf> {
 }
 
 /// The folder of every run that has not been finished.
-pub(super) fn run_folders() -> Vec<PathBuf> {
+fn run_folders() -> Vec<PathBuf> {
     let entries = user_folder().and_then(|folder| folder.join("runs").read_dir().ok());
     entries.into_iter().flatten().flatten().map(|entry| entry.path()).collect()
 }
@@ -105,11 +113,22 @@ impl Journal {
     }
 }
 
+/// Keeps other runs from looking at the journals, or ending, until it is dropped.
+pub(super) fn lock_runs() -> io::Result<File> {
+    let all = File::open(make_folder("runs")?)?;
+    all.lock().map(|()| all)
+}
+
+/// The runs whose folders have yet to be made safe.
+pub(super) fn open_runs() -> Vec<(PathBuf, Journal)> {
+    let read = |folder: PathBuf| Journal::read(&folder).ok().map(|journal| (folder, journal));
+    run_folders().into_iter().filter_map(read).filter(|(_, it)| it.unsent.is_none()).collect()
+}
+
 impl RunFolder {
     pub(super) fn create() -> io::Result<Self> {
         // Nobody takes it for abandoned in the moment before it is locked.
-        let all = File::open(make_folder("runs")?)?;
-        all.lock_shared()?;
+        let _all = lock_runs()?;
         Self::wait_for(make_folder(format!("runs/{}", crate::base::random::random_id::<16>()))?)
     }
 
@@ -121,8 +140,7 @@ impl RunFolder {
 
     /// Those for which no process answers any more.
     pub(super) fn abandoned() -> io::Result<Vec<Self>> {
-        let all = File::open(make_folder("runs")?)?;
-        all.lock()?;
+        let _all = lock_runs()?;
         let take = |path: PathBuf| {
             let lock = File::open(&path).ok().filter(|lock| lock.try_lock().is_ok())?;
             Some(Self { path, _lock: lock })

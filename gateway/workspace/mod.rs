@@ -2,6 +2,7 @@
 //!
 //! A journal on disk lets another process finish a run whose own was killed.
 
+mod baseline;
 mod cache;
 mod changes;
 mod copies;
@@ -10,22 +11,26 @@ mod finish;
 pub mod git;
 mod git_config;
 mod journal;
+pub mod kept;
 mod names;
+mod protect;
 mod scan;
 mod survey;
 mod tree;
 pub mod trust;
 mod undo;
 
+use std::collections::BTreeSet;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use baseline::Earlier;
 use cache::Cache;
 use git::Linked;
-use journal::{Journal, PrivateConfig, RunFolder};
+use journal::{Journal, RunFolder};
 pub use journal::{Mounted, Owner, user_folder};
 use scan::{Scan, When};
-use survey::Survey;
+
 pub use survey::top_protected;
 use tree::Node;
 
@@ -36,6 +41,8 @@ pub struct Access<'a> {
     pub granted: &'a [PathBuf],
     /// What its sandbox does not see.
     pub hidden: &'a [PathBuf],
+    /// Protected names that it may change.
+    pub may_change: &'a [String],
     pub git_settings: &'a git::Settings,
 }
 
@@ -49,6 +56,8 @@ pub struct Protection {
     /// The run must end if one of these is replaced from outside.
     pub secret_files: Vec<PathBuf>,
     pub sockets: Vec<PathBuf>,
+    /// Other gateways' state folders.
+    pub hidden: Vec<PathBuf>,
 }
 
 pub struct Workspace {
@@ -56,6 +65,8 @@ pub struct Workspace {
     journal: Journal,
     /// Each root as it was before the run. Empty in a process that did not start the run.
     before: Vec<(Cache, Option<Node>)>,
+    /// While these are open, the copies that earlier runs made stay.
+    inherited: Vec<Cache>,
 }
 
 fn now() -> i64 {
@@ -87,11 +98,18 @@ impl Workspace {
             folder: access.folder.into(),
             hidden: access.hidden.iter().cloned().map(Mounted::new).collect(),
             roots,
+            may_change: access.may_change.into(),
+            endings: names::endings().collect(),
             ..Journal::default()
         };
-        let mut workspace = Self { run, journal, before: Vec::new() };
+        let mut workspace = Self { run, journal, before: Vec::new(), inherited: Vec::new() };
+        // Another run may end, or begin, while the folders are read.
+        let mut earlier = baseline::earlier_runs(workspace.roots());
+        workspace.keep_copies_of(&earlier)?;
         workspace.read_roots()?;
+        earlier.extend(baseline::earlier_runs(workspace.roots()));
         let protection = workspace.protect(access, &tops, linked.as_ref())?;
+        workspace.inherit(&mut earlier)?;
         Ok((workspace, protection))
     }
 
@@ -112,90 +130,49 @@ impl Workspace {
         Ok(())
     }
 
+    fn keep_copies_of(&mut self, earlier: &[Earlier]) -> io::Result<()> {
+        for root in
+            earlier.iter().flat_map(|it| it.journal.inherited_roots.iter().chain([&it.root]))
+        {
+            if !self.journal.inherited_roots.contains(root) {
+                self.inherited.push(Cache::of(root)?);
+                self.journal.inherited_roots.push(root.clone());
+            }
+        }
+        Ok(())
+    }
+
+    fn inherit(&mut self, earlier: &mut [Earlier]) -> io::Result<()> {
+        self.keep_copies_of(earlier)?;
+        for (number, (root, (_, before))) in self.journal.roots.iter().zip(&self.before).enumerate()
+        {
+            if let Some(tree) = before.as_ref().and_then(|it| baseline::inherit(root, it, earlier))
+            {
+                tree.save(&baseline::baseline_file(&self.run.path, number))?;
+            }
+        }
+        let own = &mut self.journal;
+        for Earlier { root, journal, .. } in earlier {
+            for (list, other) in
+                [(&mut own.referenced, &journal.referenced), (&mut own.endings, &journal.endings)]
+            {
+                *list = Vec::from_iter(BTreeSet::from_iter(list.iter().chain(other).cloned()));
+            }
+            // A lock shows that a change came from outside only if the other run had it too.
+            let was_locked = |path: &Path| {
+                journal.locked.iter().any(|it| path.starts_with(&it.path) && it.is_intact())
+            };
+            own.locked.retain(|it| !it.path.starts_with(&*root) || was_locked(&it.path));
+        }
+        Ok(())
+    }
+
     fn tree_file(&self, root: usize) -> PathBuf {
-        self.run.path.join(format!("before-{root}"))
+        baseline::before_file(&self.run.path, root)
     }
 
     fn git_copies(&self) -> PathBuf {
         self.run.path.join("git")
-    }
-
-    fn protect(
-        &mut self,
-        access: &Access,
-        tops: &[PathBuf],
-        linked: Option<&Linked>,
-    ) -> io::Result<Protection> {
-        let mut survey = Survey::default();
-        for (root, (_, tree)) in self.journal.roots.iter().zip(&self.before) {
-            tree.iter().for_each(|tree| survey.add(root, tree, false));
-        }
-        let of_this_checkout =
-            |it: &Path| linked.is_some_and(|linked| it == linked.own || it == linked.common);
-        let git_folders = std::mem::take(&mut survey.git_folders);
-        for git_folder in &git_folders {
-            let beside = git_folder.parent().filter(|_| git_folder.ends_with(".git"));
-            let checkout = if of_this_checkout(git_folder) {
-                access.folder
-            } else {
-                beside.unwrap_or(git_folder)
-            };
-            survey.add_settings(git_folder, checkout, access.git_settings, &self.run.path)?;
-        }
-        let is_inside = |path: &PathBuf| {
-            tops.iter().any(|top| path.starts_with(top))
-                && !tops.iter().any(|top| top.starts_with(path))
-        };
-        let is_named = |path: &&PathBuf| {
-            let name = path.file_name().unwrap_or_default();
-            let inside = tops.iter().filter_map(|top| path.strip_prefix(top).ok());
-            let mut steps = inside.flat_map(Path::iter).chain([name]);
-            survey.referenced.contains(*path)
-                || steps.any(|it| it == ".git" || names::is_protected(it))
-        };
-        self.journal.granted = access.granted.iter().filter(is_named).cloned().collect();
-        self.journal.referenced = survey.referenced.into_iter().filter(is_inside).collect();
-        let is_granted = |path: &Path| self.journal.granted.iter().any(|it| path.starts_with(it));
-        let is_real = |path: &PathBuf| path.canonicalize().is_ok_and(|real| real == *path);
-
-        let hooks = linked.map(|linked| linked.common.join("hooks"));
-        let locked = tops.iter().flat_map(|top| top_protected(top)).chain(hooks);
-        let locked = locked.chain(self.journal.referenced.iter().cloned());
-        let locked = Vec::from_iter(locked.filter(|path| is_real(path) && !is_granted(path)));
-        self.journal.locked = locked.iter().cloned().map(Mounted::new).collect();
-
-        let copies = self.git_copies();
-        std::fs::create_dir(&copies)?;
-        let mut configs = Vec::new();
-        for git_folder in git_folders.iter().filter(|it| it.to_str().is_some()) {
-            let is_top = of_this_checkout(git_folder)
-                || tops.iter().any(|top| top.join(".git") == *git_folder);
-            for path in names::GIT_CONFIGS.map(|name| git_folder.join(name)) {
-                let Some(text) = files::read_text(&path).ok().filter(|_| !is_granted(&path)) else {
-                    continue;
-                };
-                let shown = git_config::without_secrets(&text);
-                let has_secrets = shown != text;
-                // Without a mount in it, a nested repository can be moved and deleted.
-                if is_top || has_secrets {
-                    std::fs::write(copies.join(configs.len().to_string()), &shown)?;
-                    configs.push(PrivateConfig { path, shown, has_secrets });
-                }
-            }
-        }
-        let protection = Protection {
-            locked,
-            git_configs: configs.iter().map(|it| it.path.clone()).collect(),
-            git_copies: Some(copies),
-            secret_files: configs
-                .iter()
-                .filter(|it| it.has_secrets)
-                .map(|it| it.path.clone())
-                .collect(),
-            sockets: survey.sockets,
-        };
-        self.journal.git_configs = configs;
-        Ok(protection)
     }
 
     /// All that the run may write.
@@ -231,14 +208,22 @@ impl Workspace {
 
     fn resume(run: RunFolder) -> Option<Self> {
         match Journal::read(&run.path) {
-            Ok(journal) => Some(Self { run, journal, before: Vec::new() }),
+            Ok(journal) => Some(Self { run, journal, before: Vec::new(), inherited: Vec::new() }),
             // Its command never started.
             Err(error) if error.kind() == io::ErrorKind::NotFound => run.remove().ok().and(None),
             Err(_) => None,
         }
     }
 
-    /// Forgets a run that is on the record, or whose command never started.
+    /// Ends a run whose command never started. Another may have left it files to put back.
+    pub fn abandon(mut self) -> io::Result<()> {
+        if self.journal.began != 0 {
+            self.finish(crate::model::run::RunEnding::Stopped)?;
+        }
+        self.close()
+    }
+
+    /// Forgets a run that is on the record.
     pub fn close(self) -> io::Result<()> {
         self.run.remove()
     }

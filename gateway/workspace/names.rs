@@ -1,9 +1,9 @@
 //! The names of what shells, editors, agents and git's hook managers run on opening a folder.
 
 use std::ffi::OsStr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-const PROTECTED: [&str; 37] = [
+const PROTECTED: [&str; 34] = [
     // Shells.
     ".autoenv",
     ".autoenv.zsh",
@@ -36,24 +36,36 @@ const PROTECTED: [&str; 37] = [
     ".kiro",
     ".mcp.json",
     ".opencode",
-    ".tollhouse",
     ".windsurf",
     "opencode.json",
     "opencode.jsonc",
     // Hook managers.
     ".husky",
-    ".lefthook.yml",
     ".pre-commit-config.yaml",
-    "lefthook.yml",
 ];
+
+/// With or without a dot before it, and with any ending after it.
+const LEFTHOOK: [&str; 2] = ["lefthook", "lefthook-local"];
+const ENDINGS: [&str; 2] = [".config/mise", ".config/mise.toml"];
+/// A gateway's state, by its usual name.
+pub const STATE: &str = ".tollhouse";
 
 /// In a repository's own folder.
 pub const GIT_CONFIGS: [&str; 2] = ["config", "config.worktree"];
 pub const GIT_CONTROLS: [&str; 4] = ["config", "config.worktree", "commondir", "hooks"];
 
 pub fn is_protected(name: &OsStr) -> bool {
-    PROTECTED.iter().any(|protected| name.eq_ignore_ascii_case(protected))
+    let parts = name.to_str().and_then(|name| name.trim_start_matches('.').rsplit_once('.'));
+    PROTECTED.iter().chain([&STATE]).any(|protected| name.eq_ignore_ascii_case(protected))
+        || parts.is_some_and(|(stem, ending)| {
+            LEFTHOOK.contains(&stem) && ["yml", "yaml", "toml", "json"].contains(&ending)
+        })
         || Path::new(name).extension().is_some_and(|ending| ending == "code-workspace")
+}
+
+/// Paths that are protected at any depth, besides those that git's settings name.
+pub fn endings() -> impl Iterator<Item = PathBuf> {
+    ENDINGS.into_iter().map(PathBuf::from)
 }
 
 /// By its path alone, which cannot show whether a folder is a repository's.

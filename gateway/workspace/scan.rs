@@ -12,14 +12,19 @@ use std::sync::OnceLock;
 use ignore::Match;
 use ignore::gitignore::{Gitignore, GitignoreBuilder, gitconfig_excludes_path};
 use rayon::prelude::*;
-use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, Stat, openat, readlinkat, statat};
+use rustix::fs::{
+    AtFlags, Dir, FileType, Mode, OFlags, Stat, openat, readlinkat, renameat, statat,
+};
 
 use super::copies::{Copies, MAX_FILE_BYTES};
 use super::files::{Handle, read_text};
 use super::names;
 use super::tree::{Content, File, Folder, Node, Stamp};
+use crate::base::random::random_id;
 
-pub const MAX_DEPTH: usize = 100;
+const MAX_DEPTH: usize = 100;
+/// With two more names, a path must still be short enough to open.
+const MAX_PATH_BYTES: usize = 3500;
 const MAX_HASHED_BYTES: u64 = 256 << 20;
 /// The coarsest clock that a file system stamps by, in nanoseconds.
 const CLOCK_STEP: i64 = 2_000_000_000;
@@ -104,6 +109,9 @@ impl Scan<'_> {
             FileType::RegularFile => {
                 Some(Node::File(self.file(level, name, stamp, earlier.and_then(Node::as_file))))
             }
+            FileType::Directory if name == names::STATE && self.is_state(level, earlier) => {
+                Some(Node::State)
+            }
             FileType::Directory if earlier == Some(&Node::Unread(stamp)) => {
                 Some(Node::Unread(stamp))
             }
@@ -120,6 +128,14 @@ impl Scan<'_> {
         }
     }
 
+    fn is_state(&self, level: &Level, earlier: Option<&Node>) -> bool {
+        let key = Path::new(names::STATE).join("root.key");
+        match self.when {
+            When::BeforeRun => statat(level.folder, key, AtFlags::SYMLINK_NOFOLLOW).is_ok(),
+            When::AfterRun => earlier == Some(&Node::State),
+        }
+    }
+
     fn folder(
         &self,
         above: &Level,
@@ -131,9 +147,17 @@ impl Scan<'_> {
             When::AfterRun => Handle::at(above.folder, name.as_ref())?.set_mode(change),
             When::BeforeRun => Ok(()),
         };
-        if above.depth > MAX_DEPTH {
-            // Nobody has looked at what is in it, so nothing there may run.
-            set_mode(|_| 0)?;
+        if above.depth > MAX_DEPTH || above.path.as_os_str().len() > MAX_PATH_BYTES {
+            if self.when == When::AfterRun {
+                // Nobody has looked at what is in it, so no link may lead there any more.
+                let _ = Handle::at(above.folder, ".".as_ref())?.set_mode(|mode| mode | 0o700);
+                renameat(
+                    above.folder,
+                    name,
+                    above.folder,
+                    format!("too-deep-{}", random_id::<12>()),
+                )?;
+            }
             return Err(io::Error::other("it lies too deep"));
         } else if stamp.mode & 0o500 != 0o500 {
             set_mode(|mode| mode | 0o500)?;
@@ -159,25 +183,15 @@ impl Scan<'_> {
             is_ignored,
             has_new_rules: above.has_new_rules || ignore_rules != earlier_rules,
         };
-        // git names each object by its content, and has as many of them as there are files.
-        let holds_objects = name.len() == 2 && above.path.ends_with(".git/objects");
-        let entries = listed.into_par_iter().filter_map(|(name, kind)| {
-            let node = match holds_objects && kind == FileType::RegularFile {
-                true => Node::File(File {
-                    stamp: Stamp::default(),
-                    is_recent: false,
-                    is_ignored: true,
-                    content: None,
-                }),
-                false => self.entry(&level, &name, earlier.and_then(|folder| folder.get(&name)))?,
-            };
+        let entries = listed.into_par_iter().filter_map(|name| {
+            let node = self.entry(&level, &name, earlier.and_then(|folder| folder.get(&name)))?;
             Some((name, node))
         });
         let entries = entries.collect();
         Ok(Folder { entries, ignore_rules, is_ignored })
     }
 
-    fn list(&self, folder: BorrowedFd, path: &Path) -> io::Result<Vec<(OsString, FileType)>> {
+    fn list(&self, folder: BorrowedFd, path: &Path) -> io::Result<Vec<OsString>> {
         let hidden = self.hidden.iter().filter(|hidden| hidden.parent() == Some(path));
         let left_out = Vec::from_iter(hidden.filter_map(|hidden| hidden.file_name()));
         let mut listed = Vec::new();
@@ -185,10 +199,10 @@ impl Scan<'_> {
             let entry = entry?;
             let name = OsStr::from_bytes(entry.file_name().to_bytes());
             if name != "." && name != ".." && !left_out.contains(&name) {
-                listed.push((name.to_owned(), entry.file_type()));
+                listed.push(name.to_owned());
             }
         }
-        listed.sort_unstable_by(|one, other| one.0.cmp(&other.0));
+        listed.sort_unstable();
         Ok(listed)
     }
 
@@ -235,11 +249,11 @@ impl Scan<'_> {
 }
 
 /// The user's own rules count at the top, and a repository's `exclude` beside its `.gitignore`.
-fn ignore_rules(path: &Path, listed: &[(OsString, FileType)], is_root: bool) -> String {
+fn ignore_rules(path: &Path, listed: &[OsString], is_root: bool) -> String {
     let own = is_root.then(gitconfig_excludes_path).flatten();
     let own = own.and_then(|file| std::fs::read_to_string(file).ok());
     let files = [(".git", ".git/info/exclude"), (".gitignore", ".gitignore")].into_iter();
-    let present = files.filter(|(entry, _)| listed.iter().any(|(name, _)| name == entry));
+    let present = files.filter(|(entry, _)| listed.iter().any(|name| name == entry));
     let texts = own.into_iter().chain(present.filter_map(|(_, it)| read_text(&path.join(it)).ok()));
     texts.map(|text| text.trim_start_matches('\u{feff}').to_owned() + "\n").collect()
 }

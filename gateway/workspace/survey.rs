@@ -18,6 +18,11 @@ pub struct Survey {
     pub sockets: Vec<PathBuf>,
     /// What git's settings and protected links lead to, whether or not it exists.
     pub referenced: BTreeSet<PathBuf>,
+    /// The relative ones among those, since any folder can be made a checkout's top.
+    pub endings: BTreeSet<PathBuf>,
+    /// The files that repositories' configs include.
+    pub includes: Vec<PathBuf>,
+    pub states: Vec<PathBuf>,
 }
 
 /// The protected files at the top of a writable folder. They are read-only inside.
@@ -35,6 +40,7 @@ impl Survey {
     pub fn add(&mut self, path: &Path, node: &Node, is_protected: bool) {
         let folder = match node {
             Node::Socket => return self.sockets.push(path.into()),
+            Node::State => return self.states.push(path.into()),
             Node::Link(target) if is_protected => {
                 return self.refer(path.parent(), target.as_ref());
             }
@@ -65,6 +71,13 @@ impl Survey {
     ) -> io::Result<()> {
         self.add_programs(user, checkout);
         let mut files = Vec::from(GIT_CONFIGS.map(|name| (git_folder.join(name), 0)));
+        // Whatever their conditions are, they may hold here.
+        let conditional =
+            user.iter().filter(|(key, _)| key.starts_with("includeif.") && key.ends_with(".path"));
+        files.extend(
+            conditional
+                .map(|(_, path)| (resolved(std::env::home_dir().as_deref(), path.as_ref()), 1)),
+        );
         while let Some((file, depth)) = files.pop() {
             let text = file.canonicalize().and_then(|file| read_text(&file)).unwrap_or_default();
             let lower = text.to_ascii_lowercase();
@@ -77,7 +90,9 @@ impl Survey {
             for (key, path) in settings.iter().filter(|_| depth < MAX_INCLUDES) {
                 if key.starts_with("include") && key.ends_with(".path") {
                     self.refer(file.parent(), path.as_ref());
-                    files.extend(file.parent().map(|folder| (folder.join(path), depth + 1)));
+                    let included = resolved(file.parent(), path.as_ref());
+                    self.includes.extend(included.canonicalize());
+                    files.push((included, depth + 1));
                 }
             }
         }
@@ -89,16 +104,18 @@ impl Survey {
         let monitor = git::last(settings, "core.fsmonitor").filter(|it| it.contains('/'));
         for path in hooks.into_iter().chain(monitor) {
             self.refer(Some(checkout), path.as_ref());
+            let steps =
+                Path::new(path).components().filter(|it| matches!(it, Component::Normal(_)));
+            let ending = PathBuf::from_iter(steps);
+            if !path.starts_with(['/', '~']) && ending.file_name().is_some() {
+                self.endings.insert(ending);
+            }
         }
     }
 
     /// Both as it is written and as links resolve it now.
     fn refer(&mut self, from: Option<&Path>, path: &Path) {
-        let in_home = path.strip_prefix("~").ok().zip(std::env::home_dir());
-        let path = match in_home {
-            Some((rest, home)) => home.join(rest),
-            None => from.unwrap_or(path).join(path),
-        };
+        let path = resolved(from, path);
         let mut written = PathBuf::new();
         for step in path.components() {
             match step {
@@ -108,5 +125,12 @@ impl Survey {
         }
         let both = [written].into_iter().chain(path.canonicalize());
         self.referenced.extend(both.filter(|path| path.to_str().is_some()));
+    }
+}
+
+fn resolved(from: Option<&Path>, path: &Path) -> PathBuf {
+    match path.strip_prefix("~").ok().zip(std::env::home_dir()) {
+        Some((rest, home)) => home.join(rest),
+        None => from.unwrap_or(path).join(path),
     }
 }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 /// Raise it with any change to these types, so that a stored tree is not misread.
 const FORMAT: u8 = 1;
 
-#[derive(PartialEq, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub enum Node {
     Folder(Folder),
     File(File),
@@ -17,9 +17,11 @@ pub enum Node {
     Socket,
     /// A folder that could not be read, or that lies too deep.
     Unread(Stamp),
+    /// Some gateway's state, which the sandbox does not see.
+    State,
 }
 
-#[derive(PartialEq, Serialize, Deserialize)]
+#[derive(Default, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Folder {
     /// Sorted by name.
     pub entries: Vec<(OsString, Node)>,
@@ -28,7 +30,7 @@ pub struct Folder {
     pub is_ignored: bool,
 }
 
-#[derive(PartialEq, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct File {
     pub stamp: Stamp,
     /// It was read so soon after a change that a second change could have kept the stamp.
@@ -75,6 +77,18 @@ impl Node {
 
     pub fn as_folder(&self) -> Option<&Folder> {
         if let Self::Folder(folder) = self { Some(folder) } else { None }
+    }
+
+    /// What lies at a relative path below it.
+    pub fn at(&self, path: &Path) -> Option<&Self> {
+        path.iter().try_fold(self, |node, name| node.as_folder()?.get(name))
+    }
+
+    pub fn at_mut(&mut self, path: &Path) -> Option<&mut Self> {
+        path.iter().try_fold(self, |node, name| {
+            let Self::Folder(folder) = node else { return None };
+            folder.entries.iter_mut().find(|(own, _)| own == name).map(|(_, node)| node)
+        })
     }
 
     pub fn as_file(&self) -> Option<&File> {

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use miette::{Result, bail};
 
-use super::journal::{Journal, make_folder, run_folders, user_folder};
+use super::journal::{make_folder, open_runs, user_folder};
 
 pub const CONFIG_NAME: &str = "tollhouse.toml";
 /// File systems stamp by a clock that lags by up to this many nanoseconds.
@@ -48,7 +48,7 @@ pub fn check(path: &Path, text: &str) -> Result<()> {
         bail!(
             help = format!(
                 "Read it, and the policies that it names. If they are yours, run \
-                 `tollhouse --config {} trust`.",
+                 `tollhouse --config {} trust`. A gateway that is running goes on, and its console can freeze.",
                 path.display()
             ),
             "{} is not trusted: it appeared or changed while a sandbox could write there",
@@ -59,9 +59,8 @@ pub fn check(path: &Path, text: &str) -> Result<()> {
 }
 
 fn is_written_by_open_run(path: &Path) -> bool {
-    let journals = run_folders().into_iter().filter_map(|folder| Journal::read(&folder).ok());
     let places = Vec::from_iter([place(path)].into_iter().chain(path.canonicalize()));
-    journals.filter(|journal| journal.unsent.is_none()).any(|journal| {
+    open_runs().iter().any(|(_, journal)| {
         places.iter().any(|place| {
             let changed =
                 place.symlink_metadata().map(|it| it.ctime() * 1_000_000_000 + it.ctime_nsec());
@@ -79,6 +78,16 @@ pub(super) fn doubt(path: &Path) -> io::Result<()> {
         true => Ok(()),
         false => marks.doubts.iter().try_for_each(|mark| std::fs::write(folder.join(mark), "")),
     }
+}
+
+/// A run has changed what may be this config's rules, so an earlier trust no longer counts.
+pub(super) fn doubt_rules_of(path: &Path) -> io::Result<()> {
+    let marks = Marks::of(path, &super::files::read_text(path).unwrap_or_default());
+    let folder = make_folder("configs")?;
+    // It fails if the config never needed trust.
+    let _ = std::fs::remove_file(folder.join(&marks.trusted));
+    let [place, _] = marks.doubts;
+    std::fs::write(folder.join(place), "")
 }
 
 /// Takes a person's word for this text at this place.

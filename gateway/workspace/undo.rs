@@ -2,8 +2,9 @@
 //!
 //! What is taken back is kept outside the folder, so no work is lost.
 
-use std::ffi::OsStr;
-use std::io::{self, Read};
+use std::collections::HashSet;
+use std::ffi::{OsStr, OsString};
+use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -13,10 +14,9 @@ use super::files::{self, Handle, Replacement, read_text};
 use super::git::link_target;
 use super::git_config::Merge;
 use super::journal::Journal;
+use super::kept;
 use super::names::{self, GIT_CONFIGS, GIT_CONTROLS};
-use super::tree::{Folder, Node};
-
-const MAX_KEPT_BYTES: u64 = 64 << 20;
+use super::tree::Node;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Role {
@@ -27,23 +27,59 @@ enum Role {
     GitLink,
     /// A linked worktree's `commondir`, two levels below a repository's own folder.
     CommonFolderLink,
+    /// What `git rebase --continue` and its like go on with.
+    GitPlan,
 }
 
 pub struct Undo<'a> {
     pub journal: &'a Journal,
-    pub copies: &'a Copies,
+    pub copies: &'a [&'a Copies],
     /// Paths that the run was granted by name, or that it could not write.
     pub exempt: &'a [PathBuf],
     /// Where the run's versions are kept.
     pub kept: &'a Path,
     pub drafts: &'a Path,
+    pub report: UndoReport,
+    /// The protected files that a person had, by name. The run may have moved or copied them.
+    pub known: HashSet<(OsString, Fingerprint)>,
+}
+
+#[derive(Default)]
+pub struct UndoReport {
     pub undone: Vec<String>,
+    /// Those that had no earlier version.
+    pub removed: Vec<PathBuf>,
+    /// What is still unsafe.
+    pub warnings: Vec<String>,
     pub notes: Vec<String>,
+    pub has_kept: bool,
+}
+
+/// A file's hash, and whether it is executable.
+type Fingerprint = ([u8; 32], bool);
+
+fn fingerprint(node: &Node) -> Option<Fingerprint> {
+    let file = node.as_file()?;
+    Some((file.content?.hash, file.stamp.mode & 0o100 != 0))
 }
 
 impl Undo<'_> {
     pub fn check(&mut self, root: &Path, before: Option<&Node>, after: &Node) {
-        self.visit(root, before, after, Role::Ordinary, [false; 2]);
+        if before != Some(after) {
+            before.into_iter().for_each(|before| self.learn(before, false));
+            self.visit(root, before, after, Role::Ordinary, [false; 2]);
+        }
+    }
+
+    fn learn(&mut self, node: &Node, is_protected: bool) {
+        let Some(folder) = node.as_folder() else { return };
+        for (name, node) in &folder.entries {
+            let is_hooks = name == "hooks" && folder.is_git_folder();
+            let is_protected = is_protected || is_hooks || names::is_protected(name);
+            let own = fingerprint(node).filter(|_| is_protected);
+            self.known.extend(own.map(|it| (name.clone(), it)));
+            self.learn(node, is_protected);
+        }
     }
 
     /// `in_git` says whether the parent, and its parent, are repositories' own folders.
@@ -65,23 +101,21 @@ impl Undo<'_> {
                 && let Err(error) = self.check_leaf(path, before, after, role)
             {
                 let path = shown(path, &self.journal.folder);
-                self.notes.push(format!(
+                self.report.warnings.push(format!(
                     "Check {path} before you open the folder: it cannot be put back ({error})."
                 ));
             }
             return;
         };
         let earlier = before.and_then(Node::as_folder);
-        let looks_git = |folder: &Folder| folder.is_git_folder() || path.ends_with(".git");
+        let is_git = folder.is_git_folder() || path.ends_with(".git");
         // Its `config` and `hooks` were ordinary files until now, and so were never checked.
-        let has_turned = looks_git(folder)
-            && earlier
-                .is_some_and(|it| !looks_git(it) && GIT_CONTROLS.iter().any(|name| it.has(name)));
-        let is_git = looks_git(folder) && !has_turned;
+        let has_turned =
+            is_git && !path.ends_with(".git") && earlier.is_some_and(|it| !it.is_git_folder());
         for (name, node) in &folder.entries {
             let old = earlier.and_then(|folder| folder.get(name));
-            let old = old.filter(|_| !(has_turned && name == "HEAD"));
-            if old == Some(node) {
+            let old = old.filter(|_| !(has_turned && GIT_CONTROLS.iter().any(|it| name == it)));
+            if old == Some(node) || self.journal.may_change.iter().any(|it| name == it.as_str()) {
                 continue;
             }
             let path = path.join(name);
@@ -89,7 +123,7 @@ impl Undo<'_> {
                 _ if role == Role::Protected || self.is_protected(&path, name, node) => {
                     Role::Protected
                 }
-                "HEAD" if has_turned => Role::Protected,
+                "git-rebase-todo" | "strategy" | "opts" if in_git[0] => Role::GitPlan,
                 "hooks" if is_git => Role::Protected,
                 "commondir" if is_git && in_git[1] => Role::CommonFolderLink,
                 "commondir" if is_git => Role::Protected,
@@ -107,6 +141,10 @@ impl Undo<'_> {
         let mut referenced = self.journal.referenced.iter();
         names::is_protected(name)
             || referenced.any(|it| it == path || (is_link && it.starts_with(path)))
+            || self.journal.endings.iter().any(|ending| {
+                let mut steps = ending.ancestors().filter(|it| it.file_name().is_some());
+                path.ends_with(ending) || (is_link && steps.any(|start| path.ends_with(start)))
+            })
     }
 
     fn check_leaf(
@@ -122,15 +160,25 @@ impl Undo<'_> {
             Role::Ordinary => true,
             // `git init` writes these, and git never runs them.
             Role::Protected => {
-                path.extension().is_some_and(|it| it == "sample")
-                    && path.parent().is_some_and(|it| it.ends_with("hooks"))
+                let is_sample = path.extension().is_some_and(|it| it == "sample")
+                    && path.parent().is_some_and(|it| it.ends_with("hooks"));
+                let named = path.file_name().map(OsString::from).zip(fingerprint(after));
+                is_sample || (before.is_none() && named.is_some_and(|it| self.known.contains(&it)))
             }
+            Role::GitPlan => read_text(path).is_ok_and(|text| runs_no_program(path, &text)),
             Role::GitLink => link_target(path).is_some_and(is_writable),
             Role::CommonFolderLink => read_text(path).is_ok_and(|text| text == "../..\n"),
             Role::GitConfig => is_file && self.keep_safe_settings(path, before).is_ok(),
         };
         if is_harmless {
             return Ok(());
+        }
+        let hash = |node: &Node| fingerprint(node).map(|(hash, _)| hash);
+        if let Some(file) = before
+            .filter(|it| hash(it).is_some() && hash(it) == hash(after))
+            .and_then(Node::as_file)
+        {
+            return Handle::of(path)?.set_mode(|_| file.stamp.mode);
         }
         // Safety comes before the copy.
         let _ = self.keep(path, after);
@@ -143,20 +191,23 @@ impl Undo<'_> {
             _ => Replacement::Nothing,
         };
         files::replace(path, &with)?;
-        self.undone.push(shown(path, &self.journal.folder));
+        self.report.undone.push(shown(path, &self.journal.folder));
+        self.report.removed.extend(matches!(with, Replacement::Nothing).then(|| path.into()));
         Ok(())
     }
 
     fn bytes(&self, node: Option<&Node>) -> Option<Vec<u8>> {
-        self.copies.get(&node?.as_file()?.content?)
+        let content = node?.as_file()?.content?;
+        self.copies.iter().find_map(|copies| copies.get(&content))
     }
 
     fn keep_safe_settings(&mut self, path: &Path, before: Option<&Node>) -> io::Result<()> {
         let trusted =
             String::from_utf8(self.bytes(before).unwrap_or_default()).map_err(io::Error::other)?;
         let edited = read_text(path)?;
-        if !self.merge_settings(path, &trusted, &trusted, &edited)? {
-            let _ = self.keep_bytes(path, edited.as_bytes());
+        if !self.merge_settings(path, &trusted, &trusted, &edited, true)? {
+            self.report.has_kept = true;
+            let _ = kept::add_file(self.kept, path, edited.as_bytes(), 0o644);
         }
         Ok(())
     }
@@ -169,34 +220,44 @@ impl Undo<'_> {
         trusted: &str,
         shown_inside: &str,
         edited: &str,
+        keeps_identity: bool,
     ) -> io::Result<bool> {
         let git_folder = path.parent().unwrap_or(path);
-        let merge = Merge { git_folder, writable: &self.journal.roots, drafts: self.drafts };
+        let merge = Merge {
+            git_folder,
+            writable: &self.journal.roots,
+            drafts: self.drafts,
+            keeps_identity,
+        };
         let merged = merge.apply(trusted, shown_inside, edited)?;
         let mode = path.symlink_metadata().map_or(0o600, |it| it.mode());
         files::replace(path, &Replacement::File { bytes: merged.text.as_bytes(), mode })?;
         if !merged.refused.is_empty() {
             let keys = crate::base::text::shorten(&merged.refused.join(", "), 200).into_owned();
-            self.notes.push(format!("Not kept in {}: {keys}.", shown(path, &self.journal.folder)));
+            self.report
+                .notes
+                .push(format!("Not kept in {}: {keys}.", shown(path, &self.journal.folder)));
         }
         Ok(merged.refused.is_empty())
     }
 
-    fn keep(&self, path: &Path, node: &Node) -> io::Result<()> {
+    fn keep(&mut self, path: &Path, node: &Node) -> io::Result<()> {
+        self.report.has_kept = true;
         match node {
-            Node::Link(target) => {
-                self.keep_bytes(path, format!("link to {}\n", target.display()).as_bytes())
+            Node::Link(target) => kept::add_link(self.kept, path, target.as_ref()),
+            node => {
+                let mode = node.as_file().map_or(0, |file| file.stamp.mode);
+                kept::add_file(self.kept, path, Handle::of(path)?.open_file()?, mode)
             }
-            _ => self.keep_bytes(path, Handle::of(path)?.open_file()?.take(MAX_KEPT_BYTES)),
         }
     }
+}
 
-    /// With another ending, so that nothing runs it there either.
-    fn keep_bytes(&self, path: &Path, mut bytes: impl Read) -> io::Result<()> {
-        let within =
-            path.strip_prefix(&self.journal.folder).or(path.strip_prefix("/")).unwrap_or(path);
-        let copy = self.kept.join(within).with_added_extension("untrusted");
-        std::fs::create_dir_all(copy.parent().unwrap_or(self.kept))?;
-        io::copy(&mut bytes, &mut std::fs::File::create(copy)?).map(drop)
+/// A rebase's list may have `exec` lines, and a merge strategy with a slash is a path.
+fn runs_no_program(path: &Path, text: &str) -> bool {
+    let mut commands = text.lines().filter_map(|line| line.split_whitespace().next());
+    match path.ends_with("git-rebase-todo") {
+        true => !commands.any(|command| command == "x" || command == "exec"),
+        false => !text.contains('/'),
     }
 }

@@ -1,7 +1,8 @@
 use std::collections::HashSet;
 
 use super::{decision, named};
-use crate::audit::packing::{Body, Draft, Packed, commitment, decompress};
+use crate::audit::chunks::decompress;
+use crate::audit::packing::{Body, Draft, Packed, commitment};
 use crate::model::{Content, Entry, Record};
 
 fn with_text(text: &str) -> Entry {
@@ -27,15 +28,18 @@ fn a_leaf_is_its_record_in_json() {
 
 #[test]
 fn content_of_each_size_unpacks_to_what_its_leaf_commits_to() {
-    for (count, expected_form) in [(1, "plain"), (100, "compressed"), (5000, "chunks")] {
+    for (count, expected_form) in
+        [(1, "plain"), (100, "compressed"), (5000, "chunks"), (20_000, "chunks")]
+    {
         let draft = Draft::pack(with_text(&lines(count))).unwrap();
-        let Packed { salt, body } = draft.packed.as_ref().unwrap();
+        let Packed { salt, body, .. } = draft.packed.as_ref().unwrap();
         let (form, json) = match body {
             Body::Plain(json) => ("plain", json.clone()),
             Body::Compressed(bytes) => ("compressed", decompress(bytes).unwrap()),
-            Body::Chunks(all) => {
-                ("chunks", all.iter().flat_map(|(_, bytes)| decompress(bytes).unwrap()).collect())
-            }
+            Body::Chunks(all) => (
+                "chunks",
+                all.iter().flat_map(|it| decompress(&it.compressed().unwrap()).unwrap()).collect(),
+            ),
         };
         assert_eq!(form, expected_form);
         assert_eq!(json, serde_json::to_vec(&Content::Text(lines(count))).unwrap());
@@ -52,7 +56,7 @@ fn equal_content_has_unequal_commitments() {
 #[test]
 fn text_that_has_moved_keeps_most_of_its_chunks() {
     let hashes = |text: &str| match Draft::pack(with_text(text)).unwrap().packed.unwrap().body {
-        Body::Chunks(all) => all.into_iter().map(|(hash, _)| hash).collect::<HashSet<_>>(),
+        Body::Chunks(all) => all.into_iter().map(|chunk| chunk.fingerprint).collect::<HashSet<_>>(),
         _ => panic!("it was not cut"),
     };
     let before = hashes(&lines(5000));

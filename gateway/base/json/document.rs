@@ -7,6 +7,8 @@ use super::value::{Span, Token, Value, tokens};
 /// A shorter value is as quick to scan as to look up. Leaving those out keeps the index small.
 const MIN_INDEXED_LENGTH: usize = 128;
 
+/// Deep nesting would otherwise make an index several times the size of its text.
+const MAX_SPANS: usize = 1 << 20;
 /// Nothing deeper is indexed, and nothing that recurses should be given a deeper document.
 const MAX_DEPTH: usize = 128;
 
@@ -45,14 +47,17 @@ impl<T: AsRef<[u8]>> Document<T> {
         let mut deepest = 0;
         for (token, range) in tokens(text.as_ref().trim_ascii()) {
             match token {
-                Token::String if range.len() >= MIN_INDEXED_LENGTH => spans.push(range),
+                Token::String if range.len() >= MIN_INDEXED_LENGTH && spans.len() < MAX_SPANS => {
+                    spans.push(range)
+                }
                 Token::String => {}
                 Token::Open => {
                     depth += 1;
                     deepest = deepest.max(depth);
                     if depth <= MAX_DEPTH {
+                        // Once the index is full, this is the position of no span.
                         open.push(spans.len());
-                        spans.push(range);
+                        spans.extend((spans.len() < MAX_SPANS).then_some(range));
                     }
                 }
                 Token::Close => {

@@ -81,7 +81,7 @@ pub async fn run(config: &Path, args: Args) -> Result<ExitCode> {
         match run.supervise(plan, &mut connection).await {
             Ok(ended) => finish::own_run(workspace, ended.ending, &gateway).await.map(|()| ended),
             Err(error) => {
-                workspace.close().into_diagnostic().wrap_err("cannot tidy up").and(Err(error))
+                workspace.abandon().into_diagnostic().wrap_err("cannot tidy up").and(Err(error))
             }
         }
     };

@@ -13,6 +13,7 @@ use crate::app::Config;
 use crate::identity::Grant;
 use crate::model::run::Run;
 use crate::sandbox::{self, AgentConfig, Occupant, Plan, Settings};
+use crate::secrets::mask_file_text;
 use crate::workspace::{Access, Protection, Workspace, git};
 
 pub struct Request<'a> {
@@ -57,7 +58,11 @@ impl<'a> Request<'a> {
             agent.processes.map(|processes| format!("processes {processes}")),
         ];
         Run {
-            command: plan.command.iter().map(|word| word.display().to_string()).collect(),
+            command: plan
+                .command
+                .iter()
+                .map(|word| mask_file_text(&word.to_string_lossy()))
+                .collect(),
             folder: plan.folder.display().to_string(),
             user: user(),
             groups: grant.groups.clone(),
@@ -68,7 +73,7 @@ impl<'a> Request<'a> {
     }
 
     pub fn open_workspace(self, settings: &Settings) -> Result<(Workspace, Plan)> {
-        let Self { mut plan, git_settings, .. } = self;
+        let Self { agent, mut plan, git_settings } = self;
         // A grant that would be refused is not read first.
         plan.check(settings)?;
         let real = |paths: &[PathBuf]| {
@@ -80,6 +85,7 @@ impl<'a> Request<'a> {
             folder: &plan.folder,
             granted: &granted,
             hidden: &hidden,
+            may_change: &agent.may_change,
             git_settings: &git_settings,
         };
         let opened = Workspace::open(&access).into_diagnostic();

@@ -8,6 +8,7 @@ pub mod request;
 mod stream;
 mod tunnel;
 
+use std::pin::pin;
 use std::sync::Arc;
 
 use crate::identity::Actor;
@@ -48,7 +49,7 @@ impl HttpDoor {
         to: &Destination<'_>,
     ) {
         let mut caller = HttpCaller::new(context.agent, self.gateway.reserve_memory(actor));
-        let mut call = match self.read(&mut caller, to).await {
+        let mut call = match self.read(&mut caller, actor, to).await {
             Ok(call) => call,
             Err(refusal) => {
                 let host = Some(to.origin.host.as_str());
@@ -78,6 +79,7 @@ impl HttpDoor {
     async fn read(
         &self,
         caller: &mut HttpCaller<'_>,
+        actor: &Actor,
         to: &Destination<'_>,
     ) -> Result<Call, Refusal> {
         let mut call = Call::Http(request::call(caller.agent.request(), to)?);
@@ -85,7 +87,10 @@ impl HttpDoor {
         if let Call::Http(http) = &mut call {
             let limits = self.gateway.limits();
             let most = limits.content.min(limits.body);
-            http.body = request::first_bytes(caller.agent, http, &mut caller.memory, most).await?;
+            http.body = {
+                let read = pin!(request::first_bytes(caller.agent, http, &mut caller.memory, most));
+                self.gateway.unless_frozen(actor, read).await?
+            };
         }
         Ok(call)
     }

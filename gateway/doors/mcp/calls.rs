@@ -9,6 +9,7 @@ use serde_json::value::RawValue;
 
 use super::request::{Answered, McpRequest, input_schema};
 use super::response::ClientEvent;
+use crate::base::heavy;
 use crate::base::json::{Json, Object, raw};
 use crate::model::{Code, Ending, McpAction, McpCall, Refusal};
 use crate::net::mcp::envelope::{Message, Response, request_line};
@@ -198,8 +199,8 @@ impl<'a, 'h> McpRequest<'a, 'h> {
         let mut fits = false;
         if let Ok(body) = &mut response.body {
             let unreadable = |why| mcp::unusable(format!("The result cannot be read: {why}."));
-            let mut result =
-                Object::of(body).ok_or_else(|| unreadable("it is no object".into()))?;
+            let mut result = heavy::off_worker(body.get().len(), || Object::of(body))
+                .ok_or_else(|| unreadable("it is no object".into()))?;
             result.spells(&READ).map_err(unreadable)?;
             if result.get("isError").is_none_or(|flag| flag.get() != "true") {
                 ending = Ending::Completed;

@@ -19,6 +19,7 @@ mod streams;
 mod subscriptions;
 mod tasks;
 
+use std::pin::pin;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -27,6 +28,7 @@ use http::{HeaderMap, Method, StatusCode};
 use serde_json::value::RawValue;
 use url::{Host, Url};
 
+use crate::base::heavy::{self, Turn};
 use crate::base::json::{Json, Object, raw};
 use crate::identity::Actor;
 use crate::keys::Keys;
@@ -173,16 +175,25 @@ async fn post(context: Context<'_>, writer: &mut ResponseWriter<'_>) -> Result<(
         return Err(Refusal::new(Code::UnsupportedMedia, reason).into());
     }
     let mut memory = context.gateway.reserve_memory(context.actor);
-    let body = writer.agent.read_body(&mut memory).await?;
-    let message = Message::from_client(&body, context.gateway.limits().json_depth.get());
+    let body = {
+        let read = pin!(writer.agent.read_body(&mut memory));
+        context.gateway.unless_frozen(context.actor, read).await?
+    };
+    let depth = context.gateway.limits().json_depth.get();
+    let parse = || Message::from_client(&body, depth).map_err(|bad| (bad, salvage_id(&body)));
+    let message = heavy::run(&context.actor.id, body.len(), parse).await;
     let message = match message {
         Ok(message) => message,
-        Err(Malformed { code, reason }) => {
-            let id = salvage_id(&body).unwrap_or_default();
+        Err((Malformed { code, reason }, id)) => {
+            let id = id.unwrap_or_default();
             Box::pin(context.reject(writer, &id, Violation::new(code, reason).into())).await;
             return Ok(());
         }
     };
+    if body.len() >= heavy::LARGE {
+        // For the copy that goes to the server.
+        memory.add(body.len());
+    }
     drop(body);
     match message {
         Message::Request(Request { id: Some(id), method, params }) => {
@@ -203,16 +214,18 @@ async fn request(
     raw_params: Json,
 ) -> Result<(), Rejection> {
     let too_wide = || Violation::new(INVALID_REQUEST, "`params` has too many members.");
-    let params = Object::of(&raw_params).ok_or_else(too_wide)?;
-    let meta = params.object("_meta").unwrap_or_default();
+    let turn = Turn::take(&context.actor.id, raw_params.get().len()).await;
+    let params = turn.run(|| Object::of(&raw_params)).ok_or_else(too_wide)?;
+    let meta = turn.run(|| params.object("_meta")).unwrap_or_default();
     let era = headers::era(writer.headers(), &meta)?;
     if era.is_modern() {
         let rules = context.gateway.rules();
         let tool = params.text("name").filter(|_| method == "tools/call");
         let schema =
             tool.and_then(|tool| request::input_schema(&rules, &context.server.name, &tool));
-        Mirrors::of(method, &params, schema).check(writer.headers())?;
+        turn.run(|| Mirrors::of(method, &params, schema)).check(writer.headers())?;
     }
+    drop(turn);
     let action =
         protocol::action(method, &params, era).map_err(|violation| match violation.code {
             NO_SUCH_METHOD => Rejection::in_band(violation, era),

@@ -25,6 +25,9 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
+use crate::base::coding::Fault;
+use crate::base::heavy;
+
 pub use self::http::{Body, HttpCall, Scheme, basic_credentials};
 pub use aliases::{Alias, AliasCause};
 pub use content_type::{ContentType, Format};
@@ -137,6 +140,18 @@ impl Call {
             Self::Http(http) => http.body.bytes().len(),
             Self::Tunnel(_) => 0,
             Self::Mcp(mcp) => mcp.params.get().len(),
+        }
+    }
+
+    /// How many bytes there are to look through. A compressed body may hold any number.
+    pub fn decoded_weight(&self) -> usize {
+        let compressed =
+            self.as_http().filter(|http| http.headers.contains_key("content-encoding"));
+        match compressed.map(|http| http.read_body(heavy::LARGE)) {
+            Some(reading) if matches!(reading.whole(heavy::LARGE), Err(Fault::TooLong(_))) => {
+                heavy::HUGE
+            }
+            _ => self.weight(),
         }
     }
 

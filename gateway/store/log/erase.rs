@@ -17,6 +17,8 @@ const EXEMPT_ACTORS: &str = "(SELECT actor FROM legal_holds
       AND (state IN ('pending', 'approved', 'rejected', 'running')
            OR result_record IS NOT NULL AND expires > (SELECT now FROM clock)))";
 
+const CHUNKS_PER_STEP: i64 = 512;
+
 /// Erased content leaves a tag of 16 bytes.
 pub(super) const HAS_CONTENT: &str = "length(content) > 16";
 
@@ -49,9 +51,44 @@ pub async fn keys_before(db: &mut Connection, before: i64, from: i64) -> Result<
     Ok(query.bind(before).bind(from).fetch_all(db).await?.into_iter().map(data_key).collect())
 }
 
+/// Its chunks can then no longer be read. [`delete_keyless_chunks`] frees their space.
 pub async fn delete_key(db: &mut Connection, id: i64) -> Result<()> {
-    sqlx::query("DELETE FROM chunks WHERE data_key = $1").bind(id).execute(&mut *db).await?;
     sqlx::query("DELETE FROM data_keys WHERE id = $1").bind(id).execute(db).await?;
+    Ok(())
+}
+
+/// In steps, so that calls are recorded in between.
+pub async fn delete_keyless_chunks(store: &Store) -> Result<()> {
+    // Steps from one key to the next in the index, rather than read every chunk.
+    let keys = sqlx::query_scalar(
+        "WITH RECURSIVE used (id) AS (
+             SELECT min(data_key) FROM chunks
+             UNION ALL
+             SELECT (SELECT min(data_key) FROM chunks WHERE data_key > used.id) FROM used
+             WHERE id IS NOT NULL)
+         SELECT id FROM used
+         WHERE id IS NOT NULL AND NOT EXISTS (SELECT 1 FROM data_keys WHERE data_keys.id = used.id)",
+    );
+    let mut keys: Vec<i64> = keys.fetch_all(&mut *store.connection().await?).await?;
+    while !keys.is_empty() {
+        let mut db = store.begin().await?;
+        let mut room = CHUNKS_PER_STEP;
+        while let Some(key) = keys.last().filter(|_| room > 0) {
+            let query = sqlx::query(
+                "DELETE FROM chunks WHERE data_key = $1
+                 AND number IN (SELECT number FROM chunks WHERE data_key = $1 ORDER BY number LIMIT $2)
+                 AND NOT EXISTS (SELECT 1 FROM data_keys WHERE id = $1)",
+            );
+            let deleted =
+                query.bind(key).bind(room).execute(&mut *db).await?.rows_affected().cast_signed();
+            if deleted < room {
+                keys.pop();
+            }
+            room -= deleted.max(1);
+        }
+        db.commit().await?;
+        tokio::time::sleep(super::STEP_PAUSE).await;
+    }
     Ok(())
 }
 

@@ -46,6 +46,7 @@ pub async fn rewrite_tables(store: &Store) -> Result<()> {
 
 /// Gives the space of deleted rows back, and says whether old copies of their pages are gone too.
 pub async fn shrink(store: &Store) -> Result<bool> {
+    super::delete_keyless_chunks(store).await?;
     if store.dialect == Dialect::Postgres {
         let vacuum = sqlx::raw_sql("VACUUM (SKIP_LOCKED) records, chunks, holds, snapshots");
         vacuum.execute(&mut own_connection(store).await?).await?;
@@ -58,6 +59,8 @@ pub async fn shrink(store: &Store) -> Result<bool> {
         sqlx::raw_sql("PRAGMA incremental_vacuum(1000)").execute(&mut *db).await?;
         tokio::time::sleep(super::STEP_PAUSE).await;
     }
+    // This keeps no writer waiting, and leaves little for the one that does.
+    sqlx::raw_sql("PRAGMA wal_checkpoint(PASSIVE)").execute(&mut *db).await?;
     drop(db);
     let checkpoint = sqlx::query_scalar("PRAGMA wal_checkpoint(TRUNCATE)");
     let busy: i64 = checkpoint.fetch_one(&mut own_connection(store).await?).await?;

@@ -9,7 +9,6 @@ use http::{HeaderMap, HeaderValue, Method, StatusCode};
 use parking_lot::Mutex;
 use serde_json::Value;
 use serde_json::value::RawValue;
-use tokio::sync::mpsc;
 
 use super::catalog::Catalog;
 use super::http::Peer;
@@ -51,7 +50,7 @@ pub enum Exchange<'a> {
     Http(super::http::Exchange<'a>),
     Stdio(Waiter),
     /// What a stdio server says of its own accord.
-    Unsolicited(mpsc::Receiver<Message>),
+    Unsolicited(super::queue::Receiver<Message>),
 }
 
 pub struct SendOptions<'a> {

@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 use sse_stream::{Sse, SseByteStream};
 
 use super::{Connection, Server, unanswered, unusable};
+use crate::base::heavy;
 use crate::model::Refusal;
 use crate::model::memory::Reservation;
 use crate::net::mcp::envelope::Message;
@@ -132,7 +133,7 @@ impl<'a> Peer<'a> {
     }
 
     fn memory(self) -> Reservation {
-        self.server.runtime.memory.reserve(self.authority.actor().map_or("", |actor| &actor.agent))
+        self.server.runtime.memory.reserve(self.authority.actor().map(|actor| actor.principal()))
     }
 }
 
@@ -174,7 +175,8 @@ impl Exchange<'_> {
     }
 
     fn parse(&self, bytes: &[u8]) -> Result<Message, Refusal> {
-        Message::from_server(bytes, self.peer.server.limits().json_depth.get())
+        let depth = self.peer.server.limits().json_depth.get();
+        heavy::off_worker(bytes.len(), || Message::from_server(bytes, depth))
             .map_err(|bad| unusable(format!("The server's reply cannot be read. {}", bad.reason)))
     }
 

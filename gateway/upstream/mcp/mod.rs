@@ -8,6 +8,7 @@ mod housekeeping;
 mod http;
 mod launch;
 mod process;
+mod queue;
 mod stdio;
 mod survey;
 

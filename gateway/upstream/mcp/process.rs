@@ -7,11 +7,12 @@ use std::time::Duration;
 use rustix::process::{Pid, Signal, kill_process_group, test_kill_process_group};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::process::{Child, ChildStderr, ChildStdin, ChildStdout, Command};
-use tokio::sync::mpsc;
 use tokio::time::timeout;
 
 use super::Server;
+use super::queue;
 use super::stdio::Process;
+use crate::base::heavy;
 use crate::base::rates::Rates;
 use crate::base::text;
 use crate::net::mcp::envelope::{Message, Response, salvage_id};
@@ -55,7 +56,7 @@ impl Running {
         self,
         server: Arc<Server>,
         process: Arc<Process>,
-        input: mpsc::Receiver<String>,
+        input: queue::Receiver<String>,
         output: Option<ServerOutput>,
     ) {
         let Self { mut child, group, stdin, stdout, stderr } = self;
@@ -102,7 +103,7 @@ async fn gone(child: &mut Child, group: Pid) {
 }
 
 /// A failed write is left for the reader to find, since answers may still be on their way.
-async fn write(mut stdin: ChildStdin, mut input: mpsc::Receiver<String>) {
+async fn write(mut stdin: ChildStdin, mut input: queue::Receiver<String>) {
     while let Some(mut line) = input.recv().await {
         line.push('\n');
         let _ = stdin.write_all(line.as_bytes()).await;
@@ -124,21 +125,28 @@ async fn read(stdout: ChildStdout, process: &Process, logger: &OutputLogger<'_>)
             }
             Ok(_) => {}
         }
-        let line = secrets.mask(line.into());
-        match Message::from_server(&line, limits.json_depth.get()) {
-            Ok(message) => process.route(message).await,
-            Err(bad) => {
-                logger.log("stdout", &line);
-                // If it was meant as a response, its caller must not wait for another.
-                if let Some(id) = salvage_id(&line) {
-                    let reason =
-                        format!("Tollhouse cannot read the server's reply. {}", bad.reason);
-                    let error = protocol::error(INTERNAL_ERROR, &reason, None);
-                    process.route(Message::Response(Response::new(&id, Err(error)))).await;
-                }
-            }
+        let bytes = line.len();
+        let mut memory = process.reserve();
+        let parse = || {
+            let line = secrets.mask(line.into());
+            let room = memory.grow(bytes).map_err(|refusal| refusal.reason.clone());
+            let depth = limits.json_depth.get();
+            let message =
+                room.and_then(|()| Message::from_server(&line, depth).map_err(|bad| bad.reason));
+            message.map_or_else(|reason| in_place_of(&line, &reason, logger), Some)
+        };
+        if let Some(message) = heavy::off_worker(bytes, parse) {
+            process.route(message, bytes, memory).await;
         }
     }
+}
+
+/// If a line that cannot be passed on was meant as a response, its caller must not wait for another.
+fn in_place_of(line: &[u8], reason: &str, logger: &OutputLogger<'_>) -> Option<Message> {
+    logger.log("stdout", line);
+    let reason = format!("Tollhouse cannot read the server's reply. {reason}");
+    let error = protocol::error(INTERNAL_ERROR, &reason, None);
+    Some(Message::Response(Response::new(&salvage_id(line)?, Err(error))))
 }
 
 impl OutputLogger<'_> {

@@ -9,22 +9,23 @@ use std::time::{Duration, Instant};
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 use serde_json::value::RawValue;
-use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
 use super::launch::Launch;
 use super::process::Running;
+use super::queue;
 use super::{Server, unanswered, unreachable};
 use crate::base::config::Period;
+use crate::base::heavy;
 use crate::base::json::{Object, raw};
 use crate::identity::Actor;
 use crate::model::Delivery;
+use crate::model::memory::Reservation;
 use crate::model::{Code, Refusal};
 use crate::net::mcp::envelope::{Message, Request, request_line};
 use crate::net::mcp::protocol::{PROGRESS, SUBSCRIPTION, TOOLS_CHANGED};
 use crate::pipeline::Authority;
 
-const QUEUE: usize = 32;
 /// A process that lived this long was healthy, and this is the longest pause before a restart.
 const HEALTHY_AFTER: Duration = Duration::from_secs(30);
 
@@ -50,16 +51,18 @@ pub struct Supervisor {
 /// The actor's open GET streams, which outlast a process.
 #[derive(Default)]
 struct Listeners {
-    streams: Vec<mpsc::Sender<Message>>,
+    streams: Vec<queue::Sender<Message>>,
     /// Requests that came before any client listened.
-    undelivered: VecDeque<Request>,
+    undelivered: VecDeque<(Request, Reservation)>,
 }
 
 pub struct Process {
     pub name: String,
     pub changes: AtomicU64,
     pub stop: CancellationToken,
-    input: mpsc::Sender<String>,
+    input: queue::Sender<String>,
+    /// Empty. It names the actor whose share the queues take.
+    memory: Reservation,
     listeners: Arc<Mutex<Listeners>>,
     started: Instant,
     /// How many processes before it crashed in a row.
@@ -68,7 +71,7 @@ pub struct Process {
 }
 
 struct State {
-    waiters: BTreeMap<u64, (Role, mpsc::Sender<Message>)>,
+    waiters: BTreeMap<u64, (Role, queue::Sender<Message>)>,
     used: Instant,
     crash: Option<(Instant, String)>,
 }
@@ -77,7 +80,7 @@ struct State {
 pub struct Waiter {
     pub process: Arc<Process>,
     id: u64,
-    messages: mpsc::Receiver<Message>,
+    messages: queue::Receiver<Message>,
     limit: Period,
 }
 
@@ -116,13 +119,14 @@ impl Supervisor {
             launch.command(caller, runtime).and_then(Running::start).map_err(|error| {
                 unreachable(format!("The server's command cannot be started: {error}."))
             })?;
-        let (input, lines) = mpsc::channel(QUEUE);
+        let (input, lines) = queue::channel();
         let now = Instant::now();
         let process = Arc::new(Process {
             name: crate::base::random::random_id::<12>(),
             changes: AtomicU64::new(0),
             stop: runtime.stopped.child_token(),
             input,
+            memory: runtime.memory.reserve(authority.actor().map(|actor| actor.principal())),
             listeners: self.listeners.clone(),
             started: now,
             crashes,
@@ -150,11 +154,13 @@ impl Supervisor {
         }
     }
 
-    pub fn listen(&self) -> mpsc::Receiver<Message> {
-        let (listener, messages) = mpsc::channel(QUEUE);
+    pub fn listen(&self) -> queue::Receiver<Message> {
+        let (listener, messages) = queue::channel();
         let mut listeners = self.listeners.lock();
-        for request in listeners.undelivered.drain(..) {
-            let _ = listener.try_send(Message::Request(request));
+        for (request, memory) in listeners.undelivered.drain(..) {
+            if let Some(place) = listener.place_now(0) {
+                place.send(Message::Request(request), memory);
+            }
         }
         listeners.streams.retain(|listener| !listener.is_closed());
         listeners.streams.push(listener);
@@ -203,11 +209,22 @@ impl Process {
     }
 
     pub async fn write(&self, authority: Authority<'_>, line: String) -> Result<(), Refusal> {
-        let place =
-            self.input.reserve().await.map_err(|_| unreachable("The server has stopped."))?;
+        let place = self
+            .input
+            .place(line.len())
+            .await
+            .ok_or_else(|| unreachable("The server has stopped."))?;
+        // The line may stay in the queue after its caller has left.
+        let mut memory = self.memory.sibling();
+        memory.add(line.len());
         authority.mark_sent();
-        place.send(line);
+        place.send(line, memory);
         Ok(())
+    }
+
+    /// An empty share of its actor's memory.
+    pub fn reserve(&self) -> Reservation {
+        self.memory.sibling()
     }
 
     /// Comes before the request is written, so that no response is missed.
@@ -217,7 +234,7 @@ impl Process {
         role: Role,
         limit: Period,
     ) -> Result<Waiter, Refusal> {
-        let (sender, messages) = mpsc::channel(QUEUE);
+        let (sender, messages) = queue::channel();
         let mut state = self.state.lock();
         if !self.is_alive() {
             return Err(unreachable("The server has stopped."));
@@ -228,19 +245,23 @@ impl Process {
     }
 
     /// Hands one of the server's messages to whoever it is for.
-    pub async fn route(&self, message: Message) {
+    pub async fn route(&self, message: Message, bytes: usize, memory: Reservation) {
         let waiter = match &message {
             Message::Response(response) => response.id.get().parse().ok(),
-            Message::Request(request) => self.addressee(request),
+            Message::Request(request) => {
+                heavy::off_worker(bytes, || self.addressee(request, bytes))
+            }
         };
         let waiter = waiter.and_then(|id| self.state.lock().waiters.get(&id).cloned());
-        if let Some((_, waiter)) = waiter {
-            let _ = waiter.send(message).await;
+        if let Some((_, waiter)) = waiter
+            && let Some(place) = waiter.place(bytes).await
+        {
+            place.send(message, memory);
         }
     }
 
     /// The waiting request that takes this message. If it is the listeners', they get it here.
-    fn addressee(&self, request: &Request) -> Option<u64> {
+    fn addressee(&self, request: &Request, bytes: usize) -> Option<u64> {
         if request.method == TOOLS_CHANGED {
             self.changes.fetch_add(1, Ordering::Relaxed);
         }
@@ -258,13 +279,23 @@ impl Process {
         }
         drop(state);
         let mut listeners = self.listeners.lock();
-        let tell = |to: &mpsc::Sender<_>| to.try_send(Message::Request(request.clone())).is_ok();
+        let copy = || {
+            let mut memory = self.reserve();
+            memory.grow(bytes).ok().map(|()| (request.clone(), memory))
+        };
+        let tell = |to: &queue::Sender<_>| {
+            let room = to.place_now(bytes).and_then(|place| Some((place, copy()?)));
+            room.map(|(place, (request, memory))| place.send(Message::Request(request), memory))
+                .is_some()
+        };
         if request.id.is_none() {
             for listener in &listeners.streams {
                 tell(listener);
             }
-        } else if !listeners.streams.iter().rev().any(tell) && listeners.undelivered.len() < QUEUE {
-            listeners.undelivered.push_back(request.clone());
+        } else if !listeners.streams.iter().rev().any(tell)
+            && listeners.undelivered.len() < queue::PLACES
+        {
+            listeners.undelivered.extend(copy());
         }
         None
     }
@@ -278,7 +309,8 @@ impl Waiter {
         params: &RawValue,
     ) -> Result<(), Refusal> {
         // Clients' progress tokens may clash just as their ids may.
-        let mut object = Object::of(params).unwrap_or_default();
+        let mut object =
+            heavy::off_worker(params.get().len(), || Object::of(params)).unwrap_or_default();
         let tracked = object.object("_meta").is_some_and(|m| m.get("progressToken").is_some());
         let retagged = tracked.then(|| {
             object.edit("_meta", |meta| meta.set("progressToken", &self.id));

@@ -125,3 +125,120 @@ async fn a_config_that_a_run_wrote_is_obeyed_only_once_it_is_trusted() {
     gate.write("app/sub/tollhouse.toml", "# a person's later edit");
     check().await.ok();
 }
+
+#[tokio::test]
+async fn a_relative_hooks_path_is_protected_wherever_a_checkout_could_be() {
+    let gate = with_checkout(Gate::new().file("app/scripts/check", "#!/bin/sh\n")).await;
+    let script = "cd app; chmod +x scripts/check; mkdir .githooks; ln -s ../scripts/check .githooks/pre-commit
+        git add .; git commit -qm hooks; git config core.hooksPath .githooks";
+    outside(&gate, script).await;
+    let mark = gate.path("planted-code-ran");
+    let script = format!(
+        "MARK={mark:?}; {PLANT} plant scripts/check; plant sub/.githooks/pre-commit; echo 'gitdir: ../.git' > sub/.git
+         git worktree add -q tree; rm tree/.githooks/pre-commit; plant tree/.githooks/pre-commit
+         git config core.worktree ../sub"
+    );
+    inside_of(&gate, "app", &script).await.ok();
+    outside(
+        &gate,
+        "cd app; for it in . sub tree; do git -C $it commit -q --allow-empty -m later; done",
+    )
+    .await;
+    assert!(!mark.exists());
+}
+
+#[tokio::test]
+async fn a_repository_built_over_several_runs_and_a_stopped_rebase_run_nothing() {
+    let gate = with_checkout(Gate::new()).await;
+    let mark = gate.path("planted-code-ran");
+    for script in [
+        format!("mkdir x; git config --file x/config core.fsmonitor 'touch {}'", mark.display()),
+        "mkdir x/objects x/refs x/worktrees".into(),
+        "cp .git/HEAD x; mkdir sub; echo 'gitdir: ../x' > sub/.git".into(),
+        format!(
+            "GIT_SEQUENCE_EDITOR='sed -i s/^pick/edit/' git rebase -qi --root; echo 'exec touch {}' >> .git/rebase-merge/git-rebase-todo",
+            mark.display()
+        ),
+    ] {
+        inside_of(&gate, "app", &script).await.ok();
+    }
+    outside(&gate, "cd app; git -C sub status; git rebase --continue || :").await;
+    assert!(!mark.exists());
+}
+
+#[tokio::test]
+async fn of_two_runs_in_one_folder_the_last_puts_back_what_the_person_had() {
+    for second_folder in ["app", "app/sub", "."] {
+        let gate = with_checkout(
+            Gate::new().file("app/sub/.envrc", "mine\n").file("app/sub/deep/.envrc", "mine\n"),
+        )
+        .await;
+        let wait = "echo ready; read -r _ || :";
+        let plant =
+            format!("echo planted | tee sub/.envrc sub/deep/.envrc .mcp.json > sub/.exrc; {wait}");
+        let first = Run::of(command_in(&gate, "app", &plant)).await;
+        let second = Run::of(command_in(&gate, second_folder, wait)).await;
+        first.end().await.ok();
+        second.end().await.ok();
+        assert_eq!(outside(&gate, "git -C app status --porcelain").await, "", "{second_folder}");
+    }
+}
+
+#[tokio::test]
+async fn a_persons_own_files_and_worktrees_survive_ordinary_work() {
+    let setup = Gate::new().file("app/pkg/.vscode/launch.json", "mine").file("app/.envrc", "mine");
+    let gate = with_checkout(setup.config("agent.coder.may_change = ['.envrc']")).await;
+    outside(&gate, "git -C app worktree add -q ../other").await;
+    let script = "git mv pkg lib; git rm -q .envrc; echo new > lib/.envrc; git add .; git commit -qm moved; git worktree prune || :";
+    inside_of(&gate, "app", script).await.ok();
+    assert_eq!(
+        outside(&gate, "git -C app status -s; git -C other status -s; cat app/lib/.vscode/*").await,
+        "mine"
+    );
+}
+
+#[tokio::test]
+async fn what_is_taken_from_a_clone_is_not_committed_as_deleted_and_can_be_put_in_place() {
+    let gate = with_checkout(
+        Gate::new()
+            .file("app/.envrc", "theirs")
+            .file("work/file", "")
+            .config("agent.coder.read = ['app']"),
+    )
+    .await;
+    inside_of(&gate, "work", "git clone -q ../app clone").await.ok();
+    assert!(!gate.path("work/clone/.envrc").exists());
+    let script = "cd clone; echo two >> readme; git add -A; git commit -qm second; git show --name-only --format=";
+    assert_eq!(inside_of(&gate, "work", script).await.ok(), "readme\n");
+    let actor = gate.records("run_start").await[0]["actor"].clone();
+    gate.cli(&["trust", "--actor", actor.as_str().unwrap()]).await.ok();
+    assert_eq!(
+        outside(&gate, "cd work/clone; cat .envrc; git ls-files -v .envrc").await,
+        "theirsH .envrc\n"
+    );
+}
+
+#[tokio::test]
+async fn git_works_where_the_config_is_committed() {
+    let gate = with_checkout(Gate::new()).await;
+    outside(&gate, "git init -q; git add tollhouse.toml policies; git commit -qm config").await;
+    let script = format!(
+        "{NO}; no 'echo >> tollhouse.toml'; touch work; git add work tollhouse.toml; git commit -qam work"
+    );
+    inside_of(&gate, ".", &script).await.ok();
+    assert_eq!(outside(&gate, "git show --name-only --format=").await, "work\n");
+}
+
+#[tokio::test]
+async fn another_gateways_state_is_hidden_and_its_rules_need_trust_once_changed() {
+    let gate = with_checkout(Gate::new().file("app/other/file", "")).await;
+    let other = format!("cd app/other; XDG_STATE_HOME=~ {}", env!("CARGO_BIN_EXE_tollhouse"));
+    outside(&gate, &format!("{other} init")).await;
+    outside(&gate, &format!("{other} token --agent coder")).await;
+    let script =
+        format!("{NO}; no 'cat other/.tollhouse/root.key'; echo > other/policies/more.cedar");
+    inside_of(&gate, "app", &script).await.ok();
+    assert!(
+        outside(&gate, &format!("{other} policy check 2>&1 || :")).await.contains("is not trusted")
+    );
+}

@@ -155,3 +155,15 @@ async fn its_account_gives_a_rule_that_permits_what_was_denied() {
     gate.reload("policies/more.cedar", rule).await;
     assert_eq!(inside_of(&gate, "app", "curl -s https://docs.test/a").await.ok(), "ok GET /a");
 }
+
+#[tokio::test]
+async fn long_names_and_deep_folders_keep_nothing_off_the_record() {
+    let gate = project().await;
+    let script = "import os\nos.remove('doomed')\nfor depth in range(50):\n  os.mkdir('\\1' * 250); os.chdir('\\1' * 250)\n  \
+        for n in range(1000 * (depth in (12, 49))): open(str(n), 'w')";
+    gate.write("app/deep.py", script);
+    let ran = inside_of(&gate, "app", "/usr/bin/python3 deep.py").await;
+    assert!(ran.stderr.contains("lies too deep"), "{}", ran.stderr);
+    assert!(names(&files(&gate).await).contains(&"deleted doomed".into()));
+    assert_eq!(gate.records("run_end").await.len(), 1);
+}
