@@ -109,6 +109,7 @@ class Gateway:
     def add_model(self) -> None:
         """Anthropic's pack, with a credential, at /route/model."""
         self.cli("init", "--pack", "anthropic")
+        (self.folder / "policies/starter.cedar").unlink()
         (self.folder / "key").write_text("a-key-that-only-the-gateway-has-0123456789")
         with (self.folder / "tollhouse.toml").open("a") as config:
             config.write(f"""

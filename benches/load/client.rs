@@ -1,18 +1,18 @@
 //! Sends prepared requests, checks every reply, and prints what it measured as JSON.
 
+use std::borrow::Cow;
 use std::cell::Cell;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
-use std::borrow::Cow;
 
 use futures::{StreamExt, TryStreamExt, future::try_join_all, stream};
+use rand::seq::IndexedRandom;
 use rustls::pki_types::{CertificateDer, pem::PemObject};
 use serde::Deserialize;
 use tokio::net::TcpStream;
 use tokio::time::Instant;
 use tokio_rustls::TlsConnector;
-use rand::seq::IndexedRandom;
 
 use crate::Result;
 use crate::wire::Wire;
@@ -24,9 +24,9 @@ pub struct Plan {
     /// Whole requests, sent in turn.
     requests: Vec<String>,
     /// How many bytes near each request's end are new each time, as a conversation's last turn is.
- #[serde(default)]
- fresh: usize,
- /// CONNECT requests, one of which opens each connection, and the root to trust inside.
+    #[serde(default)]
+    fresh: usize,
+    /// CONNECT requests, one of which opens each connection, and the root to trust inside.
     tunnels: Option<(Vec<String>, PathBuf)>,
     /// What each reply's body holds, and the least that its length may be.
     expect: (String, u64),
@@ -140,7 +140,8 @@ impl Client<'_> {
                 Some(wire) => wire,
                 None => self.connect().await?,
             };
-            wire.send(&refreshed(request, self.plan.fresh)).await?; let closes = self.check(&mut wire).await?;
+            wire.send(&refreshed(request, self.plan.fresh)).await?;
+            let closes = self.check(&mut wire).await?;
             micros.push(began.elapsed().as_micros());
             kept = (!closes && !reconnect).then_some(wire);
         }

@@ -62,7 +62,10 @@ async fn converse(mut wire: Wire) -> Result<()> {
             for _ in 0..BULK_MIB {
                 wire.send(&block).await?;
             }
-        } else if [&b"/events HTTP/1.1"[..], b"/messages HTTP/1.1"].iter().any(|it| request.line.ends_with(it)) {
+        } else if [&b"/events HTTP/1.1"[..], b"/messages HTTP/1.1"]
+            .iter()
+            .any(|it| request.line.ends_with(it))
+        {
             wire.send(head("text/event-stream", "transfer-encoding: chunked").as_bytes()).await?;
             for n in 1..=EVENTS {
                 let event = format!("data: {{\"text\":\"event {n}\"}}\n\n");

@@ -110,7 +110,7 @@ fn accounts(calls: &[&DecidedCall]) -> BTreeSet<(String, Duration)> {
             );
         };
         add(rules);
-        rules.shadow().into_iter().for_each(|shadow| add(shadow));
+        rules.shadow().into_iter().for_each(add);
     }
     accounts
 }

@@ -76,7 +76,9 @@ impl Scanner {
     fn search(&mut self, text: &[u8], seen: usize, unfinished: usize) -> Result<(), Leak> {
         self.search_as_is(text, seen, unfinished)?;
         let finished = text.get(..text.len() - unfinished).unwrap_or_default();
-        if memchr::memmem::find(finished, br"\u00").is_none() {
+        // Secrets are ASCII, or else UTF-8, which no other escape spells.
+        let spells_ascii = |at: usize| matches!(finished.get(at + 4), Some(b'0'..=b'7') | None);
+        if !memchr::memmem::find_iter(finished, br"\u00").any(spells_ascii) {
             return Ok(());
         }
         let seen = unescaped(text.get(..seen).unwrap_or_default()).len();
@@ -105,6 +107,8 @@ impl Scanner {
 fn unescaped(mut text: &[u8]) -> Vec<u8> {
     let mut plain = Vec::with_capacity(text.len());
     loop {
+        let literal = memchr::memchr(b'\\', text).unwrap_or(text.len());
+        plain.extend_from_slice(text.split_off(..literal).unwrap_or_default());
         let mut byte = [0_u8];
         text = match text {
             [] => return plain,

@@ -1,10 +1,11 @@
 //! One way to look into JSON, forms and headers. Each part is found once and then remembered.
 
 use std::borrow::Cow;
-use std::collections::HashMap;
+
 use std::ops::Range;
 
 use cedar_policy_core::ast::Value;
+use foldhash::HashMap;
 use http::HeaderMap;
 
 use super::form::{self, Pair};

@@ -5,6 +5,7 @@ mod scope;
 
 use std::collections::BTreeMap;
 use std::io::Write;
+use std::time::Duration;
 
 use super::*;
 use crate::base::config::ConfigFile;
