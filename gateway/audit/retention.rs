@@ -78,6 +78,9 @@ pub async fn apply(
     let lists = snapshots::erase_unused_lists(log, by).await?;
     if removed.content + removed.records + lists > 0 && !stop.is_cancelled() {
         rows::shrink(&log.state().store).await?;
+    } else if !stop.is_cancelled() {
+        // A key may go a sweep later than its records.
+        rows::delete_keyless_chunks(&log.state().store).await?;
     }
     Ok(removed)
 }

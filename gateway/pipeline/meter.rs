@@ -2,10 +2,15 @@
 
 use std::sync::Arc;
 
+use tokio::sync::Semaphore;
+
 use super::decide::DecidedCall;
 use crate::model::{Code, Refusal};
 use crate::policy::history::{Budget, Measure};
 use crate::store::{self, Store, history};
+
+/// Meters queue here and not for a connection, where the log would wait behind them all.
+static CONNECTIONS: Semaphore = Semaphore::const_new(2);
 
 pub(super) struct Meter {
     store: Store,
@@ -60,6 +65,7 @@ impl Meter {
     /// Charges ahead by a quarter of what has passed, so that a long stream makes few commits and
     /// a short one keeps nothing from the calls beside it.
     async fn charge(&mut self, needed: i64) -> Result<(), Refusal> {
+        let _place = CONNECTIONS.acquire().await;
         let mut db = self.store.begin().await?;
         let dialect = self.store.dialect();
         let mut amount = needed.max(self.released / 4);
@@ -96,6 +102,7 @@ impl Meter {
     /// Gives back what was charged ahead and not used.
     pub async fn close(self) -> store::Result<()> {
         for account in self.accounts.iter().filter(|_| self.credit > 0) {
+            let _place = CONNECTIONS.acquire().await;
             let mut db = self.store.begin().await?;
             history::give_back(&mut db, &account.name, account.slice, self.credit).await?;
             db.commit().await?;

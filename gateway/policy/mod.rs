@@ -11,6 +11,7 @@ mod destinations;
 mod effects;
 mod facts;
 pub mod history;
+mod instance;
 pub mod packs;
 mod pattern;
 pub mod pins;

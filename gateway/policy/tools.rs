@@ -6,9 +6,11 @@ use std::sync::OnceLock;
 use serde_json::Value;
 
 use super::effects::destination_fields;
+use super::instance::{InPlace, Instance};
 use super::pins::{ServerPins, ToolPin};
 use super::rule::{Field, RuleError};
 use super::summary::Template;
+use crate::base::json::{self, Document, Kind};
 use crate::base::text;
 use crate::model::{Call, Effect, McpCall};
 
@@ -28,7 +30,7 @@ pub(super) struct Tool {
     pub declared: BTreeMap<String, Value>,
     schema: Value,
     /// Built at first use. A server's bad schema then refuses that tool and nothing else.
-    validator: OnceLock<Result<jsonschema::Validator, String>>,
+    validator: OnceLock<Result<jsonschema::Validator<InPlace>, String>>,
 }
 
 impl Tools {
@@ -105,8 +107,8 @@ impl Tool {
         })
     }
 
-    pub fn validator(&self) -> Result<&jsonschema::Validator, &String> {
-        let build = || jsonschema::options().offline().build(&self.schema);
+    pub fn validator(&self) -> Result<&jsonschema::Validator<InPlace>, &String> {
+        let build = || jsonschema::options_for::<InPlace>().offline().build(&self.schema);
         self.validator.get_or_init(|| build().map_err(|error| error.to_string())).as_ref()
     }
 
@@ -115,18 +117,22 @@ impl Tool {
         let validator = self.validator().map_err(
             |_| "The tool's pinned input schema cannot be used. `tollhouse policy check` says why.",
         )?;
-        let arguments = call.arguments().map_or("{}", |arguments| arguments.text());
-        let arguments: Value = serde_json::from_str(arguments)
-            .map_err(|error| format!("The arguments cannot be read: {error}."))?;
-        let mut names = arguments.as_object().ok_or("The arguments must be an object.")?.keys();
-        if let Some(extra) = names.find(|name| !self.declared.contains_key(*name)) {
+        let arguments = Document::from(call.arguments().unwrap_or(json::Value::EMPTY_OBJECT));
+        let arguments = arguments
+            .shallow_root()
+            .ok_or("The arguments cannot be read: they are nested too deeply.")?;
+        if arguments.kind() != Kind::Object {
+            return Err("The arguments must be an object.".into());
+        }
+        let mut names = arguments.members().map(|(name, _)| name.to_text());
+        if let Some(extra) = names.find(|name| !self.declared.contains_key(&**name)) {
             let known: Vec<_> = self.declared.keys().collect();
-            let extra = text::shorten(extra, 60);
+            let extra = text::shorten(&extra, 60);
             return Err(format!(
                 "The tool has no argument {extra:?}. Its arguments are {known:?}."
             ));
         }
-        validator.validate(&arguments).map_err(|error| {
+        validator.validate(Instance(arguments)).map_err(|error| {
             let why = format!("arguments{}: {}", error.instance_path(), error.masked());
             format!("The call does not fit the tool's input schema: {}.", text::shorten(&why, 300))
         })

@@ -100,3 +100,28 @@ impl Spellings {
         spellings.any(|spelling| memchr::memmem::find(word, spelling).is_some())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn short_and_long_text_agree_on_every_spelling_and_short_text_builds_no_searcher() {
+        let piece = "Qm9vT3Jp-Z2luYWxfU2_n";
+        let token =
+            OwnToken::new(&TokenCaches::new(), &format!("a.b.{piece}YXR1cmVfRm9yX1Rlc3RzX"))
+                .unwrap();
+        let texts = |padding: usize| {
+            let framed = move |it: &str| format!("{}x{it}y: z", "word ".repeat(padding));
+            spellings(piece)
+                .into_iter()
+                .map(move |it| [framed(&it), framed(it.split_at(it.len() / 2).0)])
+        };
+        for padding in [1, SEARCHER_FROM] {
+            assert!(token.searcher.get().is_none());
+            for [whole, half] in texts(padding) {
+                assert!(token.is_in(whole.as_bytes()) && !token.is_in(half.as_bytes()), "{whole}");
+            }
+        }
+    }
+}

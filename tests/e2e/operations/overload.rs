@@ -120,9 +120,5 @@ async fn floods_are_refused_within_the_memory_cap_while_others_are_served() {
 
     let seen = bank.seen();
     assert!(!seen.is_empty() && seen.iter().all(|seen| seen.target == "/work"));
-    let memory =
-        std::fs::read_to_string(format!("/proc/{}/status", gate.pid().as_raw_nonzero())).unwrap();
-    let peak = memory.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
-    println!("peak memory: {}", peak.trim());
-    assert!(peak.trim_end_matches("kB").trim().parse::<u64>().unwrap() < 500_000);
+    assert!(super::peak_memory(&gate) < 488);
 }
