@@ -18,7 +18,7 @@ const MAX_CHUNK: usize = 32 << 10;
 /// Content is cut as it is written, so that all of it is never in memory.
 const BUFFER: usize = 128 << 10;
 /// Of one content. The writer may have to compress this much after all.
-const MAX_UNCOMPRESSED: usize = 4 << 20;
+const MAX_UNCOMPRESSED: usize = 10 << 20;
 /// How many chunks are remembered.
 pub const MAX_KNOWN: usize = 1 << 20;
 

@@ -36,6 +36,10 @@ pub async fn labels_of(
     dialect: Dialect,
     actors: &BTreeSet<&str>,
 ) -> Result<HashMap<String, BTreeSet<String>>> {
+    // Most reads are for one call, and PostgreSQL takes several times as long over a list.
+    if let Some(actor) = actors.first().filter(|_| actors.len() == 1) {
+        return Ok([((*actor).into(), labels(db, actor).await?)].into());
+    }
     let query = sqlx::query_as(AssertSqlSafe(format!(
         "SELECT actor, label FROM {}
          CROSS JOIN labels WHERE actor = item.value ->> 0",
