@@ -118,12 +118,17 @@ impl Batch {
     }
 
     /// Stores chunks with no record. The head is put back only on success, as in any commit.
-    pub(super) async fn commit_chunks(self, actor: &str, chunks: &[Chunk]) -> store::Result<()> {
+    pub(super) async fn commit_chunks(
+        self,
+        actor: &str,
+        time: i64,
+        chunks: &[Chunk],
+    ) -> store::Result<()> {
         let Self { mut db, mut attempt, .. } = self;
         let context = attempt.log.context();
         // A log is stored only with its first record.
         let Some(mut head) = attempt.head.take_if(|head| head.size() > 0) else { return Ok(()) };
-        let bytes = head.write_chunks(context, &mut db, actor, chunks).await?;
+        let bytes = head.write_chunks(context, &mut db, actor, time, chunks).await?;
         db.commit().await?;
         context.quota.charge(&[(actor, bytes)]);
         *attempt.head = Some(head);

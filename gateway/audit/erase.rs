@@ -94,6 +94,7 @@ async fn by_index(log: &Log, actor: &str, by: &str, progress: &dyn Progress) -> 
         let db = batch.connection();
         rows::delete_holds_of(db, store.dialect(), actor).await?;
         store::history::erase(db, actor).await?;
+        rows::note_erasure(db, actor, crate::model::now().as_millisecond()).await?;
         // The first stops the writers that there are. The second reaches one that began meanwhile.
         rows::next_epoch(db).await?;
         let keys = rows::keys_of(db, actor).await?;

@@ -1,6 +1,6 @@
 //! The head of one log, and the writes that advance it.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,6 +15,7 @@ use super::tree::{Hash, Subtree, Tree};
 use crate::base::random::random_id;
 use crate::keys::{Root, State};
 use crate::model::{Checkpoint, now};
+use crate::store::Schema;
 use crate::store::log::{self, LogRow, Row};
 use crate::store::{self, Connection};
 
@@ -46,6 +47,8 @@ struct EpochKeys {
     keyring: Keyring,
     /// The hashes of the rules that the store is known to have whole.
     stored_rules: HashSet<String>,
+    /// By actor. Content from before then may have waited through the erasure.
+    erased_at: HashMap<String, i64>,
 }
 
 impl EpochKeys {
@@ -53,7 +56,15 @@ impl EpochKeys {
         let root = state.keys.confirm(db, state.store.dialect()).await?;
         let signer = Signer::current(db, &root).await?;
         let (keyring, stored_rules) = Default::default();
-        Ok(Self { tags: Tags::new(&root), root, signer, keyring, stored_rules })
+        let erased_at = match state.schema {
+            Schema::Current => log::recent_erasures(db).await?.into_iter().collect(),
+            _ => HashMap::new(),
+        };
+        Ok(Self { tags: Tags::new(&root), root, signer, keyring, stored_rules, erased_at })
+    }
+
+    fn is_erased(&self, actor: &str, time: i64) -> bool {
+        self.erased_at.get(actor).is_some_and(|erased| time <= *erased)
     }
 }
 
@@ -95,9 +106,13 @@ impl Head {
 
         let mut sealing = EncryptionContext::new(&keys.root, context.key_lifetime);
         let mut charges = Vec::with_capacity(rows.len());
-        for (row, draft) in rows.iter_mut().zip(drafts) {
+        for ((row, draft), hash) in rows.iter_mut().zip(drafts).zip(&hashes) {
             let Some(packed) = &draft.packed else { continue };
             let actor = draft.actor().unwrap_or_default();
+            if keys.is_erased(actor, row.time) {
+                row.content = Some(keys.tags.erased(&row.log, hash));
+                continue;
+            }
             let (content, bytes) = keys.keyring.seal(&mut sealing, actor, row.time, packed)?;
             row.content = Some(content);
             charges.push((actor, bytes));
@@ -120,9 +135,13 @@ impl Head {
         context: &Context,
         db: &mut Connection,
         actor: &str,
+        time: i64,
         chunks: &[Chunk],
     ) -> store::Result<usize> {
         let keys = self.advance(context, db, self.size().cast_signed(), &[]).await?;
+        if keys.is_erased(actor, time) {
+            return Ok(0);
+        }
         let mut sealing = EncryptionContext::new(&keys.root, context.key_lifetime);
         let bytes = keys.keyring.seal_ahead(&mut sealing, actor, chunks)?;
         sealing.store(db, context.state.store.dialect()).await.map(|()| bytes)

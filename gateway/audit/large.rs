@@ -21,13 +21,19 @@ impl Log {
         if weight < heavy::LARGE {
             return None;
         }
-        let turn = Turn::take(actor, weight).await;
+        let time = crate::model::now().as_millisecond();
+        let turn = match content {
+            // It must not wait behind its actor's new calls. No actor's id holds a line feed.
+            Content::Outcome(_) => Turn::take(&format!("{actor}\noutcomes"), weight).await,
+            _ => Turn::take(actor, weight).await,
+        };
         // Packing it again will report the error.
         let mut prepared = turn.run(|| Prepared::new(actor, content)).ok()?;
         let new_bytes = prepared.chunks().iter().map(Chunk::new_bytes).sum::<usize>();
         if new_bytes > STEP_BYTES && self.fault().is_none() {
             // If this fails, the record's own commit stores what is missing.
-            prepared.is_stored_ahead = self.store_ahead(actor, prepared.chunks()).await.is_ok();
+            prepared.is_stored_ahead =
+                self.store_ahead(actor, time, prepared.chunks()).await.is_ok();
         }
         Some(prepared)
     }
@@ -40,7 +46,7 @@ impl Log {
         Draft::pack_prepared(entry, prepared)
     }
 
-    async fn store_ahead(&self, actor: &str, mut chunks: &[Chunk]) -> store::Result<()> {
+    async fn store_ahead(&self, actor: &str, time: i64, mut chunks: &[Chunk]) -> store::Result<()> {
         while !chunks.is_empty() {
             let mut bytes = 0;
             let fits = |chunk: &&Chunk| {
@@ -49,8 +55,9 @@ impl Log {
             };
             let step;
             (step, chunks) = chunks.split_at(chunks.iter().take_while(fits).count());
-            let commit =
-                async { self.begin_for(Purpose::Records).await?.commit_chunks(actor, step).await };
+            let commit = async {
+                self.begin_for(Purpose::Records).await?.commit_chunks(actor, time, step).await
+            };
             store::within(self.timeout(), commit).await?;
         }
         Ok(())

@@ -17,16 +17,25 @@ pub struct Args {
 
 pub fn run(config: &Path, args: Args) -> Result<()> {
     if let Some(actor) = args.actor {
-        let restored = kept::restore(&actor).into_diagnostic();
-        for path in restored.wrap_err_with(|| format!("cannot put back the files of {actor}"))? {
-            print(text::line(&format!("Put in place: {}", path.display())));
-        }
-        return Ok(());
+        return restore(&actor);
     }
     let path = std::path::absolute(config).into_diagnostic()?;
     let read = std::fs::read_to_string(&path).into_diagnostic();
     let content = read.wrap_err_with(|| format!("cannot read {}", path.display()))?;
     trust::grant(&path, &content).into_diagnostic().wrap_err("cannot note that")?;
     print(text::line(&format!("{} is trusted as it now stands.", path.display())));
+    Ok(())
+}
+
+fn restore(actor: &str) -> Result<()> {
+    let results = kept::restore(actor).into_diagnostic();
+    let results = results.wrap_err_with(|| format!("cannot find what was kept from {actor}"))?;
+    for (path, result) in &results {
+        print(text::line(&match result {
+            Ok(()) => format!("Put in place: {}", path.display()),
+            Err(error) => format!("Not put in place: {}: {error}", path.display()),
+        }));
+    }
+    miette::ensure!(results.iter().all(|(_, result)| result.is_ok()), "some files are still kept");
     Ok(())
 }

@@ -20,6 +20,8 @@ use crate::policy::{Decision, NeedsBody, Rules};
 use crate::store::{self};
 
 const LONGEST_SUMMARY: usize = 300;
+/// A call of up to this many bytes may be decided again while other writers wait for the log.
+const QUICK_TO_DECIDE: usize = 4 << 10;
 
 /// A call with its verdict, which is not yet in the log.
 pub(super) struct DecidedCall {
@@ -33,7 +35,7 @@ pub(super) struct DecidedCall {
     /// How many bytes deciding it looks through.
     pub weight: usize,
     /// Whether the verdict is still one for an actor with no history.
-    pub awaits_history: bool,
+    awaits_history: bool,
     time: Timestamp,
     history: History,
     /// Its hold's key and summary, which take as long as deciding does.
@@ -54,7 +56,7 @@ impl Gateway {
         let Some(mut decided) = self.evaluate(actor, call.clone(), turn.bytes()) else {
             return Ok(None);
         };
-        if decided.spends_with_others(basis) {
+        if decided.spends_with_others(basis) && decided.weight <= QUICK_TO_DECIDE {
             return Ok(Some(decided));
         }
         if let Basis::Resumed(hold) = basis {
@@ -164,12 +166,27 @@ impl Gateway {
 }
 
 impl DecidedCall {
-    /// Whether it can share a commit with other calls that spend. A huge one would hold them up.
-    fn spends_with_others(&self, basis: &Basis) -> bool {
+    /// Whether it can share a commit with other calls that spend.
+    pub fn spends_with_others(&self, basis: &Basis) -> bool {
         matches!(basis, Basis::New | Basis::Unattended)
             && self.decision.verdict == Verdict::Allow
             && self.spends()
-            && self.weight < heavy::HUGE
+            && self.stored_in.is_none()
+    }
+
+    /// Whether [`Self::decide_after`] would take too long for other writers to wait.
+    pub fn is_slow_after(&self, ledger: &Ledger) -> bool {
+        self.weight > QUICK_TO_DECIDE
+            && !self.stands_after(&ledger.history(&self.rules, &self.actor, &self.call))
+    }
+
+    /// Rules see spending only as a budget that is exceeded or is not.
+    fn stands_after(&self, history: &History) -> bool {
+        let Decision { verdict, history_update, .. } = &self.decision;
+        *history == self.history
+            || (*verdict == Verdict::Allow
+                && history.labels == self.history.labels
+                && history_update.fits(history))
     }
 
     fn spends(&self) -> bool {
@@ -183,12 +200,13 @@ impl DecidedCall {
             heavy::off_worker(*weight, || rules.decide_after(history, actor, call, *time))
         };
         let history = ledger.history(rules, actor, call);
-        let candidate =
-            rules.shadow().map(|it| decide(it, &ledger.history(it, actor, call)).into());
-        if history != self.history {
+        let shadow = rules.shadow().filter(|_| self.awaits_history || *weight <= QUICK_TO_DECIDE);
+        let candidate = shadow.map(|it| decide(it, &ledger.history(it, actor, call)).into());
+        if !self.stands_after(&history) {
             self.decision = decide(rules, &history)?;
         }
-        (self.history, self.candidate, self.awaits_history) = (history, candidate, false);
+        self.candidate = candidate.or(self.candidate.take());
+        (self.history, self.awaits_history) = (history, false);
         Ok(())
     }
 

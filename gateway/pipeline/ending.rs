@@ -9,6 +9,7 @@ use super::Gateway;
 use super::ledger::Charge;
 use super::meter::Meter;
 use crate::approval::Lease;
+use crate::audit::Prepared;
 use crate::audit::{Batch, Unacknowledged};
 use crate::model::Ending;
 use crate::model::{Content, Delivery, Entry, Event, Hold, HoldState, Outcome, RecordId, Subject};
@@ -96,7 +97,11 @@ impl Gateway {
     async fn end_claim(&self, ended: Ended, approval: &Approval) -> Option<HoldState> {
         let hold = &approval.hold.id;
         loop {
-            match self.in_time(self.try_ending_claim(&ended, approval, Batch::push)).await {
+            // Its steps have time limits of their own.
+            let content = Content::Outcome(ended.outcome.clone());
+            let prepared = self.parts.log.prepare(&ended.subject.actor, &content).await;
+            match self.in_time(self.try_ending_claim(&ended, approval, prepared, Batch::push)).await
+            {
                 Ok(state) => return state,
                 Err(error) => tracing::debug!(hold, "cannot end the hold yet: {error}"),
             }
@@ -110,7 +115,7 @@ impl Gateway {
             is_with_log = true;
             batch.push_or_enqueue(entry)
         };
-        let last_try = self.in_time(self.try_ending_claim(&ended, approval, hand_over)).await;
+        let last_try = self.in_time(self.try_ending_claim(&ended, approval, None, hand_over)).await;
         last_try.unwrap_or_else(|error| {
             tracing::error!(hold, "cannot end the hold: {error}");
             if !is_with_log {
@@ -124,11 +129,11 @@ impl Gateway {
         &self,
         ended: &Ended,
         approval: &Approval,
+        prepared: Option<Prepared>,
         push: impl FnOnce(&mut Batch, Entry) -> RecordId,
     ) -> store::Result<Option<HoldState>> {
         let id = &approval.hold.id;
-        let content = Content::Outcome(ended.outcome.clone());
-        let prepared = self.parts.log.prepare(&ended.subject.actor, &content).await;
+
         let mut batch = self.parts.holds.begin(&ended.subject.actor).await?;
         batch.offer(prepared);
         let Some(hold) = holds::get(batch.connection(), id).await? else {

@@ -34,7 +34,7 @@ use tokio::sync::watch;
 
 use crate::approval::{self, Holds};
 use crate::audit::Log;
-use crate::base::heavy::Turn;
+use crate::base::heavy::{self, Turn};
 use crate::base::limits::Limits;
 use crate::base::rates::Rates;
 use crate::base::shutdown::Shutdown;
@@ -166,6 +166,7 @@ impl Gateway {
                     self.confirm_identity(actor, &whole).await?;
                     (call, turn) = self.describe(actor, whole).await?;
                 }
+                Step::Outdated => turn = Turn::take(&actor.id, call.decoded_weight()).await,
                 Step::Held(held) => {
                     call.release_reading();
                     if has_waited || !Box::pin(self.wait_for_votes(&held, caller)).await {
@@ -182,7 +183,10 @@ impl Gateway {
     /// Adds the call's findings, and refuses it if it carries a secret that must not leave.
     async fn describe(&self, actor: &Actor, mut call: Call) -> Result<(Arc<Call>, Turn), Refusal> {
         let turn = Turn::take(&actor.id, call.decoded_weight()).await;
-        match turn.run(|| self.parts.secrets.inspect(actor, &mut call)) {
+        // A freeze may have come while it waited.
+        let is_free =
+            if turn.bytes() < heavy::LARGE { Ok(()) } else { self.parts.freezes.check(actor) };
+        match is_free.and_then(|()| turn.run(|| self.parts.secrets.inspect(actor, &mut call))) {
             Ok(()) => Ok((Arc::new(call), turn)),
             Err(refusal) => {
                 drop(turn);

@@ -21,6 +21,8 @@ pub(super) enum Step {
     Held(Held),
     /// Nothing was recorded.
     NeedsBody,
+    /// Nothing was recorded, since its labels or budgets have changed. It is to be decided again.
+    Outdated,
 }
 
 /// What a transaction does with a call.
@@ -39,7 +41,7 @@ impl Gateway {
         basis: &Basis,
     ) -> store::Result<Step> {
         let log = &self.parts.log;
-        if decided.awaits_history {
+        if decided.spends_with_others(basis) {
             decided = match Box::pin(self.spend(decided)).await? {
                 Settled::Recorded(decided, proof) if decided.decision.verdict == Verdict::Deny => {
                     return Ok(self.denied(&decided, proof.into_record()));
@@ -49,6 +51,7 @@ impl Gateway {
                 }
                 Settled::Held(decided) => Box::pin(self.with_approval(decided, basis)).await?,
                 Settled::NeedsBody => return Ok(Step::NeedsBody),
+                Settled::Outdated => return Ok(Step::Outdated),
             };
         }
         match decided.decision.verdict {

@@ -35,6 +35,7 @@ pub(super) enum Settled {
     Recorded(DecidedCall, Committed),
     Held(DecidedCall),
     NeedsBody,
+    Outdated,
 }
 
 impl Gateway {
@@ -90,27 +91,28 @@ impl Gateway {
         let mut ledger = Ledger::lock(batch.connection(), dialect, &all).await?;
         let mut decisions = Vec::new();
         for (mut decided, prepared) in calls {
-            let verdict = decided.decide_after(&ledger).ok().map(|()| decided.decision.verdict);
-            let disposition = match verdict {
-                Some(Verdict::Allow) => Some(Disposition::Forwarded),
-                Some(Verdict::Deny) => Some(Disposition::Refused),
-                Some(Verdict::Hold) | None => None,
-            };
-            if verdict == Some(Verdict::Allow) {
-                ledger.add(&decided);
-            }
-            if let Some(disposition) = disposition {
+            if decided.is_slow_after(&ledger) {
+                decisions.push(Err(Settled::Outdated));
+            } else if decided.decide_after(&ledger).is_err() {
+                decisions.push(Err(Settled::NeedsBody));
+            } else if decided.decision.verdict == Verdict::Hold {
+                decisions.push(Err(Settled::Held(decided)));
+            } else {
+                let mut disposition = Disposition::Refused;
+                if decided.decision.verdict == Verdict::Allow {
+                    ledger.add(&decided);
+                    disposition = Disposition::Forwarded;
+                }
                 batch.offer(prepared);
                 batch.push(decided.entry(disposition, None));
+                decisions.push(Ok(decided));
             }
-            decisions.push((verdict, decided));
         }
         ledger.write(batch.connection(), dialect).await?;
         let mut proofs = batch.commit_with_proofs().await?.into_iter();
-        let settled = |(verdict, decided)| match verdict {
-            None => Some(Settled::NeedsBody),
-            Some(Verdict::Hold) => Some(Settled::Held(decided)),
-            Some(_) => Some(Settled::Recorded(decided, proofs.next()?)),
+        let settled = |recorded| match recorded {
+            Ok(decided) => Some(Settled::Recorded(decided, proofs.next()?)),
+            Err(unrecorded) => Some(unrecorded),
         };
         Ok(decisions.into_iter().map_while(settled).collect())
     }

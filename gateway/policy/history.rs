@@ -8,6 +8,7 @@ use bytesize::ByteSize;
 use super::facts::number::{DECIMAL_PLACES, with_point};
 use super::rule::Field;
 use crate::base::config::Period;
+use crate::model::History;
 use crate::model::{Per, Principal};
 
 /// What a decision has to do with history.
@@ -48,6 +49,14 @@ pub enum Measure {
 }
 
 impl HistoryUpdate {
+    /// Whether every charge fits its budget after this history.
+    pub fn fits(&self, history: &History) -> bool {
+        self.charges.iter().all(|Charge { budget, amount, .. }| {
+            !budget
+                .is_exceeded(history.spent.get(&budget.rule).copied().unwrap_or_default(), *amount)
+        })
+    }
+
     pub fn is_empty(&self) -> bool {
         !self.consulted && self.labels.is_empty() && self.charges.is_empty()
     }

@@ -1,7 +1,7 @@
 //! What protected files are put back to.
 //!
 //! That is how they stood before a run, unless another run was open there, which may have planted
-//! them. A run then takes over the other's baseline, and the last to end puts things back.
+//! them. A run then takes over the other's baseline, and if they are alike, the last to end puts things back.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;

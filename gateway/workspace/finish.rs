@@ -8,11 +8,11 @@ use super::baseline::baseline_file;
 use super::cache::Cache;
 use super::changes::{Changes, MAX_TOTAL_DIFF_BYTES, shown};
 use super::files::read_text;
-use super::journal::{lock_runs, open_runs};
+use super::journal::{Journal, lock_runs, open_runs};
 use super::scan::When;
 use super::tree::Node;
 use super::undo::{Undo, UndoReport};
-use super::{Workspace, git, kept, scan, trust};
+use super::{Workspace, kept, scan, trust};
 use crate::base::text::count;
 use crate::model::run::{FileChange, FileSummary, RunEnding, RunReport};
 
@@ -39,7 +39,8 @@ impl Workspace {
         for (number, root) in self.journal.roots.iter().enumerate().skip(before.len()) {
             before.push((Cache::of(root)?, Node::load(&self.tree_file(number))));
         }
-        let still_open = self.leave()?;
+        let others = self.leave()?;
+        let is_shared = others.iter().any(|other| other.protects_as(&self.journal));
         if self.inherited.is_empty() {
             self.inherited =
                 self.journal.inherited_roots.iter().flat_map(|it| Cache::of(it)).collect();
@@ -49,7 +50,7 @@ impl Workspace {
         for (number, (root, (cache, before))) in self.journal.roots.iter().zip(before).enumerate() {
             let after = scan(When::AfterRun, &self.journal, root, &cache, before.as_ref());
             let baseline = Node::load(&baseline_file(&self.run.path, number));
-            let is_shared = still_open.iter().any(|other| root.starts_with(other));
+
             let trees = after
                 .as_ref()
                 .filter(|_| !is_shared)
@@ -62,8 +63,8 @@ impl Workspace {
             }
             self.describe(root, cache, [before.as_ref(), after.as_ref()], &mut findings)?;
         }
-        if findings.undo.warnings.is_empty() && still_open.is_empty() {
-            git::mark_left_out(&findings.undo.removed, true);
+        if findings.undo.warnings.is_empty() && others.is_empty() {
+            findings.undo.leave_out_of_new_checkouts();
         }
         let config = self.journal.owner.config.canonicalize().ok();
         let mut hidden = self.journal.hidden.iter().filter(|it| Some(&it.path) == config.as_ref());
@@ -77,9 +78,9 @@ impl Workspace {
         Ok(findings.into_reports(ending, &kept, &self.journal.owner.actor))
     }
 
-    /// Gives the roots of the runs that go on beside its own. Of two that end together, one sees
+    /// Gives the runs that go on in its folders. Of two that end together, one sees
     /// the other there.
-    fn leave(&mut self) -> io::Result<Vec<PathBuf>> {
+    fn leave(&mut self) -> io::Result<Vec<Journal>> {
         let _all = lock_runs()?;
         self.journal.is_over = true;
         self.journal.write(&self.run)?;
@@ -87,7 +88,7 @@ impl Workspace {
         let overlaps = |other: &PathBuf| {
             self.is_writable(other) || self.journal.roots.iter().any(|it| it.starts_with(other))
         };
-        Ok(others.flat_map(|(_, journal)| journal.roots).filter(overlaps).collect())
+        Ok(others.map(|(_, journal)| journal).filter(|it| it.roots.iter().any(overlaps)).collect())
     }
 
     /// Keeps what the gateway could not be told, for a later run to deliver.

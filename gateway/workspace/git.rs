@@ -7,15 +7,22 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use super::files::read_text;
+use super::files::{Handle, read_text};
 
 /// Keys and values in order. A key with no value has `true`.
 pub type Settings = Vec<(String, String)>;
 
+/// Not by PATH, which may lead through a folder that an agent has written to. A pipe in place of
+/// one of its files would make git wait for ever.
+fn git() -> Command {
+    let mut git = Command::new("/usr/bin/timeout");
+    git.args(["-k", "1", "3", "/usr/bin/git"]);
+    git
+}
+
 /// `git config`, which runs nothing that a config names.
 fn git_config(arguments: &[&str], file: Option<&Path>) -> io::Result<String> {
-    // Not by PATH, which may lead through a folder that an agent has written to.
-    let mut git = Command::new("/usr/bin/git");
+    let mut git = git();
     git.current_dir("/").env_remove("GIT_DIR").stdin(Stdio::null()).arg("config");
     git.args(file.into_iter().flat_map(|file| ["--file".as_ref(), file.as_os_str()]));
     let output = git.args(arguments).output()?;
@@ -27,7 +34,7 @@ fn git_config(arguments: &[&str], file: Option<&Path>) -> io::Result<String> {
 
 /// git in a checkout, kept from running or fetching anything. `None` if it fails.
 fn git_in(checkout: &Path, arguments: &[&OsStr]) -> Option<Vec<u8>> {
-    let mut git = Command::new("/usr/bin/git");
+    let mut git = git();
     git.current_dir(checkout).env_clear().stdin(Stdio::null()).arg("--literal-pathspecs");
     let settings = ["core.fsmonitor=", "core.hooksPath=/dev/null", "protocol.allow=never"];
     git.args(settings.iter().flat_map(|setting| ["-c", setting])).args(arguments);
@@ -44,32 +51,41 @@ pub fn has_content_of(file: &Path) -> bool {
     in_objects().is_some()
 }
 
-/// Tells git that these files are absent on purpose, or no longer, so that no commit deletes them.
-pub fn mark_left_out(files: &[PathBuf], is_left_out: bool) {
+pub fn checkout_of(file: &Path) -> Option<&Path> {
+    file.ancestors().skip(1).find(|it| it.join(".git").exists())
+}
+
+/// Tells git that these files are absent on purpose, or no longer. Says whether it tracks any.
+pub fn mark_left_out(files: &[PathBuf], is_left_out: bool) -> bool {
     let mut by_checkout = BTreeMap::<_, Vec<_>>::new();
-    for file in files {
-        let checkout = file.ancestors().skip(1).find(|it| it.join(".git").exists());
-        checkout
-            .into_iter()
-            .for_each(|it| by_checkout.entry(it).or_default().push(file.as_os_str()));
+    for (file, checkout) in files.iter().filter_map(|file| Some((file, checkout_of(file)?))) {
+        by_checkout.entry(checkout).or_default().push(file.as_os_str());
     }
+    // git would write through a link.
+    by_checkout.retain(|checkout, _| {
+        let git = checkout.join(".git");
+        Handle::of(&link_target(&git).unwrap_or(git).join("index"))
+            .and_then(|it| it.open_file())
+            .is_ok()
+    });
     let flag = if is_left_out { "--skip-worktree" } else { "--no-skip-worktree" };
-    for (checkout, files) in by_checkout {
-        for some in files.chunks(200) {
-            let list = [&["ls-files", "-z", "--"].map(OsStr::new), some].concat();
-            let tracked = git_in(checkout, &list).unwrap_or_default();
-            let names =
-                tracked.split(|byte| *byte == 0).filter(|it| !it.is_empty()).map(OsStr::from_bytes);
-            if !tracked.is_empty() {
-                git_in(
-                    checkout,
-                    &Vec::from_iter(
-                        ["update-index", flag, "--"].map(OsStr::new).into_iter().chain(names),
-                    ),
-                );
-            }
+    let mut has_marked = false;
+    let steps = by_checkout
+        .iter()
+        .flat_map(|(checkout, all)| all.chunks(200).map(move |some| (checkout, some)));
+    for (checkout, some) in steps {
+        let list = [&["ls-files", "-z", "--"].map(OsStr::new), some].concat();
+        let Some(tracked) = git_in(checkout, &list) else { break };
+        let names =
+            tracked.split(|byte| *byte == 0).filter(|it| !it.is_empty()).map(OsStr::from_bytes);
+        let update =
+            Vec::from_iter(["update-index", flag, "--"].map(OsStr::new).into_iter().chain(names));
+        if !tracked.is_empty() && git_in(checkout, &update).is_none() {
+            break;
         }
+        has_marked |= !tracked.is_empty();
     }
+    has_marked
 }
 
 fn settings(listing: &str) -> Settings {

@@ -1,5 +1,6 @@
 //! What must be known to finish a run, kept on disk until it has been recorded.
 
+use std::collections::BTreeSet;
 use std::fs::{self, DirBuilder, File};
 use std::io;
 use std::os::unix::fs::DirBuilderExt;
@@ -31,6 +32,8 @@ pub struct Journal {
     pub inherited_roots: Vec<PathBuf>,
     /// No process of its sandbox is left.
     pub is_over: bool,
+    /// Other gateways' state folders.
+    pub states: Vec<PathBuf>,
     pub hidden: Vec<Mounted>,
     pub locked: Vec<Mounted>,
     pub git_configs: Vec<PrivateConfig>,
@@ -104,6 +107,18 @@ fn run_folders() -> Vec<PathBuf> {
 }
 
 impl Journal {
+    /// Whether its run would put back all that the other's would.
+    pub(super) fn protects_as(&self, other: &Self) -> bool {
+        let locked = |it: &Self| BTreeSet::from_iter(it.locked.iter().map(|it| it.path.clone()));
+        let hidden = |it: &Self| BTreeSet::from_iter(it.hidden.iter().map(|it| it.path.clone()));
+        (&self.roots, &self.granted, &self.may_change, &self.states)
+            == (&other.roots, &other.granted, &other.may_change, &other.states)
+            && locked(self).is_subset(&locked(other))
+            && hidden(self).is_subset(&hidden(other))
+            && other.referenced.iter().all(|it| self.referenced.contains(it))
+            && other.endings.iter().all(|it| self.endings.contains(it))
+    }
+
     pub(super) fn read(folder: &Path) -> io::Result<Self> {
         Ok(serde_json::from_slice(&fs::read(folder.join(JOURNAL))?)?)
     }

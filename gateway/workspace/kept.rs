@@ -8,7 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use super::files::{self, Replacement};
+use super::files::{self, Handle, Replacement};
 use super::git;
 use super::journal::make_folder;
 
@@ -36,10 +36,11 @@ pub(super) fn add_link(kept: &Path, path: &Path, target: &Path) -> io::Result<()
     io::copy(&mut target.as_os_str().as_encoded_bytes(), &mut create(kept, path, LINK)?).map(drop)
 }
 
-/// Puts an actor's files where they were taken from, and gives their paths.
-pub fn restore(actor: &str) -> io::Result<Vec<PathBuf>> {
-    let kept = folder(actor)?;
-    let mut restored = Vec::new();
+/// Puts an actor's files where they were taken from, and says how each went. What they replace is
+/// kept in turn, under the actor's id with `.replaced` after it.
+pub fn restore(actor: &str) -> io::Result<Vec<(PathBuf, io::Result<()>)>> {
+    let (kept, replaced) = (folder(actor)?, folder(&format!("{actor}.replaced"))?);
+    let mut results = Vec::new();
     let mut folders = vec![kept.clone()];
     while let Some(folder) = folders.pop() {
         for entry in folder.read_dir()? {
@@ -50,16 +51,25 @@ pub fn restore(actor: &str) -> io::Result<Vec<PathBuf>> {
             }
             let path =
                 Path::new("/").join(copy.strip_prefix(&kept).unwrap_or(&copy)).with_extension("");
-            let bytes = fs::read(&copy)?;
-            let with = match copy.extension().is_some_and(|it| it == LINK) {
-                true => Replacement::Link(std::ffi::OsStr::from_bytes(&bytes).as_ref()),
-                false => Replacement::File { bytes: &bytes, mode: copy.metadata()?.mode() },
-            };
-            let named = |error: io::Error| io::Error::other(format!("{}: {error}", path.display()));
-            files::replace(&path, &with).map_err(named)?;
-            restored.push(path);
+            let result = put_in_place(&copy, &path, &replaced);
+            results.push((path, result));
         }
     }
-    git::mark_left_out(&restored, false);
-    fs::remove_dir_all(kept).map(|()| restored)
+    let restored = results.iter().filter(|(_, result)| result.is_ok());
+    git::mark_left_out(&Vec::from_iter(restored.map(|(path, _)| path.clone())), false);
+    Ok(results)
+}
+
+fn put_in_place(copy: &Path, path: &Path, replaced: &Path) -> io::Result<()> {
+    if let Ok(target) = path.read_link() {
+        add_link(replaced, path, &target)?;
+    } else if let Ok(file) = Handle::of(path).and_then(|it| it.open_file()) {
+        add_file(replaced, path, &file, file.metadata()?.mode())?;
+    }
+    let bytes = fs::read(copy)?;
+    let with = match copy.extension().is_some_and(|it| it == LINK) {
+        true => Replacement::Link(std::ffi::OsStr::from_bytes(&bytes).as_ref()),
+        false => Replacement::File { bytes: &bytes, mode: copy.metadata()?.mode() },
+    };
+    files::replace(path, &with).and_then(|()| fs::remove_file(copy))
 }

@@ -53,10 +53,11 @@ impl Workspace {
         };
         let may_change =
             tops.iter().flat_map(|top| access.may_change.iter().map(|name| top.join(name)));
-        self.journal.granted =
-            access.granted.iter().filter(is_named).cloned().chain(may_change).collect();
+        self.journal.granted = access.granted.iter().filter(is_named).cloned().collect();
+        let unlocked = Vec::from_iter(may_change.chain(self.journal.granted.iter().cloned()));
+        self.journal.states.clone_from(&survey.states);
         self.journal.referenced = survey.referenced.into_iter().filter(is_inside).collect();
-        let is_granted = |path: &Path| self.journal.granted.iter().any(|it| path.starts_with(it));
+        let is_granted = |path: &Path| unlocked.iter().any(|it| path.starts_with(it));
         let is_real = |path: &PathBuf| path.canonicalize().is_ok_and(|real| real == *path);
 
         let hooks = linked.map(|linked| linked.common.join("hooks"));

@@ -25,6 +25,7 @@ use crate::base::random::random_id;
 const MAX_DEPTH: usize = 100;
 /// With two more names, a path must still be short enough to open.
 const MAX_PATH_BYTES: usize = 3500;
+const TOO_DEEP: &str = "too-deep-";
 const MAX_HASHED_BYTES: u64 = 256 << 20;
 /// The coarsest clock that a file system stamps by, in nanoseconds.
 const CLOCK_STEP: i64 = 2_000_000_000;
@@ -112,7 +113,11 @@ impl Scan<'_> {
             FileType::Directory if name == names::STATE && self.is_state(level, earlier) => {
                 Some(Node::State)
             }
-            FileType::Directory if earlier == Some(&Node::Unread(stamp)) => {
+            // One that was renamed is renamed after every run, each of which could link to it.
+            FileType::Directory
+                if earlier == Some(&Node::Unread(stamp))
+                    && !name.as_bytes().starts_with(TOO_DEEP.as_bytes()) =>
+            {
                 Some(Node::Unread(stamp))
             }
             FileType::Directory => {
@@ -155,7 +160,7 @@ impl Scan<'_> {
                     above.folder,
                     name,
                     above.folder,
-                    format!("too-deep-{}", random_id::<12>()),
+                    format!("{TOO_DEEP}{}", random_id::<12>()),
                 )?;
             }
             return Err(io::Error::other("it lies too deep"));

@@ -3,7 +3,7 @@
 //! What is taken back is kept outside the folder, so no work is lost.
 
 use std::collections::HashSet;
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use super::changes::shown;
 use super::copies::Copies;
 use super::files::{self, Handle, Replacement, read_text};
-use super::git::link_target;
+use super::git::{self, link_target};
 use super::git_config::Merge;
 use super::journal::Journal;
 use super::kept;
@@ -40,45 +40,78 @@ pub struct Undo<'a> {
     pub kept: &'a Path,
     pub drafts: &'a Path,
     pub report: UndoReport,
-    /// The protected files that a person had, by name. The run may have moved or copied them.
-    pub known: HashSet<(OsString, Fingerprint)>,
+    /// The protected files that a person had. The run may have moved or copied them.
+    pub known: HashSet<Fingerprint>,
 }
 
 #[derive(Default)]
 pub struct UndoReport {
     pub undone: Vec<String>,
     /// Those that had no earlier version.
-    pub removed: Vec<PathBuf>,
+    removed: Vec<PathBuf>,
+    new_checkouts: Vec<PathBuf>,
     /// What is still unsafe.
     pub warnings: Vec<String>,
     pub notes: Vec<String>,
     pub has_kept: bool,
 }
 
-/// A file's hash, and whether it is executable.
-type Fingerprint = ([u8; 32], bool);
+/// What stays the same when a protected file moves with its folder.
+#[derive(PartialEq, Eq, Hash)]
+pub struct Fingerprint {
+    /// From the protected name down.
+    ending: PathBuf,
+    hash: [u8; 32],
+    is_executable: bool,
+    /// Of a git hook, whose copy would be live where the first may not be.
+    inode: Option<u64>,
+}
 
-fn fingerprint(node: &Node) -> Option<Fingerprint> {
-    let file = node.as_file()?;
-    Some((file.content?.hash, file.stamp.mode & 0o100 != 0))
+impl Fingerprint {
+    fn of(path: &Path, node: &Node) -> Option<Self> {
+        let file = node.as_file()?;
+        let named = path.ancestors().find(|it| it.file_name().is_some_and(names::is_protected));
+        let top = named.or(path.parent().filter(|it| it.ends_with(".git/hooks")))?;
+        Some(Self {
+            ending: path.strip_prefix(top.parent()?).ok()?.into(),
+            hash: file.content?.hash,
+            is_executable: file.stamp.mode & 0o100 != 0,
+            inode: named.is_none().then_some(file.stamp.inode),
+        })
+    }
+}
+
+impl UndoReport {
+    /// A clone's next commit would otherwise delete what was taken from it.
+    pub fn leave_out_of_new_checkouts(&mut self) {
+        self.removed.retain(|file| {
+            git::checkout_of(file).is_some_and(|it| self.new_checkouts.iter().any(|new| new == it))
+        });
+        if git::mark_left_out(&self.removed, true) {
+            self.notes
+                .push("In new checkouts, what was taken back is marked skip-worktree.".into());
+        }
+    }
 }
 
 impl Undo<'_> {
     pub fn check(&mut self, root: &Path, before: Option<&Node>, after: &Node) {
         if before != Some(after) {
-            before.into_iter().for_each(|before| self.learn(before, false));
+            before.into_iter().for_each(|before| self.learn(root, before, false));
             self.visit(root, before, after, Role::Ordinary, [false; 2]);
         }
     }
 
-    fn learn(&mut self, node: &Node, is_protected: bool) {
+    fn learn(&mut self, path: &Path, node: &Node, is_protected: bool) {
         let Some(folder) = node.as_folder() else { return };
         for (name, node) in &folder.entries {
             let is_hooks = name == "hooks" && folder.is_git_folder();
             let is_protected = is_protected || is_hooks || names::is_protected(name);
-            let own = fingerprint(node).filter(|_| is_protected);
-            self.known.extend(own.map(|it| (name.clone(), it)));
-            self.learn(node, is_protected);
+            if is_protected || node.as_folder().is_some() {
+                let path = path.join(name);
+                self.known.extend(Fingerprint::of(&path, node));
+                self.learn(&path, node, is_protected);
+            }
         }
     }
 
@@ -115,8 +148,11 @@ impl Undo<'_> {
         for (name, node) in &folder.entries {
             let old = earlier.and_then(|folder| folder.get(name));
             let old = old.filter(|_| !(has_turned && GIT_CONTROLS.iter().any(|it| name == it)));
-            if old == Some(node) || self.journal.may_change.iter().any(|it| name == it.as_str()) {
+            if old == Some(node) {
                 continue;
+            }
+            if name == ".git" && old.is_none() {
+                self.report.new_checkouts.push(path.into());
             }
             let path = path.join(name);
             let role = match name.to_str().unwrap_or_default() {
@@ -139,11 +175,17 @@ impl Undo<'_> {
         // A link on the way to a referenced path would lead it somewhere else.
         let is_link = matches!(node, Node::Link(_));
         let mut referenced = self.journal.referenced.iter();
-        names::is_protected(name)
+        let may_change = self.journal.may_change.iter().any(|it| name == it.as_str());
+        // No hook has a dot in its name, and source files in a folder `hooks` do.
+        let hook_folder = path.parent().filter(|_| !name.as_encoded_bytes().contains(&b'.'));
+        (names::is_protected(name) && !may_change)
             || referenced.any(|it| it == path || (is_link && it.starts_with(path)))
             || self.journal.endings.iter().any(|ending| {
                 let mut steps = ending.ancestors().filter(|it| it.file_name().is_some());
-                path.ends_with(ending) || (is_link && steps.any(|start| path.ends_with(start)))
+                let is_named =
+                    path.ends_with(ending) || hook_folder.is_some_and(|it| it.ends_with(ending));
+                (is_named && node.as_leaf().is_some())
+                    || (is_link && steps.any(|start| path.ends_with(start)))
             })
     }
 
@@ -155,25 +197,31 @@ impl Undo<'_> {
         role: Role,
     ) -> io::Result<()> {
         let is_file = after.as_file().is_some();
-        let is_writable = |it: PathBuf| self.journal.roots.iter().any(|root| it.starts_with(root));
+        let is_checked = |it: PathBuf| {
+            let mut unchecked =
+                self.journal.granted.iter().filter(|grant| !grant.ends_with(".git"));
+            self.journal.roots.iter().any(|root| it.starts_with(root))
+                && !unchecked.any(|grant| it.starts_with(grant))
+                && !it.iter().any(|name| name == names::STATE)
+        };
         let is_harmless = match role {
             Role::Ordinary => true,
             // `git init` writes these, and git never runs them.
             Role::Protected => {
                 let is_sample = path.extension().is_some_and(|it| it == "sample")
                     && path.parent().is_some_and(|it| it.ends_with("hooks"));
-                let named = path.file_name().map(OsString::from).zip(fingerprint(after));
+                let named = Fingerprint::of(path, after);
                 is_sample || (before.is_none() && named.is_some_and(|it| self.known.contains(&it)))
             }
             Role::GitPlan => read_text(path).is_ok_and(|text| runs_no_program(path, &text)),
-            Role::GitLink => link_target(path).is_some_and(is_writable),
+            Role::GitLink => link_target(path).is_some_and(is_checked),
             Role::CommonFolderLink => read_text(path).is_ok_and(|text| text == "../..\n"),
             Role::GitConfig => is_file && self.keep_safe_settings(path, before).is_ok(),
         };
         if is_harmless {
             return Ok(());
         }
-        let hash = |node: &Node| fingerprint(node).map(|(hash, _)| hash);
+        let hash = |node: &Node| Some(node.as_file()?.content?.hash);
         if let Some(file) = before
             .filter(|it| hash(it).is_some() && hash(it) == hash(after))
             .and_then(Node::as_file)

@@ -190,10 +190,7 @@ async fn post(context: Context<'_>, writer: &mut ResponseWriter<'_>) -> Result<(
             return Ok(());
         }
     };
-    if body.len() >= heavy::LARGE {
-        // For the copy that goes to the server.
-        memory.add(body.len());
-    }
+
     drop(body);
     match message {
         Message::Request(Request { id: Some(id), method, params }) => {

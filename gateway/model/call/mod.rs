@@ -151,7 +151,8 @@ impl Call {
             Some(reading) if matches!(reading.whole(heavy::LARGE), Err(Fault::TooLong(_))) => {
                 heavy::HUGE
             }
-            _ => self.weight(),
+            Some(reading) => reading.bytes().len().max(self.weight()),
+            None => self.weight(),
         }
     }
 

@@ -37,6 +37,20 @@ pub async fn lock_erasure(db: &mut Connection, dialect: Dialect) -> Result<()> {
     holds::lock(db, dialect, "\nerasure").await
 }
 
+/// Forgets those from over a day before, for which no record can still be waiting.
+pub async fn note_erasure(db: &mut Connection, actor: &str, time: i64) -> Result<()> {
+    let forget = sqlx::query("DELETE FROM erasures WHERE actor = $1 OR time < $2");
+    forget.bind(actor).bind(time - 86_400_000).execute(&mut *db).await?;
+    let note = sqlx::query("INSERT INTO erasures (actor, time) VALUES ($1, $2)");
+    note.bind(actor).bind(time).execute(db).await?;
+    Ok(())
+}
+
+/// Each actor with the time of its erasure.
+pub async fn recent_erasures(db: &mut Connection) -> Result<Vec<(String, i64)>> {
+    Ok(sqlx::query_as("SELECT actor, time FROM erasures").fetch_all(db).await?)
+}
+
 pub async fn keys_of(db: &mut Connection, actor: &str) -> Result<Vec<DataKey>> {
     let query = "SELECT id, actor, since, expires, wrapped FROM data_keys WHERE actor = $1";
     Ok(sqlx::query_as(query).bind(actor).fetch_all(db).await?.into_iter().map(data_key).collect())

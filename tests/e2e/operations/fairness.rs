@@ -69,7 +69,15 @@ async fn calls_that_spend_together_stop_exactly_at_their_budgets() {
     let agents = tokens.map(|token| gate.direct(&token));
     let call = async |n: usize| {
         let url = [&gate, &replica][n / 2 % 2].url(&format!("/route/bank/{}", n % 2));
-        agents[n % 2].get(url).send().await.unwrap().status().as_u16()
+        // Large ones are decided before they join a group.
+        agents[n % 2]
+            .get(url)
+            .body(" ".repeat(n / 4 % 2 * 5000))
+            .send()
+            .await
+            .unwrap()
+            .status()
+            .as_u16()
     };
     let statuses = join_all((0..200).map(call)).await;
     assert_eq!(

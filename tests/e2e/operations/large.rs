@@ -106,3 +106,23 @@ async fn the_write_ahead_log_shrinks_after_a_long_read() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn content_that_waits_through_an_erasure_is_not_stored() {
+    let bank = sink().await;
+    let gate = routing_to(&bank).start().await;
+    let agent = gate.direct(&gate.token("coder", "coder-1").await);
+    let send =
+        async || agent.get(gate.url("/route/bank/")).body(noise(1, 1 << 20)).send().await.unwrap();
+    // To the writer, every record is now from before an erasure.
+    let erasure =
+        "INSERT INTO erasures VALUES ('coder-1', 9000000000000); UPDATE logs SET epoch = epoch + 1";
+    gate.database().execute(erasure).await;
+    send().await;
+    assert_eq!(gate.outcomes(1).await[0]["erased"], true);
+    assert_eq!(gate.database().count("SELECT count(*) FROM chunks").await, 0);
+
+    gate.cli(&["audit", "erase", "--actor", "coder-1", "--yes"]).await.ok();
+    let noted = "SELECT count(*) FROM erasures WHERE time < 9000000000000";
+    assert_eq!(gate.database().count(noted).await, 1);
+}

@@ -242,3 +242,57 @@ async fn another_gateways_state_is_hidden_and_its_rules_need_trust_once_changed(
         outside(&gate, &format!("{other} policy check 2>&1 || :")).await.contains("is not trusted")
     );
 }
+
+/// For scripts: `evil FOLDER` makes a repository that would create the file `$MARK`.
+const EVIL: &str = r#"evil() { git init -q --bare "$1"; git -C "$1" config core.bare false; git -C "$1" config core.fsmonitor "touch $MARK"; }"#;
+
+#[tokio::test]
+async fn no_repository_hides_in_a_folder_that_is_not_checked() {
+    let setup = Gate::new()
+        .file("app/.idea/file", "")
+        .file("app/.husky/post-index-change", "#!/bin/sh\n. ./helper");
+    let gate = with_checkout(
+        setup.config("agent.coder = { may_change = ['.vscode'], write = ['app/.idea'] }"),
+    )
+    .await;
+    outside(&gate, "chmod +x app/.husky/*").await;
+    let mark = gate.path("planted-code-ran");
+    let deep = "d/".repeat(101);
+    let link = "link() { mkdir -p $1; echo gitdir: $PWD/$2 > $1/.git; }";
+    for script in [
+        format!("evil .vscode/r; link one .vscode/r; evil .idea/r; link two .idea/r; evil {deep}r"),
+        "link three $(find d -name r -type d); git init -q four; cp -p .husky/* four/.git/hooks; echo touch $MARK > four/helper".into(),
+    ] {
+        inside_of(&gate, "app", &format!("MARK={mark:?}; {EVIL}; {link}; {script}")).await.ok();
+    }
+    outside(
+        &gate,
+        "cd app; for it in one two three; do git -C $it status || :; done; git -C four add helper",
+    )
+    .await;
+    assert!(!mark.exists());
+}
+
+#[tokio::test]
+async fn a_run_in_a_worktree_is_checked_while_another_is_open_in_the_main_checkout() {
+    let gate = with_checkout(Gate::new()).await;
+    outside(&gate, "git -C app worktree add -q ../tree").await;
+    let open = Run::of(command_in(&gate, "app", "echo ready; read -r _ || :")).await;
+    let mark = gate.path("planted-code-ran");
+    let script = format!(
+        "MARK={mark:?}; {EVIL}; cd ../app/.git/worktrees/tree; evil e; cp -r ../../objects ../../refs e; echo e > commondir"
+    );
+    inside_of(&gate, "tree", &script).await.ok();
+    open.end().await.ok();
+    outside(&gate, "git -C tree status").await;
+    assert!(!mark.exists());
+}
+
+#[tokio::test]
+async fn a_pipe_or_a_link_in_a_new_repository_stalls_and_changes_nothing() {
+    let gate = with_checkout(Gate::new().file("app/.envrc", "mine").file("work/file", "")).await;
+    let script = "for it in linked piped; do git init -q $it; echo x > $it/.envrc; done
+        ln -s $PWD/../app/.git/index linked/.git/index; git -C piped add .; rm piped/.git/config; mkfifo piped/.git/config";
+    inside_of(&gate, "work", script).await.ok();
+    assert_eq!(outside(&gate, "git -C app ls-files -v .envrc").await, "H .envrc\n");
+}

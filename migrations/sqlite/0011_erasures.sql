@@ -1,0 +1,5 @@
+-- When actors were lately erased. Their earlier content that reaches a writer later is not stored.
+CREATE TABLE erasures (
+    actor TEXT PRIMARY KEY,
+    time INTEGER NOT NULL
+) STRICT;
