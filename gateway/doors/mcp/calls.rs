@@ -152,6 +152,7 @@ impl<'a, 'h> McpRequest<'a, 'h> {
                 let sent = pin!(client.send(Authority::Permit(permit), &connection, options));
                 self.with_heartbeat(Some(permit), sent).await?
             };
+            self.writer.outgoing = None;
             loop {
                 let message = self.with_heartbeat(Some(permit), pin!(exchange.next())).await?;
                 match message {

@@ -191,6 +191,9 @@ async fn post(context: Context<'_>, writer: &mut ResponseWriter<'_>) -> Result<(
         }
     };
 
+    if body.len() >= heavy::LARGE {
+        writer.outgoing.insert(memory.sibling()).add(body.len());
+    }
     drop(body);
     match message {
         Message::Request(Request { id: Some(id), method, params }) => {

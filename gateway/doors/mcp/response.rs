@@ -11,6 +11,7 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::backlog::Backlog;
+use crate::model::memory::Reservation;
 use crate::net::body_writer::{BodyWriter, Gone};
 use crate::net::mcp::headers::SESSION;
 use crate::net::pingora::Downstream;
@@ -21,6 +22,8 @@ const HEARTBEAT: Duration = Duration::from_secs(10);
 const FIRST_HEARTBEAT_IN_SESSION: Duration = Duration::from_secs(1);
 
 pub struct ResponseWriter<'a> {
+    /// Room for the copy of a large request that goes to the server, until it has gone.
+    pub outgoing: Option<Reservation>,
     pub agent: &'a mut Downstream,
     /// The id of a session that this reply begins.
     pub new_session: Option<String>,
@@ -57,6 +60,7 @@ impl<'a> ResponseWriter<'a> {
         let streams = accepted.any(|a| a.to_str().is_ok_and(|a| a.contains("text/event-stream")));
         Self {
             agent,
+            outgoing: None,
             new_session: None,
             streams,
             stream: None,

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use futures::stream::BoxStream;
 use futures::{FutureExt, StreamExt};
 use http::header::{ACCEPT, CONTENT_TYPE};
@@ -77,14 +78,8 @@ impl<'a> Peer<'a> {
         headers.extend(self.connection.version.clone().map(|version| (PROTOCOL, version)));
         headers.extend(self.connection.session.clone().map(|session| (SESSION, session)));
         let upstreams = &self.server.runtime.upstreams;
-        // It is a second copy of the call.
-        let mut memory = self.memory();
-        if body.len() >= heavy::LARGE {
-            memory.add(body.len());
-        }
-        let fetched = upstreams
-            .fetch(self.authority, self.url, method, headers, memory.attach(body.into()))
-            .await?;
+        let fetched =
+            upstreams.fetch(self.authority, self.url, method, headers, Bytes::from(body)).await?;
         if fetched.status == StatusCode::NOT_FOUND && self.connection.session.is_some() {
             self.connection.lose();
             // The server has the call, whatever it says that it did with it.
