@@ -25,14 +25,18 @@ pub fn baseline_file(run: &Path, root: usize) -> PathBuf {
     run.join(format!("baseline-{root}"))
 }
 
+/// Whether `other` lies in one of `roots`, or holds one.
+pub fn overlaps(roots: &[PathBuf], other: &Path) -> bool {
+    roots.iter().any(|it| it.starts_with(other) || other.starts_with(it))
+}
+
 /// Those that overlap one of `roots`.
 pub fn earlier_runs(roots: &[PathBuf]) -> Vec<Earlier> {
-    let overlaps =
-        |other: &Path| roots.iter().any(|it| it.starts_with(other) || other.starts_with(it));
     let mut found = Vec::new();
     for (folder, journal) in open_runs() {
         let journal = Arc::new(journal);
-        for (number, root) in journal.roots.iter().enumerate().filter(|(_, it)| overlaps(it)) {
+        for (number, root) in journal.roots.iter().enumerate().filter(|(_, it)| overlaps(roots, it))
+        {
             let tree = Node::load(&baseline_file(&folder, number))
                 .or_else(|| Node::load(&before_file(&folder, number)));
             found.extend(tree.map(|tree| Earlier {

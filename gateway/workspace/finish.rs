@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::baseline::baseline_file;
+use super::baseline::{baseline_file, overlaps};
 use super::cache::Cache;
 use super::changes::{Changes, MAX_TOTAL_DIFF_BYTES, shown};
 use super::files::read_text;
@@ -85,10 +85,9 @@ impl Workspace {
         self.journal.is_over = true;
         self.journal.write(&self.run)?;
         let others = open_runs().into_iter().filter(|(_, journal)| !journal.is_over);
-        let overlaps = |other: &PathBuf| {
-            self.is_writable(other) || self.journal.roots.iter().any(|it| it.starts_with(other))
-        };
-        Ok(others.map(|(_, journal)| journal).filter(|it| it.roots.iter().any(overlaps)).collect())
+        let is_beside =
+            |other: &Journal| other.roots.iter().any(|it| overlaps(&self.journal.roots, it));
+        Ok(others.map(|(_, journal)| journal).filter(is_beside).collect())
     }
 
     /// Keeps what the gateway could not be told, for a later run to deliver.

@@ -21,6 +21,7 @@ use super::files::{Handle, read_text};
 use super::names;
 use super::tree::{Content, File, Folder, Node, Stamp};
 use crate::base::random::random_id;
+use crate::keys::ROOT_FILE;
 
 const MAX_DEPTH: usize = 100;
 /// With two more names, a path must still be short enough to open.
@@ -134,7 +135,7 @@ impl Scan<'_> {
     }
 
     fn is_state(&self, level: &Level, earlier: Option<&Node>) -> bool {
-        let key = Path::new(names::STATE).join("root.key");
+        let key = Path::new(names::STATE).join(ROOT_FILE);
         match self.when {
             When::BeforeRun => statat(level.folder, key, AtFlags::SYMLINK_NOFOLLOW).is_ok(),
             When::AfterRun => earlier == Some(&Node::State),

@@ -38,7 +38,7 @@ pub async fn backup(deployment: &Deployment, file: &Path) -> Result<()> {
         .and_then(|()| File::open(folder)?.sync_all())
         .into_diagnostic()
         .wrap_err_with(unwritable)?;
-    let root = deployment.config.state().join("root.key");
+    let root = deployment.config.state().join(crate::keys::ROOT_FILE);
     print(format_args!("Wrote {}.", file.display()));
     print(format_args!("It cannot be used without {}: keep that apart from it.", root.display()));
     Ok(())
