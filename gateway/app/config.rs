@@ -151,7 +151,12 @@ impl Config {
         Secrets::load(&secrets::Settings {
             credentials: &self.credential,
             endpoints: routes.chain(servers().filter_map(ServerConfig::url)).collect(),
-            of_servers: servers().flat_map(ServerConfig::secrets).collect(),
+            of_servers: servers().flat_map(|server| server.secrets(&self.file)).collect(),
+            server_keys: self
+                .mcp
+                .iter()
+                .flat_map(|(name, it)| it.get_ref().keys(name.as_str()))
+                .collect(),
             network: &self.network(),
         })
     }
@@ -161,23 +166,35 @@ impl Config {
         Upstreams::new(self.network(), &self.mcp, secrets, own)
     }
 
-    /// Asks an MCP server for its tools, with no gateway running.
-    pub async fn survey(&self, operator: &Operator, server: &str) -> Result<Survey> {
+    /// One MCP server, for a command that reaches it with no gateway running.
+    pub fn server(&self, name: &str) -> Result<Arc<mcp::Server>> {
+        let Some(entry) = self.mcp.get(name) else {
+            let known = Vec::from_iter(self.mcp.keys().map(Name::as_str)).join(", ");
+            let help = format!("Add an [mcp.{name}] section. The config has: {known}.");
+            miette::bail!(help = help, "there is no MCP server named {name:?}");
+        };
         let upstreams =
             self.upstreams(self.secrets()?, &[self.listen.agents, self.listen.console])?;
-        let runtime =
-            mcp::Runtime::new(upstreams, self.sandbox(), MemoryBudget::new(&self.limits), None);
-        Survey::take(operator, &runtime, &self.mcp, server).await
+        let (memory, storage) =
+            (MemoryBudget::new(&self.limits), mcp::Storage::new(self.store(), None));
+        mcp::Server::new(
+            &mcp::Runtime::new(upstreams, self.sandbox(), memory, storage, None),
+            name,
+            entry,
+        )
+    }
+
+    pub async fn survey(&self, operator: &Operator, server: &str) -> Result<Survey> {
+        Survey::take(operator, &self.server(server)?).await
     }
 
     pub fn sandbox(&self) -> sandbox::Settings {
         let issuers = self.issuer.iter().flat_map(|issuer| issuer.get_ref().files(&self.file));
         let secrets = self.credential.iter().flat_map(|entry| entry.get_ref().files(&self.file));
-        let servers = self.mcp.iter().map(|(name, server)| sandbox::ServerProgram {
-            name: name.to_string(),
-            command: server.get_ref().command().unwrap_or_default().to_vec(),
-            grants: server.get_ref().grants().cloned(),
-        });
+        let secrets =
+            secrets.chain(self.mcp.values().flat_map(|it| it.get_ref().secret_files(&self.file)));
+        let servers =
+            self.mcp.iter().map(|(name, it)| it.get_ref().program(name.as_str(), &self.file));
         let mounts = self.agent.values().flat_map(|agent| agent.read.iter().chain(&agent.write));
         sandbox::Settings {
             file: self.file.clone(),

@@ -125,7 +125,7 @@ impl Core {
     async fn open_doors(
         config: &Config,
         own: &[SocketAddr],
-        services: Services,
+        mut services: Services,
         parts: Parts,
     ) -> Result<Self> {
         let network = config.network();
@@ -136,11 +136,13 @@ impl Core {
             upstreams.clone(),
             config.sandbox(),
             parts.memory.clone(),
+            mcp::Storage::new(config.store(), Some(services.state.clone())),
             Some(confined),
         );
         let gateway = Gateway::start(parts).await?;
         let mcp_door =
             McpDoor::new(gateway.clone(), &mcp, &config.mcp, &services.state.keys, &network)?;
+        services.sign_ins = mcp_door.personal_sign_ins();
         let http_door = HttpDoor::new(gateway.clone(), upstreams);
         let ca = Ca::open(&network, &services.state).await?;
         if !gateway.is_playback() {
@@ -187,6 +189,7 @@ async fn start_services(config: &Config, log: &Log, shutdown: &Shutdown) -> Resu
         holds: Holds::new(state, log, &config.approval, &config.limits),
         freezes: Freezes::watch(&state.store, config.limits.commit.0, shutdown).await?,
         rules,
+        sign_ins: Vec::new(),
     })
 }
 

@@ -128,6 +128,14 @@ impl Holds {
         Ok(voided.len())
     }
 
+    pub async fn withdraw(&self, hold: &Hold) -> store::Result<()> {
+        let mut batch = self.begin(&hold.subject.actor).await?;
+        for hold in store::holds::withdraw(batch.connection(), &hold.id, Hold::WITHDRAWN).await? {
+            self.announce(&mut batch, &hold).await?;
+        }
+        batch.commit().await
+    }
+
     pub async fn call(&self, hold: &Hold) -> store::Result<Option<Arc<Call>>> {
         stored_call(&self.state, hold).await
     }

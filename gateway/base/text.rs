@@ -105,6 +105,11 @@ pub fn sentence(message: &impl std::fmt::Display) -> String {
     format!("{first}{}.", rest.as_str())
 }
 
+#[expect(clippy::expect_used, reason = "the patterns are fixed, and tests use each")]
+pub fn pattern(text: &'static str) -> regex::Regex {
+    regex::Regex::new(text).expect("the pattern is valid")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

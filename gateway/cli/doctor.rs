@@ -99,7 +99,7 @@ async fn examine(operator: &Operator, config: &Config, report: &mut Report) -> R
         let checked = server(operator, config, name.as_str(), rules.as_ref()).await;
         report.add(
             &format!("server {name}"),
-            "Check its `url` or `command`, and its `sandbox`.",
+            "Unless that says what to do, check its `url` or `command`, and its `sandbox`.",
             checked,
         )?;
     }

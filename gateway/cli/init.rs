@@ -1,5 +1,6 @@
 //! `tollhouse init`.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -7,7 +8,7 @@ use std::path::{Path, PathBuf};
 use miette::{IntoDiagnostic, Result, WrapErr};
 
 use super::output::print;
-use super::tools::import::{Imported, import};
+use super::tools::import::{self, ClientFile, Questions};
 use crate::app::Config;
 use crate::base::text;
 use crate::policy;
@@ -19,9 +20,12 @@ pub struct Args {
     /// Also write these packs of rules, such as github,anthropic,pypi
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     pack: Vec<String>,
-    /// Move the servers of an MCP client's JSON settings behind the gateway
-    #[arg(long, value_name = "FILE")]
-    from: Option<PathBuf>,
+    /// Move an MCP client's servers behind the gateway [default: those of every client found]
+    #[arg(long, value_name = "FILE", num_args = 0..=1)]
+    from: Option<Vec<PathBuf>>,
+    /// Take each command, URL, variable and grant in those files without asking
+    #[arg(long, requires = "from")]
+    yes: bool,
     /// The agent that this client is to be
     #[arg(long, value_name = "NAME", default_value = "desktop", requires = "from")]
     agent: String,
@@ -30,14 +34,15 @@ pub struct Args {
 /// Never overwrites a file, so it can be run again to add a pack.
 pub fn run(file: &Path, args: Args) -> Result<()> {
     let starter = policy::packs::starter_files(&args.pack)?;
-    let imported = args.from.map(|from| read_client(&from, file, &args.agent)).transpose()?;
+    let named = args.from.as_ref().and_then(|files| files.first()).map(PathBuf::as_path);
+    let clients = args.from.as_ref().map(|_| import::read(named)).transpose()?;
     write_new(file, TEMPLATE)?;
     let policies = Config::load(file)?.policies();
     for (name, content) in starter {
         write_new(&policies.join(name), content)?;
     }
-    if let Some(imported) = imported {
-        add_servers(file, &imported)?;
+    if let Some(clients) = clients {
+        add_servers(file, &clients, named.is_some(), &args)?;
     }
     print(format_args!(
         "\nNothing is permitted until a rule in {}/ says so. Next:\n  \
@@ -48,35 +53,45 @@ pub fn run(file: &Path, args: Args) -> Result<()> {
     Ok(())
 }
 
-fn read_client(from: &Path, config: &Path, agent: &str) -> Result<Imported> {
-    let read = || {
-        let text = fs::read_to_string(from).into_diagnostic()?;
-        let program = std::env::current_exe().into_diagnostic()?;
-        let from = std::path::absolute(from).into_diagnostic()?;
-        import(&text, &from, &program, &std::path::absolute(config).into_diagnostic()?, agent)
-    };
-    read().wrap_err_with(|| format!("cannot import {}", from.display()))
-}
-
-fn add_servers(file: &Path, imported: &Imported) -> Result<()> {
+fn add_servers(file: &Path, clients: &[ClientFile], is_named: bool, args: &Args) -> Result<()> {
     let config = Config::load(file)?;
-    if let Some(name) = imported.servers.iter().find(|name| config.mcp.contains_key(name.as_str()))
-    {
+    let taken = BTreeSet::from_iter(config.mcp.keys().map(ToString::to_string));
+    let mut names =
+        clients.iter().flat_map(ClientFile::servers).map(|(title, _)| import::name_of(&title));
+    if let Some(name) = names.find(|name| is_named && taken.contains(name)) {
         miette::bail!(
             help = "Remove it from one of the two files. No server was added.",
             "{} already has a server named {name}",
             file.display()
         );
     }
-    let added = format!("\n{}", imported.toml);
+    let [program, own] = [&std::env::current_exe().into_diagnostic()?, config.file.path()]
+        .map(|it| it.display().to_string());
+    let bridge = [&program, "--config", &own, "stdio", "--agent", &args.agent].map(String::from);
+    let folder = config.file.folder();
+    let imported =
+        import::import(clients, folder, &taken, &bridge, Questions::new(is_named, args.yes))?;
+
     // A config that lists its servers in an inline table cannot take more sections.
+    let added = format!("\n{}", imported.toml);
     Config::parse(file.into(), fs::read_to_string(file).into_diagnostic()? + &added)?;
-    let mut config = fs::File::options().append(true).open(file).into_diagnostic()?;
-    config.write_all(added.as_bytes()).into_diagnostic()?;
-    print(format_args!("added  {} to {}", imported.servers.join(", "), shown(file).display()));
-    imported.notes.iter().for_each(|note| print(format_args!("note   {note}")));
-    print("\nRun `tollhouse tools pin`, and give the client these settings in place of its own:\n");
-    print(text::block(&imported.client));
+    for (root, files) in [(folder, &imported.manifests), (&config.policies(), &imported.rules)] {
+        files.iter().try_for_each(|(name, content)| write_new(&root.join(name), content))?;
+    }
+    if !imported.servers.is_empty() {
+        let mut config = fs::File::options().append(true).open(file).into_diagnostic()?;
+        config.write_all(added.as_bytes()).into_diagnostic()?;
+        print(format_args!("added  {} to {}", imported.servers.join(", "), shown(file).display()));
+    }
+    imported.notes.iter().for_each(|note| print(format_args!("note   {}", text::line(note))));
+    for (path, settings) in &imported.clients {
+        let path = shown(path).display().to_string();
+        print(format_args!(
+            "\nRun `tollhouse tools pin`, and give the client these settings in place of those in {}:\n",
+            text::line(&path)
+        ));
+        print(text::block(settings));
+    }
     Ok(())
 }
 

@@ -10,7 +10,7 @@ use axum::{Form, Router};
 use serde::Deserialize;
 
 use super::page::{Layout, Page, Problem, Secret, render, render_with};
-use super::session::SignedIn;
+use super::session::{Member, SignedIn};
 use super::{App, notice, show};
 use crate::accounts::MIN_PASSWORD_LENGTH;
 use crate::model::{Person, Token};
@@ -43,11 +43,11 @@ struct AccountForm {
     label: String,
 }
 
-async fn page(State(app): State<App>, user: SignedIn) -> Page {
+async fn page(State(app): State<App>, user: SignedIn<Member>) -> Page {
     show(&app, &user, "", None).await
 }
 
-async fn show(app: &App, user: &SignedIn, label: &str, problem: Option<&Problem>) -> Page {
+async fn show(app: &App, user: &SignedIn<Member>, label: &str, problem: Option<&Problem>) -> Page {
     let layout = user.layout("Account").with_problem(problem);
     let tokens = app.people.tokens(&user.person.name).await?;
     render_with(
@@ -59,7 +59,7 @@ async fn show(app: &App, user: &SignedIn, label: &str, problem: Option<&Problem>
 async fn set_password(
     State(app): State<App>,
     ConnectInfo(peer): ConnectInfo<SocketAddr>,
-    user: SignedIn,
+    user: SignedIn<Member>,
     Form(AccountForm { old, new, .. }): Form<AccountForm>,
 ) -> Page {
     let session = async {
@@ -79,7 +79,11 @@ async fn set_password(
     }
 }
 
-async fn new_token(State(app): State<App>, user: SignedIn, Form(input): Form<AccountForm>) -> Page {
+async fn new_token(
+    State(app): State<App>,
+    user: SignedIn<Member>,
+    Form(input): Form<AccountForm>,
+) -> Page {
     let name = &user.person.name;
     match app.people.new_token(name, input.label.trim(), name).await {
         Ok(secret) => render(&Secret {
@@ -92,7 +96,7 @@ async fn new_token(State(app): State<App>, user: SignedIn, Form(input): Form<Acc
     }
 }
 
-async fn revoke(State(app): State<App>, user: SignedIn, Path(id): Path<String>) -> Page {
+async fn revoke(State(app): State<App>, user: SignedIn<Member>, Path(id): Path<String>) -> Page {
     app.people.revoke_token(&user.person.name, &id).await?;
     Ok(Redirect::to("/account").into_response())
 }

@@ -7,6 +7,7 @@ mod audit;
 mod call_view;
 mod chart;
 mod config;
+mod connections;
 mod freezes;
 mod grants;
 mod guard;
@@ -43,6 +44,7 @@ use crate::freeze::Freezes;
 use crate::keys::State;
 use crate::net::{self, tls};
 use crate::pipeline::LiveRules;
+use crate::upstream::mcp::OAuth;
 pub use config::Config;
 use page::Problem;
 pub use sign_in::welcome_url;
@@ -68,6 +70,8 @@ pub struct Services {
     pub holds: Arc<Holds>,
     pub freezes: Freezes,
     pub rules: LiveRules,
+    /// The MCP servers at which each person connects an account.
+    pub sign_ins: Vec<Arc<OAuth>>,
 }
 
 /// What every page can reach.
@@ -139,6 +143,7 @@ fn routes(app: App) -> Router {
         .merge(api::routes())
         .merge(assets::routes())
         .merge(audit::routes())
+        .merge(connections::routes())
         .merge(freezes::routes())
         .merge(grants::routes())
         .merge(hold::routes())

@@ -48,6 +48,7 @@ struct PersonForm {
     name: Option<String>,
     approver: Option<String>,
     auditor: Option<String>,
+    member: Option<String>,
     admin: Option<String>,
     /// Missing, as the roles are, where single sign-on decides them.
     groups: Option<String>,
@@ -71,7 +72,8 @@ impl PersonForm {
     }
 
     fn change(&self) -> Change {
-        let ticked = Role::ALL.into_iter().zip([&self.approver, &self.auditor, &self.admin]);
+        let ticked =
+            Role::ALL.into_iter().zip([&self.approver, &self.auditor, &self.admin, &self.member]);
         let roles = ticked.filter_map(|(role, tick)| tick.as_ref().map(|_| role)).collect();
         Change {
             roles: self.groups.is_some().then_some(roles),
@@ -87,6 +89,7 @@ fn purpose(role: &Role) -> &'static str {
         Role::Approver => "votes on its groups' holds, and may freeze",
         Role::Auditor => "reads the log and every hold",
         Role::Admin => "manages people, freezes and thaws",
+        Role::Member => "only connects their own accounts for their agents",
     }
 }
 

@@ -16,12 +16,13 @@ use crate::model::{CredentialKind, Person, Role, Scope};
 
 pub const SESSION: &str = "tollhouse";
 
-const TABS: [(&str, &str, &[Role]); 6] = [
-    ("Queue", "/", Anyone::ROLES),
-    ("Grants", "/grants", Anyone::ROLES),
-    ("Overview", "/overview", Anyone::ROLES),
+const TABS: [(&str, &str, &[Role]); 7] = [
+    ("Queue", "/", Staff::ROLES),
+    ("Grants", "/grants", Staff::ROLES),
+    ("Overview", "/overview", Staff::ROLES),
     ("Audit", "/audit", Auditor::ROLES),
-    ("Freezes", "/freezes", Anyone::ROLES),
+    ("Freezes", "/freezes", Staff::ROLES),
+    ("Connections", "/connections", Member::ROLES),
     ("People", "/people", Admin::ROLES),
 ];
 
@@ -30,14 +31,21 @@ pub trait Requirement {
     const ROLES: &[Role];
 }
 
-pub struct Anyone;
+/// Anyone with an account.
+pub struct Member;
+/// Those who oversee agents.
+pub struct Staff;
 pub struct Auditor;
 pub struct Admin;
 /// Someone who may freeze.
 pub struct Operator;
 
-impl Requirement for Anyone {
+impl Requirement for Member {
     const ROLES: &[Role] = &Role::ALL;
+}
+
+impl Requirement for Staff {
+    const ROLES: &[Role] = &[Role::Approver, Role::Auditor, Role::Admin];
 }
 
 impl Requirement for Auditor {
@@ -53,7 +61,7 @@ impl Requirement for Admin {
 }
 
 /// A person with a session or, under `/api/`, with an API token.
-pub struct SignedIn<R = Anyone> {
+pub struct SignedIn<R = Staff> {
     pub person: Person,
     app: App,
     path: String,
@@ -68,7 +76,10 @@ impl<R: Requirement> FromRequestParts<App> for SignedIn<R> {
         let person = person(parts, app).await;
         let person = person.map_err(|error| Problem::from(error).into_response())?;
         let person = person.ok_or_else(|| unauthenticated(parts))?;
-        require(&person, R::ROLES).map_err(IntoResponse::into_response)?;
+        require(&person, R::ROLES).map_err(|problem| match parts.uri.path() {
+            "/" if person.has(Role::Member) => Redirect::to("/connections").into_response(),
+            _ => problem.into_response(),
+        })?;
         let (path, headers) = (parts.uri.path().into(), parts.headers.clone());
         Ok(Self { person, app: app.clone(), path, headers, role: PhantomData })
     }
@@ -82,12 +93,15 @@ impl<R> SignedIn<R> {
     pub fn layout(&self, title: impl Into<String>) -> Layout {
         let here = if self.path.starts_with("/holds/") { "/" } else { &self.path };
         let tabs = TABS.iter().filter(|(.., roles)| require(&self.person, roles).is_ok());
+        let has_servers = !self.app.services.sign_ins.is_empty();
+        let tabs = tabs.filter(|(_, path, _)| has_servers || *path != "/connections");
         let tabs = tabs.map(|&(label, path, _)| Tab {
             label,
             path,
             is_current: here == path || path != "/" && here.starts_with(path),
         });
         let frozen = match &self.app.services.freezes.scopes()[..] {
+            _ if !self.is::<Staff>() => None,
             [] => None,
             scopes if scopes.contains(&Scope::Everything) => Some("Everything is frozen.".into()),
             [scope] => Some(show::sentence(&format_args!("{scope} is frozen"))),
@@ -99,7 +113,7 @@ impl<R> SignedIn<R> {
             tabs: tabs.collect(),
             frozen,
             notice: notice::read(&self.app, &self.headers),
-            load_error: self.app.services.rules.load_error(),
+            load_error: self.app.services.rules.load_error().filter(|_| self.is::<Staff>()),
         }
     }
 }

@@ -14,6 +14,7 @@ use serde::Deserialize;
 
 use super::App;
 use super::page::{Page, Problem, render};
+use super::session::Member;
 use super::session::{SESSION, SignedIn};
 use crate::accounts::{Invitation, MIN_PASSWORD_LENGTH};
 use crate::base::rates::Rates;
@@ -122,7 +123,7 @@ async fn sign_in(
     }
 }
 
-async fn sign_out(State(app): State<App>, user: SignedIn, jar: CookieJar) -> Page {
+async fn sign_out(State(app): State<App>, user: SignedIn<Member>, jar: CookieJar) -> Page {
     if let Some(session) = jar.get(&app.cookie_name(SESSION)) {
         app.people.sign_out(&user.person.name, session.value()).await?;
     }

@@ -29,6 +29,8 @@ pub struct Actor {
     kept_downloads: Option<Arc<AtomicUsize>>,
     /// The gateway acts as it for an approver. It may have stopped long ago.
     is_absent: bool,
+    /// Whether its issuer is trusted to say which account in the console its person has.
+    has_known_person: bool,
 }
 
 /// The only hosts that a confined stdio server may call, as the actor that it serves.
@@ -63,7 +65,22 @@ impl Actor {
             has_ended: None,
             kept_downloads: None,
             is_absent: false,
+            has_known_person: false,
         }
+    }
+
+    pub(super) fn with_known_person(self, has_known_person: bool) -> Self {
+        Self { has_known_person, ..self }
+    }
+
+    /// Its person's name in the console, from an issuer that is trusted to give it.
+    pub fn known_person(&self) -> Option<&str> {
+        self.person.as_deref().filter(|_| self.has_known_person)
+    }
+
+    /// The confined server that makes the calls, if it is one.
+    pub fn server(&self) -> Option<&str> {
+        self.reach.as_ref().map(|reach| reach.server.as_str())
     }
 
     pub(super) fn in_groups(mut self, configured: &AgentGroups) -> Self {

@@ -123,6 +123,6 @@ impl Builtin {
             expires: actor::expiry(&claims)?,
             claims,
         };
-        Ok(Actor::new(principal, Some(token)))
+        Ok(Actor::new(principal, Some(token)).with_known_person(true))
     }
 }

@@ -149,6 +149,10 @@ impl Issuer {
         &self.prefix
     }
 
+    pub(super) fn names_people(&self) -> bool {
+        self.settings.names_people == Some(true)
+    }
+
     pub(super) fn is_spiffe(&self) -> bool {
         matches!(self.platform, Platform::Spiffe | Platform::Substrate(_))
     }
@@ -177,7 +181,7 @@ impl Issuer {
             }
         };
         let principal = self.principal(named, actor::expiry(&claims)?, claims)?;
-        Ok(Actor::new(principal, Some(token)))
+        Ok(Actor::new(principal, Some(token)).with_known_person(self.names_people()))
     }
 
     async fn decode(&self, token: &str) -> Result<Claims, Refusal> {

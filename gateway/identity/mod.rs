@@ -100,7 +100,11 @@ impl Identity {
             None => named == Some(builtin::ISSUER),
         };
         match is_trusted {
-            true => Ok(Arc::new(Actor::absent(actor, is_run).in_groups(&self.groups))),
+            true => {
+                let names_people = self.issuer_of(actor).is_none_or(Issuer::names_people);
+                let absent = Actor::absent(actor, is_run).with_known_person(names_people);
+                Ok(Arc::new(absent.in_groups(&self.groups)))
+            }
             false => {
                 Err(unidentified("The actor's issuer is no longer one that this gateway trusts."))
             }

@@ -40,6 +40,8 @@ pub struct IssuerConfig {
     pub(super) actor: Option<String>,
     pub(super) groups: Option<String>,
     pub(super) person: Option<String>,
+    /// Whether that claim is a name in the console, whose connected accounts its agents may use.
+    pub(super) names_people: Option<bool>,
     pub(super) trust_domain: Option<String>,
     pub(super) bundle: Option<String>,
     pub(super) agent_segments: Option<std::num::NonZeroUsize>,
@@ -120,7 +122,8 @@ impl IssuerConfig {
             ("extension", &self.extension, &[Substrate]),
             ("own_name", &self.own_name, &[Substrate]),
         ];
-        let others: [(_, _, &[Kind]); 7] = [
+        let others: [(_, _, &[Kind]); 8] = [
+            ("names_people", self.names_people.is_some(), &[Oidc, Github]),
             ("agent_segments", self.agent_segments.is_some(), &[Spiffe]),
             ("api", self.api.is_some(), &[Kubernetes, Substrate]),
             ("api_ca", self.api_ca.is_some(), &[Kubernetes, Substrate]),

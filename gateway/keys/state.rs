@@ -68,6 +68,14 @@ impl State {
         .await
     }
 
+    /// The same for a command that may come before the first start.
+    pub async fn current_or_new(config: &store::Settings) -> Result<Self> {
+        match config.folder.join(ROOT_FILE).exists() {
+            true => Self::current(config).await,
+            false => Self::create(config).await,
+        }
+    }
+
     async fn open(
         config: &store::Settings,
         prepare: impl AsyncFnOnce(&Store) -> Result<()>,

@@ -107,6 +107,9 @@ impl HoldState {
 }
 
 impl Hold {
+    /// The reason of one that its own actor gave up.
+    pub const WITHDRAWN: &str = "Its agent withdrew it.";
+
     /// Who has approved under this rule.
     pub fn approvers<'a>(&'a self, need: &'a ApprovalRequirement) -> impl Iterator<Item = &'a str> {
         self.votes.iter().filter(|vote| vote.counts_for(need)).map(|vote| vote.approver.as_str())

@@ -29,6 +29,8 @@ pub enum Role {
     Auditor,
     /// Manages accounts, freezes and thaws
     Admin,
+    /// Only connects their own accounts for their agents, which every role may do
+    Member,
 }
 
 #[derive(Clone, Default, Serialize)]
@@ -63,7 +65,7 @@ pub struct Token {
 }
 
 impl Role {
-    pub const ALL: [Self; 3] = [Self::Approver, Self::Auditor, Self::Admin];
+    pub const ALL: [Self; 4] = [Self::Approver, Self::Auditor, Self::Admin, Self::Member];
 
     pub fn as_str(self) -> &'static str {
         self.into()

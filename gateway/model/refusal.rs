@@ -39,6 +39,8 @@ pub enum Code {
     /// The request was sent and no usable answer came.
     UpstreamFailed,
     UpstreamTimeout,
+    /// The server wants a sign-in, and the gateway has none that serves this caller.
+    NotConnected,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -58,6 +60,9 @@ pub struct Facts {
     /// For a call that was let through: whether it reached the upstream.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub delivery: Option<Delivery>,
+    /// The seconds for which the upstream asked to be left alone.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub retry_after: Option<u32>,
 }
 
 const CHECK: &str = "It may have taken effect. Check before you repeat it.";
@@ -100,6 +105,11 @@ impl Code {
             Self::Unreachable => (502, "The upstream is unreachable", LATER),
             Self::UpstreamFailed => (502, "The upstream gave no usable answer", CHECK),
             Self::UpstreamTimeout => (504, "The upstream did not answer in time", CHECK),
+            Self::NotConnected => (
+                403,
+                "No account is connected",
+                "Tell the person that you work for. Only a person can sign in.",
+            ),
         }
     }
 }
@@ -125,7 +135,15 @@ pub enum ErrorShape {
 impl Refusal {
     pub fn new(code: Code, reason: impl Into<String>) -> Self {
         let reason = reason.into();
-        Self(Box::new(Facts { code, reason, rule: None, hold: None, record: None, delivery: None }))
+        Self(Box::new(Facts {
+            code,
+            reason,
+            rule: None,
+            hold: None,
+            record: None,
+            delivery: None,
+            retry_after: None,
+        }))
     }
 
     /// Says how far the call got, and replaces a code whose advice would contradict that.
@@ -157,6 +175,11 @@ impl Refusal {
 
     pub fn upstream_failed(reason: impl Into<String>) -> Self {
         Self::new(Code::UpstreamFailed, reason)
+    }
+
+    pub fn after(mut self, seconds: Option<u32>) -> Self {
+        self.0.retry_after = seconds;
+        self
     }
 
     pub fn by_rule(mut self, rule: Option<&str>) -> Self {
@@ -194,7 +217,9 @@ impl Refusal {
         match self.code {
             _ if !self.may_have_been_sent() => (title, next),
             Code::Pending => ("The call was sent, and what it led to awaits approval", CHECK),
-            Code::Denied | Code::Blocked | Code::Rejected | Code::Frozen => (title, next),
+            Code::Denied | Code::Blocked | Code::Rejected | Code::Frozen | Code::NotConnected => {
+                (title, next)
+            }
             _ => (title, CHECK),
         }
     }

@@ -7,6 +7,8 @@ use super::Settings;
 use super::address::Origin;
 use super::tls::{H1, H2, client, roots};
 
+pub const USER_AGENT: &str = concat!("tollhouse/", env!("CARGO_PKG_VERSION"));
+
 impl Settings {
     /// A client for the gateway's own needs (issuers, token endpoints, webhooks). It trusts
     /// `egress.ca`, honours `egress.hosts` and the upstream proxy, and follows no redirect.
@@ -19,7 +21,7 @@ impl Settings {
             .redirect(reqwest::redirect::Policy::none())
             .retry(reqwest::retry::never())
             .connect_timeout(self.limits.connect.0 + self.limits.tls.0)
-            .user_agent(concat!("tollhouse/", env!("CARGO_PKG_VERSION")));
+            .user_agent(USER_AGENT);
         for (name, to) in &self.egress.hosts {
             client = client.resolve(name.as_str(), to.0);
         }

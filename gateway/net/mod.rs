@@ -17,6 +17,6 @@ pub mod tls;
 pub mod trust_stores;
 pub mod wire;
 
-pub use client::is_secure;
+pub use client::{USER_AGENT, is_secure};
 pub use config::{Config, KeyFiles, RouteConfig, Settings};
 pub use grant::HostGrant;

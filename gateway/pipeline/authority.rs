@@ -1,6 +1,7 @@
 //! What it takes to resolve a name, open or reuse a connection, or write to a stdio server.
 
 use super::{Permit, ServerOutput};
+use crate::audit::Committed;
 use crate::identity::Actor;
 use crate::model::Call;
 
@@ -49,5 +50,28 @@ impl<'a> Authority<'a> {
         if let Self::Permit(permit) = self {
             permit.mark_sent();
         }
+    }
+}
+
+/// Proof that something lets the gateway look a name up: a call that may be sent, an operator's
+/// command, or a person's request that is in the log.
+#[derive(Clone, Copy)]
+pub struct Clearance(());
+
+impl From<Authority<'_>> for Clearance {
+    fn from(_: Authority) -> Self {
+        Self(())
+    }
+}
+
+impl From<&Operator> for Clearance {
+    fn from(_: &Operator) -> Self {
+        Self(())
+    }
+}
+
+impl From<Committed> for Clearance {
+    fn from(_: Committed) -> Self {
+        Self(())
     }
 }

@@ -43,6 +43,8 @@ pub(super) struct DecidedCall {
     awaits_history: bool,
     /// It repeats a call that may have been sent, so only a person may let it through.
     needs_vote: bool,
+    /// By rule, what an earlier round of this call has already been charged.
+    pub paid: BTreeMap<String, i64>,
     time: Timestamp,
     history: History,
     /// What the next decision is to know of where its destinations first appeared.
@@ -65,6 +67,10 @@ impl Gateway {
         let Some(mut decided) = self.evaluate(actor, call.clone(), turn.bytes()) else {
             return Ok(None);
         };
+        if matches!(basis, Basis::Round(_) | Basis::PaidRound) {
+            let charges = decided.decision.history_update.charges.iter();
+            decided.paid = charges.map(|it| (it.budget.rule.clone(), it.amount)).collect();
+        }
         let reader = decided.awaits_history.then(|| self.history_readers.try_acquire());
         // Its group reads the history anyway, and decides it again.
         if (decided.spends() || matches!(reader, Some(Err(_))))
@@ -117,6 +123,7 @@ impl Gateway {
             weight,
             awaits_history: false,
             needs_vote: false,
+            paid: BTreeMap::new(),
             time,
             history: History::default(),
             first_seen: None,
@@ -223,10 +230,14 @@ impl DecidedCall {
         let grants = ledger
             .grants(&self.actor.id)
             .filter(|grant| !self.needs_vote && Some(&grant.hold) != own);
+        let mut history = ledger.history(rules, &self.actor, &self.call);
+        for (rule, spent) in &mut history.spent {
+            *spent = (*spent - self.paid.get(rule).unwrap_or(&0)).max(0);
+        }
         History {
             grants: grants.cloned().collect(),
             first_seen: self.first_seen.clone(),
-            ..ledger.history(rules, &self.actor, &self.call)
+            ..history
         }
     }
 

@@ -208,10 +208,24 @@ impl Gateway {
         self.pass(&actor, call, Basis::Round(round.into()), caller).await
     }
 
-    /// Whether two calls would share a hold.
-    pub fn is_same_call(&self, actor: &Actor, one: &Call, other: &Call) -> bool {
-        let key = |call| self.parts.holds.digest(actor.subject(), call, &[]);
-        key(one) == key(other)
+    /// The same for a later round of a call that was not held. The caller vouches that it is one.
+    pub async fn admit_paid_round(
+        self: &Arc<Self>,
+        actor: &Arc<Actor>,
+        call: Call,
+        caller: &mut impl Caller,
+    ) -> Result<Admitted, Refusal> {
+        self.pass(actor, call, Basis::PaidRound, caller).await
+    }
+
+    /// Two calls with the same key would share a hold.
+    pub fn call_key(&self, actor: &Actor, call: &Call) -> String {
+        self.parts.holds.digest(actor.subject(), call, &[])
+    }
+
+    /// Takes a hold out of the queue for its actor, unless its call has begun.
+    pub async fn withdraw(&self, hold: &Hold) -> Result<(), Refusal> {
+        Ok(self.in_time(self.parts.holds.withdraw(hold)).await?)
     }
 }
 

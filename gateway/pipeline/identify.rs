@@ -49,6 +49,19 @@ impl Gateway {
         }
     }
 
+    /// For what a door answers by itself, with no call to decide. A refusal is recorded.
+    pub async fn check_standing(&self, door: Door, actor: &Actor) -> Result<(), Refusal> {
+        let checked = async {
+            self.identity().confirm(actor).await?;
+            self.parts.freezes.check(actor)?;
+            self.check_rate(actor)
+        };
+        match checked.await {
+            Ok(()) => Ok(()),
+            Err(refusal) => Err(self.refuse(door, Some(actor), None, refusal).await),
+        }
+    }
+
     /// What must be true of an actor at every call, even inside a tunnel opened long ago.
     pub(super) async fn confirm_identity(&self, actor: &Actor, call: &Call) -> Result<(), Refusal> {
         let confirmed = async {

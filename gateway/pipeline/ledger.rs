@@ -174,7 +174,8 @@ impl Charge {
 /// Each account with its window and the amount.
 fn costs(decided: &DecidedCall) -> impl Iterator<Item = (String, Duration, i64)> {
     let charges = decided.decision.history_update.charges.iter();
-    charges.filter(|charge| charge.amount > 0).map(|charge| {
+    let unpaid = charges.filter(|charge| !decided.paid.contains_key(&charge.budget.rule));
+    unpaid.filter(|charge| charge.amount > 0).map(|charge| {
         let budget = &charge.budget;
         // An approved call may be of any size, and no more is needed to use the budget up.
         (budget.account(&decided.actor), budget.window.0, charge.amount.min(budget.limit + 1))

@@ -52,7 +52,7 @@ use crate::secrets::Redactor;
 use crate::secrets::Secrets;
 use crate::store;
 use crate::telemetry::Telemetry;
-pub use authority::{Authority, Operator};
+pub use authority::{Authority, Clearance, Operator};
 pub use caller::{Caller, NoCaller, Presence, Waiting};
 use group::GroupQueue;
 pub use holds::{Resumable, Round};
@@ -116,6 +116,8 @@ enum Basis {
     Resumed(Box<Hold>),
     /// It continues an approved call.
     Round(Arc<Round>),
+    /// It continues a call that needed no approval, and that budgets were charged for.
+    PaidRound,
 }
 
 impl Gateway {

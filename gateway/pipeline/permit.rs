@@ -227,7 +227,7 @@ impl Permit {
     /// is written to the agent. An error cuts the reply.
     pub async fn release(&self, chunk: &[u8]) -> Result<(), Refusal> {
         self.charge(chunk.len()).await?;
-        // An MCP server's messages come ahead of its response, which then takes their place.
+        // An MCP server's messages come ahead of its response, and get a record of their own.
         let ahead = || {
             self.streaming(
                 StatusCode::OK,
@@ -265,10 +265,20 @@ impl Permit {
             captured.kept.0 = memory.attach(captured.kept.0.into());
         }
         let body = ReplyBody::Whole(captured);
-        let mut progress = self.progress.lock();
-        progress.reply =
-            Some(ReplySoFar { status: status.as_u16(), headers: HeaderMap::new(), body });
-        progress.mark_answered(ending);
+        let reply = ReplySoFar { status: status.as_u16(), headers: HeaderMap::new(), body };
+        let ahead = {
+            let mut progress = self.progress.lock();
+            progress.mark_answered(ending);
+            progress.reply.replace(reply)
+        };
+        if let Some(ReplySoFar { body: ReplyBody::Streaming(messages), .. }) = ahead {
+            let messages = messages.finish().kept.0;
+            self.server_output().record(
+                self.call().resource(),
+                "messages",
+                &String::from_utf8_lossy(&messages),
+            );
+        }
     }
 
     /// Ends a call that `cause` stopped, and gives what to tell the agent.

@@ -225,7 +225,8 @@ impl Gateway {
         if !decided.could_have_hold() && decided.stored_in.is_none() {
             return Ok((batch.push(decided.entry(Disposition::Forwarded, None)), Action::Forward));
         }
-        let may_open = verdict == Verdict::Hold && matches!(basis, Basis::New | Basis::Round(_));
+        let may_open = verdict == Verdict::Hold
+            && matches!(basis, Basis::New | Basis::Round(_) | Basis::PaidRound);
         let (call_key, held) = self.held_as(decided);
         let opening = || Opening {
             held,
@@ -261,7 +262,8 @@ impl Gateway {
         if let Some(status) = decided.decision.quiet {
             return Step::Done(Ok(Admitted::Stored(Reply::quiet(status))));
         }
-        Step::Done(Err(decided.refusal(Code::Denied, &decided.decision.reason).recorded(record)))
+        let refusal = decided.refusal(decided.decision.denial_code(), &decided.decision.reason);
+        Step::Done(Err(refusal.recorded(record)))
     }
 
     /// The answer to a held call that did not spend an approval.

@@ -68,6 +68,7 @@ impl Fixture {
         let snapshot = Snapshot { files, settings: Settings::default() };
         let unchanged: RuleSource = Arc::new(|in_force| Ok(in_force.clone()));
         let secrets = secrets::Settings {
+            server_keys: Vec::new(),
             credentials: &[],
             endpoints: Vec::new(),
             of_servers: Vec::new(),

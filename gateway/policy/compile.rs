@@ -76,6 +76,7 @@ impl Rules {
             slices,
             effects,
             tools,
+            directory: Default::default(),
             known,
             own,
             private,

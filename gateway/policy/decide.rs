@@ -195,6 +195,18 @@ impl Rules {
         };
         let tool = self.tools.of(question.call);
         facts.flow = Ok(match tool {
+            // An argument that the pin does not know could send it anywhere.
+            Some(tool) if tool.has_undeclared(mcp) => Flow {
+                destinations: Vec::new(),
+                changes: tool.changes.iter().collect(),
+                audience: if tool.effect == Effect::Read {
+                    Audience::Addressed
+                } else {
+                    Audience::Open
+                },
+                result: tool.result.clone(),
+                has_default_result: false,
+            },
             Some(tool) => Flow {
                 destinations: tool.destinations.iter().collect(),
                 changes: tool.changes.iter().collect(),
@@ -238,7 +250,7 @@ impl Rules {
                     )),
                     // The schema of a tool that the agent may not use is none of its business.
                     Some(Err(reason)) if self.could_permit(actor, &mcp.server, &mcp.action) => {
-                        refuse(reason)
+                        Err(Denial::slip(reason))
                     }
                     Some(Err(_)) => refuse(reasons::no_permit(actor, call, &[])),
                     Some(Ok(())) => Ok(()),

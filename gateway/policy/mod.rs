@@ -9,6 +9,7 @@ mod compile;
 pub mod containment;
 mod decide;
 mod destinations;
+pub mod directory;
 mod effects;
 mod facts;
 mod grants;
@@ -20,6 +21,7 @@ mod pattern;
 pub mod pins;
 mod reasons;
 mod rule;
+pub mod schema;
 mod slices;
 mod snapshot;
 
@@ -31,12 +33,12 @@ mod tools;
 mod warnings;
 
 use std::collections::{BTreeSet, HashMap};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use crate::model::call::Alias;
 use crate::model::call::ModelApi;
 use crate::model::call::overrides::BadOverride;
-use crate::model::{ApprovalRequirement, Call, Effect, Per, Principal, Verdict};
+use crate::model::{ApprovalRequirement, Call, Code, Effect, Per, Principal, Verdict};
 pub use effects::EffectEntry;
 use history::{Budget, HistoryUpdate};
 pub use links::is_named_in;
@@ -48,7 +50,7 @@ pub use warnings::{Problem, Severity};
 /// Raise this with any change that can give a recorded call another verdict under the same rules,
 /// and add a row to the table in `docs/audit-format.md`. Replay then reports the difference as
 /// due to the upgrade.
-pub const ENGINE: crate::model::Engine = crate::model::Engine(3);
+pub const ENGINE: crate::model::Engine = crate::model::Engine(4);
 
 const LOCAL_ENDINGS: [&str; 8] =
     ["arpa", "corp", "home", "internal", "lan", "local", "localhost", "svc"];
@@ -66,6 +68,8 @@ pub struct Decision {
     pub history_update: HistoryUpdate,
     /// For a denial by `@quiet` rules alone: the status that answers in place of a refusal.
     pub quiet: Option<u16>,
+    /// It is denied for a slip in its arguments, which the agent can correct.
+    pub is_slip: bool,
 }
 
 /// The call's body is still streaming, but a rule reads it or the call would be held.
@@ -81,6 +85,8 @@ pub struct Rules {
     slices: slices::Slices,
     effects: effects::Effects,
     tools: tools::Tools,
+    /// Made when it is first asked for.
+    directory: OnceLock<directory::Directory>,
     /// What any list has, and what those of the organisation's own have.
     known: destinations::Known,
     own: destinations::Known,
@@ -92,6 +98,11 @@ pub struct Rules {
 }
 
 impl Decision {
+    /// What the agent is told of a denial.
+    pub fn denial_code(&self) -> Code {
+        if self.is_slip { Code::BadRequest } else { Code::Denied }
+    }
+
     fn new(verdict: Verdict, effect: Effect) -> Self {
         Self {
             verdict,
@@ -101,6 +112,7 @@ impl Decision {
             needs: Vec::new(),
             history_update: HistoryUpdate::default(),
             quiet: None,
+            is_slip: false,
         }
     }
 }
@@ -145,6 +157,12 @@ impl Rules {
 
     pub fn pins(&self, server: &str) -> Option<&pins::ServerPins> {
         self.tools.0.get(server).map(|server| &server.pins)
+    }
+
+    /// All pinned tools and prompts, under the names that `/mcp` gives them.
+    pub fn directory(&self) -> &directory::Directory {
+        let pins = self.tools.0.iter().map(|(name, server)| (name.as_str(), &server.pins));
+        self.directory.get_or_init(|| directory::Directory::new(pins))
     }
 
     /// The lower-case names of the headers read by the rules for this call or its aliases.

@@ -18,6 +18,12 @@ pub struct ServerPins {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub instructions: Option<String>,
     pub tools: BTreeMap<String, ToolPin>,
+    /// Each as the server listed it.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub prompts: BTreeMap<String, Value>,
+    /// Whether it has any. They come and go, so they are not pinned.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub resources: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

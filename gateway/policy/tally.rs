@@ -25,16 +25,28 @@ pub(super) struct Denial {
     pub rules: Vec<String>,
     pub reason: String,
     quiet: Option<u16>,
+    is_slip: bool,
 }
 
 impl Denial {
     pub fn new(reason: impl Into<String>) -> Self {
-        Self { rules: Vec::new(), reason: reason.into(), quiet: None }
+        Self { rules: Vec::new(), reason: reason.into(), quiet: None, is_slip: false }
+    }
+
+    pub fn slip(reason: String) -> Self {
+        Self { is_slip: true, ..Self::new(reason) }
     }
 
     pub fn decision(self, effect: Effect, history_update: HistoryUpdate) -> Decision {
-        let Self { rules, reason, quiet } = self;
-        Decision { rules, reason, quiet, history_update, ..Decision::new(Verdict::Deny, effect) }
+        let Self { rules, reason, quiet, is_slip } = self;
+        Decision {
+            rules,
+            reason,
+            quiet,
+            is_slip,
+            history_update,
+            ..Decision::new(Verdict::Deny, effect)
+        }
     }
 }
 
@@ -75,7 +87,7 @@ impl<'a> Tally<'a> {
         // A WebSocket's message has no status to answer with.
         let has_status = facts.question.call.as_http().is_some_and(|call| !call.message);
         let quiet = quiet.min().flatten().filter(|_| has_status);
-        Err(Denial { rules, reason: reasons::because(&denying), quiet })
+        Err(Denial { rules, reason: reasons::because(&denying), quiet, is_slip: false })
     }
 
     /// Whether a forbid stands in the way. One with a budget does so only beyond it.

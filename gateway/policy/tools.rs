@@ -9,6 +9,7 @@ use super::effects::destination_fields;
 use super::instance::{InPlace, Instance};
 use super::pins::{ServerPins, ToolPin};
 use super::rule::{Field, RuleError};
+use super::schema::{Mended, mend};
 use super::summary::Template;
 use crate::base::json::{self, Document, Kind};
 use crate::base::text;
@@ -32,9 +33,20 @@ pub(super) struct Tool {
     pub summary: Option<Template>,
     /// The top-level arguments that its schema declares, each with its own schema.
     pub declared: BTreeMap<String, Value>,
+    /// Whether its schema expressly allows arguments that it does not name.
+    is_open: bool,
     schema: Value,
-    /// Built at first use. A server's bad schema then refuses that tool and nothing else.
-    validator: OnceLock<Result<jsonschema::Validator<InPlace>, String>>,
+    /// Built at first use.
+    checker: OnceLock<Checker>,
+}
+
+pub(super) struct Checker {
+    /// `None` if nothing can be made of the schema. The server is then the judge of values.
+    validator: Option<jsonschema::Validator<InPlace>>,
+    /// The names that `patternProperties` allows, unless any name will do.
+    patterns: Option<regex::RegexSet>,
+    /// What of the schema is not checked.
+    pub flaws: Vec<String>,
 }
 
 impl Tools {
@@ -109,21 +121,44 @@ impl Tool {
             result: pin.result(),
             summary: pin.summary.as_ref().map(|text| Template::parse(text, &[])).transpose()?,
             declared: declared(&schema, &schema),
+            is_open: allows_any_name(&schema) || schema.get("patternProperties").is_some(),
             schema,
-            validator: OnceLock::new(),
+            checker: OnceLock::new(),
         })
     }
 
-    pub fn validator(&self) -> Result<&jsonschema::Validator<InPlace>, &String> {
-        let build = || jsonschema::options_for::<InPlace>().offline().build(&self.schema);
-        self.validator.get_or_init(|| build().map_err(|error| error.to_string())).as_ref()
+    pub fn checker(&self) -> &Checker {
+        self.checker.get_or_init(|| {
+            let Mended { schema, mut flaws } = mend(&self.schema);
+            // A `format` is advice, and servers take much that it does not.
+            let options = jsonschema::options_for::<InPlace>().should_validate_formats(false);
+            let validator = options.offline().build(&schema);
+            let validator = validator.map_err(|error| flaws.push(format!("all of it ({error})")));
+            let named = schema.get("patternProperties").and_then(Value::as_object);
+            let patterns = regex::RegexSet::new(named.into_iter().flat_map(|all| all.keys()));
+            let patterns = (!allows_any_name(&schema)).then(|| patterns.unwrap_or_default());
+            Checker { validator: validator.ok(), patterns, flaws }
+        })
+    }
+
+    /// Whether the call has an argument of which its pin can say nothing.
+    pub fn has_undeclared(&self, call: &McpCall) -> bool {
+        let is_undeclared =
+            |(name, _): (json::Value, _)| !self.declared.contains_key(&*name.to_text());
+        self.is_open && call.arguments().is_some_and(|all| all.members().any(is_undeclared))
+    }
+
+    fn takes(&self, name: &str) -> bool {
+        if self.declared.contains_key(name) {
+            return true;
+        }
+        let fits = self.checker().patterns.as_ref().is_none_or(|all| all.is_match(name));
+        // Some servers would read `Amount` as `amount`.
+        fits && !self.declared.keys().any(|known| json::same_but_for_case(known, name))
     }
 
     /// Says, for the agent, why these are not arguments of this tool.
     pub fn check(&self, call: &McpCall) -> Result<(), String> {
-        let validator = self.validator().map_err(
-            |_| "The tool's pinned input schema cannot be used. `tollhouse policy check` says why.",
-        )?;
         let arguments = Document::from(call.arguments().unwrap_or(json::Value::EMPTY_OBJECT));
         let arguments = arguments
             .shallow_root()
@@ -132,16 +167,21 @@ impl Tool {
             return Err("The arguments must be an object.".into());
         }
         let mut names = arguments.members().map(|(name, _)| name.to_text());
-        if let Some(extra) = names.find(|name| !self.declared.contains_key(&**name)) {
+        if let Some(extra) = names.find(|name| !self.takes(name)) {
             let known: Vec<_> = self.declared.keys().collect();
             let extra = text::shorten(&extra, 60);
             return Err(format!(
                 "The tool has no argument {extra:?}. Its arguments are {known:?}."
             ));
         }
+        let Some(validator) = &self.checker().validator else { return Ok(()) };
         validator.validate(Instance(arguments)).map_err(|error| {
             let why = format!("arguments{}: {}", error.instance_path(), error.masked());
             format!("The call does not fit the tool's input schema: {}.", text::shorten(&why, 300))
         })
     }
+}
+
+fn allows_any_name(schema: &Value) -> bool {
+    schema.get("additionalProperties").is_some_and(|others| *others == true || others.is_object())
 }

@@ -46,7 +46,7 @@ pub struct Profile {
     #[serde(default)]
     files: Files,
     #[serde(default)]
-    each_server: Files,
+    mcp_files: Files,
     #[serde(default)]
     pub sign_in: Vec<SignIn>,
     /// Otherwise only the first that is at hand is used.

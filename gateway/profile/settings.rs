@@ -9,6 +9,7 @@ use serde_json::Value;
 
 use super::{Files, Profile};
 use crate::model::run::ProfileUse;
+use crate::net::mcp::protocol::merged_path;
 
 #[derive(Default)]
 pub struct Applied {
@@ -29,6 +30,7 @@ impl Applied {
         used: &ProfileUse,
         folder: &Path,
         gateway: &str,
+        searches_tools: bool,
     ) -> Result<Self> {
         let mut filler = Filler {
             place: Regex::new(r"\{(\w+)\}").into_diagnostic()?,
@@ -36,6 +38,7 @@ impl Applied {
         };
         filler.values.insert("folder".into(), folder.to_string_lossy().into());
         filler.values.insert("gateway".into(), gateway.into());
+        filler.values.insert("mcp".into(), [gateway, merged_path(searches_tools)].concat());
         let mut variables = BTreeMap::new();
         let mut files = BTreeMap::new();
         for profile in profiles {
@@ -46,10 +49,8 @@ impl Applied {
                     .extend(env.iter().map(|(name, value)| (name.clone(), filler.text(value))));
                 filler.add(own_files, &mut files);
             }
-            for server in &used.servers {
-                filler.values.insert("name".into(), server.clone());
-                filler.values.insert("url".into(), format!("{gateway}/mcp/{server}"));
-                filler.add(&profile.each_server, &mut files);
+            if !used.servers.is_empty() {
+                filler.add(&profile.mcp_files, &mut files);
             }
         }
         let files =

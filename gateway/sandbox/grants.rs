@@ -27,6 +27,8 @@ pub struct AgentConfig {
     pub processes: Option<NonZeroU32>,
     /// Whether it may make sandboxes of its own, which Landlock would forbid.
     pub nested_sandboxes: bool,
+    /// Whether its profile offers it a search for MCP tools, in place of them all.
+    pub search_tools: bool,
 }
 
 /// A stdio server's `sandbox` key.
@@ -46,6 +48,8 @@ pub struct Grants {
     /// Variables passed on from the gateway's environment.
     pub env: Vec<String>,
     pub hosts: Vec<HostGrant>,
+    /// Variables of the gateway's that the server gets a placeholder for, and may send to `hosts`.
+    pub keys: Vec<String>,
 }
 
 /// A path to show a sandbox, relative to the config or to `~`.
@@ -59,6 +63,7 @@ impl Grants {
         write: Vec::new(),
         env: Vec::new(),
         hosts: Vec::new(),
+        keys: Vec::new(),
     };
 }
 

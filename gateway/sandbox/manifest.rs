@@ -6,7 +6,7 @@ use std::path::Path;
 use miette::{Result, bail, miette};
 use serde::Deserialize;
 
-use super::Grants;
+use super::{Grants, Need};
 
 const PERMISSIONS: [&str; 18] = [
     "filesystem.read",
@@ -63,4 +63,23 @@ pub(super) fn check(path: &Path, grants: &Grants, variables: &super::Variables) 
         }
     }
     Ok(())
+}
+
+/// The manifest that allows just these grants.
+pub fn draft<'a>(
+    server: &str,
+    needs: impl Iterator<Item = &'a Need>,
+    reads_variables: bool,
+    runs_programs: bool,
+) -> String {
+    let mut names = BTreeSet::from_iter(needs.flat_map(|need| match need {
+        Need::Read(_) => &["filesystem.read"][..],
+        Need::Write(_) => &["filesystem.read", "filesystem.write", "filesystem.delete"],
+        Need::Host(_) => &["network.client"],
+    }));
+    names.extend(reads_variables.then_some(&"system.env.read"));
+    names.extend(runs_programs.then_some(&"system.exec"));
+    let permissions = Vec::from_iter(names.into_iter().map(|name| format!("mcp.ac.{name}")));
+    let description = format!("What the MCP server {server} needs");
+    format!("{:#}\n", serde_json::json!({"description": description, "permissions": permissions}))
 }

@@ -14,6 +14,7 @@ mod home;
 mod host_files;
 mod manifest;
 mod mounts;
+mod needs;
 mod notifications;
 mod private;
 pub mod process;
@@ -40,7 +41,9 @@ pub use environment::{Variables, gateway_url, git_identity, inherited};
 pub use grants::{AgentConfig, Grants, Mount, Setting};
 use handover::Handover;
 pub use home::Home;
+pub use manifest::draft as draft_manifest;
 pub use mounts::Masks;
+pub use needs::Need;
 use tree::Tree;
 
 /// Where the sandbox finds the gateway's binary, its CA and the socket for the handover.
@@ -92,6 +95,11 @@ pub struct Settings {
 pub struct ServerProgram {
     pub name: String,
     pub command: Vec<String>,
+    /// Where it starts.
+    pub folder: PathBuf,
+    /// Where its variables send its interpreter to look for code.
+    pub code_folders: Vec<PathBuf>,
+    pub has_secrets: bool,
     /// `None` if it runs unconfined.
     pub grants: Option<Grants>,
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use miette::{Result, bail, miette};
 
 use super::tree::{Access, Tree};
-use super::{Plan, ServerProgram, Settings, host_files, program};
+use super::{Grants, Mount, Plan, ServerProgram, Settings, host_files, program};
 use crate::workspace::{Mounted, git};
 
 /// The files under mounts that the sandbox must never get at.
@@ -176,26 +176,56 @@ fn granted(config: &Settings) -> impl Iterator<Item = PathBuf> {
 /// This binary and the MCP servers' programs. It fails if locking them would not be enough.
 fn gateways_code(config: &Settings, replaceable: impl Fn(&Path) -> bool) -> Result<Vec<PathBuf>> {
     let mut code = Vec::from_iter(std::env::current_exe());
-    for ServerProgram { name, command, grants } in &config.servers {
-        let command: Vec<_> = command.iter().map(OsString::from).collect();
-        if grants.is_none()
-            && program::loads_code_from(&command, config.file.folder(), &replaceable)
-        {
-            bail!(
-                help = "Give that server a `sandbox`, or keep it and the config outside the sandbox's writable folders.",
-                "the MCP server {name} runs unconfined, and could load code that the sandbox writes"
-            );
-        }
-        code.extend(program::installations(&command, config.file.folder(), |_| false));
+    for server in &config.servers {
+        let command: Vec<_> = server.command.iter().map(OsString::from).collect();
+        check_code(config, server, &command, &replaceable)?;
+        code.extend(program::installations(&command, &server.folder, |_| false));
         if !command.is_empty() {
             // A program or an interpreter planted on the PATH would run in its place.
             let path = std::env::var_os("PATH").unwrap_or_default();
-            code.extend(
-                std::env::split_paths(&path).map(|folder| config.file.folder().join(folder)),
-            );
+            code.extend(std::env::split_paths(&path).map(|folder| server.folder.join(folder)));
         }
     }
     Ok(code)
+}
+
+/// Code that this sandbox writes must not run with more than this sandbox has.
+fn check_code(
+    config: &Settings,
+    server: &ServerProgram,
+    command: &[OsString],
+    replaceable: &impl Fn(&Path) -> bool,
+) -> Result<()> {
+    let ServerProgram { name, folder, code_folders, has_secrets, grants, .. } = server;
+    let real = |mount: &Mount| mount.resolve(&config.file).canonicalize().ok();
+    let mounts = grants.iter().flat_map(|grants| grants.read.iter().chain(&grants.write));
+    let mounts = Vec::from_iter(mounts.filter_map(real));
+    let has_more = |grants: &Grants| {
+        *has_secrets
+            || !grants.hosts.is_empty()
+            || mounts.iter().any(|it| !replaceable(&it.join("file")))
+    };
+    // A confined server sees only what it is granted.
+    let is_loaded = |path: &Path| {
+        let within =
+            path.parent().and_then(|parent| parent.canonicalize().ok()).unwrap_or_default();
+        replaceable(path) && (grants.is_none() || mounts.iter().any(|it| within.starts_with(it)))
+    };
+    let loads = || {
+        program::loads_code_from(command, folder, is_loaded)
+            || code_folders.iter().any(|folder| is_loaded(&folder.join("module")))
+    };
+    match grants {
+        None if loads() => bail!(
+            help = "Give that server a `sandbox`, or keep it and the config outside the sandbox's writable folders.",
+            "the MCP server {name} runs unconfined, and could load code that the sandbox writes"
+        ),
+        Some(grants) if has_more(grants) && loads() => bail!(
+            help = "Install that server outside the sandbox's writable folders, and start it from outside them (`cwd`).",
+            "the MCP server {name} has secrets or grants, and could load code that the sandbox writes"
+        ),
+        _ => Ok(()),
+    }
 }
 
 fn replaceable_link(link: &Path) -> miette::Report {

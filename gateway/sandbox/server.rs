@@ -1,6 +1,6 @@
 //! Confining a stdio MCP server.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use miette::Result;
 
@@ -15,6 +15,7 @@ impl Grants {
         &self,
         config: &Settings,
         command: &[String],
+        folder: PathBuf,
         variables: Variables,
     ) -> Result<Sandbox> {
         if let Some(file) = &self.manifest {
@@ -27,7 +28,7 @@ impl Grants {
         let locked = locked.filter(|path| !write.contains(path)).collect();
         let plan = Plan {
             command: command.iter().map(Into::into).collect(),
-            folder: config.file.folder().to_owned(),
+            folder,
             read: self.read.iter().map(|mount| mount.resolve(&config.file)).collect(),
             write,
             variables: inherited(&self.env).into_iter().chain(variables).collect(),

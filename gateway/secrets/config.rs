@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use http::HeaderName;
 use serde::Deserialize;
 
+use super::grant::ClientAuth;
 use super::source;
 use crate::base::config::{ConfigFile, Template};
 use crate::model::{Host, Path};
@@ -34,16 +35,10 @@ pub(super) struct OAuthConfig {
     pub client_secret: Template,
     pub scope: Option<String>,
     pub audience: Option<String>,
+    /// RFC 8707.
+    pub resource: Option<String>,
     #[serde(default)]
     pub client_auth: ClientAuth,
-}
-
-#[derive(Debug, Clone, Copy, Default, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(super) enum ClientAuth {
-    #[default]
-    Basic,
-    Post,
 }
 
 /// A host, perhaps with a port.

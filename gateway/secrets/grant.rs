@@ -1,49 +1,63 @@
-//! Asks for an access token by the client credentials grant (RFC 6749, section 4.4).
+//! Requests to an OAuth token endpoint (RFC 6749), and its answers as real servers give them.
 
 use std::time::Duration;
 
-use oauth2::basic::{BasicClient, BasicTokenResponse, BasicTokenType};
-use oauth2::{
-    AccessToken, AuthType, ClientId, ClientSecret, EmptyExtraTokenFields, HttpRequest,
-    HttpResponse, RequestTokenError, Scope, TokenResponse, TokenUrl,
-};
-use secrecy::{ExposeSecret, SecretString};
-use serde::Deserialize;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use http::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE};
+use http::{Request, Response, StatusCode};
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use url::Url;
 
-use super::config::{ClientAuth, OAuthConfig};
 use super::source::MAX_VALUE_LENGTH;
 
 const TIMEOUT: Duration = Duration::from_secs(20);
 
-pub struct ClientCredentials {
-    pub id: SecretString,
-    pub secret: SecretString,
+/// RFC 6749's and RFC 8707's. Other words might echo a secret.
+const ERRORS: [&str; 7] = [
+    "invalid_client",
+    "invalid_grant",
+    "invalid_request",
+    "invalid_scope",
+    "invalid_target",
+    "unauthorized_client",
+    "unsupported_grant_type",
+];
+
+/// How a client says who it is.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Client {
+    pub id: String,
+    pub secret: Option<String>,
+    pub auth: ClientAuth,
+}
+
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ClientAuth {
+    #[default]
+    Basic,
+    Post,
 }
 
 pub struct Grant {
-    pub access_token: SecretString,
+    pub access_token: String,
+    pub refresh_token: Option<String>,
     pub expires_in: Option<Duration>,
+    pub scope: Option<String>,
 }
 
 /// None of these quotes the answer, which may echo the client's secret.
 #[derive(Debug, thiserror::Error)]
 pub enum GrantError {
-    #[error("no answer from `token_url`: {0}")]
+    #[error("no answer from the token endpoint: {0}")]
     Unreachable(String),
-    #[error("`token_url` answered {0}")]
-    Status(http::StatusCode),
-    #[error("`token_url` did not answer with an access token")]
+    #[error("the token endpoint answered {0}")]
+    Status(StatusCode),
+    #[error("the token endpoint answered {0}")]
+    Refused(&'static str),
+    #[error("the token endpoint did not answer with an access token")]
     NoToken,
-}
-
-/// What real servers send, where `oauth2` takes only what the standard says.
-#[derive(Deserialize)]
-struct LenientAnswer {
-    access_token: AccessToken,
-    /// Some servers send it as a string.
-    #[serde(default)]
-    expires_in: Value,
 }
 
 impl From<reqwest::Error> for GrantError {
@@ -52,63 +66,102 @@ impl From<reqwest::Error> for GrantError {
     }
 }
 
-pub async fn request(
-    http: &reqwest::Client,
-    config: &OAuthConfig,
-    credentials: &ClientCredentials,
-) -> Result<Grant, GrantError> {
-    let client = BasicClient::new(ClientId::new(credentials.id.expose_secret().into()))
-        .set_client_secret(ClientSecret::new(credentials.secret.expose_secret().into()))
-        .set_token_uri(TokenUrl::from_url(config.token_url.clone()))
-        .set_auth_type(match config.client_auth {
-            ClientAuth::Basic => AuthType::BasicAuth,
-            ClientAuth::Post => AuthType::RequestBody,
-        });
-    let mut request =
-        client.exchange_client_credentials().add_scopes(config.scope.clone().map(Scope::new));
-    if let Some(audience) = &config.audience {
-        request = request.add_extra_param("audience", audience);
+impl Client {
+    /// What goes in a Basic header. Both halves are form-encoded first.
+    pub fn basic(&self) -> Option<String> {
+        let encoded =
+            |half: &str| form_urlencoded::byte_serialize(half.as_bytes()).collect::<String>();
+        Some(BASE64_STANDARD.encode(format!(
+            "{}:{}",
+            encoded(&self.id),
+            encoded(self.secret.as_ref()?)
+        )))
     }
-    let transport = |request| send(http.clone(), request);
-    match request.request_async(&transport).await {
-        Ok(token) => Ok(Grant {
-            access_token: token.access_token().secret().as_str().into(),
-            expires_in: token.expires_in(),
-        }),
-        Err(RequestTokenError::Request(error)) => Err(error),
-        Err(_) => Err(GrantError::NoToken),
+
+    /// All of it that an upstream must never be seen to echo.
+    pub fn secrets(&self) -> impl Iterator<Item = String> {
+        self.secret
+            .clone()
+            .into_iter()
+            .chain(self.basic().map(|it| it.trim_end_matches('=').into()))
+    }
+
+    /// Fields with no value are left out.
+    pub fn request(
+        &self,
+        url: &Url,
+        fields: &[(&str, &str)],
+    ) -> Result<Request<Vec<u8>>, GrantError> {
+        let mut form = form_urlencoded::Serializer::new(String::new());
+        form.extend_pairs(fields.iter().filter(|(_, value)| !value.is_empty()));
+        let mut request = Request::post(url.as_str())
+            .header(ACCEPT, "application/json")
+            .header(CONTENT_TYPE, "application/x-www-form-urlencoded");
+        match (self.auth, self.basic()) {
+            (ClientAuth::Basic, Some(pair)) => {
+                request = request.header(AUTHORIZATION, format!("Basic {pair}"))
+            }
+            _ => {
+                form.append_pair("client_id", &self.id);
+                form.extend_pairs(self.secret.iter().map(|secret| ("client_secret", secret)));
+            }
+        }
+        request
+            .body(form.finish().into_bytes())
+            .map_err(|error| GrantError::Unreachable(error.to_string()))
     }
 }
 
-async fn send(http: reqwest::Client, request: HttpRequest) -> Result<HttpResponse, GrantError> {
-    let mut request = reqwest::Request::try_from(request)?;
-    *request.timeout_mut() = Some(TIMEOUT);
-    let mut response = http.execute(request).await?;
-    if !response.status().is_success() {
-        return Err(GrantError::Status(response.status()));
+impl Grant {
+    pub fn read(response: &Response<Vec<u8>>) -> Result<Self, GrantError> {
+        let answer: Value = serde_json::from_slice(response.body()).unwrap_or_default();
+        let text = |name| answer.get(name)?.as_str().filter(|it| !it.is_empty()).map(str::to_owned);
+        let status = response.status();
+        // GitHub and Slack give their errors with a 200.
+        let error = ERRORS.into_iter().find(|known| text("error").as_deref() == Some(known));
+        match (text("access_token"), error) {
+            (Some(access_token), _) if status.is_success() => {
+                let seconds = answer.get("expires_in").and_then(Value::as_f64);
+                let seconds = seconds.or_else(|| text("expires_in")?.parse().ok());
+                Ok(Self {
+                    access_token,
+                    refresh_token: text("refresh_token"),
+                    expires_in: seconds.and_then(|it| Duration::try_from_secs_f64(it).ok()),
+                    scope: text("scope"),
+                })
+            }
+            (_, Some(error)) if !status.is_server_error() => Err(GrantError::Refused(error)),
+            _ if status.is_success() => Err(GrantError::NoToken),
+            _ => Err(GrantError::Status(status)),
+        }
     }
-    let mut body = Vec::new();
-    while body.len() <= MAX_VALUE_LENGTH
-        && let Some(chunk) = response.chunk().await?
-    {
-        body.extend(chunk);
-    }
-    standard_answer(&body).map(HttpResponse::new).map_err(|_| GrantError::NoToken)
-}
 
-/// Rewrites an answer as the standard has it, with nothing but the token and its lifetime.
-fn standard_answer(body: &[u8]) -> serde_json::Result<Vec<u8>> {
-    let LenientAnswer { access_token, expires_in } = serde_json::from_slice(body)?;
-    let seconds = expires_in.as_u64().or_else(|| expires_in.as_str()?.parse().ok());
-    let mut answer =
-        BasicTokenResponse::new(access_token, BasicTokenType::Bearer, EmptyExtraTokenFields {});
-    answer.set_expires_in(seconds.map(Duration::from_secs).as_ref());
-    serde_json::to_vec(&answer)
+    /// Asks an endpoint that the operator has named.
+    pub async fn ask(
+        http: &reqwest::Client,
+        request: Request<Vec<u8>>,
+    ) -> Result<Self, GrantError> {
+        let mut request = reqwest::Request::try_from(request)?;
+        *request.timeout_mut() = Some(TIMEOUT);
+        let mut sent = http.execute(request).await?;
+        let mut response = Response::new(Vec::new());
+        *response.status_mut() = sent.status();
+        while response.body().len() <= MAX_VALUE_LENGTH
+            && let Some(chunk) = sent.chunk().await?
+        {
+            response.body_mut().extend(chunk);
+        }
+        Self::read(&response)
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn read(body: &str) -> Result<Grant, GrantError> {
+        Grant::read(&Response::new(body.into()))
+    }
 
     #[test]
     fn answers_that_bend_the_standard_are_understood() {
@@ -118,11 +171,18 @@ mod tests {
             (r#"{"access_token":"t","token_type":null,"expires_in":"soon"}"#, None),
             (r#"{"access_token":"t"}"#, None),
         ] {
-            let standard = standard_answer(body.as_bytes()).unwrap();
-            let token: BasicTokenResponse = serde_json::from_slice(&standard).unwrap();
-            assert_eq!(token.access_token().secret(), "t");
-            assert_eq!(token.expires_in(), seconds.map(Duration::from_secs), "{body}");
+            let grant = read(body).unwrap();
+            assert_eq!(grant.access_token, "t");
+            assert_eq!(grant.expires_in, seconds.map(Duration::from_secs), "{body}");
         }
-        assert!(standard_answer(br#"{"error":"invalid_client"}"#).is_err());
+    }
+
+    #[test]
+    fn an_error_is_named_only_in_the_standards_words() {
+        assert!(matches!(
+            read(r#"{"error":"invalid_client"}"#),
+            Err(GrantError::Refused("invalid_client"))
+        ));
+        assert!(matches!(read(r#"{"error":"s3cret is wrong"}"#), Err(GrantError::NoToken)));
     }
 }

@@ -26,7 +26,7 @@ impl Leak {
         let what = match self {
             Self::Credential => {
                 "a credential that only the gateway may send. A client or an MCP server should be \
-                 given a placeholder, with the key in a [[credential]]"
+                 given a placeholder, with the key in a [[credential]] or among its `sandbox.keys`"
             }
             Self::AgentToken => "a Tollhouse token",
         };

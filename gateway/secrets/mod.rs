@@ -6,10 +6,11 @@ mod credential;
 mod files;
 mod filter;
 mod formats;
-mod grant;
+pub mod grant;
 mod holdback;
 mod inspect;
 mod loans;
+mod looks;
 mod mask;
 mod matcher;
 mod oauth;
@@ -18,6 +19,7 @@ mod private_key;
 mod redact;
 mod scan;
 mod scanned_stream;
+mod server_keys;
 mod sign_in;
 mod source;
 mod spellings;
@@ -31,8 +33,8 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use http::header::{
-    ACCEPT_ENCODING, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_RANGE, IF_RANGE, RANGE,
-    WWW_AUTHENTICATE,
+    ACCEPT_ENCODING, AUTHORIZATION, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_RANGE, IF_RANGE,
+    RANGE, WWW_AUTHENTICATE,
 };
 use http::{HeaderMap, HeaderValue};
 
@@ -51,11 +53,14 @@ pub use formats::whole_secrets;
 use holdback::{Holdback, OnPause};
 pub use inspect::finding_kinds;
 pub use loans::Loan;
+pub use looks::looks_secret;
 use mask::{Masker, masked};
 pub use redact::Redactor;
 use scan::Scanner;
 use scanned_stream::Side;
 use secrecy::SecretString;
+pub use server_keys::{ServerKey, has_placeholder, placeholder};
+pub use source::{expand, files as files_in};
 use toml::Spanned;
 use url::Url;
 use vault::{Owner, Vault};
@@ -63,6 +68,7 @@ use vault::{Owner, Vault};
 pub struct Secrets {
     credentials: Vec<Credential>,
     loans: loans::Loans,
+    server_keys: Vec<ServerKey>,
     network: Arc<net::Settings>,
     vault: Arc<Vault>,
     tokens: Arc<own_token::TokenCaches>,
@@ -76,6 +82,8 @@ pub struct Settings<'a> {
     pub endpoints: Vec<&'a Url>,
     /// The secrets in stdio servers' environments.
     pub of_servers: Vec<SecretString>,
+    /// Those of them that confined servers send to their hosts.
+    pub server_keys: Vec<ServerKey>,
     pub network: &'a Arc<net::Settings>,
 }
 
@@ -101,6 +109,7 @@ impl Secrets {
         Ok(Arc::new(Self {
             credentials: credentials.collect::<Result<_, _>>()?,
             loans: loans::Loans::default(),
+            server_keys: config.server_keys.clone(),
             network: config.network.clone(),
             tokens: own_token::TokenCaches::new(),
             max_decoded: config.network.limits.body.0,
@@ -111,7 +120,13 @@ impl Secrets {
     /// For scanning calls where the gateway's own secrets are not at hand.
     pub fn without_credentials(network: &Arc<net::Settings>) -> miette::Result<Arc<Self>> {
         let (endpoints, of_servers) = (Vec::new(), Vec::new());
-        Self::load(&Settings { credentials: &[], endpoints, of_servers, network })
+        Self::load(&Settings {
+            credentials: &[],
+            endpoints,
+            of_servers,
+            server_keys: Vec::new(),
+            network,
+        })
     }
 
     /// After the decision: puts the destination's credentials in place of the agent's, and
@@ -135,10 +150,33 @@ impl Secrets {
                 headers.remove(IF_RANGE);
             }
         }
-        if !attached.is_empty() {
+        if self.fill_headers(to, headers) || !attached.is_empty() {
             accept_only_known_codings(headers);
         }
         Ok(())
+    }
+
+    /// Whether a credential gives requests to this place their `Authorization`.
+    pub fn authorizes(&self, to: &Destination<'_>) -> bool {
+        let lent = self.loans.to(to.actor);
+        self.with_lent(&lent).any(|one| one.covers(to) && one.header() == AUTHORIZATION)
+    }
+
+    /// The header for an access token of the sign-in `name`. It and `others` are masked from now on.
+    pub fn bearer(
+        &self,
+        name: &str,
+        token: &str,
+        others: impl Iterator<Item = String>,
+    ) -> Result<HeaderValue, String> {
+        let text = format!("Bearer {token}").into();
+        let mut header =
+            source::SecretHeader::header(source::Expanded { text, parts: Vec::new() })?;
+        header
+            .secrets
+            .extend(others.filter(|it| it.len() >= matcher::MIN_SECRET_LENGTH).map(Into::into));
+        self.vault.learn(Owner::Connection(blake3::hash(name.as_bytes()).into()), header.secrets);
+        Ok(header.value)
     }
 
     /// Masks a response's headers or trailers.
@@ -175,7 +213,8 @@ impl Secrets {
             self.credentials.iter().filter(|one| one.covers(from)).for_each(Credential::rejected);
         }
         let lent = self.loans.to(from.actor);
-        let has_credential = self.with_lent(&lent).any(|one| one.host() == from.host);
+        let has_credential = self.with_lent(&lent).any(|one| one.host() == from.host)
+            || self.keys_for(from).next().is_some();
         // A host with a credential may pause inside an echo of it.
         let on_pause = if has_credential { OnPause::Keep } else { OnPause::Release };
         let holdback = Holdback::new(framing(headers), on_pause);

@@ -8,7 +8,7 @@ use http::HeaderValue;
 use secrecy::{ExposeSecret, SecretString};
 
 use super::config::OAuthConfig;
-use super::grant::{self, ClientCredentials};
+use super::grant::{Client, Grant};
 use super::source::{Expanded, SecretHeader, expand};
 use super::vault::{Owner, Vault};
 
@@ -102,28 +102,28 @@ impl OAuth {
         state.next_fetch = state.next_fetch.min(state.last_fetch + RETRY_DELAY);
     }
 
-    fn read_client(&self) -> Result<ClientCredentials, String> {
-        let id = expand(&self.config.client_id, &self.folder)?.text;
+    fn read_client(&self) -> Result<Client, String> {
+        let id = expand(&self.config.client_id, &self.folder)?.text.expose_secret().into();
         let expanded = expand(&self.config.client_secret, &self.folder)?;
-        let secret = expanded.text.clone();
+        let secret = Some(expanded.text.expose_secret().into());
+        let client = Client { id, secret, auth: self.config.client_auth };
         let mut secrets = expanded.into_secrets()?;
-        // The Basic header may be echoed too. RFC 6749 has both of its halves form-encoded first.
-        let encoded = |half: &SecretString| {
-            let text = form_urlencoded::byte_serialize(half.expose_secret().as_bytes());
-            Expanded { text: text.collect::<String>().into(), parts: Vec::new() }
-        };
-        let basic = SecretHeader::basic(encoded(&id), Some(encoded(&secret)))?;
-        secrets.extend(basic.secrets);
+        secrets.extend(client.secrets().map(SecretString::from));
         self.vault.learn(Owner::Credential(self.index), secrets);
-        Ok(ClientCredentials { id, secret })
+        Ok(client)
     }
 
     /// A new token as a header's value, and how long to use it.
     async fn fetch(&self) -> Result<(HeaderValue, Duration), String> {
-        let credentials = self.read_client()?;
-        let grant = grant::request(&self.client, &self.config, &credentials).await;
+        let OAuthConfig { token_url, scope, audience, resource, .. } = &self.config;
+        let fields = [("scope", scope), ("audience", audience), ("resource", resource)];
+        let mut fields =
+            Vec::from(fields.map(|(name, value)| (name, value.as_deref().unwrap_or_default())));
+        fields.insert(0, ("grant_type", "client_credentials"));
+        let request = self.read_client()?.request(token_url, &fields);
+        let grant = async { Grant::ask(&self.client, request?).await }.await;
         let grant = grant.map_err(|error| error.to_string())?;
-        let text = format!("Bearer {}", grant.access_token.expose_secret()).into();
+        let text = format!("Bearer {}", grant.access_token).into();
         let header = SecretHeader::header(Expanded { text, parts: Vec::new() })?;
         self.vault.learn(Owner::AccessToken(self.index), header.secrets);
         Ok((header.value, grant.expires_in.unwrap_or(DEFAULT_LIFETIME).min(MAX_LIFETIME)))

@@ -19,6 +19,8 @@ pub enum Owner {
     Credential(usize),
     AccessToken(usize),
     Loan(u64),
+    /// A sign-in to an MCP server, by the hash of whose it is.
+    Connection([u8; 32]),
 }
 
 type Generations = BTreeMap<Owner, VecDeque<Vec<SecretString>>>;

@@ -378,6 +378,15 @@ pub async fn void(db: &mut Connection, scope: &Scope, reason: &str) -> Result<Ve
     holds(query.bind(reason).bind(scope).bind(name).fetch_all(db).await?)
 }
 
+/// Expires one hold, if it is pending or approved.
+pub async fn withdraw(db: &mut Connection, id: &str, reason: &str) -> Result<Vec<Hold>> {
+    let query = sqlx::query(yielding_holds!(
+        "UPDATE holds SET state = 'expired', reason = $1, changed = (SELECT now FROM clock)
+         WHERE id = $2 AND state IN ('pending', 'approved') RETURNING"
+    ));
+    holds(query.bind(reason).bind(id).fetch_all(db).await?)
+}
+
 /// Expires every approval that has not been used.
 pub async fn void_approved(db: &mut Connection, reason: &str) -> Result<Vec<Hold>> {
     let query = sqlx::query(yielding_holds!(

@@ -4,6 +4,7 @@
 //! one-row view `clock` gives the database's own time on both.
 
 mod address;
+pub mod connections;
 pub mod forms;
 pub mod freezes;
 pub mod grants;

@@ -15,7 +15,7 @@ use hickory_resolver::{Hosts, TokioResolver};
 
 use crate::base::config::Period;
 use crate::model::{Code, Host, Refusal};
-use crate::pipeline::Authority;
+use crate::pipeline::Clearance;
 
 /// How long an answer is used.
 const CACHE_FOR: Duration = Duration::from_secs(30);
@@ -31,8 +31,8 @@ impl Resolver {
         Self { cache: cache.build(), limit }
     }
 
-    /// A query leaves the machine, and its name may carry data, so it takes an authority.
-    pub async fn resolve(&self, _: Authority<'_>, host: &Host) -> Result<Arc<[IpAddr]>, Refusal> {
+    /// A query leaves the machine, and its name may carry data, so it takes a clearance.
+    pub async fn resolve(&self, _: Clearance, host: &Host) -> Result<Arc<[IpAddr]>, Refusal> {
         if let Some(addresses) = self.cache.get(host).await {
             return Ok(addresses);
         }

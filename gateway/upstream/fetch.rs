@@ -10,17 +10,19 @@ use super::dial::Versions;
 use super::response::{ResponseBody, unasked_upgrade};
 use super::{Outgoing, Upstreams};
 use crate::base::config::Period;
+use crate::identity::Actor;
 use crate::model::{Door, Path, Refusal};
 use crate::net::activity::{no_answer, stalled};
 use crate::net::address::Origin;
 use crate::net::headers::remove_hop_by_hop;
 use crate::pipeline::Authority;
+use crate::secrets::Destination;
 
 /// The address of a configured MCP server.
 pub(super) struct McpUrl {
+    pub url: url::Url,
     origin: Origin,
     path: Path,
-    query: Option<String>,
 }
 
 /// A response whose body is still to be read: decoded, and with secrets masked.
@@ -35,11 +37,34 @@ pub(super) struct Fetched {
 impl McpUrl {
     pub fn new(url: &url::Url) -> Result<Self, String> {
         let path = url.path().parse().map_err(|error| format!("{error}"))?;
-        Ok(Self { origin: Origin::of(url)?, path, query: url.query().map(Into::into) })
+        Ok(Self { origin: Origin::of(url)?, path, url: url.clone() })
+    }
+
+    /// Where a redirect leads, if that is on the same origin.
+    pub fn redirected(&self, location: &str) -> Option<Self> {
+        let mut next = self.url.join(location).ok()?;
+        // A server behind a proxy that ends TLS takes itself for plain HTTP.
+        if next.scheme() == "http" && self.url.scheme() == "https" {
+            next.set_scheme("https").ok()?;
+        }
+        let is_same = next.origin() == self.url.origin() && !next.authority().contains('@');
+        Self::new(&next).ok().filter(|_| is_same)
     }
 }
 
 impl Upstreams {
+    /// The configured MCP server that a request to this URL would reach.
+    pub(super) fn server_at(&self, url: &McpUrl) -> Option<&str> {
+        self.guard.server_at(&url.origin, &url.path)
+    }
+
+    /// Whether a `[[credential]]` gives requests to this URL their `Authorization`.
+    pub(super) fn authorizes(&self, url: &McpUrl, actor: Option<&Actor>) -> bool {
+        let McpUrl { origin: Origin { scheme, host, port }, path, .. } = url;
+        let to = Destination { scheme: *scheme, host, port: *port, path, configured: true, actor };
+        self.secrets.authorizes(&to)
+    }
+
     /// Sends one request, with the endpoint's credentials.
     pub(super) async fn fetch(
         &self,
@@ -57,7 +82,7 @@ impl Upstreams {
             origin: url.origin.clone(),
             method,
             path: &url.path,
-            query: url.query.as_deref(),
+            query: url.url.query(),
             length: Some(body.len() as u64),
             versions: Versions::Either,
         };

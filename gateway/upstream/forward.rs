@@ -74,7 +74,7 @@ impl Upstreams {
     pub async fn tunnel<'a>(&'a self, permit: &'a Permit) -> Result<Tunnel<'a>, Refusal> {
         let target = Target::of(permit.call()).filter(|target| target.path.is_none());
         let target = target.ok_or_else(other_kind)?;
-        let checked = self.guard.check(Authority::Permit(permit), &target).await?;
+        let checked = self.guard.check(Authority::Permit(permit).into(), &target).await?;
         Ok(Tunnel { upstreams: self, permit, checked, origin: target.origin })
     }
 

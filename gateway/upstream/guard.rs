@@ -11,7 +11,7 @@ use crate::model::{Call, Door};
 use crate::model::{Code, Path, Refusal, Scheme};
 use crate::net;
 use crate::net::address::{Origin, Pattern, is_web_port, known_addresses, not_public};
-use crate::pipeline::Authority;
+use crate::pipeline::Clearance;
 
 pub struct Guard {
     config: Arc<net::Settings>,
@@ -89,6 +89,14 @@ impl Guard {
         })
     }
 
+    /// The MCP server whose URL is the longest start of this one.
+    pub fn server_at(&self, origin: &Origin, path: &Path) -> Option<&str> {
+        let asked = segments(path.raw());
+        let covers = |it: &&Endpoint| it.origin == *origin && asked.starts_with(&it.segments);
+        let nearest = self.endpoints.iter().filter(covers).max_by_key(|it| it.segments.len());
+        nearest.map(|endpoint| endpoint.name.as_str())
+    }
+
     /// Refuses what can be refused without asking DNS.
     pub fn check_without_dns(&self, target: &Target) -> Result<(), Refusal> {
         let origin = &target.origin;
@@ -116,7 +124,7 @@ impl Guard {
     /// after the decision is recorded.
     pub async fn check(
         &self,
-        authority: Authority<'_>,
+        clearance: Clearance,
         target: &Target<'_>,
     ) -> Result<Checked, Refusal> {
         self.check_without_dns(target)?;
@@ -127,7 +135,7 @@ impl Guard {
             }
             return Ok(Checked(vec![Hop::Proxied(origin.to_string())]));
         }
-        let addresses = self.resolve(authority, origin).await?;
+        let addresses = self.resolve(clearance, origin).await?;
         for endpoint in self.endpoints_at(target) {
             let theirs = &endpoint.origin;
             let exposed = addresses.iter().any(|ip| !is_told_apart(origin, *ip));
@@ -135,7 +143,7 @@ impl Guard {
                 && same_service(self.port(theirs), self.port(origin))
                 && !self.is_left_to_proxy(theirs)
             {
-                let found = self.resolve(authority, theirs).await?;
+                let found = self.resolve(clearance, theirs).await?;
                 if self.shares_address(origin, &addresses, theirs, &found) {
                     return Err(endpoint.refusal());
                 }
@@ -227,12 +235,12 @@ impl Guard {
 
     async fn resolve(
         &self,
-        authority: Authority<'_>,
+        clearance: Clearance,
         origin: &Origin,
     ) -> Result<Arc<[IpAddr]>, Refusal> {
         let known = self.known(origin);
         if known.is_empty() {
-            self.resolver.resolve(authority, &origin.host).await
+            self.resolver.resolve(clearance, &origin.host).await
         } else {
             Ok(known.into())
         }

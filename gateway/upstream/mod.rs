@@ -3,6 +3,7 @@
 //! Whatever leaves takes an [`Authority`], and is built from that authority's call.
 
 mod dial;
+mod discovered;
 mod dns;
 mod fetch;
 mod forward;
@@ -16,7 +17,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use http::header::{CONTENT_LENGTH, TE};
+use http::header::{AUTHORIZATION, CONTENT_LENGTH, TE};
 use http::uri::PathAndQuery;
 use http::{HeaderMap, HeaderValue, Method};
 
@@ -87,15 +88,19 @@ impl Upstreams {
         mut headers: HeaderMap,
     ) -> Result<(Exchange, BodyWriter), Refusal> {
         let Outgoing { authority, door, origin, method, path, query, length, versions } = request;
-        let uri = match query {
+        let filled = query.and_then(|query| self.secrets.fill_query(&request.destination(), query));
+        let uri = match filled.as_deref().or(*query) {
             Some(query) => format!("{}?{query}", path.raw()),
             None => path.raw().to_owned(),
         };
         let uri = PathAndQuery::try_from(uri)
             .map_err(|_| Refusal::new(Code::BadRequest, "HTTP cannot carry this URL."))?;
         let target = Target { door: *door, origin: origin.clone(), path: Some(path) };
-        let checked = self.guard.check(*authority, &target).await?;
+        let checked = self.guard.check((*authority).into(), &target).await?;
+        // No other credential takes the place of a sign-in to an MCP server.
+        let signed_in = headers.get(AUTHORIZATION).filter(|_| *door == Door::Mcp).cloned();
         self.secrets.attach(&request.destination(), &mut headers).await?;
+        headers.extend(signed_in.map(|token| (AUTHORIZATION, token)));
 
         let expects_body = matches!(*method, Method::POST | Method::PUT | Method::PATCH);
         match length {

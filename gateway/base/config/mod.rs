@@ -11,7 +11,7 @@ use secrecy::SecretString;
 use serde::de::DeserializeOwned;
 use toml::Spanned;
 
-pub use values::{FilePath, Name, Period, Size, Template, Wait};
+pub use values::{FilePath, Name, Period, Size, Template, Wait, variable};
 
 /// The config file itself, for resolving relative paths and for errors that point at a line.
 #[derive(Default)]

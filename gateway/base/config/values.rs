@@ -199,12 +199,21 @@ impl fmt::Display for Name {
     }
 }
 
+/// An environment variable that must be set.
+pub fn variable(name: &str) -> Result<String, String> {
+    let value = std::env::var(name).ok().filter(|value| !value.is_empty());
+    value.ok_or_else(|| format!("the environment variable {name} {}", super::UNSET))
+}
+
+impl From<String> for Template {
+    fn from(text: String) -> Self {
+        Self(text.into())
+    }
+}
+
 impl Template {
     pub fn expand(&self) -> Result<SecretString, String> {
-        self.expand_with(|name| match std::env::var(name) {
-            Ok(value) if !value.is_empty() => Ok(value),
-            _ => Err(format!("the environment variable {name} {}", super::UNSET)),
-        })
+        self.expand_with(variable)
     }
 
     /// Replaces each `${NAME}` with what `lookup` gives for it.

@@ -83,8 +83,9 @@ impl Profiles {
         plan: &mut Plan,
     ) -> Result<()> {
         let gateway = sandbox::gateway_url(&config.sandbox());
+        let searches_tools = config.agent.get(&used.name).is_some_and(|agent| agent.search_tools);
         let Applied { variables, files } =
-            Applied::of(&[&self.tools, &self.agent], used, &plan.folder, &gateway)?;
+            Applied::of(&[&self.tools, &self.agent], used, &plan.folder, &gateway, searches_tools)?;
         self.check_grants(plan, files.keys())?;
         // Those of the config's `[agent]` section win.
         for (name, value) in variables {

@@ -1,7 +1,10 @@
 //! `tollhouse tools` and `tollhouse stdio`.
 
 mod bridge;
+mod draft;
 pub mod import;
+mod login;
+mod manifest;
 mod review;
 mod stdio;
 
@@ -20,7 +23,7 @@ pub enum Command {
     /// Review and pin the tools of MCP servers
     #[command(subcommand)]
     Tools(Tools),
-    /// Serve one MCP server of a running gateway on standard input and output
+    /// Serve the MCP servers of a running gateway on standard input and output
     Stdio(stdio::Args),
 }
 
@@ -43,6 +46,28 @@ pub enum Tools {
         #[command(flatten)]
         operator: Operator,
     },
+    /// Sign the gateway in to a remote server, with OAuth
+    Login {
+        /// The server's name
+        server: String,
+        #[command(flatten)]
+        operator: Operator,
+    },
+    /// Delete a sign-in to a remote server, and have its provider revoke it
+    Logout {
+        /// The server's name
+        server: String,
+        /// That person's own account [default: the gateway's]
+        #[arg(long, value_name = "NAME")]
+        person: Option<String>,
+    },
+    /// Draft a stdio server's AgentBound manifest and its grants, for review
+    Manifest {
+        /// The server's name
+        server: String,
+        #[command(flatten)]
+        operator: Operator,
+    },
 }
 
 pub async fn run(config: &Path, command: Command) -> Result<ExitCode> {
@@ -50,6 +75,21 @@ pub async fn run(config: &Path, command: Command) -> Result<ExitCode> {
         Command::Stdio(args) => stdio::run(config, args).await.map(|()| ExitCode::SUCCESS),
         Command::Tools(Tools::List { server, json, operator }) => {
             each(&operator, config, server, |review| review.list(json)).await
+        }
+        Command::Tools(Tools::Login { server, operator }) => {
+            login::login(&operator, &Config::load(config)?, &server)
+                .await
+                .map(|()| ExitCode::SUCCESS)
+        }
+        Command::Tools(Tools::Logout { server, person }) => {
+            login::logout(&Config::load(config)?, &server, person.as_deref())
+                .await
+                .map(|()| ExitCode::SUCCESS)
+        }
+        Command::Tools(Tools::Manifest { server, operator }) => {
+            manifest::run(&operator, Config::load(config)?, &server)
+                .await
+                .map(|()| ExitCode::SUCCESS)
         }
         Command::Tools(Tools::Pin { server, operator }) => {
             each(&operator, config, server, Review::pin).await

@@ -38,12 +38,14 @@ enum Status {
     Gone,
 }
 
-/// A tool, or without a name the server's instructions.
+/// A tool, a prompt, or with neither name the server's instructions.
 #[derive(Serialize)]
 struct Row<'a> {
     id: String,
     server: &'a str,
     tool: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt: Option<&'a str>,
     status: Status,
     effect: Option<Effect>,
     definition: Option<Value>,
@@ -103,7 +105,7 @@ impl Review {
             let server = &*self.server;
             let id = tool.map_or(server.to_owned(), |tool| format!("{server}/{tool}"));
             let pinned = pinned.filter(|_| status != Status::Pinned);
-            Row { id, server, tool, status, effect, definition: live, pinned }
+            Row { id, server, tool, prompt: None, status, effect, definition: live, pinned }
         };
         let [said, pinned] = [&self.live.instructions, &self.pinned.instructions]
             .map(|instructions| instructions.clone().map(Value::from));
@@ -117,7 +119,14 @@ impl Review {
                 live.map(|live| self.next_pin(name, live).effect).or(pin.map(|pin| pin.effect));
             row(Some(name.as_str()), live.cloned(), pin.map(|pin| pin.definition.clone()), effect)
         });
-        instructions.into_iter().chain(tools).collect()
+        let names = BTreeSet::from_iter(self.live.prompts.keys().chain(self.pinned.prompts.keys()));
+        let prompts = names.into_iter().map(|name| {
+            let [live, pin] =
+                [&self.live.prompts, &self.pinned.prompts].map(|all| all.get(name).cloned());
+            let id = format!("{} (prompt {name})", self.server);
+            Row { id, prompt: Some(name), ..row(None, live, pin, None) }
+        });
+        instructions.into_iter().chain(tools).chain(prompts).collect()
     }
 
     pub fn list(self, json: bool) -> Result<()> {
@@ -152,8 +161,12 @@ impl Review {
         }
         let tools =
             self.live.tools.iter().map(|(name, live)| (name.clone(), self.next_pin(name, live)));
-        let pins =
-            ServerPins { instructions: self.live.instructions.clone(), tools: tools.collect() };
+        let pins = ServerPins {
+            instructions: self.live.instructions.clone(),
+            tools: tools.collect(),
+            prompts: self.live.prompts.clone(),
+            resources: self.live.has_resources,
+        };
         if pins != self.pinned || !self.file.exists() {
             self.write(&pins).wrap_err_with(|| format!("cannot write {}", self.file.display()))?;
         }
@@ -197,8 +210,11 @@ fn table(rows: &[Row]) {
     let cells = rows.iter().map(|row| {
         let said = row.definition.as_ref().or(row.pinned.as_ref());
         let said = said.and_then(|said| said.get("description").unwrap_or(said).as_str());
-        let name =
-            if row.tool.is_some() { row.id.clone() } else { format!("{} (instructions)", row.id) };
+        let name = if row.tool.or(row.prompt).is_some() {
+            row.id.clone()
+        } else {
+            format!("{} (instructions)", row.id)
+        };
         let said = text::shorten(said.unwrap_or_default(), 50).into_owned();
         [name, word(row.status), word(row.effect), said]
     });

@@ -11,11 +11,15 @@ use crate::app::Config;
 use crate::base::config::Name;
 use crate::cli::token::Tokens;
 use crate::identity::Grant;
+use crate::net::mcp::protocol::merged_path;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The server's name in the gateway's config
-    name: String,
+    /// One server's name in the gateway's config [default: every server]
+    name: Option<String>,
+    /// Offer tools that search for and call the others, in place of them all
+    #[arg(long, conflicts_with = "name")]
+    search: bool,
     /// The gateway's address [default: listen.agents in the config]
     #[arg(long, env = "TOLLHOUSE_URL")]
     url: Option<Url>,
@@ -34,13 +38,16 @@ pub struct Args {
 }
 
 pub async fn run(config: &Path, args: Args) -> Result<()> {
-    let name = Name::try_from(args.name).map_err(|error| miette!("{error}"))?;
+    let path = match args.name {
+        Some(name) => format!("/mcp/{}", Name::try_from(name).map_err(|error| miette!("{error}"))?),
+        None => merged_path(args.search).into(),
+    };
     let http = reqwest::Client::builder().redirect(reqwest::redirect::Policy::none());
     let (base, http) = match args.url {
         Some(url) => (url.to_string(), http),
         None => (local_address(&Config::load(config)?)?, http.no_proxy()),
     };
-    let url = format!("{}/mcp/{name}", base.trim_end_matches('/')).parse().into_diagnostic()?;
+    let url = format!("{}{path}", base.trim_end_matches('/')).parse().into_diagnostic()?;
     let token: Box<dyn Fn() -> Result<String> + Send + Sync> = match (args.agent, args.token_file) {
         (Some(agent), _) => {
             let issuer = Tokens::new(&Config::load(config)?).await?;

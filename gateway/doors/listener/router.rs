@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use http::header::{CONTENT_TYPE, WWW_AUTHENTICATE};
+use http::header::{CONTENT_TYPE, ORIGIN, WWW_AUTHENTICATE};
 use http::{HeaderMap, HeaderValue, StatusCode};
 
 use super::connection::ConnectionContext;
@@ -57,7 +57,14 @@ impl Listener {
     ) {
         let (first, rest) = split_segment(target);
         let (name, rest) = split_segment(rest);
-        if first == ".well-known" && name == "oauth-protected-resource" {
+        let is_metadata = first == ".well-known" && name == "oauth-protected-resource";
+        if (is_metadata || first == "mcp") && context.agent.headers().contains_key(ORIGIN) {
+            let server = if is_metadata { "" } else { name };
+            if Box::pin(self.mcp.allow_cross_origin(context.agent, server)).await {
+                return;
+            }
+        }
+        if is_metadata {
             return Box::pin(self.mcp.serve_metadata(context.agent)).await;
         } else if target == "/ca.pem" {
             return Box::pin(self.serve_ca(context.agent)).await;
@@ -84,7 +91,9 @@ impl Listener {
                 }
                 None => "There is no route of that name.",
             },
-            _ => "The gateway serves /route/<name>/…, /mcp/<name> and /holds/<id>, and is a proxy.",
+            _ => {
+                "The gateway serves /route/<name>/…, /mcp, /mcp/<name> and /holds/<id>, and is a proxy."
+            }
         };
         let refusal = Refusal::new(Code::NotFound, reason);
         context.record_refusal(&self.gateway, Some(&actor), None, refusal).await;

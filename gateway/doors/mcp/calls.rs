@@ -7,11 +7,11 @@ use http::StatusCode;
 use serde_json::json;
 use serde_json::value::RawValue;
 
-use super::request::{Answered, McpRequest, input_schema};
+use super::request::{Answered, McpRequest, adapt_to_client, input_schema};
 use super::response::ClientEvent;
 use crate::base::heavy;
 use crate::base::json::{Json, Object, raw};
-use crate::model::{Code, Ending, McpAction, McpCall, Refusal};
+use crate::model::{Code, Delivery, Ending, McpAction, McpCall, Refusal};
 use crate::net::mcp::envelope::{Message, Response, request_line};
 use crate::net::mcp::protocol::{self, CANCELLED, PROGRESS};
 use crate::pipeline::{self, Admitted, Authority, Permit, Presence, Waiting};
@@ -122,6 +122,13 @@ impl<'a, 'h> McpRequest<'a, 'h> {
         {
             return Err(context.refuse(Client::drifted()).await);
         }
+        if let Some(oauth) = context.server.personal_sign_in()
+            && !context.gateway.is_playback()
+            && self.rules.could_permit(context.actor, &context.server.name, &action)
+            && let Err(refusal) = Box::pin(oauth.check_connected(context.actor)).await
+        {
+            return Err(context.refuse(refusal).await);
+        }
         let call = protocol::call(&context.server.name, self.method, action, params);
         context.gateway.admit(context.actor, call, &mut self.as_caller()).await
     }
@@ -157,7 +164,7 @@ impl<'a, 'h> McpRequest<'a, 'h> {
             Admitted::Forward(permit) => permit,
             Admitted::Stored(reply) => {
                 let mut response = mcp::recorded(&reply)?;
-                let status = self.adapt_to_client(&mut response, None);
+                let status = adapt_to_client(self.era, self.method, &mut response, None);
                 return Ok(Answered { status, response, ending: Ending::Completed, permit: None });
             }
         };
@@ -196,7 +203,9 @@ impl<'a, 'h> McpRequest<'a, 'h> {
             loop {
                 let message = self.with_heartbeat(Some(permit), pin!(exchange.next())).await?;
                 match message {
-                    Message::Response(response) => return Ok((response, exchange.status())),
+                    Message::Response(response) => {
+                        return Ok::<_, Refusal>((response, exchange.status()));
+                    }
                     Message::Request(request) => {
                         Box::pin(self.relay(permit, Some(&connection), request, None)).await?;
                     }
@@ -211,7 +220,7 @@ impl<'a, 'h> McpRequest<'a, 'h> {
             Err(refusal) => {
                 if !connection.is_alive() {
                     self.session_lost = !client.server.is_stdio() && self.session.is_some();
-                } else if permit.may_have_been_sent() && !mcp::is_unusable(&refusal) {
+                } else if permit.may_have_been_sent() && refusal.delivery != Some(Delivery::Sent) {
                     Box::pin(self.cancel_upstream(&connection, id)).await;
                 }
                 Err(refusal)
@@ -254,8 +263,11 @@ impl<'a, 'h> McpRequest<'a, 'h> {
         }
         let (Ok(body) | Err(body)) = &response.body;
         permit.charge(body.get().len()).await?;
-        let status =
-            if fits { StatusCode::OK } else { self.adapt_to_client(&mut response, upstream) };
+        let status = if fits {
+            StatusCode::OK
+        } else {
+            adapt_to_client(self.era, self.method, &mut response, upstream)
+        };
         Ok(Answered { status, response, ending, permit: None })
     }
 }

@@ -12,8 +12,8 @@ use super::{Context, Rejection};
 use crate::base::json::{Json, Object, raw};
 use crate::model::{Code, McpAction, Refusal};
 use crate::net::mcp::protocol::{
-    self, CAPABILITIES, CLIENT_INFO, INVALID_PARAMS, LAST_LEGACY, LEGACY, LOG_LEVEL, MODERN,
-    SERVER_INFO, TASKS, VERSION, Violation,
+    self, APP_TYPE, APPS, CAPABILITIES, CLIENT_INFO, INVALID_PARAMS, LAST_LEGACY, LEGACY,
+    LOG_LEVEL, MODERN, SERVER_INFO, TASKS, VERSION, Violation,
 };
 
 const LOG_LEVELS: [&str; 8] =
@@ -32,7 +32,7 @@ static KNOWN_CAPABILITIES: LazyLock<Value> = LazyLock::new(|| {
         },
         "extensions": {
             TASKS: {},
-            "io.modelcontextprotocol/ui": {"mimeTypes": ["text/html;profile=mcp-app"]},
+            APPS: {"mimeTypes": [APP_TYPE]},
         },
     })
 });
@@ -65,6 +65,21 @@ fn capabilities(of: &Object, member: &str) -> Value {
 fn one_of(known: &[&'static str], of: &Object, member: &str) -> Option<&'static str> {
     let said = of.text(member)?;
     known.iter().copied().find(|word| *word == said)
+}
+
+/// The place of a message's `level` among the log levels.
+pub fn log_level(params: &Object) -> Option<usize> {
+    let level = params.text("level")?;
+    LOG_LEVELS.iter().position(|known| *known == level)
+}
+
+/// A legacy client's `initialize`, as servers hear it.
+pub fn hello(params: &Object) -> Object<'static> {
+    let mut clean = only_meta(params);
+    clean.set("protocolVersion", one_of(&LEGACY, params, "protocolVersion").unwrap_or(LAST_LEGACY));
+    clean.set("capabilities", &capabilities(params, "capabilities"));
+    clean.set("clientInfo", &protocol::own_info());
+    clean
 }
 
 /// Parameters with nothing in them but a modern client's description of itself.
@@ -119,12 +134,7 @@ impl McpRequest<'_, '_> {
     fn without_free_text(&self, params: &Object) -> Result<Object<'static>, &'static str> {
         let mut clean = only_meta(params);
         match self.method {
-            "initialize" => {
-                let version = one_of(&LEGACY, params, "protocolVersion");
-                clean.set("protocolVersion", version.unwrap_or(LAST_LEGACY));
-                clean.set("capabilities", &capabilities(params, "capabilities"));
-                clean.set("clientInfo", &protocol::own_info());
-            }
+            "initialize" => return Ok(hello(params)),
             "logging/setLevel" => {
                 clean.set(
                     "level",

@@ -16,10 +16,10 @@ use crate::upstream::mcp::{Answer, Connection, unusable};
 pub const PROMPTS_CHANGED: &str = "notifications/prompts/list_changed";
 pub const RESOURCES_CHANGED: &str = "notifications/resources/list_changed";
 
-fn resume_tool() -> Json {
+pub fn resume_tool() -> Json {
     raw(&json!({
         "name": RESUME,
-        "description": "Continues a call to one of this server's tools that is awaiting a person's \
+        "description": "Continues a tool call that is awaiting a person's \
             approval. Once it is approved, this runs the call exactly as it was first made and \
             returns its result. Until then it says that approval is still awaited.",
         "inputSchema": {

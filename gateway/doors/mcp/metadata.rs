@@ -15,8 +15,10 @@ impl McpDoor {
     /// stranger nothing, the answer does not depend on whether the server exists.
     pub async fn serve_metadata(&self, agent: &mut Downstream) {
         let path = agent.request().uri.path().strip_prefix(WELL_KNOWN);
-        let path =
-            path.filter(|path| path.is_empty() || path.strip_prefix("/mcp/").is_some_and(is_name));
+        let is_served = |path: &&str| {
+            ["", "/mcp"].contains(path) || path.strip_prefix("/mcp/").is_some_and(is_name)
+        };
+        let path = path.filter(is_served);
         let (Some(origin), Some(path)) = (self.origin(agent), path) else {
             let refusal = Refusal::new(Code::NotFound, "There is no such resource.");
             return agent.refuse(&refusal, refusal.status(), http::HeaderMap::new()).await;
@@ -32,8 +34,11 @@ impl McpDoor {
 
     /// The `WWW-Authenticate` value for a 401 from `/mcp/<name>`.
     pub fn challenge(&self, agent: &Downstream, name: &str) -> String {
-        match self.origin(agent).filter(|_| is_name(name)) {
-            Some(origin) => format!("Bearer resource_metadata=\"{origin}{WELL_KNOWN}/mcp/{name}\""),
+        let slash = if name.is_empty() { "" } else { "/" };
+        match self.origin(agent).filter(|_| name.is_empty() || is_name(name)) {
+            Some(origin) => {
+                format!("Bearer resource_metadata=\"{origin}{WELL_KNOWN}/mcp{slash}{name}\"")
+            }
             None => "Bearer".into(),
         }
     }

@@ -1,5 +1,7 @@
 //! What a server says to the agent besides responses. Its requests are governed like any call.
 
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use http::StatusCode;
@@ -7,8 +9,9 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
+use super::housekeeping::{self, log_level};
 use super::request::{McpRequest, refusal_error};
-use super::{Context, Rejection};
+use super::{Context, Rejection, Session};
 use crate::base::json::{Json, Object, raw};
 use crate::base::random::random_id;
 use crate::model::now;
@@ -83,6 +86,13 @@ impl McpRequest<'_, '_> {
                 let id = params.get("requestId")?.get();
                 let (_, given) = self.asked.iter().find(|(own, _)| own.get() == id)?;
                 params.set("requestId", given);
+            }
+            "notifications/message" => {
+                let least = self.context.least_log_level.map(|it| it.load(Ordering::Relaxed));
+                if log_level(&params).zip(least).is_some_and(|(level, least)| level < least) {
+                    return None;
+                }
+                self.sign_task_ids(&mut params);
             }
             _ => self.sign_task_ids(&mut params),
         }
@@ -200,14 +210,9 @@ pub async fn answer(
     client: &Client,
     response: Response,
 ) -> Result<Result<(), Refusal>, Rejection> {
-    let asked = client.live().and_then(|connection| {
-        let given: &str = serde_json::from_str(response.id.get()).ok()?;
-        Some((context.verify::<Asked>(&purpose(&connection), given)?, connection))
-    });
     let refuse = |code, reason| Err(Refusal::new(code, reason).into());
-    let Some((Asked { method, id, nonce, expires }, connection)) = asked else {
-        return refuse(Code::BadRequest, "The server made no request with this id.");
-    };
+    let (Asked { method, id, nonce, expires }, connection) =
+        asked(context, client, &response).ok_or_else(unasked)?;
     let Context { gateway, actor, server, .. } = context;
     let could_permit = |action| gateway.rules().could_permit(actor, &server.name, &action);
     if !protocol::server_action(&method).is_some_and(could_permit) {
@@ -227,4 +232,57 @@ pub async fn answer(
         gateway.give_back_nonce(&nonce).await;
     }
     Ok(sent)
+}
+
+const ROOTS_CHANGED: &str = "notifications/roots/list_changed";
+
+pub fn check_notification(Request { method, .. }: &Request) -> Result<(), Rejection> {
+    match method.as_str() {
+        CANCELLED | PROGRESS | ROOTS_CHANGED | "notifications/initialized" => Ok(()),
+        _ => Err(Rejection::unknown_notification(method)),
+    }
+}
+
+/// Acts on a client's notification. The gateway ends each handshake with the server itself.
+pub async fn notify(
+    context: Context<'_>,
+    session: Option<&Session>,
+    client: &Client,
+    Request { method, params, .. }: &Request,
+) -> Result<(), Refusal> {
+    let params = Object::of(params).unwrap_or_default();
+    let clean = match method.as_str() {
+        CANCELLED => {
+            session.zip(params.get("requestId")).inspect(|(session, id)| session.cancel(id));
+            None
+        }
+        PROGRESS => housekeeping::progress(context, &params),
+        ROOTS_CHANGED => Some(raw(&Object::default())),
+        _ => None,
+    };
+    match clean.zip(client.live().filter(|connection| !connection.era.is_modern())) {
+        Some((clean, connection)) => {
+            client.notify(context.requester(), &connection, method, clean).await
+        }
+        None => Ok(()),
+    }
+}
+
+/// The server's request that a response answers, if it came on this client's connection.
+fn asked(
+    context: Context,
+    client: &Client,
+    response: &Response,
+) -> Option<(Asked, Arc<Connection>)> {
+    let connection = client.live()?;
+    let given: &str = serde_json::from_str(response.id.get()).ok()?;
+    Some((context.verify(&purpose(&connection), given)?, connection))
+}
+
+pub fn was_asked(context: Context, client: &Client, response: &Response) -> bool {
+    asked(context, client, response).is_some()
+}
+
+pub fn unasked() -> Rejection {
+    Refusal::new(Code::BadRequest, "The server made no request with this id.").into()
 }

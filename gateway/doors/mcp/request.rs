@@ -10,12 +10,14 @@ use http::StatusCode;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use super::{Context, ResponseWriter, Session};
+use super::incoming::Head;
+use super::rounds::is_continuation;
+use super::{Context, Rejection, ResponseWriter, Session};
 use crate::base::json::{Json, Object, raw};
-use crate::model::{Code, Delivery, Ending, Refusal};
+use crate::model::{Code, Delivery, Ending, McpAction, Refusal};
 use crate::net::mcp::envelope::Response;
 use crate::net::mcp::protocol::Era;
-use crate::net::mcp::protocol::{self, CAPABILITIES, INVALID_PARAMS, RESUME, TASKS};
+use crate::net::mcp::protocol::{self, INVALID_PARAMS, RESUME};
 use crate::pipeline::Permit;
 use crate::policy::Rules;
 use crate::upstream::mcp::{Client, ending_of};
@@ -38,6 +40,20 @@ pub struct McpRequest<'a, 'h> {
 
     /// The ids of the server's latest requests, each with the id that the client was given.
     pub asked: VecDeque<(Json, String)>,
+}
+
+/// A request's parameters.
+pub enum Params<'a> {
+    /// The door reads them, and builds those of the call anew.
+    Read(Object<'a>),
+    /// They are the call's, byte for byte.
+    Whole(Json),
+}
+
+impl Params<'_> {
+    pub fn are_read(action: &McpAction, params: &Object) -> bool {
+        *action == McpAction::Housekeeping || is_continuation(action, params)
+    }
 }
 
 /// A response, and the permit whose outcome it is.
@@ -80,8 +96,7 @@ impl<'a, 'h> McpRequest<'a, 'h> {
         context: Context<'a>,
         writer: &'a mut ResponseWriter<'h>,
         session: Option<&'a Session>,
-        id: &'a RawValue,
-        method: &'a str,
+        Head { id, method, era, progress_token, takes_tasks }: Head<'a>,
     ) -> Self {
         if session.is_none() && !matches!(method, "initialize" | "server/discover") {
             context.state.sessionless.store(true, Ordering::Relaxed);
@@ -94,22 +109,34 @@ impl<'a, 'h> McpRequest<'a, 'h> {
             rules: context.gateway.rules(),
             id,
             method,
-            era: Era::Legacy,
-            progress_token: None,
-            takes_tasks: false,
+            era,
+            progress_token,
+            takes_tasks,
             session_lost: false,
 
             asked: VecDeque::new(),
         }
     }
 
-    /// Notes what the request's `_meta` says of its client.
-    pub fn describe(&mut self, era: Era, meta: &Object) {
-        self.era = era;
-        self.progress_token = meta.get("progressToken").map(ToOwned::to_owned);
-        let capabilities = meta.object(CAPABILITIES).unwrap_or_default();
-        self.takes_tasks = era.is_modern()
-            && capabilities.object("extensions").is_some_and(|all| all.get(TASKS).is_some());
+    /// Takes the request through the pipeline, and responds.
+    pub async fn serve(&mut self, action: McpAction, params: Params<'_>) -> Result<(), Rejection> {
+        let subscribed = if let McpAction::SubscribeResource { uri } = &action {
+            Some(uri.clone())
+        } else {
+            None
+        };
+        let admitted = match params {
+            Params::Read(params) if action == McpAction::Housekeeping => {
+                return Box::pin(self.housekeeping(&params)).await;
+            }
+            Params::Read(params) => Box::pin(self.admit_continuation(action, &params)).await?,
+            Params::Whole(params) => self.admit(action, params).await,
+        };
+        if let (Some(uri), Some(session), Ok(_)) = (subscribed, self.session, &admitted) {
+            session.subscribe(&uri);
+        }
+        self.respond(admitted).await;
+        Ok(())
     }
 
     /// Awaits `work` while the client is sent heartbeats. If the client abandons the request, the
@@ -137,18 +164,11 @@ impl<'a, 'h> McpRequest<'a, 'h> {
 
     /// Tells the agent of a refusal that is already in the log.
     pub async fn refuse(&mut self, refusal: &Refusal) {
-        let status = match refusal.code {
-            Code::Unavailable | Code::Unauthenticated => refusal.status(),
-            // This is how a legacy client learns that the server has forgotten it.
-            _ if self.session_lost && refusal.delivery != Some(Delivery::Unknown) => {
-                StatusCode::NOT_FOUND
-            }
-            _ => StatusCode::OK,
-        };
-        let body = match self.method {
-            "tools/call" if status.is_success() => Ok(refusal_result(refusal, self.era)),
-            _ => Err(refusal_error(refusal)),
-        };
+        // This is how a legacy client learns that the server has forgotten it.
+        let is_lost = self.session_lost
+            && !self.context.is_merged
+            && refusal.delivery != Some(Delivery::Unknown);
+        let (status, body) = refusal_reply(refusal, self.method, self.era, is_lost);
         self.writer.finish(status, Response::new(self.id, body).line().into()).await;
     }
 
@@ -179,7 +199,7 @@ impl<'a, 'h> McpRequest<'a, 'h> {
         mut response: Response,
         permit: Option<Permit>,
     ) {
-        let status = self.adapt_to_client(&mut response, None);
+        let status = adapt_to_client(self.era, self.method, &mut response, None);
         self.send_response(
             Answered { status, ending: ending_of(&response), response, permit },
             None,
@@ -191,40 +211,57 @@ impl<'a, 'h> McpRequest<'a, 'h> {
     pub async fn send_result(&mut self, result: Json) {
         self.send_housekeeping_response(Response::new(self.id, Ok(result)), None).await;
     }
+}
 
-    /// Makes a response of either era fit a modern client, and gives its HTTP status.
-    pub fn adapt_to_client(
-        &self,
-        response: &mut Response,
-        upstream: Option<StatusCode>,
-    ) -> StatusCode {
-        if !self.era.is_modern() {
-            return StatusCode::OK;
+pub fn refusal_reply(
+    refusal: &Refusal,
+    method: &str,
+    era: Era,
+    is_session_lost: bool,
+) -> (StatusCode, Result<Json, Json>) {
+    match (refusal.code, method) {
+        (Code::Unavailable | Code::Unauthenticated, _) => {
+            (refusal.status(), Err(refusal_error(refusal)))
         }
-        let code = response.error_code();
-        let (Ok(body) | Err(body)) = &mut response.body;
-        let Some(mut object) = Object::of(body) else { return StatusCode::OK };
-        match code {
-            // An earlier code for a missing resource.
-            Some(-32002) => object.set("code", &INVALID_PARAMS),
-            Some(code) => {
-                let passed = upstream.filter(|status| *status == StatusCode::BAD_REQUEST);
-                return protocol::modern_status(code).or(passed).unwrap_or(StatusCode::OK);
-            }
-            None => {
-                if object.get("resultType").is_none() {
-                    object.set("resultType", "complete");
-                }
-                let cacheable = self.method.ends_with("/list")
-                    || matches!(self.method, "resources/read" | "server/discover");
-                if cacheable && object.text("resultType").as_deref() == Some("complete") {
-                    let ttl = object.read::<u64>("ttlMs").unwrap_or_default();
-                    object.set("ttlMs", &ttl.min(LONGEST_TTL_MS));
-                    object.set("cacheScope", "private");
-                }
-            }
-        }
-        *body = raw(&object);
-        StatusCode::OK
+        _ if is_session_lost => (StatusCode::NOT_FOUND, Err(refusal_error(refusal))),
+        (_, "tools/call") => (StatusCode::OK, Ok(refusal_result(refusal, era))),
+        _ => (StatusCode::OK, Err(refusal_error(refusal))),
     }
+}
+
+/// Makes a response of either era fit a modern client, and gives its HTTP status.
+pub fn adapt_to_client(
+    era: Era,
+    method: &str,
+    response: &mut Response,
+    upstream: Option<StatusCode>,
+) -> StatusCode {
+    if !era.is_modern() {
+        return StatusCode::OK;
+    }
+    let code = response.error_code();
+    let (Ok(body) | Err(body)) = &mut response.body;
+    let Some(mut object) = Object::of(body) else { return StatusCode::OK };
+    match code {
+        // An earlier code for a missing resource.
+        Some(-32002) => object.set("code", &INVALID_PARAMS),
+        Some(code) => {
+            let passed = upstream.filter(|status| *status == StatusCode::BAD_REQUEST);
+            return protocol::modern_status(code).or(passed).unwrap_or(StatusCode::OK);
+        }
+        None => {
+            if object.get("resultType").is_none() {
+                object.set("resultType", "complete");
+            }
+            let cacheable =
+                method.ends_with("/list") || matches!(method, "resources/read" | "server/discover");
+            if cacheable && object.text("resultType").as_deref() == Some("complete") {
+                let ttl = object.read::<u64>("ttlMs").unwrap_or_default();
+                object.set("ttlMs", &ttl.min(LONGEST_TTL_MS));
+                object.set("cacheScope", "private");
+            }
+        }
+    }
+    *body = raw(&object);
+    StatusCode::OK
 }

@@ -1,18 +1,23 @@
 //! The reply to one HTTP request: plain JSON, or an event stream once there is need of one.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use bytes::Bytes;
 use futures::FutureExt;
 use http::header::{ACCEPT, ALLOW, CACHE_CONTROL, CONTENT_TYPE, RETRY_AFTER};
 use http::{HeaderMap, HeaderValue, StatusCode};
+use serde_json::value::RawValue;
+use tokio::sync::mpsc;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::backlog::Backlog;
+use super::request::refusal_error;
+use crate::model::Refusal;
 use crate::model::memory::Reservation;
 use crate::net::body_writer::{BodyWriter, Gone};
+use crate::net::mcp::envelope::Response;
 use crate::net::mcp::headers::SESSION;
 use crate::net::pingora::Downstream;
 
@@ -24,7 +29,7 @@ const FIRST_HEARTBEAT_IN_SESSION: Duration = Duration::from_secs(1);
 pub struct ResponseWriter<'a> {
     /// Room for the copy of a large request that goes to the server, until it has gone.
     pub outgoing: Option<Reservation>,
-    pub agent: &'a mut Downstream,
+    sink: Sink<'a>,
     /// The id of a session that this reply begins.
     pub new_session: Option<String>,
     /// Whether the client takes an event stream.
@@ -34,6 +39,12 @@ pub struct ResponseWriter<'a> {
     heartbeat: Instant,
     session: Option<Resumption>,
     cancelled: bool,
+}
+
+enum Sink<'a> {
+    Agent(&'a mut Downstream),
+    /// One server's part of a stream at `/mcp`. It takes whole messages.
+    Branch(mpsc::Sender<Bytes>),
 }
 
 /// Within a session, a client that hangs up may come back, and only a message cancels.
@@ -58,8 +69,16 @@ impl<'a> ResponseWriter<'a> {
     pub fn new(agent: &'a mut Downstream) -> Self {
         let mut accepted = agent.headers().get_all(ACCEPT).iter();
         let streams = accepted.any(|a| a.to_str().is_ok_and(|a| a.contains("text/event-stream")));
+        Self::to(Sink::Agent(agent), streams)
+    }
+
+    pub fn branch(messages: mpsc::Sender<Bytes>) -> Self {
+        Self::to(Sink::Branch(messages), true)
+    }
+
+    fn to(sink: Sink<'a>, streams: bool) -> Self {
         Self {
-            agent,
+            sink,
             outgoing: None,
             new_session: None,
             streams,
@@ -73,7 +92,8 @@ impl<'a> ResponseWriter<'a> {
 
     /// The request's.
     pub fn headers(&self) -> &HeaderMap {
-        self.agent.headers()
+        static NONE: LazyLock<HeaderMap> = LazyLock::new(HeaderMap::new);
+        if let Sink::Agent(agent) = &self.sink { agent.headers() } else { &NONE }
     }
 
     pub fn in_session(&mut self, backlog: Arc<Backlog>, cancelled: CancellationToken) {
@@ -105,7 +125,7 @@ impl<'a> ResponseWriter<'a> {
         };
         tokio::select! {
             () = cancelled => ClientEvent::Cancelled,
-            () = hung_up(self.agent, &mut self.stream), if !self.gone => ClientEvent::HungUp,
+            () = hung_up(&mut self.sink, &mut self.stream), if !self.gone => ClientEvent::HungUp,
             () = tokio::time::sleep_until(self.heartbeat), if self.streams => ClientEvent::Heartbeat,
         }
     }
@@ -134,7 +154,8 @@ impl<'a> ResponseWriter<'a> {
         headers.insert(CONTENT_TYPE, HeaderValue::from_static("text/event-stream"));
         headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
         headers.insert("x-accel-buffering", HeaderValue::from_static("no"));
-        let started = self.agent.start_response(StatusCode::OK, headers).await;
+        let Sink::Agent(agent) = &mut self.sink else { return };
+        let started = agent.start_response(StatusCode::OK, headers).await;
         self.gone |= started.is_err();
         self.stream = Some(started.unwrap_or_else(|Gone| BodyWriter::closed()));
         if let Some(backlog) = self.backlog().filter(|backlog| backlog.primed) {
@@ -144,7 +165,9 @@ impl<'a> ResponseWriter<'a> {
 
     /// Sends a message ahead of the response, if the client takes a stream.
     pub async fn send(&mut self, id: Option<&str>, line: &[u8]) {
-        if self.streams {
+        if let Sink::Branch(messages) = &self.sink {
+            self.gone |= messages.send(Bytes::copy_from_slice(line)).await.is_err();
+        } else if self.streams {
             self.open().await;
             let kept = self.backlog().map(|backlog| backlog.push(line));
             self.write(kept.unwrap_or_else(|| frame(id, line))).await;
@@ -154,15 +177,16 @@ impl<'a> ResponseWriter<'a> {
     /// Adds an event to the open stream.
     pub async fn write(&mut self, event: Bytes) {
         self.heartbeat = Instant::now() + HEARTBEAT;
-        if let Some(stream) = self.stream.as_mut().filter(|_| !self.gone) {
+        if let (Some(stream), Sink::Agent(agent), false) = (&mut self.stream, &self.sink, self.gone)
+        {
             stream.push(event);
-            self.gone = stream.flush_within(self.agent.idle_limit()).await.is_err();
+            self.gone = stream.flush_within(agent.idle_limit()).await.is_err();
         }
     }
 
     /// A write to a client that has just left would seem to succeed.
     pub fn look_for_hang_up(&mut self) {
-        self.gone = self.gone || hung_up(self.agent, &mut self.stream).now_or_never().is_some();
+        self.gone = self.gone || hung_up(&mut self.sink, &mut self.stream).now_or_never().is_some();
     }
 
     /// Sends the response, and says whether the client got it.
@@ -174,7 +198,11 @@ impl<'a> ResponseWriter<'a> {
         if !line.is_empty() {
             headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
         }
-        self.gone = self.gone || !self.agent.reply(status, headers, line).await;
+        self.gone = self.gone
+            || match &mut self.sink {
+                Sink::Agent(agent) => !agent.reply(status, headers, line).await,
+                Sink::Branch(messages) => messages.send(line).await.is_err(),
+            };
         !self.gone && !self.cancelled
     }
 
@@ -189,6 +217,17 @@ impl<'a> ResponseWriter<'a> {
         heard
     }
 
+    /// Answers a message that has no response of its own.
+    pub async fn acknowledge(&mut self, sent: Result<(), Refusal>) {
+        match sent {
+            Ok(()) => self.finish(StatusCode::ACCEPTED, Bytes::new()).await,
+            Err(refusal) => {
+                let response = Response::new(RawValue::NULL, Err(refusal_error(&refusal)));
+                self.finish(refusal.status(), response.line().into()).await
+            }
+        };
+    }
+
     /// Ends a stream, or answers with only a status if none has begun.
     pub async fn end(&mut self, status: StatusCode) {
         if self.stream.is_some() {
@@ -201,12 +240,13 @@ impl<'a> ResponseWriter<'a> {
     /// Ends a stream.
     pub async fn close(&mut self) {
         self.open().await;
+        let Sink::Agent(agent) = &mut self.sink else { return };
         let Some(stream) = self.stream.as_mut().filter(|_| !self.gone) else {
-            return self.agent.close_after_response();
+            return agent.close_after_response();
         };
         stream.end(None);
-        if stream.flush_within(self.agent.idle_limit()).await.is_err() {
-            self.agent.close_after_response();
+        if stream.flush_within(agent.idle_limit()).await.is_err() {
+            agent.close_after_response();
         }
     }
 
@@ -227,11 +267,12 @@ impl<'a> ResponseWriter<'a> {
     }
 }
 
-async fn hung_up(agent: &mut Downstream, stream: &mut Option<BodyWriter>) {
-    match stream {
-        Some(stream) if agent.wire().is_none() => {
+async fn hung_up(sink: &mut Sink<'_>, stream: &mut Option<BodyWriter>) {
+    match (sink, stream) {
+        (Sink::Branch(messages), _) => messages.closed().await,
+        (Sink::Agent(agent), Some(stream)) if agent.wire().is_none() => {
             let Gone = stream.cancelled().await;
         }
-        _ => agent.hung_up().await,
+        (Sink::Agent(agent), _) => agent.hung_up().await,
     }
 }

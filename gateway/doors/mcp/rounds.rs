@@ -8,6 +8,7 @@ use super::Rejection;
 use super::request::McpRequest;
 use super::signed::looks_signed;
 use crate::base::json::{Json, Object, raw};
+use crate::base::random::random_id;
 use crate::model::{Call, Code, Door, McpAction, RecordId, Refusal};
 use crate::net::mcp::protocol::{self, INVALID_PARAMS, RESUME, Violation};
 use crate::pipeline::{Admitted, Permit};
@@ -21,6 +22,17 @@ pub struct RoundTicket {
     hold: String,
     /// The round that asked for input. Only one may follow it.
     after: RecordId,
+    expires: Timestamp,
+    state: Option<Json>,
+}
+
+/// Stands in for it after a round that was charged to a budget, so that the next is not.
+#[derive(Serialize, Deserialize)]
+struct Receipt {
+    /// The key of the call's first round.
+    call: String,
+    /// Spent by the round that follows.
+    nonce: String,
     expires: Timestamp,
     state: Option<Json>,
 }
@@ -51,6 +63,12 @@ pub fn is_continuation(action: &McpAction, params: &Object) -> bool {
     is_resume(action) || OF_A_ROUND.iter().any(|member| params.get(member).is_some())
 }
 
+pub fn hold_to_resume(params: &Object) -> Result<String, Refusal> {
+    let hold = params.object("arguments").and_then(|all| Some(all.text("hold")?.trim().to_owned()));
+    let reason = || format!("{RESUME} needs the argument `hold`, a hold's id.");
+    hold.ok_or_else(|| Refusal::new(Code::BadRequest, reason()))
+}
+
 fn first_round(params: &Object) -> Json {
     let params = raw(params);
     let mut params = Object::of(&params).unwrap_or_default();
@@ -68,6 +86,9 @@ impl McpRequest<'_, '_> {
             return Ok(Err(refusal));
         }
         if let Some(state) = params.text("requestState").filter(|state| looks_signed(state)) {
+            if let Some(receipt) = self.context.verify("receipt", &state) {
+                return Ok(self.paid_round(receipt, action, params).await);
+            }
             let round = self.context.verify("round", &state).ok_or_else(|| {
                 Violation::new(INVALID_PARAMS, "The `requestState` was altered, or is another's.")
             })?;
@@ -79,13 +100,9 @@ impl McpRequest<'_, '_> {
         if !is_resume(&action) {
             return Ok(self.admit(action, raw(params)).await);
         }
-        let arguments = params.object("arguments").unwrap_or_default();
-        Ok(match arguments.text("hold") {
-            Some(hold) => self.resume(hold.trim()).await,
-            None => {
-                let reason = format!("{RESUME} needs the argument `hold`, a hold's id.");
-                Err(self.context.refuse(Refusal::new(Code::BadRequest, reason)).await)
-            }
+        Ok(match hold_to_resume(params) {
+            Ok(hold) => self.resume(&hold).await,
+            Err(refusal) => Err(self.context.refuse(refusal).await),
         })
     }
 
@@ -136,9 +153,9 @@ impl McpRequest<'_, '_> {
         let call =
             |params| protocol::call(&stored.server, &stored.method, stored.action.clone(), params);
         let first = first_round(&Object::of(&stored.params).unwrap_or_default());
-        if repeated
-            .is_some_and(|repeated| !gateway.is_same_call(actor, &repeated, &call(first.clone())))
-        {
+        if repeated.is_some_and(|repeated| {
+            gateway.call_key(actor, &repeated) != gateway.call_key(actor, &call(first.clone()))
+        }) {
             let reason = "This `requestState` belongs to another call.";
             return Err(self.context.refuse(Refusal::new(Code::BadRequest, reason)).await);
         }
@@ -149,6 +166,27 @@ impl McpRequest<'_, '_> {
         }
         let next = call(raw(&next));
         gateway.admit_round(round, next, &mut self.as_caller()).await
+    }
+
+    /// A receipt that is spent, too old or another call's only means that the round is charged.
+    async fn paid_round(
+        &mut self,
+        Receipt { call, nonce, expires, state }: Receipt,
+        action: McpAction,
+        params: &Object<'_>,
+    ) -> Result<Admitted, Refusal> {
+        let Context { gateway, actor, server, .. } = self.context;
+        let with = |params| protocol::call(&server.name, self.method, action.clone(), params);
+        let is_paid = gateway.call_key(actor, &with(first_round(params))) == call
+            && gateway.spend_nonce(&nonce, expires).await?;
+        let sent = raw(params);
+        let mut next = Object::of(&sent).unwrap_or_default();
+        next.remove("requestState");
+        state.inspect(|state| next.set("requestState", state));
+        match is_paid {
+            true => gateway.admit_paid_round(actor, with(raw(&next)), &mut self.as_caller()).await,
+            false => self.admit(action, raw(&next)).await,
+        }
     }
 
     /// Governs what a result asks of the client, and lets an approval cover the round that answers.
@@ -173,15 +211,21 @@ impl McpRequest<'_, '_> {
         if !self.era.is_modern() {
             return Err(unusable("The server asks for input in a way that this client lacks."));
         }
+        let Context { gateway, actor, .. } = self.context;
+        let expires =
+            Timestamp::now().checked_add(gateway.approval_lapse()).unwrap_or(Timestamp::MAX);
+        let state = result.read("requestState");
         if let Some(hold) = permit.hold().map(str::to_owned) {
-            let lapse = self.context.gateway.approval_lapse();
-            let expires = Timestamp::now().checked_add(lapse).unwrap_or(Timestamp::MAX);
-            let after = permit.record().clone();
-            let state = result.read("requestState");
-            result.set(
-                "requestState",
-                &self.context.sign("round", &RoundTicket { hold, after, expires, state }),
-            );
+            let ticket = RoundTicket { hold, after: permit.record().clone(), expires, state };
+            result.set("requestState", &self.context.sign("round", &ticket));
+        } else if let Some(sent) = permit.call().as_mcp()
+            && !self.rules.budgets(actor, permit.call()).is_empty()
+        {
+            let first = first_round(&Object::of(&sent.params).unwrap_or_default());
+            let first = protocol::call(&sent.server, &sent.method, sent.action.clone(), first);
+            let call = gateway.call_key(actor, &first);
+            let receipt = Receipt { call, nonce: random_id::<16>(), expires, state };
+            result.set("requestState", &self.context.sign("receipt", &receipt));
         }
         Ok(())
     }

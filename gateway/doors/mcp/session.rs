@@ -14,6 +14,7 @@ use serde_json::value::RawValue;
 use tokio_util::sync::CancellationToken;
 
 use super::backlog::Backlog;
+use super::merged::Listed;
 use super::{Context, ResponseWriter};
 use crate::base::json::Json;
 use crate::base::random::random_id;
@@ -37,6 +38,8 @@ pub struct ActorState {
     /// Whether any came outside a session, and so may rely on the process living on.
     pub sessionless: AtomicBool,
     sessions: Mutex<HashMap<String, (Arc<Session>, Instant)>>,
+    /// The resources that the server last listed, by which `/mcp` routes a URI.
+    pub resources: Mutex<Option<Arc<Listed>>>,
 }
 
 pub struct Session {
@@ -87,10 +90,21 @@ impl ServerActors {
             return state.clone();
         }
         let client = Arc::new(Client::new(&self.server));
-        let state =
-            Arc::new(ActorState { client, sessionless: false.into(), sessions: Mutex::default() });
+        let state = Arc::new(ActorState {
+            client,
+            sessionless: false.into(),
+            sessions: Mutex::default(),
+            resources: Mutex::default(),
+        });
         by_actor.insert(actor.subject().clone(), (state.clone(), Instant::now()));
         state
+    }
+
+    /// The part of a session at `/mcp` that this server has, if it has been used in it.
+    pub fn part_of(&self, actor: &Actor, name: &str) -> Option<(Arc<ActorState>, Arc<Session>)> {
+        let state = self.by_actor.lock().get(actor.subject())?.0.clone();
+        let session = state.sessions.lock().get(name)?.0.clone();
+        Some((state, session))
     }
 
     pub fn sweep(&self, idle: Duration) {
@@ -149,6 +163,18 @@ impl Context<'_> {
         let client = self.new_client();
         client.restore(hello, settled);
         Some(remember(&mut sessions, id, client, version))
+    }
+
+    /// This server's part of a session at `/mcp`. The server hears `hello` when it is first needed.
+    pub fn part_of(self, name: &str, hello: &RawValue, version: &str) -> Arc<Session> {
+        let mut sessions = self.state.sessions.lock();
+        if let Some((session, used)) = sessions.get_mut(name) {
+            *used = Instant::now();
+            return session.clone();
+        }
+        let client = self.new_client();
+        client.restore(hello.to_owned(), None);
+        remember(&mut sessions, name, client, version.into())
     }
 
     pub async fn end_session(self, session: &Session) {

@@ -6,6 +6,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::Context;
+use crate::identity::Actor;
+use crate::keys::Keys;
 
 const PREFIX: &str = "tollhouse.";
 
@@ -14,31 +16,58 @@ pub fn looks_signed(text: &str) -> bool {
     text.starts_with(PREFIX)
 }
 
-impl Context<'_> {
-    fn key(self) -> hmac::Key {
-        self.keys.root().mac("mcp")
+/// Signs for one actor at one server, or at `/mcp`.
+#[derive(Clone, Copy)]
+pub(super) struct Signer<'a> {
+    pub keys: &'a Keys,
+    pub actor: &'a Actor,
+    /// Empty for `/mcp`.
+    pub server: &'a str,
+}
+
+fn key(keys: &Keys) -> hmac::Key {
+    keys.root().mac("mcp")
+}
+
+impl Signer<'_> {
+    /// A ticket that is good for this purpose, server, actor, agent and person alone. It is not secret.
+    pub fn sign(self, purpose: &str, content: &impl Serialize) -> String {
+        sign(&key(self.keys), &(purpose, self.server, self.actor.subject()), content)
     }
 
-    /// A ticket that is good for this purpose, server, actor, agent and person alone. It is not secret.
+    pub fn verify<T: DeserializeOwned>(self, purpose: &str, ticket: &str) -> Option<T> {
+        let Self { keys, actor, server } = self;
+        let whole = |content: &str| signed_bytes(&(purpose, server, actor.subject()), content);
+        // Sessions and tasks outlast a restart, and those of 89fddcc name the actor alone.
+        let first = |content: &str| json_bytes(&[purpose, &actor.id, server, content]);
+        verify(&key(keys), whole, ticket).or_else(|| verify(&key(keys), first, ticket))
+    }
+}
+
+impl<'a> Context<'a> {
+    fn signer(self) -> Signer<'a> {
+        Signer { keys: self.keys, actor: self.actor, server: &self.server.name }
+    }
+
     pub(super) fn sign(self, purpose: &str, content: &impl Serialize) -> String {
-        sign(&self.key(), &(purpose, &self.server.name, self.actor.subject()), content)
+        self.signer().sign(purpose, content)
     }
 
     pub(super) fn verify<T: DeserializeOwned>(self, purpose: &str, ticket: &str) -> Option<T> {
-        let server = &self.server.name;
-        let whole = |content: &str| signed_bytes(&(purpose, server, self.actor.subject()), content);
-        // Sessions and tasks outlast a restart, and those of 89fddcc name the actor alone.
-        let first = |content: &str| json_bytes(&[purpose, &self.actor.id, server, content]);
-        verify(&self.key(), whole, ticket).or_else(|| verify(&self.key(), first, ticket))
+        self.signer().verify(purpose, ticket)
     }
 
     /// A cursor is the server's own text, so it is good for any actor, such as one in a playback.
     pub(super) fn sign_cursor(self, cursor: &str) -> String {
-        sign(&self.key(), &("cursor", &self.server.name), &cursor)
+        sign(&key(self.keys), &("cursor", &self.server.name), &cursor)
     }
 
     pub(super) fn verify_cursor(self, ticket: &str) -> Option<String> {
-        verify(&self.key(), |content| signed_bytes(&("cursor", &self.server.name), content), ticket)
+        verify(
+            &key(self.keys),
+            |content| signed_bytes(&("cursor", &self.server.name), content),
+            ticket,
+        )
     }
 }
 

@@ -7,18 +7,20 @@ use std::time::Duration;
 use http::StatusCode;
 use jiff::Timestamp;
 use serde_json::json;
-use serde_json::value::RawValue;
+use tokio_util::sync::CancellationToken;
 
-use super::backlog::Position;
+use super::backlog::{Backlog, Position};
+use super::incoming::Head;
 use super::lists::{PROMPTS_CHANGED, RESOURCES_CHANGED};
 use super::request::{McpRequest, refusal_error};
 use super::{Context, Rejection, ResponseWriter, Session};
 use crate::base::json::{Json, Object, raw};
+use crate::identity::Actor;
 use crate::model::{Code, Door, Ending, McpAction, Refusal};
 use crate::net::mcp::envelope::{Message, Request, Response};
 use crate::net::mcp::headers::LAST_EVENT;
 use crate::net::mcp::protocol::{Era, TOOLS_CHANGED};
-use crate::pipeline::{Admitted, Permit};
+use crate::pipeline::{Admitted, Gateway, Permit};
 use crate::policy::Rules;
 use crate::policy::pins::ToolPin;
 use crate::upstream::mcp::{Connection, Exchange, is_unusable};
@@ -35,20 +37,14 @@ pub async fn get(
     session: &Session,
     writer: &mut ResponseWriter<'_>,
 ) -> Result<(), Rejection> {
-    if !writer.streams {
-        let refusal = Refusal::new(Code::BadRequest, "A GET must accept text/event-stream.");
-        return Err(Rejection { status: StatusCode::NOT_ACCEPTABLE, ..refusal.into() });
-    }
-    let last = writer.headers().get(LAST_EVENT).and_then(|id| id.to_str().ok());
-    if let Some(position) = last.and_then(Position::read) {
-        match context.gateway.check_not_frozen(Door::Mcp, context.actor).await {
-            Ok(()) => follow(context, session, writer, position).await,
-            Err(refusal) => writer.end(refusal.status()).await,
-        }
+    if let Some(position) = resumed_from(writer)? {
+        follow(context.gateway, context.actor, session.backlog(position.serial), writer, position)
+            .await;
         return Ok(());
     }
+    let last = writer.headers().get(LAST_EVENT).and_then(|id| id.to_str().ok());
     let after: Option<String> = last.and_then(|last| context.verify("event", last));
-    let mut request = McpRequest::new(context, writer, Some(session), RawValue::NULL, "listen");
+    let mut request = McpRequest::new(context, writer, Some(session), Head::of_stream());
     match request.session_stream(raw(&json!({"after": after}))).await {
         Ok(()) => writer.close().await,
         Err(status) => writer.end(status).await,
@@ -56,15 +52,28 @@ pub async fn get(
     Ok(())
 }
 
+/// Checks a GET, and says where it takes up a request's stream, if it does.
+pub fn resumed_from(writer: &ResponseWriter) -> Result<Option<Position>, Rejection> {
+    if !writer.streams {
+        let refusal = Refusal::new(Code::BadRequest, "A GET must accept text/event-stream.");
+        return Err(Rejection { status: StatusCode::NOT_ACCEPTABLE, ..refusal.into() });
+    }
+    Ok(writer.headers().get(LAST_EVENT).and_then(|id| Position::read(id.to_str().ok()?)))
+}
+
 /// Sends the rest of a request's stream. A client whose request is lost is told, or it would hang.
-async fn follow(
-    context: Context<'_>,
-    session: &Session,
+pub async fn follow(
+    gateway: &Gateway,
+    actor: &Actor,
+    backlog: Option<Arc<Backlog>>,
     writer: &mut ResponseWriter<'_>,
     from: Position,
 ) {
+    if let Err(refusal) = gateway.check_not_frozen(Door::Mcp, actor).await {
+        return writer.end(refusal.status()).await;
+    }
     writer.heartbeat().await;
-    if let Some(backlog) = session.backlog(from.serial) {
+    if let Some(backlog) = backlog {
         let mut kept = backlog.follow();
         let mut seen = from.event;
         while !writer.is_abandoned() {
@@ -91,15 +100,15 @@ async fn follow(
     }
     if !writer.is_abandoned() {
         let lost = Refusal::new(Code::UpstreamFailed, "The rest of this request's stream is lost.");
-        let response =
-            Response::new(&from.request, Err(refusal_error(&context.refuse(lost).await)));
+        let lost = gateway.refuse(Door::Mcp, Some(actor), None, lost).await;
+        let response = Response::new(&from.request, Err(refusal_error(&lost)));
         writer.finish(StatusCode::OK, response.line().into()).await;
     }
 }
 
 impl McpRequest<'_, '_> {
     /// An error is the status with which to answer the GET.
-    async fn session_stream(&mut self, params: Json) -> Result<(), StatusCode> {
+    pub async fn session_stream(&mut self, params: Json) -> Result<(), StatusCode> {
         if !self.has_access() {
             self.record_no_access(params).await.map_err(|refusal| refusal.status())?;
             self.writer.heartbeat().await;
@@ -154,15 +163,8 @@ impl McpRequest<'_, '_> {
         self.listen(permit, exchange, &[]).await
     }
 
-    /// Resolves when the session ends, the credential expires or the shutdown begins.
     fn stream_end(&self) -> impl Future<Output = ()> + use<> {
-        let left = self.context.actor.expires.duration_since(Timestamp::now());
-        let draining = self.context.gateway.shutdown().draining().clone();
-        let ended = self.session.map_or(&draining, |session| &session.ended).clone();
-        let stopped = draining.run_until_cancelled_owned(ended.cancelled_owned());
-        async move {
-            drop(tokio::time::timeout(Duration::try_from(left).unwrap_or_default(), stopped).await)
-        }
+        stream_end(self.context.gateway, self.context.actor, self.session.map(|it| &it.ended))
     }
 
     /// Keeps a stream open with no server behind it. Once new rules give the actor access, it says
@@ -233,7 +235,8 @@ impl McpRequest<'_, '_> {
     /// Tells the client of the lists that new rules may have changed.
     async fn announce_reload(&mut self, lists: &[&'static str]) {
         let before = std::mem::replace(&mut self.rules, self.context.gateway.rules());
-        if before.hash() == self.rules.hash() {
+        // `/mcp` tells of all its servers at once.
+        if before.hash() == self.rules.hash() || self.context.is_merged {
             return;
         }
         let mut lists = lists.to_vec();
@@ -270,6 +273,20 @@ enum StreamEvent {
     /// `None` at the end of the stream.
     Heard(Option<Message>),
     Reloaded,
+}
+
+/// Resolves when the session ends, the credential expires or the shutdown begins.
+pub fn stream_end(
+    gateway: &Gateway,
+    actor: &Actor,
+    ended: Option<&CancellationToken>,
+) -> impl Future<Output = ()> + use<> {
+    let left =
+        Duration::try_from(actor.expires.duration_since(Timestamp::now())).unwrap_or_default();
+    let draining = gateway.shutdown().draining().clone();
+    let ended = ended.unwrap_or(&draining).clone();
+    let stopped = draining.run_until_cancelled_owned(ended.cancelled_owned());
+    async move { drop(tokio::time::timeout(left, stopped).await) }
 }
 
 fn list_changed(method: &str) -> Request {

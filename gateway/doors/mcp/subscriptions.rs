@@ -6,10 +6,10 @@ use http::StatusCode;
 use serde_json::json;
 use serde_json::value::RawValue;
 
-use super::Rejection;
 use super::housekeeping::only_meta;
 use super::request::{Answered, McpRequest};
 use super::streams::LISTS;
+use super::{Rejection, ResponseWriter};
 use crate::base::json::{Json, Object, raw};
 use crate::model::{Ending, McpAction, Refusal};
 use crate::net::mcp::envelope::{Message, Request, Response};
@@ -19,30 +19,50 @@ use crate::upstream::mcp::{Role, SendOptions};
 
 const MOST_SUBSCRIPTIONS: usize = 256;
 
-impl McpRequest<'_, '_> {
-    pub async fn subscribe(&mut self, params: &Object<'_>) -> Result<(), Rejection> {
+/// What a client asks to hear of.
+#[derive(Default)]
+pub struct Filter {
+    /// Each filter's name, and its notification.
+    pub lists: Vec<(&'static str, &'static str)>,
+    pub uris: Option<Vec<String>>,
+}
+
+impl Filter {
+    /// What is not understood is not subscribed to, as the acknowledgement will show.
+    pub fn read(params: &Object, writer: &ResponseWriter) -> Result<Self, Rejection> {
         let invalid = |reason: &str| Rejection::from(Violation::new(INVALID_PARAMS, reason));
         let asked =
             params.object("notifications").ok_or_else(|| invalid("It needs `notifications`."))?;
         let uris = asked.read::<Vec<String>>("resourceSubscriptions");
         let is_readable = uris.is_some() || asked.get("resourceSubscriptions").is_none();
-        if !is_readable
-            || uris.iter().flatten().count() > MOST_SUBSCRIPTIONS
-            || !self.writer.streams
-        {
+        if !is_readable || uris.iter().flatten().count() > MOST_SUBSCRIPTIONS || !writer.streams {
             return Err(invalid(&format!(
                 "It must accept text/event-stream, and may list up to {MOST_SUBSCRIPTIONS} URIs."
             )));
         }
-        // What is not understood is not subscribed to, as the acknowledgement will show.
-        let lists: Vec<_> =
-            LISTS.into_iter().filter(|(list, _)| asked.read(list) == Some(true)).collect();
-        let mut clean = only_meta(params);
-        clean.edit("notifications", |filter| {
-            lists.iter().for_each(|(list, _)| filter.set(list, &true));
-            uris.as_ref().inspect(|uris| filter.set("resourceSubscriptions", uris));
+        let lists = LISTS.into_iter().filter(|(list, _)| asked.read(list) == Some(true)).collect();
+        Ok(Self { lists, uris })
+    }
+
+    pub fn write(&self, params: &mut Object) {
+        params.edit("notifications", |filter| {
+            self.lists.iter().for_each(|(list, _)| filter.set(list, &true));
+            self.uris.as_ref().inspect(|uris| filter.set("resourceSubscriptions", uris));
         });
-        match self.subscription(raw(&clean), uris.unwrap_or_default(), &lists).await {
+    }
+}
+
+/// What ends a subscription that nothing is wrong with.
+pub fn last_result(id: &RawValue) -> Response {
+    Response::new(id, Ok(raw(&json!({"resultType": "complete", "_meta": {SUBSCRIPTION: id}}))))
+}
+
+impl McpRequest<'_, '_> {
+    pub async fn subscribe(&mut self, params: &Object<'_>) -> Result<(), Rejection> {
+        let filter = Filter::read(params, self.writer)?;
+        let mut clean = only_meta(params);
+        filter.write(&mut clean);
+        match self.subscription(raw(&clean), filter.uris.unwrap_or_default(), &filter.lists).await {
             Ok(answered) => self.send_response(answered, None).await,
             Err(refusal) => self.refuse(&refusal).await,
         }
@@ -67,8 +87,7 @@ impl McpRequest<'_, '_> {
                 }
             }
         }
-        let result = json!({"resultType": "complete", "_meta": {SUBSCRIPTION: self.id}});
-        let response = Response::new(self.id, Ok(raw(&result)));
+        let response = last_result(self.id);
         let ended =
             Answered { status: StatusCode::OK, response, ending: Ending::Completed, permit: None };
         if !self.has_access() {

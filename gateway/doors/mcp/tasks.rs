@@ -54,6 +54,11 @@ impl Tasks {
     }
 }
 
+pub fn unknown_task() -> Rejection {
+    let violation = Violation::new(INVALID_PARAMS, "This actor has no task with that id.");
+    Rejection { status: http::StatusCode::OK, ..violation.into() }
+}
+
 impl McpRequest<'_, '_> {
     /// Binds the ids of the server's tasks to this actor, wherever a message has them.
     pub fn sign_task_ids(&self, message: &mut Object) {
@@ -70,8 +75,6 @@ impl McpRequest<'_, '_> {
     pub async fn begin_task(&mut self, hold: &str) {
         match self.context.gateway.own_hold(Door::Mcp, self.context.actor, hold).await {
             Ok(hold) => {
-                // The client has made the call anew, whatever it said of an earlier task.
-                self.context.tasks.0.invalidate(&hold.id);
                 self.send_result(self.view(&hold, &Progress::Working, "task")).await;
             }
             Err(refusal) => self.refuse(&refusal).await,
@@ -80,10 +83,7 @@ impl McpRequest<'_, '_> {
 
     pub async fn task(&mut self, params: &Object<'_>) -> Result<(), Rejection> {
         let ticket = params.text("taskId").and_then(|id| self.context.verify("task", &id));
-        let unknown = || Violation::new(INVALID_PARAMS, "This actor has no task with that id.");
-        let ticket = ticket
-            .ok_or_else(unknown)
-            .map_err(|violation| Rejection { status: http::StatusCode::OK, ..violation.into() })?;
+        let ticket = ticket.ok_or_else(unknown_task)?;
         if let Err(refusal) = self.check_inputs(params).await {
             self.refuse(&refusal).await;
             return Ok(());
@@ -113,7 +113,8 @@ impl McpRequest<'_, '_> {
         let Context { gateway, actor, tasks: Tasks(tasks), .. } = self.context;
         gateway.check_not_frozen(Door::Mcp, actor).await?;
         let hold = gateway.own_hold(Door::Mcp, actor, id).await?;
-        let known = tasks.get(id);
+        let is_withdrawn = hold.reason.as_deref() == Some(Hold::WITHDRAWN);
+        let known = if is_withdrawn { Some(Progress::Cancelled) } else { tasks.get(id) };
         let unstarted = matches!(hold.state, HoldState::Pending | HoldState::Approved);
         let round = self.open_round(known.as_ref());
         let admitted = match (self.method, known, round) {
@@ -129,7 +130,9 @@ impl McpRequest<'_, '_> {
             }
             ("tasks/update", _, Some(round)) => self.next_round(round, None, params).await,
             (method, _, round) => {
-                if method == "tasks/cancel" && (unstarted || round.is_some()) {
+                if method == "tasks/cancel" && unstarted {
+                    gateway.withdraw(&hold).await?;
+                } else if method == "tasks/cancel" && round.is_some() {
                     tasks.insert(hold.id, Progress::Cancelled);
                 }
                 self.send_result(raw(&Object::default())).await;

@@ -102,6 +102,12 @@ pub fn salvage_id(bytes: &[u8]) -> Option<Json> {
         .map(ToOwned::to_owned)
 }
 
+/// The gateway's ids are whole numbers. Servers send `7` back as `"7"` or `7.0` too.
+pub fn number(id: &RawValue) -> Option<u64> {
+    let text = id.get().trim_matches('"');
+    text.strip_suffix(".0").unwrap_or(text).parse().ok()
+}
+
 fn is_id(id: &RawValue) -> bool {
     id.get().len() <= MAX_ID_LENGTH && id.get().starts_with(|c| matches!(c, '"' | '-' | '0'..='9'))
 }
@@ -146,6 +152,11 @@ pub fn request_line(id: Option<&RawValue>, method: &str, params: &RawValue) -> S
 impl Response {
     pub fn new(id: &RawValue, body: Result<Json, Json>) -> Self {
         Self { id: id.to_owned(), body, extra: String::new() }
+    }
+
+    /// Its id, if that is one of the gateway's.
+    pub fn number(&self) -> Option<u64> {
+        number(&self.id)
     }
 
     pub fn error_code(&self) -> Option<i64> {

@@ -30,6 +30,11 @@ enum Mirrored<'a> {
 /// The headers that a request's body calls for.
 pub struct Mirrors<'a>(Vec<Mirror<'a>>);
 
+/// For a message that is no request, and so has only its headers to tell.
+pub fn is_modern(headers: &HeaderMap) -> bool {
+    headers.get(PROTOCOL).is_some_and(|sent| sent == MODERN)
+}
+
 /// Whether a request is modern. If so, its version and its description of the client are sound.
 pub fn era(headers: &HeaderMap, meta: &Object) -> Result<Era, Violation> {
     let header = headers.get(PROTOCOL);

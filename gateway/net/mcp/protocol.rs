@@ -24,6 +24,9 @@ pub const SERVER_INFO: &str = "io.modelcontextprotocol/serverInfo";
 pub const SUBSCRIPTION: &str = "io.modelcontextprotocol/subscriptionId";
 pub const TASKS: &str = "io.modelcontextprotocol/tasks";
 
+pub const APPS: &str = "io.modelcontextprotocol/ui";
+pub const APP_TYPE: &str = "text/html;profile=mcp-app";
+
 pub const TOOLS_CHANGED: &str = "notifications/tools/list_changed";
 pub const ACKNOWLEDGED: &str = "notifications/subscriptions/acknowledged";
 pub const CANCELLED: &str = "notifications/cancelled";
@@ -162,6 +165,11 @@ pub fn server_action(method: &str) -> Option<McpAction> {
         "ping" => Some(McpAction::Housekeeping),
         _ => None,
     }
+}
+
+/// Where the gateway serves all servers at once.
+pub fn merged_path(with_search: bool) -> &'static str {
+    if with_search { "/mcp?tools=search" } else { "/mcp" }
 }
 
 pub fn own_info() -> serde_json::Value {

@@ -34,6 +34,8 @@ pub struct Downstream {
     idle: Period,
     /// Set by the door if this is a prompt, whose refusal then takes that API's shape.
     pub model_api: Option<ModelApi>,
+    /// Added to whichever response is sent.
+    pub more_headers: Option<Box<HeaderMap>>,
     reason_phrase: Option<String>,
 }
 
@@ -77,13 +79,14 @@ impl Downstream {
             wire: Some(wire.clone()),
             idle,
             model_api: None,
+            more_headers: None,
             reason_phrase: None,
         })
     }
 
     pub(super) fn http2(mut session: ServerSession, idle: Period) -> Self {
         session.set_write_timeout(Some(idle.0));
-        Self { session, wire: None, idle, model_api: None, reason_phrase: None }
+        Self { session, wire: None, idle, model_api: None, more_headers: None, reason_phrase: None }
     }
 
     pub fn request(&self) -> &Parts {
@@ -212,6 +215,7 @@ impl Downstream {
         status: StatusCode,
         mut headers: HeaderMap,
     ) -> Result<BodyWriter, Gone> {
+        headers.extend(self.more_headers.take().into_iter().flat_map(|more| *more));
         let chunked =
             self.request().version == Version::HTTP_11 && !headers.contains_key(CONTENT_LENGTH);
         if chunked {
@@ -233,6 +237,7 @@ impl Downstream {
         status: StatusCode,
         mut headers: HeaderMap,
     ) -> Result<BodyWriter, Gone> {
+        headers.extend(self.more_headers.take().into_iter().flat_map(|more| *more));
         if self.request().method != Method::HEAD && !matches!(status.as_u16(), 101 | 204 | 304) {
             headers.insert(CONTENT_LENGTH, 0.into());
         }

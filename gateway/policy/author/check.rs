@@ -242,13 +242,15 @@ impl Checker<'_> {
                 place(&file, text, span_of(name, text).map_or(0, |span| span.start))
             };
             let mut found = Vec::new();
-            if let Err(why) = tool.validator() {
-                let remedy = "A schema must be valid, and refer only to itself. Mend the server and pin again.";
-                found.push((
-                    at(),
-                    format!("{name} is refused, since its schema is unusable: {why}"),
-                    remedy.into(),
-                ));
+            let flaws = &tool.checker().flaws;
+            if !flaws.is_empty() {
+                let message = format!(
+                    "part of {name}'s schema is flawed, and is not checked: {}",
+                    flaws.join(", ")
+                );
+                let remedy =
+                    "Its calls work. To have these parts checked, mend the server and pin again.";
+                self.add(Severity::Warning, at(), message, remedy);
             }
             let shown = tool.summary.iter().flat_map(|summary| summary.fields());
             for step in

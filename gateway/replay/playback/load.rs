@@ -126,6 +126,7 @@ impl Loader<'_> {
             }
             Disposition::Refused | Disposition::Pending => {
                 let decision = rules.decide_after(&history, &actor, &call, time);
+                let code = decision.as_ref().map_or(Code::Denied, |it| it.denial_code());
                 let reason = decision.map(|decision| decision.reason).unwrap_or_default();
                 if decided.disposition == Disposition::Pending {
                     let wait = match &*call {
@@ -137,7 +138,7 @@ impl Loader<'_> {
                     hold.waiting = time.checked_add(wait).ok().map(|until| (place, until));
                     refused(Code::Pending, &reason)
                 } else {
-                    refused(Code::Denied, &reason)
+                    refused(code, &reason)
                 }
             }
         };

@@ -27,6 +27,7 @@ fn load(toml: &str) -> miette::Result<Arc<Secrets>> {
     let (sections, file) =
         ConfigFile::parse::<Sections>("/none/tollhouse.toml".into(), toml.into())?;
     Secrets::load(&Settings {
+        server_keys: Vec::new(),
         credentials: &sections.credential,
         endpoints: sections.route.values().map(net::RouteConfig::url).collect(),
         of_servers: Vec::new(),

@@ -18,15 +18,15 @@ use crate::net::mcp::protocol::Era;
 use crate::net::mcp::protocol::RESUME;
 use crate::pipeline::Permit;
 use crate::policy::Rules;
+use crate::policy::schema::is_same;
 
 const MOST_PAGES: usize = 1000;
 
 /// Members that a server leaves out for a client older than this version.
-const INTRODUCED: [(&str, &str); 5] = [
+const INTRODUCED: [(&str, &str); 4] = [
     ("annotations", "2025-03-26"),
     ("title", "2025-06-18"),
     ("outputSchema", "2025-06-18"),
-    ("_meta", "2025-06-18"),
     ("icons", "2025-11-25"),
 ];
 
@@ -57,7 +57,15 @@ pub struct LiveTool {
 pub fn agrees(live: &Value, pinned: &Value, version: &str) -> bool {
     let (Some(live), Some(pinned)) = (live.as_object(), pinned.as_object()) else { return false };
     live.keys().chain(pinned.keys()).all(|key| match (live.get(key), pinned.get(key)) {
-        (Some(live), Some(pinned)) => live == pinned,
+        // Servers show some of `_meta` only to clients that can use it.
+        (live, Some(Value::Object(pinned))) if key == "_meta" => match live {
+            Some(Value::Object(live)) => live
+                .iter()
+                .all(|(name, live)| pinned.get(name).is_some_and(|pin| is_same(live, pin))),
+            other => other.is_none_or(Value::is_null),
+        },
+        (Some(live), Some(pinned)) => is_same(live, pinned),
+        (None, Some(Value::Null)) => true,
         // Only one version has it, and it holds no text for the model.
         (Some(only), None) | (None, Some(only)) if key == "execution" => {
             let support = ["forbidden", "optional", "required"];
@@ -116,6 +124,32 @@ impl Client {
         Ok(Listing { first: first.response, permit: first.permit, tools, changes })
     }
 
+    /// Every page of another list, up to `limits.body`. `member` is what holds a page's items.
+    pub async fn list_all(
+        &self,
+        requester: Requester<'_>,
+        connection: &Connection,
+        method: &str,
+        member: &str,
+    ) -> Result<Vec<Json>, Refusal> {
+        let own = own_params(requester, connection.era);
+        let mut params = Object::of(&own).unwrap_or_default();
+        let mut items = Vec::new();
+        let mut bytes = 0;
+        for _ in 0..MOST_PAGES {
+            let answer = self.ask(requester, connection, method, &raw(&params)).await?;
+            let page = result(method, &answer.response)?;
+            bytes += page.get(member).map_or(0, |all| all.get().len());
+            items.extend(page.read::<Vec<Json>>(member).unwrap_or_default());
+            let is_new = |next: &_| params.text("cursor").as_ref() != Some(next);
+            match page.text("nextCursor").filter(|next| !next.is_empty() && is_new(next)) {
+                Some(next) if bytes < self.server.limits().body.0 => params.set("cursor", &next),
+                _ => break,
+            }
+        }
+        Ok(items)
+    }
+
     /// Leaves only the tools that match their pins, remembers those, and records the others.
     pub fn check_pins(
         &self,
@@ -144,12 +178,16 @@ impl Client {
             self.server.changes.fetch_add(1, Ordering::Relaxed);
             listing.changes += u64::from(connection.process.is_none());
         }
-        connection.catalog.store(Some(Arc::new(Catalog {
+        let catalog = Arc::new(Catalog {
             matching: listing.tools.iter().map(|tool| tool.name.clone()).collect(),
             rules: rules.hash().to_owned(),
             changes: listing.changes,
             read: Instant::now(),
-        })));
+        });
+        if self.server.is_same_for_all() {
+            self.server.catalog.store(Some(catalog.clone()));
+        }
+        connection.catalog.store(Some(catalog));
     }
 
     /// Records a departure from the pins, and says whether it is new.
@@ -168,13 +206,17 @@ impl Client {
 
     /// Whether the tool matches its pin, if a recent reading tells.
     pub fn matches_pin(&self, connection: &Connection, rules: &Rules, tool: &str) -> Option<bool> {
-        let catalog = connection.catalog.load();
-        let catalog = catalog.as_ref().filter(|catalog| {
-            catalog.changes == self.changes(connection)
-                && catalog.rules == rules.hash()
-                && catalog.read.elapsed() < self.server.recheck
-        })?;
-        Some(catalog.matching.contains(tool))
+        let tell = |catalog: &Option<Arc<Catalog>>| {
+            let catalog = catalog.as_ref().filter(|catalog| {
+                catalog.changes == self.changes(connection)
+                    && catalog.rules == rules.hash()
+                    && catalog.read.elapsed() < self.server.recheck
+            })?;
+            Some(catalog.matching.contains(tool))
+        };
+        // Another actor's reading may lack a tool only because that actor is not offered it.
+        tell(&connection.catalog.load())
+            .or_else(|| tell(&self.server.catalog.load()).filter(|matches| *matches))
     }
 
     /// The connection for a permitted call, if nothing need be asked of the server first.
@@ -265,11 +307,14 @@ fn read_page(
     for sent in listed {
         let left = bytes_left.checked_sub(sent.get().len());
         *bytes_left = left.ok_or_else(|| unreadable(&"it is too long (limits.body)"))?;
-        Strict { depth, fold: false }.check(sent.get()).map_err(|why| unreadable(&why))?;
-        let definition: Value = serde_json::from_str(sent.get()).map_err(|why| unreadable(&why))?;
-        let name = definition.get("name").and_then(Value::as_str);
-        let name = name.ok_or_else(|| unreadable(&"a tool has no name"))?.to_owned();
-        tools.push(LiveTool { name, definition, sent: sent.to_owned() });
+        // A tool with no name, or with two readings, costs only itself.
+        let is_plain = Strict { depth, fold: false }.check(sent.get()).is_ok();
+        let definition = serde_json::from_str::<Value>(sent.get()).ok().filter(|_| is_plain);
+        if let Some(definition) = definition
+            && let Some(name) = definition.get("name").and_then(Value::as_str).map(str::to_owned)
+        {
+            tools.push(LiveTool { name, definition, sent: sent.to_owned() });
+        }
     }
     Ok(())
 }

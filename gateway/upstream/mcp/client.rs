@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
+use super::affinity::Affinity;
 use super::catalog::Catalog;
 use super::http::Peer;
 use super::stdio::{Process, Role, Supervisor, Waiter};
@@ -20,12 +21,14 @@ use crate::net::mcp::envelope::{Message, Response, request_line};
 use crate::net::mcp::headers::Mirrors;
 use crate::net::mcp::protocol::{self, CAPABILITIES, Era, MODERN, TASKS};
 use crate::pipeline::{Authority, Permit};
+use crate::upstream::fetch::McpUrl;
 use crate::upstream::forward::other_kind;
 
 /// An actor has one client for each server, and one more for each session with an HTTP server.
 pub struct Client {
     pub server: Arc<Server>,
     pub(super) supervisor: Supervisor,
+    affinity: Mutex<Affinity>,
     /// The `initialize` parameters of its legacy client, for as often as they are needed.
     pub(super) hello: Mutex<Option<Json>>,
     pub(super) current: ArcSwapOption<Connection>,
@@ -125,6 +128,7 @@ impl Client {
         Self {
             server: server.clone(),
             supervisor: Supervisor::default(),
+            affinity: Mutex::default(),
             hello: Mutex::default(),
             current: ArcSwapOption::empty(),
             opening: tokio::sync::Mutex::default(),
@@ -142,6 +146,15 @@ impl Client {
             .as_mcp()
             .filter(|call| call.server == self.server.name)
             .ok_or_else(other_kind)
+    }
+
+    fn peer<'a>(
+        &'a self,
+        url: &'a McpUrl,
+        connection: &'a Connection,
+        authority: Authority<'a>,
+    ) -> Peer<'a> {
+        Peer { server: &self.server, url, affinity: &self.affinity, connection, authority }
     }
 
     /// Sends the authority's call as a request.
@@ -169,7 +182,7 @@ impl Client {
                     Mirrors::of(&call.method, &params, schema).write(&mut headers);
                 }
                 let line = request_line(Some(&raw(&id)), &call.method, params);
-                let peer = Peer { server, url, connection, authority };
+                let peer = self.peer(url, connection, authority);
                 peer.request(id, headers, line).await.map(Exchange::Http)
             }
             Endpoint::Stdio(launch) => {
@@ -199,7 +212,7 @@ impl Client {
         let Endpoint::Http(url) = &self.server.endpoint else {
             return Ok(Exchange::Unsolicited(self.supervisor.listen()));
         };
-        let peer = Peer { server: &self.server, url, connection, authority };
+        let peer = self.peer(url, connection, authority);
         peer.listen(params.text("after").as_deref()).await.map(Exchange::Http)
     }
 
@@ -222,9 +235,7 @@ impl Client {
         };
         match (&self.server.endpoint, &connection.process) {
             (Endpoint::Http(url), _) => {
-                Peer { server: &self.server, url, connection, authority }
-                    .deliver(method, line)
-                    .await
+                self.peer(url, connection, authority).deliver(method, line).await
             }
             (Endpoint::Stdio(_), Some(process)) => process.write(authority, line).await,
             (Endpoint::Stdio(_), None) => Err(unreachable("The server is not running.")),

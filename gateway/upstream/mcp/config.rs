@@ -1,14 +1,16 @@
 //! `[mcp.<name>]`.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
-use secrecy::{ExposeSecret, SecretString};
 use serde::Deserialize;
 use toml::Spanned;
 use url::Url;
 
-use crate::base::config::{Period, Template};
-use crate::sandbox::{Grants, Setting};
+use super::oauth::OAuthConfig;
+use super::variables::IN_COMMAND;
+use crate::base::config::{ConfigFile, Period, Template};
+use crate::sandbox::{Grants, Mount, Setting};
 
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -17,7 +19,10 @@ pub struct ServerConfig {
     /// Sent with each request to an HTTP server. None of them is a secret.
     #[serde(default)]
     pub headers: BTreeMap<String, String>,
+    pub oauth: Option<OAuthConfig>,
     pub command: Option<Vec<String>>,
+    /// Where a stdio server starts, if not in the config's folder.
+    pub cwd: Option<Mount>,
     #[serde(default)]
     pub env: BTreeMap<String, Spanned<Template>>,
     pub sandbox: Option<Spanned<Setting>>,
@@ -42,6 +47,22 @@ impl ServerConfig {
     /// For a playback, which starts no server and reaches none, and so needs none of their keys.
     pub fn forget_secrets(&mut self) {
         self.env.clear();
+        self.oauth = None;
+        self.command.iter_mut().flatten().for_each(|word| *word = word.replace(IN_COMMAND, "{"));
+        if let Some(Setting::Confined(grants)) = self.sandbox.as_mut().map(Spanned::get_mut) {
+            grants.keys.clear();
+        }
+    }
+
+    /// For drafting a manifest: it is confined whatever it says, and no manifest limits its grants.
+    pub fn confine_for_trial(&mut self) {
+        let grants = Grants { manifest: None, ..self.grants().cloned().unwrap_or_default() };
+        let span = self.sandbox.as_ref().map(Spanned::span).unwrap_or_default();
+        self.sandbox = Some(Spanned::new(span, Setting::Confined(grants)));
+    }
+
+    pub fn folder(&self, config: &ConfigFile) -> PathBuf {
+        self.cwd.as_ref().map_or_else(|| config.folder().into(), |cwd| cwd.resolve(config))
     }
 
     /// A stdio server's program and arguments.
@@ -56,31 +77,6 @@ impl ServerConfig {
             Some(Setting::Confined(grants)) => Some(grants),
             None => Some(Grants::NONE),
         }
-    }
-
-    /// The values configured for a stdio server's environment that must not reach an agent.
-    pub fn secrets(&self) -> Vec<SecretString> {
-        let mut secrets = Vec::new();
-        for (name, template) in &self.env {
-            let value = template.get_ref().expand_with(|variable| {
-                let value = std::env::var(variable).map_err(|error| error.to_string())?;
-                // `${HOME}` and its like appear in honest calls and results.
-                if !value.starts_with('/') || names_a_secret(variable) {
-                    secrets.push(value.as_str().into());
-                }
-                Ok(value)
-            });
-            secrets.extend(value.ok().filter(|_| names_a_secret(name)));
-        }
-        let passed = self
-            .grants()
-            .into_iter()
-            .flat_map(|grants| &grants.env)
-            .filter(|name| names_a_secret(name));
-        secrets.extend(passed.filter_map(|name| std::env::var(name).ok()).map(Into::into));
-        // Masking a switch such as `true` would garble every result.
-        secrets.retain(|secret: &SecretString| secret.expose_secret().len() >= 8);
-        secrets
     }
 }
 

@@ -10,13 +10,16 @@ use super::is_unusable;
 use super::{Answer, Client, Connection, Requester, unreachable, unusable};
 use crate::base::json::{Json, Object, raw};
 use crate::base::text;
-use crate::model::{Delivery, Refusal};
+use crate::model::{Code, Delivery, Refusal};
 use crate::net::mcp::envelope::Response;
 use crate::net::mcp::protocol::Era;
 use crate::net::mcp::protocol::{
-    self, CAPABILITIES, CLIENT_INFO, LAST_LEGACY, LEGACY, MODERN, VERSION,
+    self, APP_TYPE, APPS, CAPABILITIES, CLIENT_INFO, LAST_LEGACY, LEGACY, MODERN, VERSION,
 };
 use crate::pipeline::Permit;
+
+/// A few servers still answer with it, and the TypeScript SDK takes it.
+const FIRST_DRAFT: &str = "2024-10-07";
 
 type Opened = Result<(Arc<Connection>, Option<Permit>), Refusal>;
 
@@ -25,7 +28,12 @@ fn own_capabilities(requester: Requester) -> serde_json::Value {
     match requester {
         Requester::Agent(..) => json!({}),
         Requester::Operator(_) => {
-            json!({"sampling": {}, "elicitation": {"form": {}, "url": {}}, "roots": {}})
+            json!({
+                "sampling": {},
+                "elicitation": {"form": {}, "url": {}},
+                "roots": {},
+                "extensions": {APPS: {"mimeTypes": [APP_TYPE]}},
+            })
         }
     }
 }
@@ -183,7 +191,9 @@ impl Client {
         let answer = self.ask(requester, &Connection::default(), "initialize", hello).await?;
         let greeting = result("initialize", &answer.response)?;
         let chosen = greeting.text("protocolVersion").unwrap_or_default();
-        let Some(version) = LEGACY.into_iter().find(|version| *version == chosen) else {
+        let Some(version) =
+            LEGACY.into_iter().chain([FIRST_DRAFT]).find(|version| *version == chosen)
+        else {
             let chosen = text::shorten(&chosen, 40);
             return Err(unusable(format!("The server chose the unknown version {chosen:?}.")));
         };
@@ -201,5 +211,9 @@ impl Client {
 
 /// A refusal of the housekeeping before a call, which itself was therefore never sent.
 pub(super) fn not_sent(refusal: Refusal) -> Refusal {
-    if refusal.may_have_been_sent() { unreachable(&refusal.reason) } else { refusal }
+    match refusal.code {
+        _ if !refusal.may_have_been_sent() => refusal,
+        Code::NotConnected => Refusal::new(refusal.code, &refusal.reason),
+        _ => unreachable(&refusal.reason).after(refusal.retry_after),
+    }
 }

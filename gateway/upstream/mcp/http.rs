@@ -8,26 +8,34 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use futures::stream::BoxStream;
 use futures::{FutureExt, StreamExt};
-use http::header::{ACCEPT, CONTENT_TYPE};
+use http::header::{
+    ACCEPT, AUTHORIZATION, CONTENT_TYPE, COOKIE, LOCATION, RETRY_AFTER, USER_AGENT,
+    WWW_AUTHENTICATE,
+};
 use http::{HeaderMap, HeaderValue, Method, StatusCode};
 use parking_lot::Mutex;
 use sse_stream::{Sse, SseByteStream};
 
+use super::affinity::Affinity;
 use super::{Connection, Server, unanswered, unusable};
-use crate::base::heavy;
-use crate::model::Refusal;
+use crate::base::{heavy, text};
 use crate::model::memory::Reservation;
-use crate::net::mcp::envelope::Message;
+use crate::model::{Delivery, Refusal};
+use crate::net;
+use crate::net::mcp::envelope::{Message, number, salvage_id};
 use crate::net::mcp::headers::{LAST_EVENT, PROTOCOL, SESSION, has_type};
 use crate::net::mcp::protocol::TOOLS_CHANGED;
 use crate::pipeline::Authority;
 use crate::upstream::fetch::{Fetched, McpUrl};
+
+const MOST_REDIRECTS: usize = 5;
 
 /// Where requests go, and by what authority.
 #[derive(Clone, Copy)]
 pub(super) struct Peer<'a> {
     pub server: &'a Server,
     pub url: &'a McpUrl,
+    pub affinity: &'a Mutex<Affinity>,
     pub connection: &'a Connection,
     pub authority: Authority<'a>,
 }
@@ -74,18 +82,111 @@ impl<'a> Peer<'a> {
             "text/event-stream"
         };
         headers.insert(ACCEPT, HeaderValue::from_static(accept));
-        headers.extend(self.server.headers.clone());
+        headers.insert(USER_AGENT, HeaderValue::from_static(net::USER_AGENT));
         headers.extend(self.connection.version.clone().map(|version| (PROTOCOL, version)));
         headers.extend(self.connection.session.clone().map(|session| (SESSION, session)));
-        let upstreams = &self.server.runtime.upstreams;
-        let fetched =
-            upstreams.fetch(self.authority, self.url, method, headers, Bytes::from(body)).await?;
+        let fetched = self.fetch_signed_in(&method, headers, body.into()).await?;
+        if let Some(refusal) = pause(&fetched) {
+            return Err(refusal);
+        }
         if fetched.status == StatusCode::NOT_FOUND && self.connection.session.is_some() {
             self.connection.lose();
             // The server has the call, whatever it says that it did with it.
             return Err(unusable("The server answered that it has ended the session."));
         }
         Ok(fetched)
+    }
+
+    /// A request that is turned away for its token is sent once more, with a new one.
+    async fn fetch_signed_in(
+        self,
+        method: &Method,
+        mut headers: HeaderMap,
+        body: Bytes,
+    ) -> Result<Fetched, Refusal> {
+        let upstreams = &self.server.runtime.upstreams;
+        let Some(oauth) = &self.server.oauth else {
+            return self.follow(method, &headers, &body).await;
+        };
+        let mut token = match oauth.is_in_use() {
+            true => Some(Box::pin(oauth.token(self.authority, None)).await?),
+            false => None,
+        };
+        let mut has_renewed = false;
+        loop {
+            headers.extend(token.as_ref().map(|token| (AUTHORIZATION, token.header.clone())));
+            let fetched = self.follow(method, &headers, &body).await?;
+            let challenge = fetched.headers.get(WWW_AUTHENTICATE).and_then(|it| it.to_str().ok());
+            let refusal = match (fetched.status, &token) {
+                (StatusCode::UNAUTHORIZED, None)
+                    if upstreams.authorizes(self.url, self.authority.actor()) =>
+                {
+                    return Ok(fetched);
+                }
+                (StatusCode::UNAUTHORIZED, _) if has_renewed => oauth.rejected(self.authority),
+                (StatusCode::UNAUTHORIZED, _) => {
+                    match Box::pin(oauth.token(self.authority, token.as_ref())).await {
+                        Ok(renewed) => {
+                            (token, has_renewed) = (Some(renewed), true);
+                            continue;
+                        }
+                        Err(refusal) => refusal,
+                    }
+                }
+                (StatusCode::FORBIDDEN, Some(token)) => {
+                    match Box::pin(oauth.step_up(self.authority, token, challenge)).await {
+                        Some(refusal) => refusal,
+                        None => return Ok(fetched),
+                    }
+                }
+                _ => return Ok(fetched),
+            };
+            return Err(refusal.with_delivery(Delivery::Sent));
+        }
+    }
+
+    /// Sends a request, and follows redirects on the server's own origin.
+    async fn follow(
+        self,
+        method: &Method,
+        headers: &HeaderMap,
+        body: &Bytes,
+    ) -> Result<Fetched, Refusal> {
+        let upstreams = &self.server.runtime.upstreams;
+        for _ in 0..=MOST_REDIRECTS {
+            let mut headers = headers.clone();
+            let moved = {
+                let affinity = self.affinity.lock();
+                headers.extend(affinity.cookie_header().map(|cookies| (COOKIE, cookies)));
+                affinity.url.clone()
+            };
+            headers.extend(self.server.headers.clone());
+            let url = moved.as_deref().unwrap_or(self.url);
+            let fetched =
+                upstreams.fetch(self.authority, url, method.clone(), headers, body.clone()).await?;
+            self.affinity.lock().keep_cookies(&fetched.headers);
+            // Only 307 and 308 say that nothing was done with the request.
+            let may_repeat = match fetched.status.as_u16() {
+                307 | 308 => true,
+                301 | 302 => self.authority.call().is_housekeeping(),
+                _ => false,
+            };
+            let location = fetched.headers.get(LOCATION).and_then(|it| it.to_str().ok());
+            let Some(location) = location.filter(|_| may_repeat) else { return Ok(fetched) };
+            let is_own = |next: &McpUrl| {
+                upstreams.server_at(next).is_none_or(|it| Some(it) == upstreams.server_at(self.url))
+            };
+            let next = url.redirected(location).filter(is_own).ok_or_else(|| {
+                unusable(format!(
+                    "The server redirects to {:?}, which is on another origin or is another server. \
+                     If it has moved there, change its `url`.",
+                    text::shorten(location.split('?').next().unwrap_or_default(), 200)
+                ))
+            })?;
+            self.affinity.lock().url = Some(next.into());
+        }
+        self.affinity.lock().url = None;
+        Err(unusable(format!("The server redirects more than {MOST_REDIRECTS} times.")))
     }
 
     /// Sends what has no response.
@@ -141,6 +242,19 @@ fn refused(status: StatusCode) -> Refusal {
     unusable(format!("The server answered HTTP {status}."))
 }
 
+/// The refusal for a server that says when to come back.
+fn pause(Fetched { status, headers, .. }: &Fetched) -> Option<Refusal> {
+    let said = headers.get(RETRY_AFTER).filter(|_| matches!(status.as_u16(), 429 | 503))?;
+    let said = said.to_str().ok()?.trim();
+    let until_date = || {
+        let date = jiff::fmt::rfc2822::parse(said).ok()?.timestamp();
+        date.duration_since(jiff::Timestamp::now()).as_secs().max(0).try_into().ok()
+    };
+    let seconds: u32 = said.parse().ok().or_else(until_date)?;
+    let reason = format!("The server answered HTTP {status}, and asks for a wait of {seconds} s.");
+    Some(unusable(reason).after(Some(seconds)))
+}
+
 fn too_large(refusal: &Refusal) -> Refusal {
     unusable(&refusal.reason)
 }
@@ -181,7 +295,11 @@ impl Exchange<'_> {
     }
 
     fn is_own(&self, message: &Message) -> bool {
-        matches!(message, Message::Response(response) if response.id.get().parse().ok() == self.id)
+        matches!(message, Message::Response(response) if response.number() == self.id)
+    }
+
+    fn is_meant_as_own(&self, data: &str) -> bool {
+        self.id.is_some() && salvage_id(data.as_bytes()).and_then(|id| number(&id)) == self.id
     }
 
     async fn document(&mut self, mut fetched: Box<Fetched>) -> Result<Message, Refusal> {
@@ -191,7 +309,9 @@ impl Exchange<'_> {
             memory.grow(chunk.len()).map_err(|refusal| too_large(&refusal))?;
             body.extend_from_slice(&chunk);
         }
-        let message = self.parse(&body);
+        // The TypeScript SDK takes a batch of one for its response.
+        let inner = body.trim_ascii().strip_prefix(b"[").and_then(|it| it.strip_suffix(b"]"));
+        let message = self.parse(inner.unwrap_or(&body));
         if self.status.is_success() {
             return message;
         }
@@ -225,7 +345,12 @@ impl Exchange<'_> {
             let Some(data) = block.data.filter(|data| is_message && !data.trim().is_empty()) else {
                 continue;
             };
-            let message = self.parse(data.as_bytes())?;
+            let message = match self.parse(data.as_bytes()) {
+                Ok(message) => message,
+                Err(refusal) if self.is_meant_as_own(&data) => return Err(refusal),
+                // Such as a heartbeat.
+                Err(_) => continue,
+            };
             match &message {
                 Message::Request(_) => self.body = Body::Events(events),
                 Message::Response(_) if self.id.is_some() && self.is_own(&message) => drain(events),

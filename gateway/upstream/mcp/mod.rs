@@ -1,5 +1,6 @@
 //! The gateway as a client of its configured MCP servers.
 
+mod affinity;
 mod catalog;
 mod client;
 pub mod config;
@@ -7,12 +8,14 @@ mod handshake;
 mod housekeeping;
 mod http;
 mod launch;
+mod oauth;
 mod process;
 mod queue;
 mod stdio;
 mod survey;
+mod variables;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -29,13 +32,16 @@ use crate::base::config::Name;
 use crate::base::limits::Limits;
 use crate::model::memory::MemoryBudget;
 use crate::model::{Code, Delivery, Refusal};
-use crate::sandbox;
+use crate::sandbox::{self, Need};
+use arc_swap::ArcSwapOption;
 pub use client::{Client, Connection, Exchange, SendOptions};
 pub use config::ServerConfig;
 use config::{is_own_header, names_a_secret};
 pub use housekeeping::{Answer, Requester, ending_of, recorded};
 pub use launch::ConfinedServer;
 use launch::Launch;
+pub use oauth::{Callback, Consent, OAuth, Status, Storage};
+use parking_lot::Mutex;
 pub use stdio::Role;
 pub use survey::Survey;
 
@@ -47,8 +53,11 @@ pub struct Runtime {
     upstreams: Arc<Upstreams>,
     sandbox: sandbox::Settings,
     memory: Arc<MemoryBudget>,
+    storage: Storage,
     /// Where confined servers' own requests are served. With none, they have no way out.
     confined: Option<mpsc::Sender<ConfinedServer>>,
+    /// What a confined server tried to reach while it had no way out.
+    attempts: Arc<Mutex<BTreeSet<Need>>>,
     /// One for each stdio process that may run.
     slots: Arc<Semaphore>,
     supervisors: TaskTracker,
@@ -61,7 +70,11 @@ pub struct Server {
     pub origins: Vec<url::Origin>,
     endpoint: Endpoint,
     headers: ::http::HeaderMap,
+    /// For an HTTP server.
+    pub oauth: Option<Arc<OAuth>>,
     recheck: Duration,
+    /// The latest reading of its tools, by any actor.
+    catalog: ArcSwapOption<catalog::Catalog>,
     /// Rises whenever there is word that an HTTP server's tools have changed.
     changes: AtomicU64,
     /// The drift that is already in the log.
@@ -79,18 +92,21 @@ impl Runtime {
         upstreams: Arc<Upstreams>,
         sandbox: sandbox::Settings,
         memory: Arc<MemoryBudget>,
+        storage: Storage,
         confined: Option<mpsc::Sender<ConfinedServer>>,
     ) -> Arc<Self> {
         // Replicas may share one session with a server, so each counts from a place of its own.
         let first_id = u32::from_be_bytes(crate::base::random::random()) >> 2;
         Arc::new(Self {
             slots: Arc::new(Semaphore::new(upstreams.network.limits.processes.get() as usize)),
+            attempts: Arc::default(),
             supervisors: TaskTracker::new(),
             stopped: CancellationToken::new(),
             ids: u64::from(first_id).into(),
             upstreams,
             sandbox,
             memory,
+            storage,
             confined,
         })
     }
@@ -116,9 +132,11 @@ impl Server {
         };
         let endpoint = match (&server.url, &server.command) {
             (None, Some(_)) => Endpoint::Stdio(Launch::new(&runtime.sandbox, name, entry)?),
-            (Some(_), None) if server.sandbox.is_some() || !server.env.is_empty() => {
+            (Some(_), None)
+                if server.sandbox.is_some() || !server.env.is_empty() || server.cwd.is_some() =>
+            {
                 return wrong(
-                    "has a `url`, so it takes no `env` or `sandbox`",
+                    "has a `url`, so it takes no `env`, `cwd` or `sandbox`",
                     "Remove them. A [[credential]] adds a header to its requests.",
                 );
             }
@@ -160,12 +178,26 @@ impl Server {
                 }
             }
         }
+        if let Some(oauth) = &server.oauth {
+            let fault =
+                if server.url.is_none() { Some("is only for a `url`") } else { oauth.fault() };
+            if let Some(fault) = fault {
+                return wrong(
+                    &format!("has an `oauth` that {fault}"),
+                    "docs/mcp-sign-in.md lists its keys.",
+                );
+            }
+        }
+        let sign_in = |url| OAuth::new(runtime, name, url, &headers, server.oauth.as_ref()).into();
+        let oauth = server.url.as_ref().map(sign_in);
         let reported = moka::sync::Cache::builder().max_capacity(256);
         Ok(Arc::new(Self {
             name: name.to_owned(),
             origins: server.origins.iter().map(Url::origin).collect(),
             endpoint,
             headers,
+            oauth,
+            catalog: ArcSwapOption::empty(),
             recheck: server.recheck.0,
             changes: AtomicU64::new(0),
             reported: reported.time_to_live(Duration::from_hours(1)).build(),
@@ -175,6 +207,21 @@ impl Server {
 
     pub fn is_stdio(&self) -> bool {
         matches!(self.endpoint, Endpoint::Stdio(_))
+    }
+
+    /// What it has tried to reach under an operator's command.
+    pub fn attempts(&self) -> BTreeSet<Need> {
+        self.runtime.attempts.lock().clone()
+    }
+
+    /// If each person has an account of their own there.
+    pub fn personal_sign_in(&self) -> Option<&Arc<OAuth>> {
+        self.oauth.as_ref().filter(|oauth| oauth.is_personal())
+    }
+
+    /// Whether one actor's reading of its tools stands for another's.
+    fn is_same_for_all(&self) -> bool {
+        !self.is_stdio() && self.personal_sign_in().is_none()
     }
 
     /// An id for a request to the server. Clients' own ids never reach it, since they may clash.
@@ -202,5 +249,8 @@ pub fn unusable(reason: impl Into<String>) -> Refusal {
 }
 
 pub fn is_unusable(refusal: &Refusal) -> bool {
+    // A server that wants a sign-in or a pause has not said which era it speaks.
     refusal.delivery == Some(Delivery::Sent)
+        && refusal.code != Code::NotConnected
+        && refusal.retry_after.is_none()
 }

@@ -4,14 +4,15 @@ use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, kill_process_group, test_kill_process_group};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::process::{Child, ChildStderr, ChildStdin, ChildStdout, Command};
 use tokio::time::timeout;
 
-use super::Server;
 use super::queue;
 use super::stdio::Process;
+use super::{Endpoint, Server};
 use crate::base::heavy;
 use crate::base::rates::Rates;
 use crate::base::text;
@@ -21,6 +22,7 @@ use crate::pipeline::ServerOutput;
 
 /// How long a server has to act on a closed input, and then SIGTERM.
 const GRACE: Duration = Duration::from_secs(1);
+const LINES_AT_START: usize = 64;
 const LONGEST_LOGGED_LINE: u64 = 64 << 10;
 
 pub struct Running {
@@ -36,6 +38,8 @@ struct OutputLogger<'a> {
     server: &'a Server,
     rates: Rates,
     output: Option<ServerOutput>,
+    /// What it printed until its first message, which no agent's words can have steered.
+    at_start: Mutex<Option<Vec<String>>>,
 }
 
 impl Running {
@@ -61,7 +65,8 @@ impl Running {
     ) {
         let Self { mut child, group, stdin, stdout, stderr } = self;
         let rates = Rates::new(Duration::from_millis(100), 100);
-        let logger = OutputLogger { server: &server, rates, output };
+        let logger =
+            OutputLogger { server: &server, rates, output, at_start: Mutex::new(Some(Vec::new())) };
         let life = async {
             let ended = async {
                 let _ = child.wait().await;
@@ -73,6 +78,10 @@ impl Running {
                 reason = read(stdout, &process, &logger) => Some(reason),
                 () = write(stdin, input) => None,
                 () = ended => Some("exited".to_owned()),
+            };
+            let crash = match crash {
+                Some(reason) => Some(logger.explain(reason).await),
+                None => None,
             };
             if let Some(reason) = &crash {
                 let hint = "`tollhouse audit show --kind admin --full` has what it printed";
@@ -136,6 +145,7 @@ async fn read(stdout: ChildStdout, process: &Process, logger: &OutputLogger<'_>)
             message.map_or_else(|reason| in_place_of(&line, &reason, logger), Some)
         };
         if let Some(message) = heavy::off_worker(bytes, parse) {
+            logger.at_start.lock().take();
             process.route(message, bytes, memory).await;
         }
     }
@@ -154,10 +164,35 @@ impl OutputLogger<'_> {
         if !line.trim_ascii().is_empty() && self.rates.take(stream) {
             let line = String::from_utf8_lossy(line.trim_ascii());
             let line = text::shorten(&line, 1000);
+            if let Some(lines) = self.at_start.lock().as_mut() {
+                lines.push(line.to_string());
+                lines.drain(..lines.len().saturating_sub(LINES_AT_START));
+            }
             match &self.output {
                 Some(output) => output.record(&self.server.name, stream, &line),
                 None => tracing::info!(server = self.server.name, stream, "{}", text::line(&line)),
             }
+        }
+    }
+
+    /// Adds the grants that it lacks to the reason why it failed to start.
+    async fn explain(&self, reason: String) -> String {
+        let Server { endpoint: Endpoint::Stdio(launch), runtime, .. } = self.server else {
+            return reason;
+        };
+        if self.at_start.lock().is_none() {
+            return reason;
+        }
+        // Its last words come by another pipe.
+        tokio::time::sleep(Duration::from_millis(50)).await;
+        let printed = self.at_start.lock().take().unwrap_or_default();
+        let lacking = launch.lacks(&runtime.sandbox, printed.iter().map(String::as_str));
+        if self.output.is_none() {
+            runtime.attempts.lock().extend(lacking.iter().cloned());
+        }
+        match Vec::from_iter(lacking.iter().map(ToString::to_string)).join(", ") {
+            grants if grants.is_empty() => reason,
+            grants => format!("{reason} (it may lack the grant {grants})"),
         }
     }
 

@@ -22,7 +22,7 @@ use crate::identity::Actor;
 use crate::model::Delivery;
 use crate::model::memory::Reservation;
 use crate::model::{Code, Refusal};
-use crate::net::mcp::envelope::{Message, Request, request_line};
+use crate::net::mcp::envelope::{Message, Request, number, request_line};
 use crate::net::mcp::protocol::{PROGRESS, SUBSCRIPTION, TOOLS_CHANGED};
 use crate::pipeline::Authority;
 
@@ -247,7 +247,7 @@ impl Process {
     /// Hands one of the server's messages to whoever it is for.
     pub async fn route(&self, message: Message, bytes: usize, memory: Reservation) {
         let waiter = match &message {
-            Message::Response(response) => response.id.get().parse().ok(),
+            Message::Response(response) => response.number(),
             Message::Request(request) => {
                 heavy::off_worker(bytes, || self.addressee(request, bytes))
             }
@@ -266,9 +266,9 @@ impl Process {
             self.changes.fetch_add(1, Ordering::Relaxed);
         }
         let params = Object::of(&request.params).unwrap_or_default();
-        let subscription = params.object("_meta").and_then(|meta| meta.read(SUBSCRIPTION));
+        let subscription = params.object("_meta").and_then(|meta| number(meta.get(SUBSCRIPTION)?));
         if subscription.is_some() || request.method == PROGRESS {
-            return subscription.or_else(|| params.read("progressToken"));
+            return subscription.or_else(|| number(params.get("progressToken")?));
         }
         let is_broadcast =
             request.method.ends_with("/list_changed") || request.method.ends_with("/updated");
