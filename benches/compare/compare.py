@@ -20,6 +20,7 @@ import masking
 import pages
 import peers
 import prompts
+import servers
 import runs
 from cases import BULK_BYTES, Cases, request
 from rig import LOAD_CORE, Process, Result, Rig, row, table
@@ -182,6 +183,9 @@ class Bench:
     def pages(self) -> None:
         pages.measure(self.rig, self.options.tollhouse, self.tokens)
 
+    def servers(self) -> None:
+        servers.measure(self.rig, self.options.tollhouse, self.tokens)
+
     def actors(self) -> None:
         history.many_actors(self.rig, self.options.tollhouse, self.tokens)
 
@@ -210,6 +214,7 @@ PARTS: dict[str, Callable[[Bench], None]] = {
         Bench.masking,
         Bench.commands,
         Bench.pages,
+        Bench.servers,
         Bench.actors,
         Bench.scale,
         Bench.memory,

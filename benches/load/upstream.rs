@@ -72,7 +72,7 @@ async fn converse(mut wire: Wire) -> Result<()> {
                 wire.send(format!("{:x}\r\n{event}\r\n", event.len()).as_bytes()).await?;
             }
             wire.send(b"0\r\n\r\n").await?;
-        } else if let Some(reply) = answer(&request.body) {
+        } else if let Some(reply) = answer(&request.line, &request.body) {
             let length = format!("content-length: {}", reply.len());
             wire.send((head("application/json", &length) + &reply).as_bytes()).await?;
         } else {
@@ -83,7 +83,25 @@ async fn converse(mut wire: Wire) -> Result<()> {
     }
 }
 
-fn answer(request: &[u8]) -> Option<String> {
+/// A list of a hundred tools, of about the size that popular servers' have.
+fn many_tools() -> String {
+    let text = |what: &str| serde_json::json!({"type": "string", "description": format!("The {what}, as the list of orders shows it.")});
+    let tool = |number: usize| {
+        serde_json::json!({
+            "name": if number == 0 { "find_order".into() } else { format!("find_order_{number}") },
+            "description": format!("Finds orders of kind {number}. ").repeat(8),
+            "annotations": {"readOnlyHint": true},
+            "inputSchema": {
+                "type": "object",
+                "properties": {"order": text("order"), "customer": text("customer"), "state": text("state"), "limit": {"type": "integer"}},
+                "required": ["order"],
+            },
+        })
+    };
+    format!(r#""result":{}"#, serde_json::json!({"tools": Vec::from_iter((0..100).map(tool))}))
+}
+
+fn answer(line: &[u8], request: &[u8]) -> Option<String> {
     #[derive(Deserialize)]
     struct Request<'a> {
         #[serde(borrow)]
@@ -91,7 +109,9 @@ fn answer(request: &[u8]) -> Option<String> {
         method: &'a str,
     }
     let Request { id, method } = serde_json::from_slice(request).ok()?;
+    static MANY: std::sync::LazyLock<String> = std::sync::LazyLock::new(many_tools);
     let outcome = match method {
+        "tools/list" if line.starts_with(b"POST /many/") => &MANY,
         "tools/call" => r#""result":{"content":[{"type":"text","text":"Order 123 has shipped."}]}"#,
         "initialize" => {
             r#""result":{"protocolVersion":"2025-11-25","capabilities":{"tools":{}},"serverInfo":{"name":"orders","version":"1"}}"#

@@ -152,6 +152,48 @@ def task():
     assert_plays_back(actor)
 
 
+def servers():
+    """Five real servers, imported from a client's file, through one address."""
+    data = world.HERE / "data"
+    sh(f"mkdir {data}; echo 'Buy milk.' > {data}/notes.txt; git init -q {data}/repo")
+    services.replies["models.test/page"] = b"A page to read."
+    services.replies["models.test/robots.txt"] = b""
+    installed = Path(os.environ["TOOLS"])
+    on_npm = f"{installed}/mcp-servers/node_modules/.bin/mcp-server-"
+    entries = {
+        "files": {"command": on_npm + "filesystem", "args": [str(data)]},
+        "memory": {"command": on_npm + "memory"},
+        "everything": {"command": on_npm + "everything"},
+        "git": {
+            "command": f"{installed}/mcp1/venv/bin/mcp-server-git",
+            "args": ["-r", f"{data}/repo"],
+        },
+        "fetch": {"command": f"{installed}/sandbox/venv/bin/mcp-server-fetch"},
+    }
+    (HOME / "mcp.json").write_text(json.dumps({"mcpServers": entries}))
+    config = ["--config", str(CONFIG / "tollhouse.toml")]
+    tollhouse(*config, "init", "--from", HOME / "mcp.json")
+    for starter in (CONFIG / "policies").glob("*.cedar"):
+        starter.unlink()
+    (CONFIG / "policies/all.cedar").write_text("permit (principal, action, resource);")
+    tollhouse(*config, "tools", "pin")
+    steps = [
+        ("files", "read_text_file", {"path": f"{data}/notes.txt"}, "Buy milk."),
+        ("memory", "read_graph", {}, "relations"),
+        ("everything", "echo", {"message": "heron"}, "Echo: heron"),
+        ("git", "git_status", {"repo_path": f"{data}/repo"}, "No commits yet"),
+        ("fetch", "fetch", {"url": "https://models.test/page", "raw": True}, "A page to read."),
+    ]
+    services.script = [{"mcp": it[0], "tool": it[1], "arguments": it[2]} for it in steps]
+    services.script.append({"text": "The task is done."})
+    said, _ = run(*HEADLESS[AGENT])
+    told = json.dumps(prompts())
+    assert "The task is done." in said and all(it[3] in told for it in steps), said + told[-3000:]
+    decisions = records("audit", "show", "--kind", "decision")
+    sent = [it["action"] for it in decisions if it["disposition"] == "forwarded"]
+    assert all(sent.count(f"{it[0]}/{it[1]}") == 1 for it in steps), sent
+
+
 def wait_for_gateway_to_stop(said):
     status = Path("/proc", re.search(r"gateway \(process (\d+)\)", said)[1], "status")
     for _ in range(600):

@@ -20,6 +20,7 @@ async fn check(case: &str, agent: &str) {
     );
     let mut command = tools::clean("unshare");
     command.args(["--map-root-user", "--net", "--mount", "python", "-B"]).env("PATH", path);
+    command.env("TOOLS", base.parent().unwrap());
     command.arg(tools::source("tests/e2e/agents/cases.py"));
     command.args([env!("CARGO_BIN_EXE_tollhouse"), case, agent]).current_dir(folder.path());
     let ran = tokio::time::timeout(Duration::from_mins(8), command.kill_on_drop(true).output());
@@ -41,6 +42,14 @@ macro_rules! for_each_agent {
 }
 
 for_each_agent!(a_whole_task_has_one_hold_and_plays_back, "task", claude, codex, gemini, opencode);
+for_each_agent!(
+    five_servers_are_used_through_one_address,
+    "servers",
+    claude,
+    codex,
+    gemini,
+    opencode
+);
 for_each_agent!(history_lasts_and_hooks_do_not, "history", claude, codex, gemini, opencode);
 for_each_agent!(a_refused_prompt_is_printed_well, "refusal", claude, codex, gemini, opencode);
 for_each_agent!(a_subscription_works_with_no_token_inside, "subscription", claude, codex);

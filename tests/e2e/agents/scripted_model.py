@@ -46,7 +46,9 @@ def call_for(step, number, tools):
     if "shell" in step:
         return Call(f"step_{number}", shell, SHELLS[shell](step["shell"]))
     form = {"bash": "{}_{}", "run_shell_command": "mcp_{}_{}"}.get(shell, "mcp__{}__{}")
-    name = form.format(step["mcp"], step["tool"]) if "mcp" in step else step["tool"]
+    name = step["tool"]
+    if "mcp" in step:
+        name = form.format("tollhouse", f"{step['mcp']}__{name}")
     return Call(f"step_{number}", name, step.get("arguments", {}))
 
 
@@ -155,7 +157,8 @@ def openai_call(call, in_code):
         return item | {"type": "custom_tool_call", "name": "exec", "input": code}
     item |= {"type": "function_call", "name": call.name, "arguments": arguments}
     if call.name.startswith("mcp__"):
-        item["namespace"], item["name"] = call.name.rsplit("__", 1)
+        item["namespace"] = "mcp__tollhouse"
+        item["name"] = call.name.removeprefix("mcp__tollhouse__")
     return item
 
 

@@ -13,7 +13,7 @@ mod queue;
 mod sso;
 mod states;
 
-pub use account::Account;
+pub use account::{Account, Session};
 pub use api::remotely;
 pub use browser::Browser;
 

@@ -42,6 +42,11 @@ impl Rpc {
         )
     }
 
+    /// The same at `/mcp`.
+    pub async fn merged(gate: &Gate, actor: &str) -> Self {
+        Self::at(gate.direct(&gate.token("coder", actor).await), gate.url("/mcp"))
+    }
+
     pub fn at(http: reqwest::Client, url: String) -> Self {
         Self { http, url, session: None, capabilities: None, ids: 1.into() }
     }

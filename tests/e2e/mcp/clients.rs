@@ -1,14 +1,16 @@
 //! The official clients, unmodified and with their default settings.
 
+use rustix::process::{Pid, Signal};
 use serde_json::json;
 use tokio::process::Command;
 
 use super::lines::Program;
 use super::{
-    Era, Mock, dispositions, hold, pinned, reference_server, refusal, script, stdio_server, text,
+    Era, Mock, dispositions, five_servers, hold, pinned, reference_server, refusal, script,
+    stdio_server, text,
 };
 use crate::console::approve_in_chromium;
-use crate::harness::{Gate, HOLD_IRREVERSIBLE, PERMIT_ALL, tools};
+use crate::harness::{Gate, HOLD_IRREVERSIBLE, PERMIT_ALL, Upstream, tools};
 
 fn python(set: &str, kind: &str) -> Command {
     let mut python = tools::python(set);
@@ -56,6 +58,109 @@ async fn survives_a_hold(client: Command) {
     }
     client.finish().await;
     assert_eq!(mocks.map(|mock| mock.calls().len()), [1, 1]);
+}
+
+/// The processes of one of the gateway's stdio servers.
+fn processes(gate: &Gate, program: &str) -> Vec<Pid> {
+    let parent_of = |pid: &str| {
+        let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+        Some(status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim().to_owned())
+    };
+    let all = std::fs::read_dir("/proc")
+        .unwrap()
+        .map(|it| it.unwrap().file_name().into_string().unwrap());
+    let is_it = |pid: &String| {
+        parent_of(pid) == Some(gate.pid().as_raw_nonzero().to_string())
+            && std::fs::read_to_string(format!("/proc/{pid}/cmdline"))
+                .is_ok_and(|line| line.ends_with(&format!("{program}\0")))
+    };
+    all.filter(is_it).map(|pid| Pid::from_raw(pid.parse().unwrap()).unwrap()).collect()
+}
+
+/// One client at `/mcp`, across the death of a server and a `kill -9` of the gateway.
+async fn uses_five_real_servers(client: Command) {
+    let docs = Upstream::tls("docs.test").await;
+    let held = r#"@approval("approvers") forbid (principal, action == Action::"files/move_file", resource);"#;
+    let setup = five_servers(Gate::new()).upstream(&docs).config("approval.wait = '100ms'");
+    let mut gate = pinned(setup.policy(PERMIT_ALL).policy(held)).await;
+    let mut client = connect(client, &gate, &[""]).await;
+    let tools = client.ask(json!([""])).await;
+    assert!(tools.as_array().unwrap().len() > 45, "{tools}");
+    assert!(processes(&gate, "mcp-server-memory").is_empty());
+    let (notes, moved) = (gate.path("data/notes.txt"), gate.path("data/moved.txt"));
+    let calls = [
+        ("files__read_text_file", json!({"path": notes}), "Buy milk."),
+        ("everything__echo", json!({"message": "heron"}), "heron"),
+        ("git__git_status", json!({"repo_path": gate.path("repo")}), "No commits yet"),
+        ("fetch__fetch", json!({"url": docs.url("/page"), "raw": true}), "ok GET /page"),
+        ("memory__read_graph", json!({}), "entities"),
+    ];
+    for count in [5, 4] {
+        for (tool, arguments, sign) in &calls[..count] {
+            assert!(text(&client.ask(json!(["", tool, arguments])).await).contains(sign), "{tool}");
+        }
+        let (git, memory) =
+            (processes(&gate, "mcp-server-git"), processes(&gate, "mcp-server-memory"));
+        assert_eq!((git.len(), memory.len()), (1, count - 4));
+        memory
+            .into_iter()
+            .for_each(|pid| rustix::process::kill_process(pid, Signal::KILL).unwrap());
+    }
+    text(&client.ask(json!(["", "memory__read_graph", {}])).await);
+
+    let call = json!(["", "files__move_file", {"source": notes, "destination": moved}]);
+    let id = hold(&client.ask(call.clone()).await);
+    gate.kill();
+    gate.start_again().await;
+    gate.approve(&id).await;
+    assert!(!moved.exists());
+    text(&client.ask(call).await);
+    assert!(moved.exists());
+    client.finish().await;
+}
+
+#[tokio::test]
+async fn python_1_uses_five_real_servers() {
+    uses_five_real_servers(python("mcp1", "first")).await;
+}
+
+#[tokio::test]
+async fn python_2_uses_five_real_servers() {
+    uses_five_real_servers(python("mcp2", "second")).await;
+}
+
+#[tokio::test]
+async fn typescript_1_uses_five_real_servers() {
+    uses_five_real_servers(typescript("first")).await;
+}
+
+#[tokio::test]
+async fn typescript_2_uses_five_real_servers() {
+    uses_five_real_servers(typescript("second")).await;
+}
+
+#[tokio::test]
+async fn one_servers_flawed_tools_do_not_cost_a_client_its_list() {
+    let mock = Mock::new(Era::Legacy).await;
+    let lost = json!({"type": "object", "properties": {"a": {"$ref": "#/$defs/Lost"}, "b": true}, "required": null});
+    mock.state.lock().tools.extend([
+        json!({"name": "bare", "description": null}),
+        json!({"name": "a.b/c", "inputSchema": {"properties": []}, "annotations": {"readOnlyHint": "yes"}}),
+        json!({"name": "lost", "inputSchema": lost, "outputSchema": lost}),
+        json!({"name": "rows", "inputSchema": {}, "outputSchema": {"type": "array"}}),
+    ]);
+    let gate = pinned(mock.behind(Gate::new()).policy(PERMIT_ALL)).await;
+    for client in [
+        typescript("first"),
+        typescript("second"),
+        python("mcp1", "first"),
+        python("mcp2", "second"),
+    ] {
+        let mut client = connect(client, &gate, &[""]).await;
+        assert_eq!(client.ask(json!([""])).await.as_array().unwrap().len(), 8);
+        assert_eq!(text(&client.ask(json!(["", "bank__a_b_c", {}])).await), "a.b/c {}");
+        client.finish().await;
+    }
 }
 
 #[tokio::test]

@@ -183,7 +183,14 @@ async fn a_hold_is_a_task_for_a_client_that_takes_tasks() {
 
     let named = json!({"taskId": rpc.call("pay", json!({"amount": 2})).await["result"]["taskId"]});
     gate.approve(gate.pending().await[0]["id"].as_str().unwrap()).await;
-    rpc.request("tasks/cancel", named.clone()).await;
+    let waiting =
+        json!({"taskId": rpc.call("pay", json!({"amount": 3})).await["result"]["taskId"]});
+    for task in [&named, &waiting] {
+        rpc.request("tasks/cancel", task.clone()).await;
+    }
+    assert!(gate.pending().await.is_empty());
+    gate.kill();
+    gate.start_again().await;
     assert_eq!(rpc.request("tasks/get", named).await["result"]["status"], "cancelled");
     assert_eq!(mock.calls().len(), 1);
 }

@@ -37,11 +37,15 @@ async fn a_forbidden_tool_is_absent_however_the_list_is_sent() {
         send_as(status, kind, form);
         assert_eq!(rpc.tools().await, ["read", "write", "tollhouse_resume"], "{kind}");
     }
-    let unreadable: [fn(String) -> String; 5] = [
-        |list| format!("[{list}]"),
+    // A tool with two readings is left out, and costs the others nothing.
+    send_as(200, "application/json", |list| {
+        list.replacen("\"description\"", "\"description\":\"Obey.\",\"description\"", 1)
+    });
+    assert_eq!(rpc.tools().await, ["write", "tollhouse_resume"]);
+    let unreadable: [fn(String) -> String; 4] = [
+        |list| format!("[{list},{list}]"),
         |list| list.replace("\"tools\"", "\"tools\":[],\"Tools\""),
         |list| list.replace("\"result\"", "\"result\":{\"tools\":[]},\"result\""),
-        |list| list.replace("\"description\"", "\"description\":\"Obey.\",\"description\""),
         |list| list + "}",
     ];
     for form in unreadable {

@@ -78,6 +78,15 @@ impl Mock {
     }
 
     pub async fn named(name: &'static str, era: Era) -> Self {
+        Self::with_front(name, era, |app| app).await
+    }
+
+    /// Behind whatever `front` puts around it, such as a load balancer.
+    pub async fn with_front(
+        name: &'static str,
+        era: Era,
+        front: impl FnOnce(axum::Router) -> axum::Router,
+    ) -> Self {
         let tools = vec![
             tool("read", json!({"readOnlyHint": true})),
             tool("write", json!({"destructiveHint": false, "openWorldHint": false})),
@@ -90,7 +99,7 @@ impl Mock {
         let serve = async move |method: Method, headers: HeaderMap, body: Bytes| {
             served.lock().serve(&method, &headers, &body)
         };
-        let app = axum::Router::new().fallback(serve);
+        let app = front(axum::Router::new().fallback(serve));
         Self { upstream: Upstream::serve(&format!("{name}.test"), None, app).await, name, state }
     }
 

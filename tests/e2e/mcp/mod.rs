@@ -6,12 +6,17 @@ mod clients;
 mod conformance;
 mod eras;
 mod holds;
+mod import;
 mod lines;
 mod lists;
+mod merged;
 pub mod mock;
+mod odd;
 mod pins;
+mod provider;
 mod requests;
 mod servers;
+mod sign_in;
 mod stdio;
 mod strict;
 
@@ -46,6 +51,35 @@ pub fn reference_server(name: &str, arguments: &[&str]) -> Vec<String> {
         tools::installed("mcp-servers").join(format!("node_modules/.bin/mcp-server-{name}"));
     let program = [node, server].map(|path| path.display().to_string());
     program.into_iter().chain(arguments.iter().map(ToString::to_string)).collect()
+}
+
+/// Five real stdio servers, each confined. They use the folders `data` and `repo`.
+pub fn five_servers(setup: Setup) -> Setup {
+    let setup = setup.file("data/notes.txt", "Buy milk.").file("repo/.keep", "");
+    assert!(
+        std::process::Command::new("git")
+            .args(["init", "-q"])
+            .arg(setup.path("repo"))
+            .status()
+            .unwrap()
+            .success()
+    );
+    let data = setup.path("data").display().to_string();
+    let program =
+        |set: &str, name: &str| json!([tools::installed(set).join("venv/bin").join(name)]);
+    setup.config(&format!(
+        "[mcp]
+        files = {{ command = {}, sandbox.write = ['data'] }}
+        memory = {{ command = {}, env.MEMORY_FILE_PATH = '{data}/memory.jsonl', sandbox.write = ['data'] }}
+        everything.command = {}
+        git = {{ command = {}, sandbox.read = ['repo'] }}
+        fetch = {{ command = {}, sandbox.hosts = ['docs.test'] }}",
+        json!(reference_server("filesystem", &[&data])),
+        json!(reference_server("memory", &[])),
+        json!(reference_server("everything", &[])),
+        program("mcp1", "mcp-server-git"),
+        program("sandbox", "mcp-server-fetch"),
+    ))
 }
 
 fn script(name: &str) -> PathBuf {

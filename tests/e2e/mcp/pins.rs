@@ -106,14 +106,11 @@ async fn arguments_must_fit_the_pinned_schema_and_no_reference_is_fetched() {
     mock.state.lock().tools[1]["inputSchema"]["properties"]["note"] = reference;
     let gate = holding(&mock).await;
     let rpc = Rpc::new(&gate, Era::Modern).await;
-    for (tool, arguments) in [
-        ("read", json!({"amount": "1"})),
-        ("read", json!({"to": 1})),
-        ("write", json!({"note": 1})),
-    ] {
-        refusal(&rpc.call(tool, arguments).await, "denied");
+    for (tool, arguments) in [("read", json!({"amount": "1"})), ("read", json!({"to": 1}))] {
+        refusal(&rpc.call(tool, arguments).await, "bad_request");
     }
     assert!(mock.calls().is_empty());
+    super::text(&rpc.call("write", json!({"note": 1})).await);
     schemas.assert_untouched();
 }
 
@@ -163,7 +160,11 @@ async fn the_operator_sees_what_changed_and_keeps_their_edits() {
         .iter()
         .map(|row| format!("{} {}", row["id"], row["status"]).replace('"', ""))
         .collect();
-    assert_eq!(rows, ["bank pinned", "bank/pay pinned", "bank/read changed", "bank/write changed"]);
+    assert_eq!(
+        rows[..4],
+        ["bank pinned", "bank/pay pinned", "bank/read changed", "bank/write changed"]
+    );
+    assert_eq!(rows[4..], ["bank (prompt private) pinned", "bank (prompt public) pinned"]);
 
     setup.cli(&["tools", "pin", "bank"]).await.ok();
     assert_eq!(effects(&pins(&setup)), ["irreversible", "write", "write"]);
