@@ -195,25 +195,23 @@ impl Rules {
         };
         let tool = self.tools.of(question.call);
         facts.flow = Ok(match tool {
-            // An argument that the pin does not know could send it anywhere.
-            Some(tool) if tool.has_undeclared(mcp) => Flow {
-                destinations: Vec::new(),
-                changes: tool.changes.iter().collect(),
-                audience: if tool.effect == Effect::Read {
-                    Audience::Addressed
-                } else {
-                    Audience::Open
-                },
-                result: tool.result.clone(),
-                has_default_result: false,
-            },
-            Some(tool) => Flow {
-                destinations: tool.destinations.iter().collect(),
-                changes: tool.changes.iter().collect(),
-                audience: tool.audience,
-                result: tool.result.clone(),
-                has_default_result: false,
-            },
+            Some(tool) => {
+                let has_undeclared = tool.has_undeclared(mcp);
+                let widest =
+                    if tool.effect == Effect::Read { Audience::Addressed } else { Audience::Open };
+                Flow {
+                    destinations: tool.destinations.iter().collect(),
+                    changes: tool.changes.iter().collect(),
+                    audience: if has_undeclared {
+                        widest.max(tool.audience)
+                    } else {
+                        tool.audience
+                    },
+                    result: tool.result.clone(),
+                    has_default_result: false,
+                    has_undeclared,
+                }
+            }
             // A server may fetch a resource's URI.
             None => Flow {
                 audience: if mcp.action.uri().is_some_and(is_on_web) {

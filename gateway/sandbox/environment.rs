@@ -130,8 +130,8 @@ pub(super) fn files(config: &Settings) -> [OwnFile; 7] {
     // `tools pin` runs servers before any gateway has made a CA.
     let own = fs::read(config.state.join("ca.pem")).unwrap_or_default();
     let mut roots = own.clone();
-    // Hosts that are tunnelled show their own certificates.
-    if config.egress.has_tunnels() {
+    // Hosts that are tunnelled show their own certificates. And Python refuses an empty list.
+    if config.egress.has_tunnels() || own.is_empty() {
         roots
             .extend(SYSTEM_BUNDLES.iter().find_map(|file| fs::read(file).ok()).unwrap_or_default());
     }

@@ -100,7 +100,9 @@ impl Upstreams {
         // No other credential takes the place of a sign-in to an MCP server.
         let signed_in = headers.get(AUTHORIZATION).filter(|_| *door == Door::Mcp).cloned();
         self.secrets.attach(&request.destination(), &mut headers).await?;
-        headers.extend(signed_in.map(|token| (AUTHORIZATION, token)));
+        if let Some(token) = signed_in {
+            headers.insert(AUTHORIZATION, token);
+        }
 
         let expects_body = matches!(*method, Method::POST | Method::PUT | Method::PATCH);
         match length {

@@ -21,8 +21,11 @@ const DATABASES: [&str; 5] = ["db", "duckdb", "jsonl", "sqlite", "sqlite3"];
 const BROWSERS: [&str; 4] =
     ["mcp_server_fetch", "server-puppeteer", "@playwright/mcp", "chrome-devtools-mcp"];
 
-static URL: LazyLock<Regex> =
-    LazyLock::new(|| pattern(r#"["'`]https://([a-z0-9][a-z0-9.-]*\.[a-z]{2,})([/"'`][\w/]*)"#));
+static URL: LazyLock<Regex> = LazyLock::new(|| {
+    pattern(
+        r#"((?i:(?:api|base)_?url)\s*[=:]\s*)?["'`]https://([a-z0-9][a-z0-9.-]*\.[a-z]{2,})([/"'`$][\w/]*)"#,
+    )
+});
 static API: LazyLock<Regex> =
     LazyLock::new(|| pattern(r"^(?:[^/]*[.-])?(?:api|[a-z]+apis)[.-]|^[^/]*/(?:api|v\d+)(?:/|$)"));
 static NO_SERVICE: LazyLock<Regex> = LazyLock::new(|| {
@@ -139,9 +142,11 @@ impl Draft {
             has_ending(it.path(), &CODE) && it.file_type().is_some_and(|it| it.is_file())
         }) {
             let code = std::fs::read_to_string(file.path()).unwrap_or_default();
-            for (_, [host, path]) in URL.captures_iter(&code).map(|found| found.extract()) {
-                let is_service =
-                    API.is_match(&format!("{host}{path}")) && !NO_SERVICE.is_match(host);
+            for found in URL.captures_iter(&code) {
+                let [constant, host, path] =
+                    [1, 2, 3].map(|at| found.get(at).map_or("", |it| it.as_str()));
+                let is_api = !constant.is_empty() || API.is_match(&format!("{host}{path}"));
+                let is_service = is_api && !NO_SERVICE.is_match(host);
                 if is_service && host.parse::<Host>().is_ok() {
                     *hosts.entry(host.into()).or_default() += 1;
                 }

@@ -215,7 +215,11 @@ fn table(rows: &[Row]) {
         } else {
             format!("{} (instructions)", row.id)
         };
-        let said = text::shorten(said.unwrap_or_default(), 50).into_owned();
+        let said = text::shorten(
+            said.unwrap_or_default().trim_start().lines().next().unwrap_or_default(),
+            50,
+        )
+        .into_owned();
         [name, word(row.status), word(row.effect), said]
     });
     output::table(["TOOL", "STATUS", "EFFECT", "DESCRIPTION"], cells);

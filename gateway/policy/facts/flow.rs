@@ -40,6 +40,8 @@ pub struct Flow<'a> {
     pub result: BTreeSet<ResultKind>,
     /// Whether the result also has the kinds that follow from the host.
     pub has_default_result: bool,
+    /// The call has an argument that its pin does not know, which could send it anywhere.
+    pub has_undeclared: bool,
 }
 
 /// A destination, with the text by which it can be traced.
@@ -158,7 +160,10 @@ impl<'a, 'c: 'a> Facts<'a, 'c> {
         if is_read && call.as_mcp().is_some() && self.count_texts()? > 1 {
             places.iter_mut().for_each(|place| place.spelling = None);
         }
-        if places.is_empty() && flow.audience == Audience::Open && !is_stated {
+        if (places.is_empty() || flow.has_undeclared)
+            && flow.audience == Audience::Open
+            && !is_stated
+        {
             places.push(implied_place(call));
         }
         // A link in a plain read adds nobody to its host, and a huge upload cannot be looked through.

@@ -114,7 +114,9 @@ impl<'a> Peer<'a> {
         };
         let mut has_renewed = false;
         loop {
-            headers.extend(token.as_ref().map(|token| (AUTHORIZATION, token.header.clone())));
+            if let Some(token) = &token {
+                headers.insert(AUTHORIZATION, token.header.clone());
+            }
             let fetched = self.follow(method, &headers, &body).await?;
             let challenge = fetched.headers.get(WWW_AUTHENTICATE).and_then(|it| it.to_str().ok());
             let refusal = match (fetched.status, &token) {
@@ -127,7 +129,7 @@ impl<'a> Peer<'a> {
                 (StatusCode::UNAUTHORIZED, _) => {
                     match Box::pin(oauth.token(self.authority, token.as_ref())).await {
                         Ok(renewed) => {
-                            (token, has_renewed) = (Some(renewed), true);
+                            has_renewed = token.replace(renewed).is_some();
                             continue;
                         }
                         Err(refusal) => refusal,

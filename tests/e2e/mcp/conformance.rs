@@ -26,7 +26,8 @@ async fn fixture() -> (Child, SocketAddr) {
     (server, address)
 }
 
-const PREFIX: &str = "suite__";
+/// Under a longer one, the longest of the suite's names would be shortened.
+const PREFIX: &str = "s__";
 
 /// The suite knows its server's own names, so for `/mcp` they get their prefix.
 fn with_prefix(headers: &mut HeaderMap, body: Bytes) -> Bytes {
@@ -58,7 +59,7 @@ async fn relay(gate: &Gate, path: &'static str) -> Upstream {
             headers.remove(framing);
         }
         let mut response = Response::new(match is_list {
-            true => Body::from(reply.text().await.unwrap().replace(PREFIX, "")),
+            true => Body::from(reply.text().await.unwrap().replace(&format!("\"{PREFIX}"), "\"")),
             false => Body::from_stream(reply.bytes_stream()),
         });
         (*response.status_mut(), *response.headers_mut()) = (status, headers);
@@ -69,7 +70,7 @@ async fn relay(gate: &Gate, path: &'static str) -> Upstream {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn the_server_scenarios_pass_at_a_servers_own_address() {
-    server_scenarios("/mcp/suite").await;
+    server_scenarios("/mcp/s").await;
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
@@ -111,7 +112,7 @@ async fn the_client_scenarios_for_authorization_pass() {
 
 async fn server_scenarios(path: &'static str) {
     let (_server, address) = fixture().await;
-    let server = format!("mcp.suite.url = 'http://{address}/mcp'");
+    let server = format!("mcp.s.url = 'http://{address}/mcp'");
     let gate = pinned(Gate::new().policy(PERMIT_ALL).config(&server)).await;
     let relay = relay(&gate, path).await;
     let suite = async |arguments: &[&str]| {

@@ -22,6 +22,8 @@ fn project(setup: Setup, entry: &Value) -> Setup {
 async fn imported(setup: Setup) -> Gate {
     let setup = setup.policy(TOOLS).with_database().await;
     setup.cli(&["init", "--from", "app/.mcp.json"]).await.ok();
+    // Containment would hold the calls that show what the server can reach.
+    std::fs::remove_file(setup.path("policies/starter.cedar")).unwrap();
     super::pinned(setup).await
 }
 

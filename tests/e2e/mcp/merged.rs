@@ -97,7 +97,7 @@ async fn an_actor_is_shown_only_what_it_could_use_and_hears_when_that_changes() 
         assert_eq!(stream.next().await.unwrap()["method"], "notifications/tools/list_changed");
     }
     assert!(mocks.iter().all(|mock| mock.calls().is_empty()));
-    gate.cli(&["freeze", "--actor", "coder-1"]).await.ok();
+    gate.cli(&["freeze", "coder-1"]).await.ok();
     let frozen = async || {
         let listed = Rpc::merged(&gate, "coder-1").await.request("tools/list", json!({})).await;
         (listed["error"]["data"]["code"] == "frozen").then_some(())
@@ -250,9 +250,9 @@ async fn a_call_can_be_cancelled_and_its_stream_taken_up_again() {
     first.next().await.unwrap();
     let last = first.last_event.take().unwrap();
     drop(first);
-    stream.finish(said("done")).await;
     let mut rest =
         Messages::from(rpc.http(reqwest::Method::GET).header("last-event-id", last)).await;
+    stream.finish(said("done")).await;
     assert_eq!(text(&rest.response().await), "done");
 
     let (_second, stream) = tokio::join!(call(8), async { streams.recv().await.unwrap() });
@@ -316,7 +316,7 @@ async fn a_listed_page_works_in_chromium_and_sees_only_the_servers_that_list_it(
     let mut browser = crate::console::Browser::start(&gate);
     let mut from = async |page: &crate::harness::Upstream, path: &str, name: &str| {
         let script = format!(
-            "const own = await page.context().newPage();
+            "const own = await page.context().browser().newPage();
             await own.goto('http://{}');
             return await own.evaluate(async ([url, token, name]) => {{
                 const post = (method, params, more) => fetch(url, {{

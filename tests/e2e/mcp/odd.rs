@@ -88,8 +88,8 @@ async fn an_argument_that_the_pin_does_not_know_could_go_anywhere() {
     let schema = json!({"properties": {"to": {"type": "string"}}, "additionalProperties": true});
     mock.state.lock().tools = vec![json!({"name": "send", "inputSchema": schema})];
     let only_known =
-        r#"forbid (principal, action, resource) when { !context.strangers.isEmpty() };"#;
-    let setup = mock.behind(Gate::new()).file("policies/lists/own.txt", "acme.test");
+        r#"forbid (principal, action, resource) when { !context.outsiders.isEmpty() };"#;
+    let setup = mock.behind(Gate::new()).file("policies/lists/own.txt", "*.acme.test");
     let gate = pinned(setup.policy(PERMIT_ALL).policy(only_known)).await;
     let rpc = Rpc::new(&gate, Era::Legacy).await;
     refusal(

@@ -95,6 +95,7 @@ impl State {
 
     /// The refusal for a request to the server, unless its token will do.
     fn check(&mut self, request: &mut Request) -> Option<Response> {
+        assert!(request.headers().get_all("authorization").iter().count() <= 1);
         let token = request.headers_mut().remove("authorization");
         let is_its = |it: &&Grant| {
             !it.has_ended && token.as_ref().is_some_and(|t| *t == format!("Bearer {}", it.access))

@@ -212,7 +212,9 @@ impl Section<'_> {
             table.extend((!keys.is_empty()).then(|| ("keys".into(), keys.into())));
             self.hosts = hosts;
         }
-        let grants = Vec::from_iter(draft.needs.keys().map(Need::to_string)).join(", ");
+        let grants =
+            Vec::from_iter(draft.settings().iter().map(|(key, list)| format!("{key} = {list}")))
+                .join(", ");
         self.note(&match grants.is_empty() {
             true => format!("is confined, with no files and no network. `tollhouse tools manifest {name}` looks for what it needs."),
             false => format!("is confined, with {grants}."),
