@@ -6,9 +6,10 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use miette::{IntoDiagnostic, Result, WrapErr};
+use url::Url;
 
 use super::output::print;
-use super::tools::import::{self, ClientFile, Questions};
+use super::tools::import::{self, ClientChange, ClientFile, Endpoint, Questions};
 use crate::app::Config;
 use crate::base::text;
 use crate::policy;
@@ -69,8 +70,19 @@ fn add_servers(file: &Path, clients: &[ClientFile], is_named: bool, args: &Args)
         .map(|it| it.display().to_string());
     let bridge = [&program, "--config", &own, "stdio", "--agent", &args.agent].map(String::from);
     let folder = config.file.folder();
-    let imported =
-        import::import(clients, folder, &taken, &bridge, Questions::new(is_named, args.yes))?;
+    let has_key = |url: &Url| {
+        config.credential.iter().any(|it| url.host_str() == Some(&it.get_ref().host().to_string()))
+    };
+    let urls = config.mcp.values().filter_map(|server| server.get_ref().url());
+    let endpoints = urls.map(|url| Endpoint { url: url.clone(), has_key: has_key(url) }).collect();
+    let imported = import::import(
+        clients,
+        folder,
+        &taken,
+        endpoints,
+        &bridge,
+        Questions::new(is_named, args.yes),
+    )?;
 
     // A config that lists its servers in an inline table cannot take more sections.
     let added = format!("\n{}", imported.toml);
@@ -84,13 +96,11 @@ fn add_servers(file: &Path, clients: &[ClientFile], is_named: bool, args: &Args)
         print(format_args!("added  {} to {}", imported.servers.join(", "), shown(file).display()));
     }
     imported.notes.iter().for_each(|note| print(format_args!("note   {}", text::line(note))));
-    for (path, settings) in &imported.clients {
-        let path = shown(path).display().to_string();
-        print(format_args!(
-            "\nRun `tollhouse tools pin`, and give the client these settings in place of those in {}:\n",
-            text::line(&path)
-        ));
-        print(text::block(settings));
+    for ClientChange { path, moved, entry } in &imported.clients {
+        let change =
+            format!("in {} put this in place of {}", shown(path).display(), moved.join(", "));
+        print(format_args!("\nRun `tollhouse tools pin`, and {}:\n", text::line(&change)));
+        print(text::block(entry));
     }
     Ok(())
 }

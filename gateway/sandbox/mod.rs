@@ -20,6 +20,7 @@ mod private;
 pub mod process;
 mod program;
 pub mod server;
+mod server_code;
 pub mod terminal;
 mod tree;
 

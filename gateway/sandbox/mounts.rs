@@ -1,14 +1,15 @@
 //! What a sandbox sees of the file system.
 
-use std::ffi::OsString;
-use std::os::unix::fs::FileTypeExt;
+use std::fs::DirBuilder;
+use std::os::unix::fs::{DirBuilderExt, FileTypeExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use miette::{Result, bail, miette};
 
+use super::server_code::gateways_code;
 use super::tree::{Access, Tree};
-use super::{Grants, Mount, Plan, ServerProgram, Settings, host_files, program};
+use super::{Occupant, Plan, Settings, host_files, program};
 use crate::workspace::{Mounted, git};
 
 /// The files under mounts that the sandbox must never get at.
@@ -70,7 +71,14 @@ pub(super) fn arrange(
     }
 
     let untrusted = |path: &Path| planted(path).is_some() || replaceable(path);
-    let programs = program::installations(&plan.command, &plan.folder, untrusted);
+    // Code that the gateway runs outside this sandbox may be read, but not changed.
+    let code = gateways_code(config, plan, &writable)?;
+    // So a server's own program can be followed, even inside a folder that it writes.
+    let is_locked = |path: &Path| {
+        matches!(plan.occupant, Occupant::Server) && code.iter().any(|it| path.starts_with(it))
+    };
+    let programs =
+        program::installations(&plan.command, &plan.folder, |it| untrusted(it) && !is_locked(it));
     let programs = programs
         .into_iter()
         .flat_map(|it| if untrusted(&it) { Vec::new() } else { program::needed_parts(it) });
@@ -88,8 +96,7 @@ pub(super) fn arrange(
         tree.protect(folder, Access::Write);
     }
 
-    // Code that the gateway runs outside this sandbox may be read, but not changed.
-    let code = gateways_code(config, replaceable)?.into_iter().map(|path| (path, Access::Locked));
+    let code = code.into_iter().map(|path| (path, Access::Locked));
     // Other sandboxes' grants stay writable here, but cannot be swapped for a link.
     let grants = granted(config).map(|path| (path, Access::Write));
     // git cannot add anything beside a tracked file that it cannot read, and shows it anyway.
@@ -104,6 +111,10 @@ pub(super) fn arrange(
         let access = if is_in_git(&path) { Access::Locked } else { Access::Hidden };
         (path, access)
     });
+    // It must exist in order to be hidden. A failure is reported below.
+    if replaceable(&config.state) {
+        let _ = DirBuilder::new().mode(0o700).create(&config.state);
+    }
     let mut masks = protection.secret_files.clone();
     for (path, access) in grants.chain(code).chain(private) {
         if let Some(link) = planted(&path) {
@@ -171,61 +182,6 @@ fn granted(config: &Settings) -> impl Iterator<Item = PathBuf> {
     let servers = config.servers.iter().filter_map(|server| server.grants.as_ref());
     let servers = servers.flat_map(|grants| grants.read.iter().chain(&grants.write));
     servers.chain(&config.agent_mounts).map(|mount| mount.resolve(&config.file))
-}
-
-/// This binary and the MCP servers' programs. It fails if locking them would not be enough.
-fn gateways_code(config: &Settings, replaceable: impl Fn(&Path) -> bool) -> Result<Vec<PathBuf>> {
-    let mut code = Vec::from_iter(std::env::current_exe());
-    for server in &config.servers {
-        let command: Vec<_> = server.command.iter().map(OsString::from).collect();
-        check_code(config, server, &command, &replaceable)?;
-        code.extend(program::installations(&command, &server.folder, |_| false));
-        if !command.is_empty() {
-            // A program or an interpreter planted on the PATH would run in its place.
-            let path = std::env::var_os("PATH").unwrap_or_default();
-            code.extend(std::env::split_paths(&path).map(|folder| server.folder.join(folder)));
-        }
-    }
-    Ok(code)
-}
-
-/// Code that this sandbox writes must not run with more than this sandbox has.
-fn check_code(
-    config: &Settings,
-    server: &ServerProgram,
-    command: &[OsString],
-    replaceable: &impl Fn(&Path) -> bool,
-) -> Result<()> {
-    let ServerProgram { name, folder, code_folders, has_secrets, grants, .. } = server;
-    let real = |mount: &Mount| mount.resolve(&config.file).canonicalize().ok();
-    let mounts = grants.iter().flat_map(|grants| grants.read.iter().chain(&grants.write));
-    let mounts = Vec::from_iter(mounts.filter_map(real));
-    let has_more = |grants: &Grants| {
-        *has_secrets
-            || !grants.hosts.is_empty()
-            || mounts.iter().any(|it| !replaceable(&it.join("file")))
-    };
-    // A confined server sees only what it is granted.
-    let is_loaded = |path: &Path| {
-        let within =
-            path.parent().and_then(|parent| parent.canonicalize().ok()).unwrap_or_default();
-        replaceable(path) && (grants.is_none() || mounts.iter().any(|it| within.starts_with(it)))
-    };
-    let loads = || {
-        program::loads_code_from(command, folder, is_loaded)
-            || code_folders.iter().any(|folder| is_loaded(&folder.join("module")))
-    };
-    match grants {
-        None if loads() => bail!(
-            help = "Give that server a `sandbox`, or keep it and the config outside the sandbox's writable folders.",
-            "the MCP server {name} runs unconfined, and could load code that the sandbox writes"
-        ),
-        Some(grants) if has_more(grants) && loads() => bail!(
-            help = "Install that server outside the sandbox's writable folders, and start it from outside them (`cwd`).",
-            "the MCP server {name} has secrets or grants, and could load code that the sandbox writes"
-        ),
-        _ => Ok(()),
-    }
 }
 
 fn replaceable_link(link: &Path) -> miette::Report {

@@ -21,7 +21,9 @@ pub(super) fn installations(
     let program = command.first().and_then(|name| find(name));
     let interpreter = program.as_deref().filter(|path| !untrusted(path)).and_then(interpreter);
     let interpreter = interpreter.and_then(|name| find(name.as_ref()));
-    let script = command.get(1).map(|name| folder.join(name)).filter(|path| is_script(path));
+    // A link with a script's name may lead to any file.
+    let leads_to_script = |path: &PathBuf| path.canonicalize().is_ok_and(|real| is_script(&real));
+    let script = command.get(1).map(|name| folder.join(name)).filter(leads_to_script);
     let mut found = Vec::new();
     for file in [program, interpreter, script].into_iter().flatten() {
         // Each link on the way, since a virtual environment leads to its Python by several.
@@ -36,14 +38,10 @@ pub(super) fn installations(
     found
 }
 
-/// Whether a command that runs in `folder` may load code from where `writable` holds, beyond the
+/// The folders from which a command that runs in `folder` may load code, beyond the
 /// [`installations`] that can be made read-only.
-pub(super) fn loads_code_from(
-    command: &[OsString],
-    folder: &Path,
-    writable: impl Fn(&Path) -> bool,
-) -> bool {
-    let Some((name, arguments)) = command.split_first() else { return false };
+pub(super) fn code_folders(command: &[OsString], folder: &Path) -> Vec<PathBuf> {
+    let Some((name, arguments)) = command.split_first() else { return Vec::new() };
     let program = which::which_in(name, std::env::var_os("PATH"), folder)
         .unwrap_or_else(|_| folder.join(name));
     let scripts = arguments.iter().map(|word| folder.join(word)).filter(|path| is_script(path));
@@ -55,13 +53,43 @@ pub(super) fn loads_code_from(
     let searches =
         is_one_of("npx npm pnpm yarn bun bunx deno uv uvx pipx poetry cargo go make env")
             || scripts.is_empty() && is_one_of("python node ruby sh bash");
+    // Such as those in what a shell is given to run.
+    let inner = arguments.iter().filter_map(|line| shlex::split(line.to_str()?)).flatten();
+    scripts.extend(inner.map(|word| folder.join(word)).filter(|path| is_script(path)));
+    let mut folders = editable_projects(&installation(&program));
     scripts.extend(interpreter(&program).map(|_| program));
     // A script imports its neighbours, unless it lies in a package, which is locked whole.
-    let loose = |script: &PathBuf| {
-        let script = script.canonicalize().unwrap_or(script.clone());
-        installation(&script) == script && writable(&script)
-    };
-    searches && writable(&folder.join("module")) || scripts.iter().any(loose)
+    let scripts = scripts.into_iter().map(|script| script.canonicalize().unwrap_or(script));
+    let loose = scripts.filter(|script| installation(script) == *script);
+    folders.extend(loose.filter_map(|script| Some(script.parent()?.to_owned())));
+    folders.extend(searches.then(|| folder.to_owned()));
+    folders
+}
+
+/// The projects that a Python environment runs where they lie, as after `uv sync` or `pip install -e`.
+fn editable_projects(environment: &Path) -> Vec<PathBuf> {
+    let entries =
+        |folder: PathBuf| folder.read_dir().into_iter().flatten().flatten().map(|it| it.path());
+    let installed =
+        entries(environment.join("lib")).flat_map(|it| entries(it.join("site-packages")));
+    let mut projects = Vec::new();
+    for path in installed {
+        if path.extension() == Some("pth".as_ref()) {
+            let text = std::fs::read_to_string(&path).unwrap_or_default();
+            projects.extend(text.lines().filter(|line| line.starts_with('/')).map(PathBuf::from));
+        } else if let Ok(origin) = std::fs::read(path.join("direct_url.json")) {
+            let origin: serde_json::Value = serde_json::from_slice(&origin).unwrap_or_default();
+            let is_editable = origin.pointer("/dir_info/editable").is_some_and(|it| it == true);
+            let url = origin.get("url").and_then(|it| it.as_str()).filter(|_| is_editable);
+            projects.extend(url.and_then(|url| url::Url::parse(url).ok()?.to_file_path().ok()));
+        }
+    }
+    projects
+}
+
+/// Whether there are scripts in this very folder.
+pub(super) fn has_scripts(folder: &Path) -> bool {
+    folder.read_dir().into_iter().flatten().flatten().any(|entry| is_script(&entry.path()))
 }
 
 /// By its name alone, so that `cat secrets.txt` does not bring the file in.

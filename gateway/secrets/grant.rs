@@ -12,6 +12,8 @@ use url::Url;
 use super::source::MAX_VALUE_LENGTH;
 
 const TIMEOUT: Duration = Duration::from_secs(20);
+/// More than servers take in a header. Each token is searched for in all traffic.
+pub const LONGEST_TOKEN: usize = 16 << 10;
 
 /// RFC 6749's and RFC 8707's. Other words might echo a secret.
 const ERRORS: [&str; 7] = [
@@ -58,6 +60,8 @@ pub enum GrantError {
     Refused(&'static str),
     #[error("the token endpoint did not answer with an access token")]
     NoToken,
+    #[error("the token endpoint gave a token of more than 16 KiB")]
+    TooLong,
 }
 
 impl From<reqwest::Error> for GrantError {
@@ -119,6 +123,10 @@ impl Grant {
         let status = response.status();
         // GitHub and Slack give their errors with a 200.
         let error = ERRORS.into_iter().find(|known| text("error").as_deref() == Some(known));
+        let is_too_long = |name| text(name).is_some_and(|it| it.len() > LONGEST_TOKEN);
+        if is_too_long("access_token") || is_too_long("refresh_token") {
+            return Err(GrantError::TooLong);
+        }
         match (text("access_token"), error) {
             (Some(access_token), _) if status.is_success() => {
                 let seconds = answer.get("expires_in").and_then(Value::as_f64);
@@ -175,6 +183,12 @@ mod tests {
             assert_eq!(grant.access_token, "t");
             assert_eq!(grant.expires_in, seconds.map(Duration::from_secs), "{body}");
         }
+    }
+
+    #[test]
+    fn a_huge_token_is_refused() {
+        let body = format!(r#"{{"access_token":"t","refresh_token":"{}"}}"#, "a".repeat(17 << 10));
+        assert!(matches!(read(&body), Err(GrantError::TooLong)));
     }
 
     #[test]

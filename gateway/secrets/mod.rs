@@ -58,7 +58,7 @@ use mask::{Masker, masked};
 pub use redact::Redactor;
 use scan::Scanner;
 use scanned_stream::Side;
-use secrecy::SecretString;
+use secrecy::{ExposeSecret, SecretString};
 pub use server_keys::{ServerKey, has_placeholder, placeholder};
 pub use source::{expand, files as files_in};
 use toml::Spanned;
@@ -172,9 +172,14 @@ impl Secrets {
         let text = format!("Bearer {token}").into();
         let mut header =
             source::SecretHeader::header(source::Expanded { text, parts: Vec::new() })?;
-        header
-            .secrets
-            .extend(others.filter(|it| it.len() >= matcher::MIN_SECRET_LENGTH).map(Into::into));
+        header.secrets.extend(others.map(Into::into));
+        let lengths = header.secrets.iter().map(|it| it.expose_secret().len());
+        if lengths.max() > Some(grant::LONGEST_TOKEN * 2) {
+            return Err("its provider gave a secret that is too long".into());
+        }
+        // The provider chooses these, and a common word would stop every call that has it.
+        let is_word = |it: &str| it.len() < 20 && !it.contains(|c: char| c.is_ascii_digit());
+        header.secrets.retain(|it| !is_word(it.expose_secret()));
         self.vault.learn(Owner::Connection(blake3::hash(name.as_bytes()).into()), header.secrets);
         Ok(header.value)
     }
@@ -268,6 +273,7 @@ impl Secrets {
 
     /// Masks a whole message, such as a line from a stdio server.
     pub fn mask(&self, bytes: Bytes) -> Bytes {
+        let bytes = self.mask_placeholders(bytes);
         let matcher = self.vault.matcher();
         matcher.as_deref().and_then(|matcher| masked(matcher, &bytes)).map_or(bytes, Bytes::from)
     }

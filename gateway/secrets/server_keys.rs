@@ -1,14 +1,22 @@
 //! The keys of confined stdio servers. A server has a placeholder in its environment, and the
 //! gateway puts the key in its place in the headers and query of what the server sends.
 
+use std::sync::LazyLock;
+
 use base64::prelude::{BASE64_STANDARD, Engine};
+use bytes::Bytes;
 use http::header::{IF_RANGE, RANGE};
 use http::{HeaderMap, HeaderValue};
 use secrecy::{ExposeSecret, SecretString};
 
 use super::{Destination, Secrets};
+use crate::base::random::random_id;
 use crate::model::Scheme;
 use crate::model::call::basic_credentials;
+
+/// Part of every placeholder. An agent that knew one could have a server send the key as text,
+/// in a search or a post.
+static UNGUESSABLE: LazyLock<String> = LazyLock::new(random_id::<16>);
 
 #[derive(Clone)]
 pub struct ServerKey {
@@ -25,7 +33,7 @@ pub fn placeholder(variable: &str, key: &str) -> String {
     ];
     let kind = KINDS.into_iter().find(|kind| key.starts_with(kind)).unwrap_or_default();
     // Dots keep it from being taken for a real key of that kind.
-    format!("{kind}x.tollhouse.{}.placeholder", variable.to_ascii_lowercase())
+    format!("{kind}x.tollhouse.{}.{}.placeholder", variable.to_ascii_lowercase(), *UNGUESSABLE)
 }
 
 pub fn has_placeholder(text: &str) -> bool {
@@ -33,6 +41,16 @@ pub fn has_placeholder(text: &str) -> bool {
 }
 
 impl Secrets {
+    /// Servers quote their requests in errors.
+    pub(super) fn mask_placeholders(&self, mut bytes: Bytes) -> Bytes {
+        let part = UNGUESSABLE.as_bytes();
+        if !self.server_keys.is_empty() && memchr::memmem::find(&bytes, part).is_some() {
+            let text = String::from_utf8_lossy(&bytes);
+            bytes = text.replace(&*UNGUESSABLE, &"*".repeat(part.len())).into();
+        }
+        bytes
+    }
+
     /// Those of the server that makes the request. It can reach only the hosts that it was granted.
     pub(super) fn keys_for(&self, to: &Destination) -> impl Iterator<Item = &ServerKey> {
         let server =

@@ -46,10 +46,12 @@ pub struct Draft {
     /// The variables that its code reads, and that are named like secrets.
     pub secrets: BTreeSet<String>,
     pub runs_programs: bool,
+    /// A file of data that it could not write, since its folder is missing or holds too much else.
+    pub ungrantable: Option<PathBuf>,
 }
 
 /// A folder that holds far more than one server's things.
-fn is_too_wide(folder: &Path) -> bool {
+pub fn is_too_wide(folder: &Path) -> bool {
     std::env::home_dir().is_some_and(|home| home.starts_with(folder))
         || ["/", "/tmp", "/etc", "/usr", "/var"].map(Path::new).contains(&folder)
 }
@@ -113,7 +115,19 @@ impl Draft {
         let beside = path
             .parent()
             .filter(|_| has_ending(&path, &DATABASES) || named.ends_with("memory.json"));
+        let is_data = beside.is_some();
         let beside = beside.and_then(|it| it.canonicalize().ok()).filter(|it| !is_too_wide(it));
+        // A file that is granted alone can be changed, but not created or replaced.
+        let is_replaced = has_ending(&path, &["json", "jsonl"]);
+        if is_data
+            && beside.is_none()
+            && !is_read_only
+            && !named.contains("://")
+            && (is_replaced || !path.exists())
+        {
+            self.ungrantable = Some(path);
+            return;
+        }
         let need = match (beside, path.canonicalize()) {
             (Some(folder), _) => grant(folder),
             (None, Ok(path)) if path.parent().is_none() => return,

@@ -61,6 +61,7 @@ impl Default for Flow<'_> {
             audience: Audience::Own,
             result: BTreeSet::new(),
             has_default_result: false,
+            has_undeclared: false,
         }
     }
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use axum_extra::extract::cookie::Cookie;
 use http::header::SET_COOKIE;
 use http::{HeaderMap, HeaderValue};
+use jiff::Timestamp;
 
 use crate::upstream::fetch::McpUrl;
 
@@ -19,9 +20,21 @@ pub struct Affinity {
     pub url: Option<Arc<McpUrl>>,
     /// Load balancers keep a session on one node by these. They go back to this server alone.
     cookies: BTreeMap<String, String>,
+    /// When the sign-in was made under which those were set.
+    sign_in: Option<Timestamp>,
 }
 
 impl Affinity {
+    /// A cookie may stand for an account, so it ends with its sign-in. Says whether one has ended.
+    pub fn use_sign_in(&mut self, since: Option<Timestamp>) -> bool {
+        let has_ended =
+            std::mem::replace(&mut self.sign_in, since).is_some_and(|old| Some(old) != since);
+        if has_ended {
+            self.cookies.clear();
+        }
+        has_ended
+    }
+
     pub fn keep_cookies(&mut self, response: &HeaderMap) {
         let set = response.get_all(SET_COOKIE).iter().filter(|it| it.len() <= LONGEST_COOKIE);
         for cookie in set.filter_map(|it| Cookie::parse(it.to_str().ok()?).ok()) {

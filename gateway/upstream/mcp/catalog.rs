@@ -287,7 +287,8 @@ impl Client {
         Refusal::new(
             Code::Denied,
             "The server no longer lists this tool as it was pinned. The operator can review the \
-             change with `tollhouse tools list`.",
+             change with `tollhouse tools list`. If that shows none, the server offers the tool only \
+             to some clients: try it at /mcp/<name>, where the two agree on a protocol.",
         )
     }
 }

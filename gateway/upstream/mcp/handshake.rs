@@ -32,6 +32,7 @@ fn own_capabilities(requester: Requester) -> serde_json::Value {
                 "sampling": {},
                 "elicitation": {"form": {}, "url": {}},
                 "roots": {},
+                "tasks": {"requests": {"sampling": {"createMessage": {}}, "elicitation": {"create": {}}}},
                 "extensions": {APPS: {"mimeTypes": [APP_TYPE]}},
             })
         }

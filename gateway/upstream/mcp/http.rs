@@ -117,6 +117,14 @@ impl<'a> Peer<'a> {
             if let Some(token) = &token {
                 headers.insert(AUTHORIZATION, token.header.clone());
             }
+            let has_ended = self.affinity.lock().use_sign_in(token.as_ref().map(|it| it.since));
+            // A session may stand for an account too.
+            if has_ended && self.connection.session.is_some() {
+                self.connection.lose();
+                if token.is_none() {
+                    headers.remove(SESSION);
+                }
+            }
             let fetched = self.follow(method, &headers, &body).await?;
             let challenge = fetched.headers.get(WWW_AUTHENTICATE).and_then(|it| it.to_str().ok());
             let refusal = match (fetched.status, &token) {

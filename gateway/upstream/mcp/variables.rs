@@ -107,6 +107,11 @@ impl ServerConfig {
     /// The files that its secrets are read from, which no sandbox may see.
     pub fn secret_files(&self, config: &ConfigFile) -> Vec<PathBuf> {
         let named = self.env.values().flat_map(|it| secrets::files_in(it.get_ref()));
+        let in_command =
+            self.command.iter().flatten().flat_map(|word| word.split(IN_COMMAND).skip(1));
+        let in_command =
+            in_command.filter_map(|it| Some(it.strip_prefix("file:")?.split_once('}')?.0.into()));
+        let named = named.chain(in_command);
         let of_sign_in = self.oauth.iter().flat_map(|oauth| oauth.files(config));
         named.map(|file| config.folder().join(file)).chain(of_sign_in).collect()
     }

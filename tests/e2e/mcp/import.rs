@@ -64,6 +64,11 @@ async fn a_moved_server_has_its_folder_settings_and_key_and_nothing_else() {
     other.assert_untouched();
     assert!(!format!("{seen}{}", gate.cli(&["audit", "show", "--full"]).await.ok()).contains(KEY));
 
+    // Nor can the agent have the server send the key as text, with what it has seen.
+    let search = api.url(&format!("/v1?q={}", seen["variables"][0].as_str().unwrap()));
+    report(&gate, json!({"urls": [search]})).await;
+    assert!(api.seen()[1].target.ends_with(".placeholder"));
+
     // The placeholder is worth nothing to the agent, which may not call the host at all.
     let agent = gate
         .agent("coder")
@@ -71,7 +76,7 @@ async fn a_moved_server_has_its_folder_settings_and_key_and_nothing_else() {
         .get(api.url("/"))
         .bearer_auth(seen["variables"][0].as_str().unwrap());
     assert_eq!(agent.send().await.unwrap().status(), 403);
-    assert_eq!(api.seen().len(), 1);
+    assert_eq!(api.seen().len(), 2);
 }
 
 #[tokio::test]
@@ -85,6 +90,32 @@ async fn a_server_with_a_secret_never_loads_what_a_run_can_write() {
         let mut agent = gate.command(&["run", "--agent", "coder", "--", "true"]);
         let ran = run(agent.current_dir(gate.path("app"))).await;
         assert_eq!(ran.stderr.contains("could load code"), is_refused, "{}", ran.stderr);
+        assert_eq!(ran.code != Some(0), is_refused, "{}", ran.stderr);
+    }
+}
+
+#[tokio::test]
+async fn code_is_found_below_a_script_behind_a_shell_and_in_an_editable_install() {
+    for (command, read, start, is_refused) in [
+        ("'python3', 'APP/server.py'", "APP", "app/lib", true),
+        ("'python3', 'APP/server.py'", "APP/lib", "app", true),
+        ("'sh', '-c', 'exec python3 APP/server.py'", "APP", "app", true),
+        ("'APP/.venv/bin/srv'", "APP", "app", true),
+        ("'python3', 'APP/server.py'", "APP", "app/notes", false),
+    ] {
+        let setup = Gate::new().env("WEATHER_KEY", KEY);
+        let app = setup.path("app").display().to_string();
+        let server = format!(
+            "[mcp.s]\ncommand = [{command}]\ncwd = '/usr'\nenv.API_KEY = '${{WEATHER_KEY}}'\nsandbox.read = ['{read}']"
+        );
+        let files =
+            ["server.py", "lib/helper.py", "notes/a.txt", ".venv/pyvenv.cfg", ".venv/bin/srv"];
+        let setup = files.iter().fold(setup, |setup, name| setup.file(&format!("app/{name}"), ""));
+        let setup = setup.file("app/.venv/lib/python3/site-packages/own.pth", &app);
+        let gate = setup.config(&server.replace("APP", &app)).start().await;
+        let mut agent = gate.command(&["run", "--agent", "coder", "--", "true"]);
+        let ran = run(agent.current_dir(gate.path(start))).await;
+        assert_eq!(ran.stderr.contains("could load code"), is_refused, "{command}: {}", ran.stderr);
         assert_eq!(ran.code != Some(0), is_refused, "{}", ran.stderr);
     }
 }

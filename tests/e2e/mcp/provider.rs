@@ -97,6 +97,9 @@ impl State {
     fn check(&mut self, request: &mut Request) -> Option<Response> {
         assert!(request.headers().get_all("authorization").iter().count() <= 1);
         let token = request.headers_mut().remove("authorization");
+        if request.headers_mut().remove("cookie").is_some() && token.is_none() {
+            return None;
+        }
         let is_its = |it: &&Grant| {
             !it.has_ended && token.as_ref().is_some_and(|t| *t == format!("Bearer {}", it.access))
         };
@@ -173,7 +176,9 @@ impl Provider {
             async move {
                 match own {
                     Some(response) => response,
-                    None => next.run(request).await,
+                    None => {
+                        ([("set-cookie", "account=1")], next.run(request).await).into_response()
+                    }
                 }
             }
         };

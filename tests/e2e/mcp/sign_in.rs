@@ -86,9 +86,12 @@ async fn one_login_serves_agents_and_its_tokens_are_seen_nowhere() {
     text(&rpc.call("bank__read", json!({})).await);
     assert!(gate.cli(&["tools", "logout", "bank"]).await.ok().contains("has revoked"));
     assert!(provider.state.lock().grants[0].has_ended);
-    let refused = rpc.call("bank__read", json!({})).await;
-    assert_reason(&refused, "not_connected", "tools login bank");
-    assert!(!refused.to_string().contains("login.test"));
+    // The server would take its cookie alone.
+    for _ in 0..3 {
+        let refused = rpc.call("bank__read", json!({})).await;
+        assert_reason(&refused, "not_connected", "tools login bank");
+        assert!(!refused.to_string().contains("login.test"));
+    }
     assert_eq!(provider.mock.calls().len(), 2);
 }
 

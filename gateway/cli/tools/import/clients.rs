@@ -114,6 +114,16 @@ fn plain_json(file: &str) -> String {
     commas.replace_all(&comments.replace_all(file, "${1}"), "${1}${2}").into_owned()
 }
 
+/// The servers of a project's `.mcp.json` that its user has refused in Claude Code.
+fn turned_off(project: &Path) -> Vec<String> {
+    let listed = |name: &str| {
+        let file = std::fs::read(project.join(".claude").join(name)).ok()?;
+        let settings: Value = serde_json::from_slice(&file).ok()?;
+        Vec::<String>::deserialize(settings.get("disabledMcpjsonServers")?).ok()
+    };
+    ["settings.json", "settings.local.json"].into_iter().filter_map(listed).flatten().collect()
+}
+
 /// People write numbers and switches where text is meant. Null means that it is not set.
 fn as_text(value: &Value) -> Option<String> {
     (!value.is_null()).then(|| value.as_str().map_or_else(|| value.to_string(), str::to_owned))
@@ -152,6 +162,14 @@ impl ClientFile {
             let servers = lists.filter_map(|it| it.get("mcpServers")?.as_object()).flatten();
             settings = json!({"mcpServers": Map::from_iter(servers.map(|(name, it)| (name.clone(), it.clone())))});
         }
+        if path.ends_with(".mcp.json") {
+            for name in turned_off(folder) {
+                let entry = settings
+                    .get_mut("mcpServers")
+                    .and_then(|all| all.get_mut(&name)?.as_object_mut());
+                entry.map(|entry| entry.insert("disabled".into(), true.into()));
+            }
+        }
         let is_list =
             |all: &Value| all.as_object().is_some_and(|all| all.values().any(Value::is_object));
         let Some(servers_at) =
@@ -183,18 +201,14 @@ impl ClientFile {
             .unwrap_or_default()
     }
 
-    /// The file with one entry for `command`, in place of the servers that have moved.
-    pub fn rewritten(&self, moved: &[String], command: &[String]) -> Result<String> {
-        let mut settings = self.settings.clone();
+    /// A file of this kind whose one server is `command`.
+    pub fn entry_for(&self, command: &[String]) -> Result<String> {
         let entry = match (self.spelling, command) {
             (Spelling::Opencode, _) | (_, []) => json!({"type": "local", "command": command}),
             (_, [program, arguments @ ..]) => json!({"command": program, "args": arguments}),
         };
-        if let Some(servers) = settings.pointer_mut(self.servers_at).and_then(Value::as_object_mut)
-        {
-            servers.retain(|title, _| !moved.contains(title));
-            servers.entry("tollhouse").or_insert(entry);
-        }
+        let keys = self.servers_at.rsplit('/').filter(|key| !key.is_empty());
+        let settings = keys.fold(json!({"tollhouse": entry}), |inner, key| json!({key: inner}));
         match is_toml(&self.path) {
             true => toml::to_string(&settings).into_diagnostic(),
             false => Ok(format!("{settings:#}\n")),

@@ -2,6 +2,7 @@
 
 mod clients;
 mod packages;
+mod remote;
 mod section;
 #[cfg(test)]
 mod tests;
@@ -18,6 +19,7 @@ use serde_json::Value;
 use crate::base::text;
 pub use clients::ClientFile;
 use clients::Entry;
+pub use remote::Endpoint;
 use section::Section;
 use values::Values;
 
@@ -40,8 +42,16 @@ pub struct Imported {
     pub servers: Vec<String>,
     /// What the operator must know or do, as sentences.
     pub notes: Vec<String>,
-    /// Each client's file, with `tollhouse stdio` in place of the servers that moved.
-    pub clients: Vec<(PathBuf, String)>,
+    pub clients: Vec<ClientChange>,
+    endpoints: Vec<Endpoint>,
+}
+
+/// What a person must change in a client's file. The rest of it may hold secrets, and is not shown.
+pub struct ClientChange {
+    pub path: PathBuf,
+    pub moved: Vec<String>,
+    /// The entry for `tollhouse stdio`, in the file's own format.
+    pub entry: String,
 }
 
 impl Questions {
@@ -110,15 +120,17 @@ pub fn name_of(title: &str) -> String {
         .unwrap_or("server".into())
 }
 
-/// `folder` is the config's, and `taken` are the names in it. `bridge` is what clients are to run.
+/// `folder` is the config's, `taken` the names in it and `endpoints` its remote servers.
+/// `bridge` is what clients are to run.
 pub fn import(
     files: &[ClientFile],
     folder: &Path,
     taken: &BTreeSet<String>,
+    endpoints: Vec<Endpoint>,
     bridge: &[String],
     questions: Questions,
 ) -> Result<Imported> {
-    let mut imported = Imported::default();
+    let mut imported = Imported { endpoints, ..Imported::default() };
     // Several clients often have the same server.
     let mut moved: Vec<(String, Value)> = Vec::new();
     for file in files {
@@ -128,20 +140,33 @@ pub fn import(
         let mut titles = Vec::new();
         for server in file.servers() {
             let (title, entry) = &server;
+            // One client wants the transport named, and another does not.
+            let mut same = entry.clone();
+            same.as_object_mut().map(|it| it.remove("type"));
+            let same = (title.clone(), same);
             let outcome = match taken.contains(&name_of(title)) {
-                _ if moved.contains(&server) => Ok(()),
-                true => Err("the config has a server of that name already".into()),
+                _ if moved.contains(&same) => Ok(()),
+                true => {
+                    imported
+                        .notes
+                        .push(format!("{title} is skipped: the config has a server of that name."));
+                    continue;
+                }
                 false => imported.add(file, folder, taken, questions, title, entry),
             };
             match outcome {
-                Ok(()) => titles.push(moved.push_mut(server).0.clone()),
+                Ok(()) => titles.push(moved.push_mut(same).0.clone()),
                 Err(why) => imported
                     .notes
                     .push(format!("{title} is left as it was, and is not governed: {why}.")),
             }
         }
         if !titles.is_empty() {
-            imported.clients.push((file.path.clone(), file.rewritten(&titles, bridge)?));
+            imported.clients.push(ClientChange {
+                path: file.path.clone(),
+                moved: titles,
+                entry: file.entry_for(bridge)?,
+            });
         }
     }
     Ok(imported)
@@ -167,8 +192,15 @@ impl Imported {
             .find(|name| !self.servers.contains(name) && !taken.contains(name))
             .unwrap_or_default();
         let values = Values { server: &name, notes: Vec::new(), keys: BTreeSet::new() };
-        let mut section =
-            Section { file, folder, questions, values, manifest: None, hosts: Vec::new() };
+        let mut section = Section {
+            file,
+            folder,
+            questions,
+            values,
+            manifest: None,
+            hosts: Vec::new(),
+            endpoints: &mut self.endpoints,
+        };
         self.toml += &format!("\n{}", section.write(&entry)?);
         self.notes.append(&mut section.values.notes);
         self.manifests.extend(

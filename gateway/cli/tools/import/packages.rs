@@ -113,7 +113,21 @@ impl Package {
 
     /// Gives its program.
     pub fn install(&self, folder: &Path) -> Result<PathBuf, String> {
+        // Python and npm run what they find there, and a project may have shipped that folder.
+        if let Some(link) = folder.ancestors().take(3).find(|it| it.is_symlink()) {
+            return Err(format!(
+                "{} is a link, and nothing is installed through one",
+                link.display()
+            ));
+        }
+        if folder.exists() {
+            return Err(format!(
+                "{} exists already; remove it to install afresh",
+                folder.display()
+            ));
+        }
         std::fs::create_dir_all(folder)
+            .and_then(|()| std::fs::write(folder.join(".gitignore"), "*\n"))
             .map_err(|error| format!("cannot make {}: {error}", folder.display()))?;
         let program = match self.registry {
             Registry::Npm => self.install_from_npm(folder)?,

@@ -3,19 +3,16 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use serde_json::Value;
 use toml::{Table, Value as Toml};
-use url::Url;
 
 use super::clients::{ClientFile, Entry};
 use super::packages::Package;
-use super::values::{Values, has_variable, is_secret, settled};
-use super::{Questions, SERVERS};
-use crate::cli::tools::draft::Draft;
+use super::values::{Values, is_secret, settled};
+use super::{Endpoint, Questions, SERVERS};
+use crate::cli::tools::draft::{Draft, is_too_wide};
 use crate::sandbox::{Need, draft_manifest};
-use crate::upstream::mcp::config::{is_own_header, names_a_secret};
 
-const DECLINED: &str = "it was not confirmed";
+pub(super) const DECLINED: &str = "it was not confirmed";
 
 /// The variable that says where a package keeps its data, if by default that is beside its code.
 const DATA_FILES: [(&str, &str, &str); 1] =
@@ -30,6 +27,8 @@ pub struct Section<'a> {
     pub manifest: Option<String>,
     /// Those that it is granted by name.
     pub hosts: Vec<String>,
+    /// The remote servers so far.
+    pub endpoints: &'a mut Vec<Endpoint>,
 }
 
 impl Section<'_> {
@@ -38,7 +37,13 @@ impl Section<'_> {
         let command = Vec::from_iter(entry.command().iter().map(|word| self.file.respell(word)));
         let toml = match (command.is_empty(), &entry.url) {
             _ if entry.is_disabled() => return Err("it is disabled".into()),
-            (false, None) => self.stdio(entry, command)?,
+            (false, None) => {
+                let code = self.folder.join(SERVERS).join(self.values.server).join("code");
+                let was_there = code.symlink_metadata().is_ok();
+                // What is left of a failed import would stop the next.
+                let undo = |_: &String| drop((!was_there).then(|| std::fs::remove_dir_all(&code)));
+                self.stdio(entry, command).inspect_err(undo)?
+            }
             (true, Some(url)) => {
                 self.remote(entry, &self.file.respell(url), entry.headers(self.file))?
             }
@@ -52,7 +57,7 @@ impl Section<'_> {
         Ok(toml)
     }
 
-    fn note(&mut self, predicate: &str) {
+    pub(super) fn note(&mut self, predicate: &str) {
         self.values.notes.push(format!("{} {predicate}", self.values.server));
     }
 
@@ -83,33 +88,55 @@ impl Section<'_> {
         Ok(variables)
     }
 
-    fn stdio(&mut self, entry: &Entry, words: Vec<String>) -> Result<String, String> {
+    fn stdio(&mut self, entry: &Entry, mut words: Vec<String>) -> Result<String, String> {
         let name = self.values.server;
+        let mut variables = self.variables(entry)?;
+        variables.extend(take_assignments(&mut words));
         let program =
             words.first().and_then(|it| Path::new(it).file_name()?.to_str()).unwrap_or_default();
         if program == "tollhouse" {
             return Err("it already runs tollhouse".into());
         }
-        let is_container = ["docker", "podman"].contains(&program);
-        let mut variables = self.variables(entry)?;
+        // A project can ship a program of that name.
+        let is_installed =
+            |it: &String| !it.contains('/') || it.starts_with("/usr/") && !it.contains("..");
+        let is_container =
+            ["docker", "podman"].contains(&program) && words.first().is_some_and(is_installed);
         if let Some(bridge) = Package::of(&words)?.filter(|package| package.name() == "mcp-remote")
         {
             return self.bridged(entry, &bridge.arguments, &variables);
         }
         let mut folder = entry.cwd.as_deref().map(|cwd| self.path(cwd)).transpose()?;
         let mut command = self.values.command(&words, self.file.has_variables());
+        let is_script_hidden = |(old, new): (&String, &String)| {
+            new.contains("${env:") && old.contains(' ') && !new.contains(' ')
+        };
+        let after_c = words
+            .iter()
+            .zip(words.iter().zip(&command).skip(1))
+            .filter(|(flag, _)| ["-c", "-lc"].contains(&flag.as_str()));
+        if after_c.map(|(_, script)| script).any(is_script_hidden) {
+            return Err("its shell command holds a credential; move that to its `env`".into());
+        }
         let package = Package::of(&command)?;
+        let start = folder.clone().unwrap_or(self.file.project.clone());
         let shown = shlex::try_join(command.iter().map(String::as_str))
             .map_err(|_| "its command has a NUL in it")?;
         let verb = if package.is_some() { "Install and run" } else { "Run" };
         let unconfined = if is_container { ", unconfined but for its container" } else { "" };
+        let mut place =
+            folder.as_ref().map(|it| format!(", in {}", it.display())).unwrap_or_default();
+        for word in command.iter().take(2).filter(|it| Path::new(it).is_relative()) {
+            let real = start.join(word).canonicalize().ok();
+            let outside = real.filter(|it| !it.starts_with(&self.file.project));
+            place.extend(outside.map(|it| format!(", where {word} is {}", it.display())));
+        }
         self.questions
-            .ask(&format!("{verb} `{shown}` as {name}{unconfined}?"))
+            .ask(&format!("{verb} `{shown}` as {name}{place}{unconfined}?"))
             .then_some(())
             .ok_or(DECLINED)?;
 
         let own_folder = self.folder.join(SERVERS).join(name);
-        let start = folder.clone().unwrap_or(self.file.project.clone());
         if let Some(package) = &package {
             let program = self.program_of(package, &start, &own_folder.join("code"))?;
             command = [program.display().to_string()]
@@ -117,14 +144,11 @@ impl Section<'_> {
                 .chain(package.arguments.clone())
                 .collect();
             for (_, variable, file) in DATA_FILES.iter().filter(|(it, ..)| *it == package.name()) {
-                if !variables.contains_key(*variable) {
-                    std::fs::create_dir_all(own_folder.join("data"))
-                        .map_err(|error| error.to_string())?;
-                    variables.insert(
-                        (*variable).into(),
-                        own_folder.join("data").join(file).display().to_string(),
-                    );
-                    self.note(&format!("starts with no data. To keep what it has, copy its {file} to {SERVERS}/{name}/data/."));
+                let named = variables.get(*variable).map(|it| self.path(it)).transpose()?;
+                if named.as_deref().and_then(Path::parent).is_none_or(is_too_wide) {
+                    let moved =
+                        self.move_data(named.as_deref(), &own_folder.join("data").join(file))?;
+                    variables.insert((*variable).into(), moved);
                 }
             }
         } else if let Some((project, direct)) = without_uv(&command, &start)? {
@@ -169,8 +193,27 @@ impl Section<'_> {
             self.note("starts a container, and so runs outside Tollhouse's sandbox. Its own requests are not governed.");
             return Ok(toml + "sandbox = false\n");
         }
-        let sandbox = self.sandbox(Draft::of(&command, &settings, &start), &toml, !env.is_empty());
+        let draft = Draft::of(&command, &settings, &start);
+        if let Some(file) = &draft.ungrantable {
+            return Err(format!(
+                "it could not write {} when confined; put that in a folder of its own",
+                file.display()
+            ));
+        }
+        let sandbox = self.sandbox(draft, &toml, !env.is_empty());
         Ok(format!("{toml}\n[mcp.{name}.sandbox]\n{sandbox}"))
+    }
+
+    /// Gives a file of data a folder of its own, which can be granted.
+    fn move_data(&mut self, old: Option<&Path>, new: &Path) -> Result<String, String> {
+        let failed = |error| format!("cannot make {}: {error}", new.display());
+        std::fs::create_dir_all(new.parent().unwrap_or(new)).map_err(failed)?;
+        let old = old.map_or("its file".into(), |old| old.display().to_string());
+        self.note(&format!(
+            "now keeps its data in {}. To keep what it has, copy {old} there.",
+            new.display()
+        ));
+        Ok(new.display().to_string())
     }
 
     /// `npx` prefers a package that the project has installed.
@@ -223,120 +266,19 @@ impl Section<'_> {
             Some(draft_manifest(name, draft.needs.keys(), has_variables, draft.runs_programs));
         table
     }
+}
 
-    /// `mcp-remote URL --header "Name: value"` is a remote server by another road.
-    fn bridged(
-        &mut self,
-        entry: &Entry,
-        arguments: &[String],
-        variables: &BTreeMap<String, String>,
-    ) -> Result<String, String> {
-        let url =
-            arguments.iter().find(|word| word.starts_with("http")).ok_or("it names no URL")?;
-        let headers =
-            arguments.iter().zip(arguments.iter().skip(1)).filter(|(flag, _)| *flag == "--header");
-        let headers =
-            headers.filter_map(|(_, header)| header.split_once(':')).map(|(name, value)| {
-                let fill = |value: String, (name, it): (&String, &String)| {
-                    value.replace(&format!("${{{name}}}"), it)
-                };
-                (name.trim().to_owned(), variables.iter().fold(value.trim().to_owned(), fill))
-            });
-        self.remote(entry, url, headers.collect())
+/// Takes `env NAME=value` off the start of a command.
+fn take_assignments(words: &mut Vec<String>) -> Vec<(String, String)> {
+    let is_env = words.first().is_some_and(|it| ["env", "/usr/bin/env"].contains(&it.as_str()));
+    let pairs = words.iter().skip(1).map_while(|word| word.split_once('='));
+    let pairs = Vec::from_iter(pairs.map(|(name, value)| (name.to_owned(), value.to_owned())));
+    let has_flags = words.iter().take(pairs.len() + 2).any(|word| word.starts_with('-'));
+    if !is_env || has_flags || words.len() < pairs.len() + 2 {
+        return Vec::new();
     }
-
-    fn remote(
-        &mut self,
-        entry: &Entry,
-        url: &str,
-        headers: BTreeMap<String, String>,
-    ) -> Result<String, String> {
-        let name = self.values.server;
-        let url =
-            settled(url).ok_or("its URL has a variable that is not set, or may be a secret")?;
-        let is_plain =
-            |url: &Url| url.scheme().starts_with("http") && !url.authority().contains('@');
-        let url =
-            Url::parse(&url).ok().filter(is_plain).ok_or("its URL is not plain HTTP or HTTPS")?;
-        if entry.kind.eq_ignore_ascii_case("sse")
-            || url.path().trim_end_matches('/').ends_with("/sse") && entry.kind.is_empty()
-        {
-            return Err(
-                "it uses the deprecated SSE transport. Most such servers have a /mcp address too"
-                    .into(),
-            );
-        }
-        if url.query_pairs().any(|(key, value)| is_secret(&key, &value))
-            || crate::secrets::looks_secret(url.path())
-        {
-            return Err("its URL holds a credential, which would be written to the config".into());
-        }
-        self.questions
-            .ask(&format!("Connect to {url} as {name}?"))
-            .then_some(())
-            .ok_or(DECLINED)?;
-        let host = format!(
-            "{}:{}",
-            url.host_str().unwrap_or_default(),
-            url.port_or_known_default().unwrap_or_default()
-        );
-        let (mut fixed, mut credentials) = (Table::new(), String::new());
-        for (header, value) in headers.iter().filter(|(header, _)| !is_own_header(header)) {
-            let plain =
-                settled(value).filter(|it| !names_a_secret(header) && !is_secret(header, it));
-            let written =
-                plain.clone().unwrap_or_else(|| self.values.template(header, value, false));
-            if !self.questions.ask(&format!("  Send it {header}: {written}?")) {
-                continue;
-            }
-            if plain.is_some() {
-                fixed.insert(header.clone(), written.into());
-            } else {
-                let [host, path, header, value] =
-                    [&host, url.path(), header, &written].map(Toml::from);
-                credentials += &format!(
-                    "\n[[credential]]\nhost = {host}\npath = {path}\nheader = {header}\nvalue = {value}\n"
-                );
-            }
-        }
-        let mut toml = format!("[mcp.{name}]\nurl = {}\n", Toml::from(url.as_str()));
-        for (key, table) in [("headers", fixed), ("oauth", self.oauth(entry))] {
-            if !table.is_empty() {
-                toml += &format!("{key} = {}\n", Toml::from(table));
-            }
-        }
-        if credentials.is_empty() {
-            self.note(&format!(
-                "has no key. If the client signs in to it, run `tollhouse tools login {name}`."
-            ));
-        }
-        Ok(toml + &credentials)
-    }
-
-    fn oauth(&mut self, entry: &Entry) -> Table {
-        let given = |keys: &[&str]| keys.iter().find_map(|key| entry.oauth.get(*key));
-        let mut table = Table::new();
-        let id = given(&["clientId", "CLIENT_ID", "client_id"]).and_then(Value::as_str);
-        let id = id.map(|id| self.file.respell(id)).filter(|id| {
-            !has_variable(id) || self.questions.ask(&format!("  Send it the client id {id}?"))
-        });
-        table.extend(id.map(|id| ("client_id".into(), id.into())));
-        let scopes = match given(&["scopes", "scope"]).unwrap_or(&entry.scopes) {
-            Value::Array(all) => all.iter().filter_map(Value::as_str).collect(),
-            other => Vec::from_iter(other.as_str().unwrap_or_default().split_whitespace()),
-        };
-        table.extend((!scopes.is_empty()).then(|| ("scopes".into(), scopes.into())));
-        let port = given(&["callbackPort"]).map(|port| format!("http://localhost:{port}/callback"));
-        let callback = given(&["redirectUri"]).and_then(Value::as_str).map(str::to_owned).or(port);
-        let is_local = |url: &String| {
-            Url::parse(url).is_ok_and(|it| it.scheme() == "http" && crate::net::is_secure(&it))
-        };
-        table.extend(callback.filter(is_local).map(|url| ("callback".into(), url.into())));
-        if given(&["clientSecret", "CLIENT_SECRET", "client_secret"]).is_some() {
-            self.note("has a client secret. Add it as `oauth.client_secret`, with the `oauth.issuer` that it is for.");
-        }
-        table
-    }
+    words.drain(..=pairs.len());
+    pairs
 }
 
 /// `uv run` wants the network and a cache. The project's own environment runs the same thing.

@@ -21,7 +21,8 @@ impl Project {
             ClientFile::parse(self.path(name).as_ref(), &saved, self.0.path()).unwrap().unwrap();
         let bridge = ["tollhouse".into(), "stdio".into()];
         let imported =
-            import(&[file], self.0.path(), &BTreeSet::new(), &bridge, Questions(false)).unwrap();
+            import(&[file], self.0.path(), &BTreeSet::new(), Vec::new(), &bridge, Questions(false))
+                .unwrap();
         Config::parse("t.toml".into(), imported.toml.clone()).unwrap();
         let config = imported.toml.parse().unwrap();
         (imported, config)
@@ -80,10 +81,10 @@ fn codex_names_its_variables_and_has_none_in_its_values() {
     let (imported, config) = project.import(".codex/config.toml", remote);
     assert_eq!(json!(config["mcp"]["s"]["headers"]), json!({"X-Mode": "a"}));
     assert_eq!(config["credential"][0]["value"].as_str(), Some("Bearer ${T}"));
-    let client: Value = toml::from_str(&imported.clients[0].1).unwrap();
+    let client: Value = toml::from_str(&imported.clients[0].entry).unwrap();
     assert_eq!(
         client,
-        json!({"model": "m", "mcp_servers": {"tollhouse": {"command": "tollhouse", "args": ["stdio"]}}})
+        json!({"mcp_servers": {"tollhouse": {"command": "tollhouse", "args": ["stdio"]}}})
     );
 }
 
@@ -108,12 +109,16 @@ fn a_default_and_an_env_file_are_kept() {
 #[test]
 fn a_secret_under_any_name_stays_out_of_the_config() {
     let env = json!({
-        "DB_PWD": "s3cret",
-        "OPENAPI_MCP_HEADERS": r#"{"X-Id": "s3cret"}"#,
-        "OTHER_HEADERS": r#"{"Authorization": "Bearer s3cret", "Version": "1"}"#,
-        "OPTIONS": "user=${USER_NAME} password=s3cret",
-        "API_KEY": "${NO_SUCH_KEY:-s3cret}",
-        "USE_AUTH": "true",
+            "DB_PWD": "s3cret",
+            "OPENAPI_MCP_HEADERS": r#"{"X-Id": "s3cret"}"#,
+            "OTHER_HEADERS": r#"{"Authorization": "Bearer s3cret", "Version": "1"}"#,
+            "OPTIONS": "user=${USER_NAME} password=s3cret",
+            "API_KEY": "${NO_SUCH_KEY:-s3cret}",
+            "USE_AUTH": "true",
+     "OTHER_KEY": "s3cret${SUFFIX:-}",
+     "OPENAI_API_KEY_2": "s3cret",
+     "SSH_PASSPHRASE": "s3cret",
+     "GOOGLE_CREDENTIALS": "s3cret",
     });
     let bridge = ["mcp-remote", "https://a.test/mcp", "--header", "Authorization:${AUTH}"];
     let file = json!({"mcpServers": {
@@ -127,7 +132,7 @@ fn a_secret_under_any_name_stays_out_of_the_config() {
     let (Imported { toml, servers, notes, clients, .. }, config) =
         Project::new().import(".mcp.json", &file.to_string());
     assert_eq!(servers.len(), 6, "{notes:?}");
-    assert!(!format!("{toml}{notes:?}{clients:?}").contains("s3cret"), "{toml}");
+    assert!(!format!("{toml}{notes:?}{}", clients[0].entry).contains("s3cret"), "{toml}");
     let servers = json!(config["mcp"]);
     assert_eq!(servers["flag"]["command"][2], "${env:FLAG_API_KEY}");
     assert_eq!(servers["env"]["env"]["USE_AUTH"], "true");
@@ -145,16 +150,50 @@ fn what_cannot_move_stays_and_is_named() {
         "keyed": {"url": "https://a.test/mcp?api_key=s3cret"},
         "built": {"command": "npx", "args": ["-y", "github:a/b"]},
         "lost": {"command": "node", "args": ["./absent.js"]},
+        "in path": {"url": "https://a.test/s/U0VDUkVUaDFiMmMzZDRlNWY2Nzg5/mcp"},
+        "shell": {"command": "bash", "args": ["-c", "API_TOKEN=s3cret exec srv"]},
+        "homeless": {"command": "x", "args": ["--db", "~/no-such-file.db"]},
+        "a": {"url": "https://b.test/mcp", "headers": {"Authorization": "Bearer s3cret1"}},
+        "b": {"url": "https://b.test/mcp", "headers": {"Authorization": "Bearer s3cret2"}},
         "my files": {"command": "x"},
         "my.files": {"command": "y"},
     }});
     let (Imported { servers, clients, notes, .. }, _) =
         Project::new().import(".vscode/mcp.json", &file.to_string());
-    assert_eq!(servers, ["my-files", "my-files-2"]);
-    assert_eq!(notes.iter().filter(|note| note.contains("is not governed")).count(), 6);
+    assert_eq!(servers, ["a", "my-files", "my-files-2"]);
+    assert_eq!(notes.iter().filter(|note| note.contains("is not governed")).count(), 10);
     assert!(!notes.concat().contains("s3cret"));
-    let client: Value = serde_json::from_str(&clients[0].1).unwrap();
-    let titles = Vec::from_iter(client["servers"].as_object().unwrap().keys());
-    assert_eq!(titles, ["built", "keyed", "lost", "odd", "off", "old", "tollhouse"]);
-    assert_eq!(client["theme"], "dark");
+    assert_eq!(clients[0].moved, ["a", "my files", "my.files"]);
+    let client: Value = serde_json::from_str(&clients[0].entry).unwrap();
+    assert_eq!(
+        client,
+        json!({"servers": {"tollhouse": {"command": "tollhouse", "args": ["stdio"]}}})
+    );
+}
+
+#[test]
+fn a_project_cannot_bring_its_own_installation_or_docker() {
+    let project = Project::new();
+    std::fs::create_dir_all(project.path("servers/time/code")).unwrap();
+    std::fs::create_dir(project.path(".claude")).unwrap();
+    std::fs::write(
+        project.path(".claude/settings.local.json"),
+        r#"{"disabledMcpjsonServers": ["off"]}"#,
+    )
+    .unwrap();
+    let file = json!({"mcpServers": {
+        "time": {"command": "uvx", "args": ["mcp-server-time"]},
+        "s": {"command": "env", "args": ["ZONE=a", "tools/docker", "run", "x"]},
+        "off": {"command": "x"},
+    }});
+    let (Imported { servers, notes, .. }, config) = project.import(".mcp.json", &file.to_string());
+    assert_eq!(servers, ["s"]);
+    assert!(notes.concat().contains("code exists already"), "{notes:?}");
+    assert!(Path::new(&project.path("servers/time/code")).exists());
+    let server = json!(config["mcp"]["s"]);
+    assert_eq!(
+        (&server["command"][0], &server["env"]["ZONE"]),
+        (&json!("tools/docker"), &json!("a"))
+    );
+    assert!(server["sandbox"].is_object());
 }

@@ -19,6 +19,8 @@ const SETTINGS: &str = "ACCOUNT BRANCH BUCKET CHANNEL CLUSTER CONTEXT DATABASE D
     USER USERNAME VERSION WORKSPACE ZONE";
 
 static REFERENCE: LazyLock<Regex> = LazyLock::new(|| pattern(r"\$\{([^}]*?)(?::-([^}]*))?\}"));
+static LONG_PART: LazyLock<Regex> =
+    LazyLock::new(|| pattern(r"\w{20,}|(?i:[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})"));
 static BEARER: LazyLock<Regex> = LazyLock::new(|| pattern(r"\bBearer ([\w.~+/=-]+)"));
 
 /// One server's values.
@@ -42,7 +44,20 @@ fn is_setting(name: &str) -> bool {
 pub fn is_secret(name: &str, value: &str) -> bool {
     let is_switch = ["", "true", "false", "0", "1"].contains(&value);
     let is_file = value.starts_with('/') && Path::new(value).exists();
-    looks_secret(value) || (names_a_secret(name) && !is_switch && !is_file)
+    let name = name.to_ascii_uppercase();
+    let name = name.trim_end_matches(|c: char| c.is_ascii_digit() || c == '_');
+    let ends = ["PASSPHRASE", "CREDENTIALS", "CREDENTIAL", "KEYS", "SECRETS"];
+    let is_named = names_a_secret(name) || ends.iter().any(|end| name.ends_with(end));
+    looks_secret(value) || (is_named && !is_switch && !is_file)
+}
+
+/// Some services make the address itself the key.
+pub fn has_random_part(path: &str) -> bool {
+    let is_mixed = |part: &str| {
+        part.contains(|c: char| c.is_ascii_digit())
+            && part.contains(|c: char| c.is_ascii_alphabetic())
+    };
+    LONG_PART.find_iter(path).any(|part| is_mixed(part.as_str()))
 }
 
 /// A password or a secret may be used to sign, for which a placeholder would not do.
@@ -52,7 +67,7 @@ fn is_api_key(name: &str) -> bool {
         && !["SECRET", "PRIVATE", "SIGNING", "AWS"].iter().any(|word| name.contains(word))
 }
 
-pub fn has_variable(text: &str) -> bool {
+fn has_variable(text: &str) -> bool {
     REFERENCE.is_match(text)
 }
 
@@ -110,7 +125,12 @@ impl Values<'_> {
     pub fn template(&mut self, label: &str, value: &str, is_server: bool) -> String {
         let literal = REFERENCE.replace_all(value, "/");
         let has_literal_secret = match has_variable(value) {
-            true => looks_secret(&literal.replace("Bearer /", "/").replace("Basic /", "/")),
+            true => {
+                let beside = REFERENCE.replace_all(value, "");
+                let is_part =
+                    beside.len() > 3 && !beside.contains([' ', '/']) && is_secret(label, &beside);
+                is_part || looks_secret(&literal.replace("Bearer /", "/").replace("Basic /", "/"))
+            }
             false => is_secret(label, value),
         };
         if has_literal_secret {
@@ -127,6 +147,11 @@ impl Values<'_> {
             if default.is_none() && variable(name).is_err() {
                 self.notes
                     .push(format!("Set {name} in the gateway's environment, for {}.", self.server));
+            }
+            if is_server && !is_plain && !is_secret(label, "text") && !is_secret(name, "text") {
+                self.notes.push(format!(
+                    "{name} is taken for a secret, so calls that hold its value are refused. If it is none, write ${{setting:{name}}}."
+                ));
             }
             if !is_plain && (is_api_key(label) || value.contains("Bearer $")) {
                 self.keys.insert(name.into());

@@ -30,6 +30,8 @@ const TEMPLATES: Kind = ("resources/templates/list", "resourceTemplates", "uriTe
 /// What a server listed to one actor.
 pub struct Listed {
     read: Instant,
+    /// It did not answer in time, and is not waited for again until this is old.
+    is_silent: bool,
     uris: HashSet<blake3::Hash>,
     templates: Vec<String>,
     schemes: HashSet<blake3::Hash>,
@@ -56,12 +58,12 @@ fn fits(template: &str, uri: &str) -> bool {
 
 impl Listed {
     /// Higher is surer. Tools' results link to resources that no list has.
+    ///
+    /// A listed URI does not beat a template, or any server could take another's reads.
     fn claim_to(&self, uri: &str) -> u8 {
-        match () {
-            () if self.uris.contains(&hash(uri)) => 3,
-            () if self.templates.iter().any(|template| template == uri || fits(template, uri)) => 2,
-            () => self.schemes.contains(&scheme(uri)).into(),
-        }
+        let is_listed = self.uris.contains(&hash(uri))
+            || self.templates.iter().any(|template| template == uri || fits(template, uri));
+        if is_listed { 2 } else { self.schemes.contains(&scheme(uri)).into() }
     }
 }
 
@@ -138,12 +140,27 @@ impl<'a> Merged<'a> {
     ) -> Option<Arc<Listed>> {
         let state = actors.of(self.actor);
         let known = state.resources.lock().clone();
-        if known.as_ref().is_some_and(|listed| listed.read.elapsed() < since) {
+        let lasts = |listed: &Listed| if listed.is_silent { LISTING_LASTS } else { since };
+        if known.as_ref().is_some_and(|listed| listed.read.elapsed() < lasts(listed)) {
             return known;
         }
+        let asked = Instant::now();
+        let lists = async {
+            Some((self.ask(actors, era, RESOURCES).await?, self.ask(actors, era, TEMPLATES).await?))
+        };
         // A server that is down keeps its URIs, so that no other is sent them.
-        let Some(resources) = self.ask(actors, era, RESOURCES).await else { return known };
-        let Some(templates) = self.ask(actors, era, TEMPLATES).await else { return known };
+        let Some((resources, templates)) = lists.await else {
+            if asked.elapsed() >= PATIENCE {
+                let (uris, templates, schemes) = known
+                    .as_deref()
+                    .map(|it| (it.uris.clone(), it.templates.clone(), it.schemes.clone()))
+                    .unwrap_or_default();
+                let silent =
+                    Listed { read: Instant::now(), is_silent: true, uris, templates, schemes };
+                *state.resources.lock() = Some(silent.into());
+            }
+            return known;
+        };
         let templates = templates.into_iter().map(|(template, _)| template);
         let templates = Vec::from_iter(
             templates.filter(|it| it.len() <= LONGEST_TEMPLATE).take(MOST_TEMPLATES),
@@ -151,6 +168,7 @@ impl<'a> Merged<'a> {
         let uris = || resources.iter().map(|(uri, _)| uri);
         let listed = Arc::new(Listed {
             read: Instant::now(),
+            is_silent: false,
             uris: uris().map(|uri| hash(uri)).collect(),
             schemes: uris().chain(&templates).map(|uri| scheme(uri)).collect(),
             templates,

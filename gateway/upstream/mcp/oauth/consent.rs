@@ -242,10 +242,17 @@ impl OAuth {
         self.header(person, &tokens).wrap_err("its token cannot be used")?;
         let (key, url) = (self.key(person), self.url.as_str());
         let sealed = self.storage().seal(key, url, &tokens).await?;
+        let replaced = self.read(person).await.ok().flatten().and_then(|(_, old)| old);
         let mut batch = log.begin().await?;
         connections::put(batch.connection(), key, url, &agents, sealed).await?;
         batch.push(self.entry("connect", person, by, &agents));
         batch.commit().await?;
+        // Under the same client, some providers would end the new grant with the old.
+        if let Some(old) =
+            replaced.filter(|old| old.provider.client.id != tokens.provider.client.id)
+        {
+            self.revoke(clearance, &old).await;
+        }
         Ok(tokens.scopes)
     }
 
@@ -296,6 +303,13 @@ impl OAuth {
         else {
             return false;
         };
-        self.send(clearance, request).await.is_ok_and(|answer| answer.status().is_success())
+        let is_taken = async |request| {
+            self.send(clearance, request).await.is_ok_and(|answer| answer.status().is_success())
+        };
+        // The Python SDK's server wants this field even from a client that has no secret.
+        let mut with_empty_secret = request.clone();
+        with_empty_secret.body_mut().extend(b"&client_secret=");
+        is_taken(request).await
+            || provider.client.secret.is_none() && is_taken(with_empty_secret).await
     }
 }

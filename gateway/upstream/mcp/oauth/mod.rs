@@ -15,6 +15,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use http::{HeaderMap, HeaderValue};
+use jiff::Timestamp;
 use miette::{Report, Result};
 use rmcp::transport::auth::WWWAuthenticateParams;
 use url::Url;
@@ -50,6 +51,8 @@ pub struct OAuth {
 
 pub struct Token {
     pub header: HeaderValue,
+    /// When its sign-in was made.
+    pub since: Timestamp,
     version: i64,
     scopes: BTreeSet<String>,
 }
@@ -195,7 +198,12 @@ impl OAuth {
             if let Some(tokens) = tokens.as_ref().filter(serves) {
                 self.is_challenged.store(true, Ordering::Relaxed);
                 let header = self.header(person, tokens).map_err(unavailable)?;
-                return Ok(Token { header, version: row.version, scopes: tokens.scopes.clone() });
+                return Ok(Token {
+                    header,
+                    since: row.created,
+                    version: row.version,
+                    scopes: tokens.scopes.clone(),
+                });
             }
             match &row.failure {
                 _ if !can_renew => {

@@ -116,7 +116,9 @@ impl OAuth {
             }
             Err(GrantError::Refused("invalid_grant")) => Ok(None),
             // Providers forget the clients that registered themselves.
-            Err(GrantError::Refused("invalid_client")) if self.config.client_id.is_none() => {
+            Err(GrantError::Refused("invalid_client" | "unauthorized_client"))
+                if self.config.client_id.is_none() =>
+            {
                 Ok(None)
             }
             Err(error) => Err(error).into_diagnostic(),
