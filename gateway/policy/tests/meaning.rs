@@ -169,7 +169,8 @@ fn a_tool_must_be_pinned_and_its_arguments_must_fit() {
             ("tool = 'f/read'\nargs.path = 1", Deny, "arguments/path"),
             ("tool = 'f/read'", Deny, "required"),
             ("tool = 'f/hidden'", Deny, "No rule permits"),
-            ("tool = 'f/remote'", Deny, "schema cannot be used"),
+            // What a schema refers to is never fetched, and so not checked.
+            ("tool = 'f/remote'", Allow, ""),
             ("tool = 'f/new'\nargs.path = '/srv/a'", Deny, "tools pin f"),
             ("tool = 'unpinned/a'", Deny, "not pinned"),
         ],
