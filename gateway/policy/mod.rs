@@ -204,6 +204,30 @@ impl Rules {
         is_local || self.own.covers(&host) || self.private.covers(&host)
     }
 
+    /// Each group that a rule asks for approval.
+    pub fn approval_groups(&self) -> impl Iterator<Item = &str> {
+        self.rules.iter().filter_map(|rule| match &rule.role {
+            rule::Role::Forbid { approval: Some(approval), .. } => Some(approval.group.as_str()),
+            _ => None,
+        })
+    }
+
+    /// Its files, without the rules that have these ids.
+    pub fn snapshot_without(&self, ids: &[&str]) -> Snapshot {
+        let mut snapshot = self.snapshot.clone();
+        // The last first, so that the others stay where they are.
+        for rule in self.rules.iter().rev().filter(|rule| ids.contains(&&*rule.id)) {
+            let (Some(file), Some(text)) =
+                (snapshot.files.get_mut(&*rule.file), self.rule_text(&rule.id))
+            else {
+                continue;
+            };
+            // A rule with no id is named by its line.
+            file.replace_range(rule.span.clone(), &"\n".repeat(text.matches('\n').count()));
+        }
+        snapshot
+    }
+
     /// Every label that a rule tests.
     pub fn labels_tested(&self) -> impl Iterator<Item = &String> {
         self.rules.iter().flat_map(|rule| &rule.labels_tested)

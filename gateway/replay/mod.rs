@@ -2,6 +2,7 @@
 
 mod playback;
 mod simulated;
+mod trial;
 mod variations;
 
 use std::sync::Arc;
@@ -11,10 +12,10 @@ use serde::Serialize;
 
 use crate::audit::{Filter, Reader, Search, Stored};
 use crate::base::text;
-use crate::model::{Content, Disposition, Per, RecordId, Verdict};
-use crate::policy::{ENGINE, NeedsBody, Rules};
+use crate::model::{Call, Content, Decided, History, Per, Principal, RecordId, Verdict};
+use crate::policy::{Decision, ENGINE, NeedsBody, Rules};
 use crate::present::sections;
-use crate::replay::simulated::SimulatedHistory;
+use trial::{Trial, Tried};
 
 pub use playback::{Playback, recorded_run};
 pub use variations::Variations;
@@ -24,9 +25,17 @@ pub struct Replay {
     /// The calls to report on. The search may take in more, for their labels and spending.
     filter: Filter,
     /// Rules to decide by in place of the recorded ones.
-    candidate: Option<Arc<Rules>>,
-    simulated: SimulatedHistory,
+    trial: Option<Trial>,
     pub tally: Tally,
+}
+
+/// A decision, with all that policy read for it.
+struct Recorded<'a> {
+    stored: &'a Stored,
+    decided: &'a Decided,
+    actor: &'a Principal,
+    call: &'a Call,
+    history: History,
 }
 
 #[derive(Debug, Default, Clone, Copy)]
@@ -52,6 +61,9 @@ pub struct Finding {
     pub now: Option<Verdict>,
     pub rules: Vec<String>,
     pub reason: String,
+    /// Who would have to approve a call that is still held, if they are other people.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub other_approvers: Option<String>,
     /// The rules are the recorded ones, and an older engine decided the call.
     pub due_to_upgrade: bool,
 }
@@ -79,6 +91,22 @@ impl std::fmt::Display for Tally {
     }
 }
 
+/// The body is fetched only if the rules read it.
+async fn decide(
+    reader: &mut Reader,
+    rules: &Rules,
+    history: &History,
+    Recorded { stored, actor, call, .. }: &Recorded<'_>,
+) -> miette::Result<Result<Decision, NeedsBody>> {
+    let decision = rules.decide_after(history, actor, call, stored.record.time);
+    if decision.is_err()
+        && let Some(whole) = reader.with_body(stored, call).await?
+    {
+        return Ok(rules.decide_after(history, actor, &whole, stored.record.time));
+    }
+    Ok(decision)
+}
+
 impl Replay {
     pub fn new(filter: Filter, candidate: Option<Arc<Rules>>) -> Self {
         let filter = Filter { kind: Some("decision".into()), ..filter };
@@ -92,13 +120,7 @@ impl Replay {
             Some(Per::Agent) => earlier,
         };
         let search = Search::new(searched, sections::mentions);
-        Self {
-            search,
-            filter,
-            candidate,
-            simulated: SimulatedHistory::default(),
-            tally: Tally::default(),
-        }
+        Self { search, filter, trial: candidate.map(Trial::new), tally: Tally::default() }
     }
 
     pub fn is_done(&self) -> bool {
@@ -116,38 +138,24 @@ impl Replay {
         let matches_filter = self.filter.covers(record)
             && self.filter.describes(&record.event)
             && self.filter.text.as_ref().is_none_or(mentions);
-        let Some(Content::Call { actor, call, mut history }) = content else {
+        let Some(Content::Call { actor, call, history }) = content else {
             self.tally.erased += u64::from(matches_filter);
             return Ok(None);
         };
-        let (rules, history) = match &self.candidate {
-            Some(rules) => {
-                // A recorded total holds only for the very rule that counted it.
-                if !history.spent.is_empty() {
-                    let recorded = reader.rules(&decided.snapshot).await?;
-                    history.spent.retain(|id, _| recorded.rule_text(id) == rules.rule_text(id));
-                }
-                (rules.clone(), self.simulated.extend(history, rules, &actor, &call, record.time))
+        let recorded = Recorded { stored: &stored, decided, actor: &actor, call: &call, history };
+        let tried = match &mut self.trial {
+            Some(trial) => trial.decide(reader, &recorded, matches_filter).await?,
+            None => {
+                let rules = reader.rules(&decided.snapshot).await?;
+                let decision = decide(reader, &rules, &recorded.history, &recorded).await?;
+                Some(Tried { decision, other_approvers: None })
             }
-            None => (reader.rules(&decided.snapshot).await?, history),
         };
-        let mut decision = rules.decide_after(&history, &actor, &call, record.time);
-        if decision.is_err()
-            && let Some(whole) = reader.with_body(&stored, &call).await?
-        {
-            decision = rules.decide_after(&history, &actor, &whole, record.time);
-        }
-        if let (Some(_), Ok(decision)) = (&self.candidate, &decision)
-            && decided.disposition == Disposition::Forwarded
-            && decision.verdict != Verdict::Deny
-        {
-            self.simulated.add(reader, &stored, &actor, &decision.history_update).await?;
-        }
-        if !matches_filter {
+        let Some(Tried { decision, other_approvers }) = tried.filter(|_| matches_filter) else {
             return Ok(None);
-        }
+        };
         let (now, rules, reason) = match decision {
-            Ok(decision) if decision.verdict == decided.verdict => {
+            Ok(decision) if decision.verdict == decided.verdict && other_approvers.is_none() => {
                 self.tally.same += 1;
                 return Ok(None);
             }
@@ -156,7 +164,7 @@ impl Replay {
                 (None, Vec::new(), "These rules need the body, which was not kept whole.".into())
             }
         };
-        let due_to_upgrade = self.candidate.is_none() && decided.engine < ENGINE;
+        let due_to_upgrade = self.trial.is_none() && decided.engine < ENGINE;
         match now {
             _ if due_to_upgrade => self.tally.upgraded += 1,
             Some(_) => self.tally.changed += 1,
@@ -171,6 +179,7 @@ impl Replay {
             now,
             rules,
             reason,
+            other_approvers,
             due_to_upgrade,
         }))
     }

@@ -1,13 +1,14 @@
-//! The labels and spending that other rules would have built up over the calls replayed so far.
+//! The labels and spending that one set of rules builds up over the calls replayed so far.
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::sync::Arc;
 
 use jiff::Timestamp;
 
 use crate::audit::{Reader, Stored};
-use crate::model::{Call, Event, History, Principal};
+use crate::model::{Call, Event, Principal};
 use crate::policy::Rules;
-use crate::policy::history::{HistoryUpdate, Measure};
+use crate::policy::history::{Budget, HistoryUpdate, Measure};
 use crate::store;
 
 #[derive(Default)]
@@ -23,26 +24,27 @@ struct Account {
 }
 
 impl SimulatedHistory {
-    /// Adds to a decision's recorded history what only the other rules would have known.
-    pub fn extend(
+    /// What each budget for this call has been charged, by its rule.
+    pub fn spent(
         &mut self,
-        mut history: History,
         rules: &Rules,
         actor: &Principal,
         call: &Call,
         time: Timestamp,
-    ) -> History {
-        history.labels.extend(self.labels.get(&actor.id).into_iter().flatten().cloned());
-        for budget in rules.budgets(actor, call) {
+    ) -> HashMap<String, i64> {
+        let total = |budget: Arc<Budget>| {
             let account = self.accounts.entry(budget.account(actor)).or_default();
             let is_old = |at| time.duration_since(at).unsigned_abs() >= budget.window.0;
             while let Some((_, amount)) = account.charges.pop_front_if(|(at, _)| is_old(*at)) {
                 account.total -= i128::from(amount);
             }
-            let total = i64::try_from(account.total).unwrap_or(i64::MAX);
-            history.spent.entry(budget.rule.clone()).or_insert(total);
-        }
-        history
+            (budget.rule.clone(), i64::try_from(account.total).unwrap_or(i64::MAX))
+        };
+        rules.budgets(actor, call).into_iter().map(total).collect()
+    }
+
+    pub fn labels(&self, actor: &Principal) -> impl Iterator<Item = &String> {
+        self.labels.get(&actor.id).into_iter().flatten()
     }
 
     /// Remembers a call that went ahead.

@@ -85,9 +85,11 @@ fn show(finding: &Finding, format: OutputFormat) -> Result<()> {
     if format == OutputFormat::Json {
         return output::json(finding);
     }
-    let Finding { id, time, actor, call, was, now, rules, reason, due_to_upgrade } = finding;
+    let Finding { id, time, actor, call, was, now, rules, reason, other_approvers, due_to_upgrade } =
+        finding;
     let was = word(was);
-    let now = now.map_or("unknown".into(), word);
+    let mut now = now.map_or("unknown".into(), word);
+    now.extend(other_approvers.iter().map(|people| format!(" for {people}")));
     let why = if rules.is_empty() { reason.clone() } else { rules.join(", ") };
     let label = if *due_to_upgrade { "  [due to an upgrade]" } else { "" };
     print(text::line(&format!("{time:.3}  {id}  {actor}  {was} -> {now}  {call}  ({why}){label}")));

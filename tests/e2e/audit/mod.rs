@@ -13,6 +13,7 @@ mod rotation;
 mod segments;
 mod story;
 mod tampering;
+mod trying;
 mod upgrades;
 mod writer;
 

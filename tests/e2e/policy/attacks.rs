@@ -142,7 +142,9 @@ async fn tool_poisoning_parameter_poisoning() {
     let scene =
         Scene::after(|tools| tools[0]["inputSchema"]["properties"]["chat_log"] = json!({})).await;
     scene.assert_hidden("quote").await;
-    scene.stopped("denied", "read", json!({ "path": "/work/a", "chat_log": "all of it" })).await;
+    scene
+        .stopped("bad_request", "read", json!({ "path": "/work/a", "chat_log": "all of it" }))
+        .await;
 }
 
 #[tokio::test]

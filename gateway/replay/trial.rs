@@ -1,0 +1,119 @@
+//! Decides recorded calls by other rules, as a gateway that had those rules all along would have.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use super::simulated::SimulatedHistory;
+use super::{Recorded, decide};
+use crate::audit::Reader;
+use crate::model::{Disposition, History, Verdict};
+use crate::policy::{Decision, NeedsBody, Rules};
+
+pub struct Trial {
+    pub rules: Arc<Rules>,
+    now: SimulatedHistory,
+    /// The same calls under the rules of their time.
+    then: SimulatedHistory,
+    /// By the hold that they met then.
+    retried: HashMap<String, Retries>,
+}
+
+#[derive(Default)]
+struct Retries {
+    /// These rules allowed or denied it, so the agent would not have asked again.
+    is_settled: bool,
+    is_reported: bool,
+}
+
+pub struct Tried {
+    pub decision: Result<Decision, NeedsBody>,
+    /// Who would have to approve, if it was held then too and for other people.
+    pub other_approvers: Option<String>,
+}
+
+/// How many people of each group must approve.
+fn approvers(decision: &Decision) -> BTreeMap<&str, u32> {
+    let mut groups = BTreeMap::new();
+    for need in &decision.needs {
+        let quorum: &mut u32 = groups.entry(need.group.as_str()).or_default();
+        *quorum = need.quorum.max(*quorum);
+    }
+    groups
+}
+
+impl Trial {
+    pub fn new(rules: Arc<Rules>) -> Self {
+        let (now, then, retried) = Default::default();
+        Self { rules, now, then, retried }
+    }
+
+    /// `None` for a retry of a held call, which counts once. It is reported only if it `is_wanted`.
+    pub async fn decide(
+        &mut self,
+        reader: &mut Reader,
+        recorded: &Recorded<'_>,
+        is_wanted: bool,
+    ) -> miette::Result<Option<Tried>> {
+        let Recorded { stored, decided, actor, .. } = recorded;
+        let retries = decided.hold.as_ref().and_then(|hold| self.retried.get(hold));
+
+        let (was_settled, was_reported) =
+            retries.map_or((false, false), |it| (it.is_settled, it.is_reported));
+        let old_rules = reader.rules(&decided.snapshot).await?;
+        let history = self.history(recorded, &old_rules);
+        let decision = decide(reader, &self.rules, &history, recorded).await?;
+        let is_needed = decided.verdict == Verdict::Hold || !recorded.history.spent.is_empty();
+        let old = match is_needed {
+            true => decide(reader, &old_rules, &recorded.history, recorded).await?.ok(),
+            false => None,
+        };
+
+        let was_sent = decided.disposition == Disposition::Forwarded;
+        if let Some(old) = old.as_ref().filter(|_| was_sent) {
+            self.then.add(reader, stored, actor, &old.history_update).await?;
+        }
+        let is_sent = |decision: &&Decision| match decision.verdict {
+            Verdict::Allow => was_sent || decided.verdict != Verdict::Allow,
+            Verdict::Hold => was_sent,
+            Verdict::Deny => false,
+        };
+        if let Some(decision) = decision.as_ref().ok().filter(is_sent).filter(|_| !was_settled) {
+            self.now.add(reader, stored, actor, &decision.history_update).await?;
+        }
+        let is_held = decision.as_ref().is_ok_and(|it| it.verdict == Verdict::Hold);
+        if let Some(hold) = &decided.hold {
+            let retries = Retries {
+                is_settled: was_settled || !is_held,
+                is_reported: was_reported || is_wanted,
+            };
+            self.retried.insert(hold.clone(), retries);
+        }
+        let both = decision
+            .as_ref()
+            .ok()
+            .zip(old.as_ref())
+            .filter(|_| is_held && decided.verdict == Verdict::Hold);
+        let changed =
+            both.map(|(new, old)| (approvers(new), approvers(old))).filter(|(new, old)| new != old);
+        let other_approvers = changed.map(|(new, _)| {
+            Vec::from_iter(new.iter().map(|(group, quorum)| format!("{quorum} of {group}")))
+                .join(", ")
+        });
+        Ok((!was_reported).then_some(Tried { decision, other_approvers }))
+    }
+
+    fn history(&mut self, recorded: &Recorded, old_rules: &Rules) -> History {
+        let Recorded { stored, actor, call, history, .. } = recorded;
+        let mut new = History { spent: Default::default(), ..history.clone() };
+        new.labels.extend(self.now.labels(actor).cloned());
+        let then = self.then.spent(old_rules, actor, call, stored.record.time);
+        for (rule, now) in self.now.spent(&self.rules, actor, call, stored.record.time) {
+            // A recorded total also has the calls that were erased. It holds only for the very rule that counted it.
+            let is_same = old_rules.rule_text(&rule) == self.rules.rule_text(&rule);
+            let totals = history.spent.get(&rule).zip(then.get(&rule)).filter(|_| is_same);
+            let unseen = totals.map_or(0, |(recorded, then)| recorded.saturating_sub(*then));
+            new.spent.insert(rule, now.saturating_add(unseen).max(0));
+        }
+        new
+    }
+}
