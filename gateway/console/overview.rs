@@ -16,7 +16,7 @@ use super::page::{Layout, Page, render};
 use super::session::SignedIn;
 use super::{App, show};
 use crate::store::holds::queue;
-use crate::store::log::calls;
+use crate::store::log::totals::{self, Totals};
 
 /// How many hosts and rules are ranked.
 const TOP: usize = 8;
@@ -81,12 +81,10 @@ async fn page(State(app): State<App>, user: SignedIn, Query(query): Query<Period
 
     let _permit = SCANNING.lock().await;
     let width = Duration::from_hours(period.hours.into());
-    let totals = calls::totals(app.store(), since, width).await?;
+    let totals = totals::since(app.store(), since, width).await?;
     let labels = starts.iter().map(|start| start.strftime(period.format).to_string());
     let calls = Columns::new(labels, &totals.verdicts);
-    let mut hosts = totals.blocked_hosts;
-    hosts.truncate(TOP);
-    let decisions = queue::decisions(app.store(), since).await?;
+    let hosts = totals.blocked_hosts.iter().take(TOP).cloned().collect();
     let mut rules = BTreeMap::new();
     for kind in queue::opened_kinds(app.store(), since).await? {
         for need in kind.needs {
@@ -99,27 +97,23 @@ async fn page(State(app): State<App>, user: SignedIn, Query(query): Query<Period
 
     render(&Overview {
         layout: user.layout("Overview"),
-        figures: headlines(&calls, &decisions),
+        figures: headlines(&calls, &totals),
         rankings: [
             Bars::new("Blocked egress by host", "deny", "Nothing was blocked.", hosts),
             Bars::new("Rules that hold most", "hold", "Nothing was held.", rules),
-            Bars::new("Time to decision", "cold", "Nobody decided anything.", waits(&decisions)),
+            Bars::new("Time to decision", "cold", "Nobody decided anything.", waits(&totals.waits)),
         ],
         period,
         calls,
     })
 }
 
-fn headlines(
-    calls: &Columns,
-    decisions: &[queue::Decisions],
-) -> [(&'static str, String, String); 4] {
+fn headlines(calls: &Columns, totals: &Totals) -> [(&'static str, String, String); 4] {
     let [allowed, held, denied] = calls.totals();
     let all = allowed + held + denied;
-    let decided = decisions.iter().map(|d| d.count).sum();
-    let rejected = decisions.iter().filter(|d| !d.approved).map(|d| d.count).sum();
+    let (rejected, decided) = (totals.rejected, totals.rejected + totals.approved);
     let of = |part, whole, what| format!("{} of {} {what}", show::count(part), show::count(whole));
-    let median = median(decisions, decided).map_or("–".into(), show::span);
+    let median = median(&totals.waits).map_or("–".into(), show::span);
     [
         ("Calls", show::count(all), format!("{} denied", show::count(denied))),
         ("Escalated", percent(held, all), of(held, all, "calls")),
@@ -136,24 +130,28 @@ fn percent(part: i64, whole: i64) -> String {
     }
 }
 
-/// `decisions` has the quickest first.
-fn median(decisions: &[queue::Decisions], total: i64) -> Option<i64> {
-    let mut passed = 0;
-    let middle = decisions.iter().find(|decisions| {
-        passed += decisions.count;
-        passed * 2 >= total
-    });
-    middle.map(|decisions| decisions.seconds)
+/// In whole seconds, of milliseconds in order.
+fn median(waits: &[i64]) -> Option<i64> {
+    let (lower, upper) = (waits.get(waits.len().checked_sub(1)? / 2)?, waits.get(waits.len() / 2)?);
+    Some((lower + upper + 1000) / 2000)
 }
 
-fn waits(decisions: &[queue::Decisions]) -> Vec<(String, i64)> {
+fn waits(waits: &[i64]) -> Vec<(String, i64)> {
     let mut from = i64::MIN;
     let bands = WAITS.map(|(label, until)| {
         let band = std::mem::replace(&mut from, until)..until;
-        (
-            label.into(),
-            decisions.iter().filter(|d| band.contains(&d.seconds)).map(|d| d.count).sum(),
-        )
+        (label.into(), waits.iter().map(|wait| i64::from(band.contains(&(wait / 1000)))).sum())
     });
     bands.into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_median_of_an_even_count_lies_between_the_middle_two() {
+        assert_eq!(median(&[1500, 1900, 10_800, 11_100]), Some(6));
+        assert_eq!((median(&[1500]), median(&[])), (Some(2), None));
+    }
 }

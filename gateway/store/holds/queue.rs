@@ -73,24 +73,3 @@ pub async fn opened_kinds(store: &Store, since: Timestamp) -> Result<Vec<Kind>> 
     );
     kinds(query.bind(since.as_millisecond()).fetch_all(&mut *store.connection().await?).await?)
 }
-
-/// Holds that were decided the same way after the same wait.
-pub struct Decisions {
-    pub approved: bool,
-    pub seconds: i64,
-    pub count: i64,
-}
-
-/// What people decided since a time, quickest first.
-pub async fn decisions(store: &Store, since: Timestamp) -> Result<Vec<Decisions>> {
-    let query = sqlx::query_as(
-        "SELECT decision, (decided - created) / 1000 AS took, count(*) FROM holds
-         WHERE changed >= $1 AND decided >= $1 GROUP BY 1, 2 ORDER BY 2",
-    );
-    let rows: Vec<(String, i64, i64)> =
-        query.bind(since.as_millisecond()).fetch_all(&mut *store.connection().await?).await?;
-    Ok(rows
-        .into_iter()
-        .map(|(how, seconds, count)| Decisions { approved: how == "approved", seconds, count })
-        .collect())
-}

@@ -12,6 +12,7 @@ mod scan;
 mod segment;
 pub mod segments;
 pub mod snapshots;
+pub mod totals;
 mod write;
 
 pub use by_actor::*;
