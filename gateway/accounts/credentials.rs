@@ -25,16 +25,21 @@ impl People {
         people::owner_of(&mut *self.state.store.connection().await?, kind, &self.hash(secret)).await
     }
 
-    /// The secret of a link that makes the first account, while there is none.
+    /// The secret of a link that makes an admin, while there is none.
     pub async fn first_link(&self) -> store::Result<Option<String>> {
         let mut transaction = self.state.store.begin().await?;
-        if people::any(&mut transaction).await? {
+        if people::has_admin(&mut transaction).await? {
             return Ok(None);
         }
         let (_, link) =
             self.issue(&mut transaction, CredentialKind::Link, None, "", LINK_LIFETIME).await?;
         transaction.commit().await?;
         Ok(Some(link))
+    }
+
+    /// What marks a browser in which this person has given the right password.
+    pub fn browser_mark(&self, name: &str) -> String {
+        self.hash(&format!("browser of {name}"))
     }
 
     /// The secret of a link that sets a new password. Earlier links stop working.

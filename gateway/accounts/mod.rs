@@ -26,6 +26,8 @@ pub struct Change {
     pub groups: Option<BTreeSet<String>>,
     pub aliases: Option<BTreeSet<String>>,
     pub disabled: Option<bool>,
+    /// The account's [`Person::version`] when the admin looked at it.
+    pub seen: Option<String>,
 }
 
 #[derive(Debug, thiserror::Error, Diagnostic)]
@@ -35,6 +37,8 @@ pub enum AccountError {
     #[error("there is no account with this name")]
     #[diagnostic(help("`tollhouse users list` shows them all."))]
     NoSuchAccount,
+    #[error("someone has changed this account since the form was opened, so nothing was saved")]
+    Conflict,
     #[error("the name or the password is wrong")]
     WrongPassword,
     #[error("this link has been used or has expired")]
@@ -52,9 +56,23 @@ pub struct People {
 }
 
 impl Change {
-    /// The names in a list with commas between.
+    /// The names in a list with commas between. One that has a comma stands in double quotes.
     pub fn names(list: &str) -> BTreeSet<String> {
-        list.split(',').map(str::trim).filter(|name| !name.is_empty()).map(Into::into).collect()
+        let name = text::pattern(r#"\s*"((?:[^"]|"")*)"\s*(?:,|$)|[^,]+"#);
+        let unquoted = |found: regex::Captures| match found.get(1) {
+            Some(quoted) => quoted.as_str().replace("\"\"", "\""),
+            None => found.get_match().as_str().trim().to_owned(),
+        };
+        name.captures_iter(list).map(unquoted).filter(|name| !name.is_empty()).collect()
+    }
+
+    /// The list that [`Self::names`] reads back as these.
+    pub fn list(names: &BTreeSet<String>) -> String {
+        let quoted = |name: &String| match name.contains([',', '"']) || name.trim() != name {
+            true => format!("\"{}\"", name.replace('"', "\"\"")),
+            false => name.clone(),
+        };
+        Vec::from_iter(names.iter().map(quoted)).join(", ")
     }
 }
 
@@ -78,7 +96,7 @@ impl People {
     /// Makes a local account, and returns the secret of the link that sets its password.
     pub async fn add(&self, name: &str, change: Change, by: &str) -> Result<String> {
         let mut person = Person { name: account_name(name)?, ..Person::default() };
-        person.apply(change)?;
+        person.apply(Change { roles: change.roles.clone().or(Some([].into())), ..change })?;
         let mut batch = self.begin().await?;
         if people::named(batch.connection(), &person.name).await?.is_some() {
             return Err(invalid(format!("there is already an account named {}", person.name)));
@@ -93,6 +111,9 @@ impl People {
     pub async fn change(&self, name: &str, change: Change, by: &str) -> Result<Person> {
         let mut batch = self.begin().await?;
         let mut person = find(batch.connection(), name).await?;
+        if change.seen.as_ref().is_some_and(|seen| *seen != person.version()) {
+            return Err(AccountError::Conflict);
+        }
         if person.subject.is_some() && (change.roles.is_some() || change.groups.is_some()) {
             return Err(invalid("this account's roles and groups come from single sign-on"));
         }
@@ -127,16 +148,25 @@ fn invalid(why: impl Into<String>) -> AccountError {
     AccountError::Invalid(why.into())
 }
 
+fn is_plain(c: char) -> bool {
+    c.is_ascii_alphanumeric() || "._-+@'|#".contains(c)
+}
+
+/// A provider's name for someone, with any other character as its code point: `jos~e9~`.
+fn in_ascii(name: &str) -> String {
+    let spelt = |c: char| if is_plain(c) { c.into() } else { format!("~{:x}~", u32::from(c)) };
+    name.trim().chars().map(spelt).collect()
+}
+
 /// Names are ASCII, so that no two look alike in a list of votes.
 fn account_name(input: &str) -> Result<String> {
     let name = input.trim().to_ascii_lowercase();
-    let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"._-+@'|".contains(&byte);
     if name.len() > 254
-        || !name.starts_with(|c: char| c.is_ascii_alphanumeric())
-        || !name.bytes().all(allowed)
+        || !name.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '~')
+        || !name.chars().all(|c| is_plain(c) || c == '~')
     {
         return Err(invalid(
-            "a name starts with a letter or a digit, and has up to 254 of those and . _ - + @ ' |",
+            "a name starts with a letter or a digit, and has up to 254 of those and . _ - + @ ' | # ~",
         ));
     }
     if name == Voter::host().name {
@@ -153,17 +183,28 @@ fn check_label(what: &str, label: &str) -> Result<()> {
 }
 
 impl Person {
+    fn powers(&self) -> serde_json::Value {
+        let Self { roles, groups, aliases, disabled, .. } = self;
+        serde_json::json!({
+            "roles": roles, "groups": groups, "aliases": aliases, "disabled": disabled,
+        })
+    }
+
+    /// It changes whenever what the account may do does.
+    pub fn version(&self) -> String {
+        blake3::hash(self.powers().to_string().as_bytes()).to_string()
+    }
+
     /// The record of a change, which says what the account may do from then on.
     fn entry(&self, action: &str, by: &str) -> Entry {
-        let Self { name, roles, groups, aliases, disabled, .. } = self;
-        let powers = serde_json::json!({
-            "roles": roles, "groups": groups, "aliases": aliases, "disabled": disabled,
-        });
-        Entry::admin(action, Some(by), Some(&format!("{name} {powers}")))
+        Entry::admin(action, Some(by), Some(&format!("{} {}", self.name, self.powers())))
     }
 
     fn apply(&mut self, change: Change) -> Result<()> {
-        let Change { roles, groups, aliases, disabled } = change;
+        let Change { roles, groups, aliases, disabled, .. } = change;
+        if roles.as_ref().is_some_and(BTreeSet::is_empty) {
+            return Err(invalid("an account needs a role; to shut someone out, disable it"));
+        }
         for label in groups.iter().chain(&aliases).flatten() {
             check_label("a group or an alias", label)?;
         }
@@ -172,5 +213,17 @@ impl Person {
         self.aliases = aliases.unwrap_or_else(|| self.aliases.clone());
         self.disabled = disabled.unwrap_or(self.disabled);
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_list_of_names_reads_back_as_it_was() {
+        let names = ["Doe, Jane", "plain", "say \"a\", twice", " padded "].map(String::from).into();
+        assert_eq!(Change::names(&Change::list(&names)), names);
+        assert_eq!(Change::names(" a, b ,,\"c"), ["a", "b", "\"c"].map(String::from).into());
     }
 }

@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::credentials::enabled;
-use super::{AccountError, People, Result, account_name, find, invalid, password};
+use super::{AccountError, People, Result, account_name, find, in_ascii, invalid, password};
 use crate::approval::Voter;
 use crate::audit::Batch;
 use crate::model::{CredentialKind, Entry, Person, Role};
@@ -25,6 +25,8 @@ pub struct SsoIdentity {
     pub roles: BTreeSet<Role>,
     pub groups: BTreeSet<String>,
     pub aliases: BTreeSet<String>,
+    /// What they are told if they have no role.
+    pub without_role: String,
 }
 
 impl People {
@@ -71,6 +73,12 @@ impl People {
                 let groups = Voter::host().groups.into_iter().collect();
                 let first =
                     Person { name: account_name(name)?, roles, groups, ..Person::default() };
+                if people::named(batch.connection(), &first.name).await?.is_some() {
+                    return Err(invalid(format!(
+                        "there is already an account named {}",
+                        first.name
+                    )));
+                }
                 batch.push(first.entry("add_account", &first.name));
                 first
             }
@@ -83,7 +91,7 @@ impl People {
         self.start_session(batch, Person { password, ..person }, "link", lifetime).await
     }
 
-    /// Changes one's own password, and ends every other session.
+    /// Changes one's own password, and ends every other session and any unused link.
     pub async fn set_password(
         &self,
         person: &Person,
@@ -100,23 +108,26 @@ impl People {
         let password = Some(password::hash(new).await?);
         let mut batch = self.begin().await?;
         let person = enabled(find(batch.connection(), &person.name).await?)?;
-        people::remove_credentials(batch.connection(), &person.name, Some(CredentialKind::Session))
-            .await?;
+        for kind in [CredentialKind::Session, CredentialKind::Link] {
+            people::remove_credentials(batch.connection(), &person.name, Some(kind)).await?;
+        }
         batch.push(Entry::admin("set_password", Some(&person.name), Some(&person.name)));
         self.start_session(batch, Person { password, ..person }, "password", lifetime).await
     }
 
     /// Makes the account on first sight, and gives it the roles and groups that it has today.
     pub async fn sign_in_sso(&self, identity: SsoIdentity, lifetime: Duration) -> Result<String> {
-        let SsoIdentity { subject, name, roles, groups, aliases } = identity;
+        let SsoIdentity { subject, name, roles, groups, aliases, without_role } = identity;
         let mut batch = self.begin().await?;
         let known = people::with_subject(batch.connection(), &subject).await?;
         let is_new = known.is_none();
         let mut person = match known {
             Some(person) => enabled(person)?,
-            None => {
-                Person { name: account_name(&name)?, subject: Some(subject), ..Person::default() }
-            }
+            None => Person {
+                name: account_name(&in_ascii(&name))?,
+                subject: Some(subject),
+                ..Person::default()
+            },
         };
         if is_new && people::named(batch.connection(), &person.name).await?.is_some() {
             return Err(invalid(format!("another account already has the name {}", person.name)));
@@ -132,7 +143,7 @@ impl People {
                 batch.push(person.entry("change_account", "single sign-on"));
                 batch.commit().await?;
             }
-            return Err(invalid("none of your groups gives you a role here (console.sso.roles)"));
+            return Err(invalid(without_role));
         }
         if changed {
             let action = if is_new { "add_account" } else { "change_account" };

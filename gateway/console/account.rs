@@ -11,6 +11,7 @@ use serde::Deserialize;
 
 use super::page::{Layout, Page, Problem, Secret, render, render_with};
 use super::session::{Member, SignedIn};
+use super::throttle::Browser;
 use super::{App, notice, show};
 use crate::accounts::MIN_PASSWORD_LENGTH;
 use crate::model::{Person, Token};
@@ -63,7 +64,7 @@ async fn set_password(
     Form(AccountForm { old, new, .. }): Form<AccountForm>,
 ) -> Page {
     let session = async {
-        app.throttle.attempt(peer, &user.person.name)?;
+        app.throttle.attempt(peer, &user.person.name, Browser::SignedIn)?;
         Ok(app.people.set_password(&user.person, &old, &new, app.session_length()).await?)
     };
     match session.await {
@@ -71,7 +72,7 @@ async fn set_password(
             let done = notice::cookie(
                 &app,
                 Tone::Good,
-                "Your password is set, and your other sessions have ended.",
+                "Your password is set. Your other sessions and any unused link have ended; your API tokens have not.",
             );
             Ok((done, app.redirect_signed_in(session, "/account")).into_response())
         }

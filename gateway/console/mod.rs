@@ -25,6 +25,8 @@ mod session;
 mod show;
 mod sign_in;
 mod sso;
+mod sso_claims;
+mod throttle;
 mod voting;
 
 use std::net::SocketAddr;
@@ -84,7 +86,7 @@ struct Shared {
     people: People,
     url: String,
     sso: Option<sso::Provider>,
-    throttle: sign_in::Throttle,
+    throttle: throttle::Throttle,
 }
 
 /// Starts serving people and sending notifications.
@@ -114,7 +116,7 @@ pub async fn start(
         people,
         url: url.clone(),
         sso,
-        throttle: sign_in::Throttle::default(),
+        throttle: throttle::Throttle::default(),
     });
     shutdown.spawn_until_finished(listener::serve(listener, tls, routes(app).merge(open)));
     Ok(Console { url, first_link })

@@ -180,6 +180,7 @@ impl From<AccountError> for Problem {
         let status = match error {
             AccountError::Store(error) => return error.into(),
             AccountError::Invalid(_) => StatusCode::BAD_REQUEST,
+            AccountError::Conflict => StatusCode::CONFLICT,
             AccountError::NoSuchAccount => StatusCode::NOT_FOUND,
             AccountError::WrongPassword => StatusCode::FORBIDDEN,
             AccountError::DeadLink => {

@@ -1,6 +1,6 @@
 //! The admin's pages for accounts and groups.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use askama::Template;
 use axum::extract::{Path, State};
@@ -12,7 +12,7 @@ use serde::Deserialize;
 use super::page::{Layout, Page, Problem, Secret, render, render_with};
 use super::session::{Admin, SignedIn};
 use super::{App, show, welcome_url};
-use crate::accounts::Change;
+use crate::accounts::{AccountError, Change};
 use crate::approval::Voter;
 use crate::model::{Person, Role};
 
@@ -31,6 +31,8 @@ struct PeoplePage<'a> {
     people: &'a [Person],
     /// Who can vote in each group.
     groups: BTreeMap<&'a str, Vec<&'a str>>,
+    /// The groups that rules ask for.
+    asked: BTreeSet<&'a str>,
     /// What the form for a new account starts with.
     person: Person,
 }
@@ -39,6 +41,8 @@ struct PeoplePage<'a> {
 #[template(path = "person.html")]
 struct PersonPage {
     layout: Layout,
+    /// The version of the account that the form is based on.
+    seen: String,
     person: Person,
 }
 
@@ -53,6 +57,7 @@ struct PersonForm {
     /// Missing, as the roles are, where single sign-on decides them.
     groups: Option<String>,
     aliases: Option<String>,
+    seen: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -80,6 +85,7 @@ impl PersonForm {
             groups: self.groups.as_deref().map(Change::names),
             aliases: self.aliases.as_deref().map(Change::names),
             disabled: None,
+            seen: self.seen.clone(),
         }
     }
 }
@@ -113,7 +119,9 @@ async fn show_list(
         }
     }
     let layout = user.layout("People").with_problem(problem);
-    render_with(problem, &PeoplePage { layout, people: &people, groups, person })
+    let rules = app.services.rules.current();
+    let asked = rules.approval_groups().collect();
+    render_with(problem, &PeoplePage { layout, people: &people, groups, asked, person })
 }
 
 async fn add(State(app): State<App>, user: SignedIn<Admin>, Form(input): Form<PersonForm>) -> Page {
@@ -129,7 +137,7 @@ async fn add(State(app): State<App>, user: SignedIn<Admin>, Form(input): Form<Pe
 
 async fn page(State(app): State<App>, user: SignedIn<Admin>, Path(name): Path<String>) -> Page {
     let person = app.people.named(&name).await?;
-    render(&PersonPage { layout: user.layout(&person.name), person })
+    render(&PersonPage { layout: user.layout(&person.name), seen: person.version(), person })
 }
 
 async fn change(
@@ -139,9 +147,14 @@ async fn change(
     Form(input): Form<PersonForm>,
 ) -> Page {
     if let Err(error) = app.people.change(&name, input.change(), &user.person.name).await {
-        let (problem, person) =
-            (Problem::from(error), input.as_typed(app.people.named(&name).await?));
+        let stored = app.people.named(&name).await?;
+        let (seen, person) = match error {
+            AccountError::Conflict => (stored.version(), stored),
+            _ => (input.seen.clone().unwrap_or_default(), input.as_typed(stored)),
+        };
+        let problem = Problem::from(error);
         return problem.on(&PersonPage {
+            seen,
             layout: user.layout(&person.name).with_problem(Some(&problem)),
             person,
         });

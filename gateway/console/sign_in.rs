@@ -5,19 +5,24 @@ use std::time::Duration;
 
 use askama::Template;
 use axum::extract::{ConnectInfo, Path, Query, State};
-use axum::http::StatusCode;
+
+use aws_lc_rs::constant_time::verify_slices_are_equal;
 use axum::response::{IntoResponse, Redirect};
 use axum::routing::{get, post};
 use axum::{Form, Router};
 use axum_extra::extract::CookieJar;
+use axum_extra::extract::cookie::Cookie;
 use serde::Deserialize;
 
 use super::App;
 use super::page::{Page, Problem, render};
 use super::session::Member;
 use super::session::{SESSION, SignedIn};
+use super::throttle::{self, Browser};
 use crate::accounts::{Invitation, MIN_PASSWORD_LENGTH};
-use crate::base::rates::Rates;
+
+const BROWSER: &str = "tollhouse-browser";
+const BROWSER_LIFETIME: Duration = Duration::from_hours(365 * 24);
 
 pub fn routes() -> Router<App> {
     Router::new()
@@ -29,39 +34,6 @@ pub fn routes() -> Router<App> {
 /// The address of a one-time link.
 pub fn welcome_url(console: &str, link: &str) -> String {
     format!("{console}/welcome/{link}")
-}
-
-/// Limits on guessing passwords, kept by each gateway for itself.
-pub struct Throttle {
-    names: Rates,
-    /// Generous, since an ingress gives everyone one address.
-    addresses: Rates,
-}
-
-impl Default for Throttle {
-    fn default() -> Self {
-        let minute = Duration::from_secs(60);
-        let second = Duration::from_secs(1);
-        Self { names: Rates::new(minute, 10), addresses: Rates::new(second, 60) }
-    }
-}
-
-impl Throttle {
-    pub fn visit(&self, peer: SocketAddr) -> Result<(), Problem> {
-        Self::take(&self.addresses, &peer.ip().to_string())
-    }
-
-    pub fn attempt(&self, peer: SocketAddr, name: &str) -> Result<(), Problem> {
-        self.visit(peer)?;
-        let name: String = name.trim().to_ascii_lowercase().chars().take(254).collect();
-        Self::take(&self.names, &name)
-    }
-
-    fn take(rates: &Rates, key: &str) -> Result<(), Problem> {
-        let refusal =
-            || Problem::new(StatusCode::TOO_MANY_REQUESTS, "Too many attempts. Wait a minute.");
-        rates.take(key).then_some(()).ok_or_else(refusal)
-    }
 }
 
 #[derive(Default, Deserialize)]
@@ -77,6 +49,8 @@ struct SignInForm {
 struct SignIn<'a> {
     input: &'a SignInForm,
     has_sso: bool,
+    /// The provider would otherwise send the same account again.
+    was_sso_refused: bool,
     error: Option<&'a str>,
 }
 
@@ -90,7 +64,7 @@ struct Welcome<'a> {
 
 impl<'a> SignIn<'a> {
     fn new(app: &App, input: &'a SignInForm, error: Option<&'a str>) -> Self {
-        Self { input, has_sso: app.config.sso.is_some(), error }
+        Self { input, has_sso: app.config.sso.is_some(), was_sso_refused: false, error }
     }
 }
 
@@ -103,6 +77,12 @@ impl<'a> Welcome<'a> {
     }
 }
 
+/// The form again, for someone whom single sign-on did not let in.
+pub(super) fn sso_refused(app: &App, next: String, problem: &Problem) -> Page {
+    let input = SignInForm { next, ..SignInForm::default() };
+    problem.on(&SignIn { was_sso_refused: true, ..SignIn::new(app, &input, Some(&problem.detail)) })
+}
+
 async fn form(State(app): State<App>, Query(input): Query<SignInForm>) -> Page {
     render(&SignIn::new(&app, &input, None))
 }
@@ -110,15 +90,28 @@ async fn form(State(app): State<App>, Query(input): Query<SignInForm>) -> Page {
 async fn sign_in(
     State(app): State<App>,
     ConnectInfo(peer): ConnectInfo<SocketAddr>,
+    jar: CookieJar,
     Form(input): Form<SignInForm>,
 ) -> Page {
+    let mark = app.people.browser_mark(&throttle::normal(&input.name));
+    let is_marked =
+        |it: &Cookie| verify_slices_are_equal(it.value().as_bytes(), mark.as_bytes()).is_ok();
+    let is_known = jar.get(&app.cookie_name(BROWSER)).is_some_and(is_marked);
     let session = async {
-        app.throttle.attempt(peer, &input.name)?;
+        app.throttle.attempt(
+            peer,
+            &input.name,
+            if is_known { Browser::Known } else { Browser::Unknown },
+        )?;
         let lifetime = app.session_length();
         Ok::<_, Problem>(app.people.sign_in(&input.name, &input.password, lifetime).await?)
     };
     match session.await {
-        Ok(session) => Ok(app.redirect_signed_in(session, &input.next)),
+        Ok(session) => {
+            app.throttle.succeeded(&input.name);
+            let mark = app.cookie(BROWSER, mark, BROWSER_LIFETIME);
+            Ok((mark, app.redirect_signed_in(session, &input.next)).into_response())
+        }
         Err(problem) => problem.on(&SignIn::new(&app, &input, Some(&problem.detail))),
     }
 }

@@ -2,7 +2,6 @@
 //!
 //! What a sign-in must remember lies in a sealed cookie, so any replica can finish it.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -24,13 +23,14 @@ use openidconnect::{
 };
 use secrecy::ExposeSecret;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
 use super::App;
 use super::config::Sso;
 use super::page::{Page, Problem};
-use crate::accounts::SsoIdentity;
+use super::{sign_in, sso_claims};
 use crate::base::config::ConfigFile;
+use crate::base::text;
+use crate::identity::find_claim;
 use crate::model::{Claims, Entry};
 use crate::net::is_secure;
 
@@ -75,6 +75,8 @@ struct Params {
     state: String,
     code: String,
     error: Option<String>,
+    /// Whether the provider is to ask who it is again.
+    switch: bool,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -145,14 +147,22 @@ impl Provider {
         let tokens = exchange.set_pkce_verifier(attempt.verifier).request_async(self).await;
         let tokens = tokens.into_diagnostic()?;
         let token = tokens.id_token().ok_or_else(|| miette!("the provider sent no ID token"))?;
-        token.claims(&client.id_token_verifier(), &attempt.nonce).into_diagnostic()?;
+        let verifier = client.id_token_verifier().set_other_audience_verifier_fn(|_| true);
+        let verified = token.claims(&verifier, &attempt.nonce).into_diagnostic()?;
+        // Some providers add audiences, and then say whom the token was issued to.
+        let is_ours = verified.authorized_party().is_some_and(|it| **it == self.config.client_id);
+        ensure!(
+            verified.audiences().len() == 1 || is_ours,
+            "the ID token has other audiences, and its `azp` is not this client"
+        );
         // The library's typed claims leave out those that the config names.
         let token = token.to_string();
         let payload = BASE64_URL_SAFE_NO_PAD.decode(token.split('.').nth(1).unwrap_or_default());
         let claims: Claims =
             serde_json::from_slice(&payload.into_diagnostic()?).into_diagnostic()?;
-        let is_whole = claims.contains_key(&self.config.name_claim)
-            && claims.contains_key(&self.config.groups_claim);
+        let is_whole = [&self.config.name_claim, &self.config.groups_claim]
+            .iter()
+            .all(|it| find_claim(&claims, it).is_some());
         let url = client.user_info_url().map(|url| url.url()).filter(|url| is_secure(url));
         match url {
             Some(url) if !is_whole => {
@@ -169,35 +179,6 @@ impl Provider {
             _ => Ok(claims),
         }
     }
-
-    fn identity(&self, claims: &Claims) -> Result<SsoIdentity, Problem> {
-        let Sso { issuer, name_claim, groups_claim, roles, groups, .. } = &self.config;
-        let text = |claim: &str| claims.get(claim).and_then(Value::as_str).map(str::to_owned);
-        let needed = |claim: &str| {
-            text(claim).filter(|text| !text.contains('\0')).ok_or_else(|| {
-                Problem::forbidden(format!("The provider sent no `{claim}` claim for you."))
-            })
-        };
-        let is_unverified =
-            claims.get("email_verified").is_some_and(|v| v == false || v == "false");
-        if name_claim == "email" && is_unverified {
-            return Err(Problem::forbidden("Verify your e-mail address with the provider first."));
-        }
-        let theirs: BTreeSet<String> = match claims.get(groups_claim) {
-            Some(Value::Array(list)) => {
-                list.iter().filter_map(Value::as_str).map(Into::into).collect()
-            }
-            _ => text(groups_claim).into_iter().collect(),
-        };
-        let aliases = ["sub", "email", "preferred_username", name_claim];
-        Ok(SsoIdentity {
-            subject: format!("{issuer} {}", needed("sub")?),
-            name: needed(name_claim)?,
-            aliases: aliases.into_iter().filter_map(text).collect(),
-            roles: granted(roles, &theirs),
-            groups: groups.as_ref().map_or_else(|| theirs.clone(), |map| granted(map, &theirs)),
-        })
-    }
 }
 
 impl<'c> AsyncHttpClient<'c> for Provider {
@@ -209,15 +190,6 @@ impl<'c> AsyncHttpClient<'c> for Provider {
     }
 }
 
-/// The keys that list one of the person's groups.
-fn granted<T: Ord + Clone>(
-    map: &BTreeMap<T, Vec<String>>,
-    theirs: &BTreeSet<String>,
-) -> BTreeSet<T> {
-    let held = map.iter().filter(|(_, groups)| groups.iter().any(|group| theirs.contains(group)));
-    held.map(|(key, _)| key.clone()).collect()
-}
-
 fn provider(app: &App, peer: SocketAddr) -> Result<&Provider, Problem> {
     app.throttle.visit(peer)?;
     app.sso.as_ref().ok_or_else(|| Problem::not_found("Single sign-on is not set up here."))
@@ -225,7 +197,7 @@ fn provider(app: &App, peer: SocketAddr) -> Result<&Provider, Problem> {
 
 /// Anyone can see this page, so the cause goes only to the operator.
 fn failed(error: Report) -> Problem {
-    tracing::warn!("single sign-on failed: {}", crate::base::text::line(&format!("{error:#}")));
+    tracing::warn!("single sign-on failed: {}", text::line(&format!("{error:#}")));
     let advice = "Single sign-on failed. Try again; the gateway's own output says why.";
     Problem::new(StatusCode::BAD_GATEWAY, advice)
 }
@@ -233,26 +205,37 @@ fn failed(error: Report) -> Problem {
 async fn start(
     State(app): State<App>,
     ConnectInfo(peer): ConnectInfo<SocketAddr>,
-    Query(Params { next, .. }): Query<Params>,
+    Query(Params { next, switch, .. }): Query<Params>,
 ) -> Page {
     let provider = provider(&app, peer)?;
     let (challenge, verifier) = PkceCodeChallenge::new_random_sha256();
     let client = provider.client().await.map_err(failed)?;
     let flow = CoreAuthenticationFlow::AuthorizationCode;
-    let (url, state, nonce) = client
+    let (mut url, state, nonce) = client
         .authorize_url(flow, CsrfToken::new_random, Nonce::new_random)
         .add_scopes(provider.config.scopes.iter().cloned().map(Scope::new))
         .set_pkce_challenge(challenge)
         .url();
+    if switch {
+        url.query_pairs_mut().append_pair("prompt", "login");
+    }
+    let name = cookie_for(state.secret());
     let attempt = Attempt { state, nonce, verifier, next, began: Timestamp::now() };
     let attempt = serde_json::to_vec(&attempt).into_diagnostic()?;
     let sealed = app.services.state.keys.root().wrap(COOKIE, &attempt).into_diagnostic()?;
-    let cookie = app.cookie(COOKIE, BASE64_URL_SAFE_NO_PAD.encode(sealed), ATTEMPT_LIFETIME);
+    let cookie = app.cookie(&name, BASE64_URL_SAFE_NO_PAD.encode(sealed), ATTEMPT_LIFETIME);
     Ok((cookie, Redirect::to(url.as_str())).into_response())
 }
 
+/// One for each attempt, since several tabs may sign in at once.
+fn cookie_for(state: &str) -> String {
+    format!("{COOKIE}-{:.12}", blake3::hash(state.as_bytes()).to_string())
+}
+
 fn attempt(app: &App, jar: &CookieJar, state: &str) -> Option<Attempt> {
-    let sealed = BASE64_URL_SAFE_NO_PAD.decode(jar.get(&app.cookie_name(COOKIE))?.value()).ok()?;
+    let sealed = BASE64_URL_SAFE_NO_PAD
+        .decode(jar.get(&app.cookie_name(&cookie_for(state)))?.value())
+        .ok()?;
     let opened = app.services.state.keys.root().unwrap(COOKIE, sealed).ok()?;
     let attempt: Attempt = serde_json::from_slice(opened.expose_secret()).ok()?;
     let is_fresh = Timestamp::now().duration_since(attempt.began).unsigned_abs() < ATTEMPT_LIFETIME;
@@ -272,26 +255,28 @@ async fn callback(
         let advice = "This sign-in took too long, or began elsewhere. Start again at";
         Problem::bad_request(format!("{advice} {}", app.url))
     })?;
-    if let Some(error) = params.error {
-        return Err(Problem::forbidden(format!("The provider did not sign you in: {error}")));
-    }
+    let spent = app.cookie(&cookie_for(&params.state), String::new(), Duration::ZERO);
     let next = attempt.next.clone();
+    let mut who = None;
     let session = async {
-        let identity =
-            provider.identity(&provider.claims(params.code, attempt).await.map_err(failed)?)?;
-        Ok::<_, Problem>(app.people.sign_in_sso(identity, app.session_length()).await?)
+        if let Some(error) = params.error {
+            let error = text::shorten(&error, 100);
+            return Err(Problem::forbidden(format!("The provider did not sign you in: {error}")));
+        }
+        let claims = provider.claims(params.code, attempt).await.map_err(failed)?;
+        let named = find_claim(&claims, &provider.config.name_claim).or(claims.get("sub"));
+        who = named.and_then(|it| it.as_str()).map(|it| text::shorten(it, 254).into_owned());
+        let identity = sso_claims::identity(&provider.config, &claims)?;
+        Ok(app.people.sign_in_sso(identity, app.session_length()).await?)
     };
     match session.await {
-        Ok(session) => {
-            let spent = app.cookie(COOKIE, String::new(), Duration::ZERO);
-            Ok((spent, app.redirect_signed_in(session, &next)).into_response())
-        }
+        Ok(session) => Ok((spent, app.redirect_signed_in(session, &next)).into_response()),
         Err(problem) => {
-            app.services
-                .log
-                .append(Entry::admin("sign_in_failed", None, Some("single sign-on")))
-                .await?;
-            Err(problem)
+            let who = who.map(|name| format!(" as {name}")).unwrap_or_default();
+            let target = format!("single sign-on{who}: {}", problem.detail);
+            let entry = Entry::admin("sign_in_failed", None, Some(&text::line(&target)));
+            app.services.log.append(entry).await?;
+            Ok((spent, sign_in::sso_refused(&app, next, &problem)?).into_response())
         }
     }
 }

@@ -193,18 +193,22 @@ pub(super) fn check_name(what: &str, name: &str) -> Result<(), String> {
             "{what} must be 1 to 512 bytes, with no control or invisible character"
         ));
     }
+    // People type names, and put them in links.
+    if name.trim() != name || [".", ".."].contains(&name) {
+        return Err(format!("{what} cannot begin or end with a space, or be `.` or `..`"));
+    }
     Ok(())
 }
 
 /// A claim by its name, or by a JSON pointer such as `/act/sub`.
-fn find<'a>(claims: &'a Claims, name: &str) -> Option<&'a Value> {
+pub fn find_claim<'a>(claims: &'a Claims, name: &str) -> Option<&'a Value> {
     let Some(pointer) = name.strip_prefix('/') else { return claims.get(name) };
     let (first, rest) = pointer.split_at(pointer.find('/').unwrap_or(pointer.len()));
     claims.get(&first.replace("~1", "/").replace("~0", "~"))?.pointer(rest)
 }
 
 pub(super) fn optional_name(claims: &Claims, claim: &str) -> Result<Option<String>, Refusal> {
-    let name = match find(claims, claim) {
+    let name = match find_claim(claims, claim) {
         None | Some(Value::Null) => return Ok(None),
         Some(Value::String(name)) => name.clone(),
         Some(Value::Number(number)) if !number.is_f64() => number.to_string(),
@@ -221,7 +225,7 @@ pub(super) fn name(claims: &Claims, claim: &str) -> Result<String, Refusal> {
 
 /// A forbid may name a group, so a claim that cannot be read is refused rather than skipped.
 pub(super) fn names(claims: &Claims, claim: &str) -> Result<Vec<String>, Refusal> {
-    match find(claims, claim) {
+    match find_claim(claims, claim) {
         None | Some(Value::Null) => Ok(Vec::new()),
         Some(Value::String(name)) => Ok(vec![name.clone()]),
         Some(list) => Vec::deserialize(list).map_err(|_| {

@@ -25,6 +25,7 @@ use serde::Deserialize;
 use crate::keys::Keys;
 use crate::model::{Code, Principal, Refusal};
 pub use actor::Actor;
+pub use actor::find_claim;
 pub use builtin::{Builtin, Grant, ISSUER as BUILTIN_ISSUER};
 pub use groups::AgentGroups;
 pub use issuer::{Issuer, issuers};

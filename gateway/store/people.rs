@@ -7,7 +7,7 @@ use sqlx::Row;
 use sqlx::any::AnyRow;
 
 use super::{Connection, Result, millis, time};
-use crate::model::{CredentialKind, Person, Token};
+use crate::model::{CredentialKind, Person, Role, Token};
 
 pub struct NewCredential<'a> {
     pub hash: &'a str,
@@ -37,8 +37,11 @@ pub async fn all(db: &mut Connection) -> Result<Vec<Person>> {
     rows.into_iter().map(person).collect()
 }
 
-pub async fn any(db: &mut Connection) -> Result<bool> {
-    Ok(sqlx::query("SELECT name FROM people LIMIT 1").fetch_optional(db).await?.is_some())
+pub async fn has_admin(db: &mut Connection) -> Result<bool> {
+    let query = sqlx::query(
+        r#"SELECT name FROM people WHERE roles LIKE '%"admin"%' AND disabled = 0 LIMIT 1"#,
+    );
+    Ok(query.fetch_optional(db).await?.is_some())
 }
 
 pub async fn named(db: &mut Connection, name: &str) -> Result<Option<Person>> {
@@ -52,6 +55,10 @@ pub async fn with_subject(db: &mut Connection, subject: &str) -> Result<Option<P
 }
 
 pub async fn save(db: &mut Connection, person: &Person) -> Result<()> {
+    // Links that make an admin must not come back to life when the last one goes.
+    if person.has(Role::Admin) || has_admin(db).await? {
+        sqlx::query("DELETE FROM passes WHERE person IS NULL").execute(&mut *db).await?;
+    }
     sqlx::query(
         "INSERT INTO people (name, password, subject, roles, member_of, aliases, disabled, signed_in)
          VALUES ($1, $2, $3, $4, $5, $6, $7, $8)
@@ -103,13 +110,12 @@ pub async fn owner_of(
     query.bind(hash).bind(kind.as_str()).fetch_optional(db).await?.map(person).transpose()
 }
 
-/// Whether this link may make the first account.
+/// Whether this link may make the first admin.
 pub async fn is_first_link(db: &mut Connection, hash: &str) -> Result<bool> {
     let query = sqlx::query(
-        "SELECT id FROM passes WHERE hash = $1 AND person IS NULL
-           AND expires > (SELECT now FROM clock) AND NOT EXISTS (SELECT 1 FROM people)",
+        "SELECT id FROM passes WHERE hash = $1 AND person IS NULL AND expires > (SELECT now FROM clock)",
     );
-    Ok(query.bind(hash).fetch_optional(db).await?.is_some())
+    Ok(query.bind(hash).fetch_optional(&mut *db).await?.is_some() && !has_admin(db).await?)
 }
 
 pub async fn tokens(db: &mut Connection, person: &str) -> Result<Vec<Token>> {

@@ -37,7 +37,18 @@ pub struct Remote {
 
 impl Address {
     pub fn remote(self) -> Result<Option<Remote>> {
-        let Some(console) = self.console else { return Ok(None) };
+        let Some(console) = self.console else {
+            // Its owner expects to act under their own name.
+            if std::env::var_os(TOKEN).is_some_and(|token| !token.is_empty()) {
+                bail!(
+                    help = format!(
+                        "Set TOLLHOUSE_CONSOLE to the console's URL, or unset {TOKEN} to act as `host`."
+                    ),
+                    "{TOKEN} is set, but no console is named"
+                );
+            }
+            return Ok(None);
+        };
         if !is_secure(&console) {
             bail!(
                 help = "Use the console's https:// URL.",

@@ -48,10 +48,10 @@ pub struct Account {
     #[arg(long = "role", value_name = "ROLE", value_delimiter = ',', ignore_case = true)]
     roles: Option<Vec<Role>>,
     /// A group, as @approval names it (repeatable; "" for none)
-    #[arg(long = "group", value_name = "NAME", value_delimiter = ',')]
+    #[arg(long = "group", value_name = "NAME")]
     groups: Option<Vec<String>>,
-    /// Another name by which agents' tokens call this person (repeatable; "" for none)
-    #[arg(long = "alias", value_name = "NAME", value_delimiter = ',')]
+    /// Another name by which agents' tokens call this person (repeatable; "" for none; '"Doe, Jane"' with a comma)
+    #[arg(long = "alias", value_name = "NAME")]
     aliases: Option<Vec<String>>,
 }
 
@@ -62,7 +62,7 @@ impl Account {
             roles: self.roles.clone().map(BTreeSet::from_iter),
             groups: self.groups.as_ref().map(names),
             aliases: self.aliases.as_ref().map(names),
-            disabled: None,
+            ..Change::default()
         }
     }
 }

@@ -79,7 +79,14 @@ async fn an_account_from_invitation_to_lock_out_across_replicas() {
     let page = admin.post("/people", &form).await.text().await.unwrap();
     let link = regex::Regex::new(r"/welcome/\w+").unwrap().find(&page).unwrap().as_str();
     for name in ["MEMBER", "host", "m\u{435}mber", ""] {
-        assert_eq!(admin.post("/people", &[("name", name)]).await.status(), 400, "{name}");
+        assert_eq!(
+            admin
+                .post("/people", &[("name", name), ("groups", ""), ("auditor", "on")])
+                .await
+                .status(),
+            400,
+            "{name}"
+        );
     }
     for weak in ["", "too short"] {
         assert_eq!(stranger().post(link, &[("password", weak)]).await.status(), 400);
@@ -130,7 +137,7 @@ async fn guessing_is_throttled_and_sign_in_leads_nowhere_else() {
     let guess = || web.post("/sign-in", &[("name", "MEMBER"), ("password", "a guess")]);
     let guesses = futures::future::join_all((0..15).map(|_| guess())).await;
     let heard = guesses.iter().filter(|guess| guess.status() == 403).count();
-    assert!((5..10).contains(&heard), "{heard}");
+    assert!((10..12).contains(&heard), "{heard}");
     assert_eq!(guesses.iter().filter(|guess| guess.status() == 429).count(), 15 - heard);
 }
 

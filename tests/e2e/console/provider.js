@@ -8,6 +8,7 @@ const people = {
   member: { email: "Member@example.com", email_verified: true, groups: ["staff", "payments"] },
   visitor: { email: "visitor@example.com", email_verified: true, groups: ["guests"] },
   unverified: { email: "boss@example.com", email_verified: false, groups: ["staff"] },
+  guest: { email: "José#EXT#@partner.test", email_verified: true },
   namesake: { email: "local@example.com", email_verified: true, groups: ["staff"] },
 };
 

@@ -42,6 +42,7 @@ async fn the_provider_decides_who_gets_in_and_in_which_groups() {
         client_secret = "${{SSO_SECRET}}"
         scopes = ["email", "groups"]
         roles.approver = ["staff"]
+        roles.auditor = ["domain:partner.test"]
         groups.finance = ["payments"]"#
     );
     let gate = setup.config(&sso).start().await;
@@ -69,17 +70,37 @@ async fn the_provider_decides_who_gets_in_and_in_which_groups() {
         sign_in(&mut browser, "/", login).await;
         browser.wait_for(told).await;
     }
+    // The provider remembers the account that was refused, unless it is told to ask again.
+    browser.click("Use another account").await;
+    browser
+        .run("await page.fill('[name=login]', 'guest'); await page.fill('[name=password]', 'any')")
+        .await;
+    browser.click("Sign-in").await;
+    browser.click("Continue").await;
+    browser.wait_for("jos~e9~#ext#@partner.test").await;
+    let refusal = "single sign-on as visitor@example.com: None of your groups";
+    assert!(gate.cli(&["audit", "show", "--json"]).await.ok().contains(refusal));
+
     let people = gate.cli(&["users", "list", "--json"]).await.json();
     let names: Vec<_> = people.iter().map(|person| &person["id"]).collect();
-    assert_eq!(names, ["local@example.com", "member@example.com"]);
+    assert_eq!(names, ["jos~e9~#ext#@partner.test", "local@example.com", "member@example.com"]);
     let actions = admin_actions(&gate).await;
     assert!(actions.contains(&"sign_in member@example.com".into()), "{actions:?}");
     assert_eq!(actions.iter().filter(|action| action.starts_with("sign_in_failed")).count(), 3);
 
     // An answer that belongs to another browser's attempt is refused.
     let mut web = Session::stranger(&gate);
-    let started = web.get("/sso/start").await;
-    web.cookie =
-        started.headers()["set-cookie"].to_str().unwrap().split(';').next().unwrap().into();
+    let mut states = Vec::new();
+    for _tab in 0..2 {
+        let started = web.get("/sso/start").await;
+        let header = |name| started.headers()[name].to_str().unwrap();
+        web.cookie += &format!("{}; ", header("set-cookie").split(';').next().unwrap());
+        let link = url::Url::parse(header("location")).unwrap();
+        states.extend(link.query_pairs().filter(|it| it.0 == "state").map(|it| it.1.into_owned()));
+    }
     assert_eq!(web.get("/sso/callback?code=a&state=b").await.status(), 400);
+    // Each tab's own attempt is known.
+    for state in states {
+        assert_eq!(web.get(&format!("/sso/callback?error=a&state={state}")).await.status(), 403);
+    }
 }
