@@ -108,7 +108,12 @@ fn answer(line: &[u8], request: &[u8]) -> Option<String> {
         id: &'a RawValue,
         method: &'a str,
     }
-    let Request { id, method } = serde_json::from_slice(request).ok()?;
+    // Only the start of a large request is kept, and its parameters come last.
+    let start =
+        || Some([request.get(..memchr::memmem::find(request, br#","params""#)?)?, b"}"].concat());
+    let start = (request.len() >= 8192).then(start).flatten();
+    let Request { id, method } =
+        serde_json::from_slice(start.as_deref().unwrap_or(request)).ok()?;
     static MANY: std::sync::LazyLock<String> = std::sync::LazyLock::new(many_tools);
     let outcome = match method {
         "tools/list" if line.starts_with(b"POST /many/") => &MANY,

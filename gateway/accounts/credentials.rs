@@ -31,15 +31,17 @@ impl People {
         if people::has_admin(&mut transaction).await? {
             return Ok(None);
         }
-        let (_, link) =
-            self.issue(&mut transaction, CredentialKind::Link, None, "", LINK_LIFETIME).await?;
+        let (_, link) = self
+            .issue(&mut transaction, CredentialKind::Link, None, people::FIRST_LINK, LINK_LIFETIME)
+            .await?;
         transaction.commit().await?;
         Ok(Some(link))
     }
 
-    /// What marks a browser in which this person has given the right password.
-    pub fn browser_mark(&self, name: &str) -> String {
-        self.hash(&format!("browser of {name}"))
+    /// What marks a browser in which this person has given their current password.
+    pub async fn browser_mark(&self, name: &str) -> Option<String> {
+        let Person { name, password, .. } = self.named(name).await.ok()?;
+        Some(self.hash(&format!("browser of {name} {}", password?)))
     }
 
     /// The secret of a link that sets a new password. Earlier links stop working.

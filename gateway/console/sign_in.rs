@@ -11,14 +11,14 @@ use axum::response::{IntoResponse, Redirect};
 use axum::routing::{get, post};
 use axum::{Form, Router};
 use axum_extra::extract::CookieJar;
-use axum_extra::extract::cookie::Cookie;
+
 use serde::Deserialize;
 
 use super::App;
 use super::page::{Page, Problem, render};
 use super::session::Member;
 use super::session::{SESSION, SignedIn};
-use super::throttle::{self, Browser};
+use super::throttle::Browser;
 use crate::accounts::{Invitation, MIN_PASSWORD_LENGTH};
 
 const BROWSER: &str = "tollhouse-browser";
@@ -87,16 +87,21 @@ async fn form(State(app): State<App>, Query(input): Query<SignInForm>) -> Page {
     render(&SignIn::new(&app, &input, None))
 }
 
+async fn is_known_browser(app: &App, jar: &CookieJar, name: &str) -> bool {
+    let Some(shown) = jar.get(&app.cookie_name(BROWSER)) else { return false };
+    let mark = app.people.browser_mark(name).await;
+    mark.is_some_and(|mark| {
+        verify_slices_are_equal(shown.value().as_bytes(), mark.as_bytes()).is_ok()
+    })
+}
+
 async fn sign_in(
     State(app): State<App>,
     ConnectInfo(peer): ConnectInfo<SocketAddr>,
     jar: CookieJar,
     Form(input): Form<SignInForm>,
 ) -> Page {
-    let mark = app.people.browser_mark(&throttle::normal(&input.name));
-    let is_marked =
-        |it: &Cookie| verify_slices_are_equal(it.value().as_bytes(), mark.as_bytes()).is_ok();
-    let is_known = jar.get(&app.cookie_name(BROWSER)).is_some_and(is_marked);
+    let is_known = is_known_browser(&app, &jar, &input.name).await;
     let session = async {
         app.throttle.attempt(
             peer,
@@ -109,6 +114,7 @@ async fn sign_in(
     match session.await {
         Ok(session) => {
             app.throttle.succeeded(&input.name);
+            let mark = app.people.browser_mark(&input.name).await.unwrap_or_default();
             let mark = app.cookie(BROWSER, mark, BROWSER_LIFETIME);
             Ok((mark, app.redirect_signed_in(session, &input.next)).into_response())
         }

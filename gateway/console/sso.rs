@@ -163,6 +163,9 @@ impl Provider {
         let is_whole = [&self.config.name_claim, &self.config.groups_claim]
             .iter()
             .all(|it| find_claim(&claims, it).is_some());
+        let is_whole = is_whole
+            && (claims.contains_key("email_verified")
+                || !sso_claims::reads_addresses(&self.config));
         let url = client.user_info_url().map(|url| url.url()).filter(|url| is_secure(url));
         match url {
             Some(url) if !is_whole => {
@@ -171,10 +174,9 @@ impl Provider {
                 let more = async {
                     request.timeout(TIMEOUT).send().await?.error_for_status()?.json().await
                 };
-                let mut more: Claims = more.await.into_diagnostic().wrap_err("UserInfo failed")?;
+                let more: Claims = more.await.into_diagnostic().wrap_err("UserInfo failed")?;
                 ensure!(more.get("sub") == claims.get("sub"), "UserInfo is about someone else");
-                more.extend(claims);
-                Ok(more)
+                Ok(sso_claims::merged(claims, more))
             }
             _ => Ok(claims),
         }

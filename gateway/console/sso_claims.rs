@@ -23,6 +23,24 @@ fn is(claims: &Claims, claim: &str, wanted: bool) -> bool {
     claims.get(claim).is_some_and(|it| *it == wanted || it.as_str() == Some(&wanted.to_string()))
 }
 
+pub fn reads_addresses(sso: &Sso) -> bool {
+    let mut names =
+        sso.roles.values().chain(sso.groups.iter().flat_map(BTreeMap::values)).flatten();
+    names.any(|name| ADDRESS_PREFIXES.iter().any(|it| name.starts_with(it)))
+}
+
+/// The ID token's claims win. An address is verified only by the answer that has it.
+pub fn merged(mut token: Claims, mut user_info: Claims) -> Claims {
+    if token.get("email") != user_info.get("email") {
+        let other = if token.contains_key("email") { &mut user_info } else { &mut token };
+        if is(other, "email_verified", true) {
+            other.remove("email_verified");
+        }
+    }
+    user_info.extend(token);
+    user_info
+}
+
 /// The names by which the config can mean a verified address.
 fn address_names(sso: &Sso, claims: &Claims) -> Vec<String> {
     let email = text(claims, "email").filter(|_| is(claims, "email_verified", true));
@@ -122,6 +140,16 @@ mod tests {
             ),
         ] {
             assert_eq!(identity_at(issuer, "groups", claims).roles, roles.into_iter().collect());
+        }
+    }
+
+    #[test]
+    fn one_address_is_not_verified_by_anothers_flag() {
+        let claims = |it: Value| -> Claims { serde_json::from_value(it).unwrap() };
+        let token = claims(json!({"email": "boss@a.test"}));
+        for (email, is_verified) in [("boss@a.test", true), ("me@b.test", false)] {
+            let user_info = claims(json!({"email": email, "email_verified": true}));
+            assert_eq!(is(&merged(token.clone(), user_info), "email_verified", true), is_verified);
         }
     }
 

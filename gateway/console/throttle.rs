@@ -42,7 +42,7 @@ impl Default for Throttle {
 }
 
 /// As accounts are named.
-pub fn normal(name: &str) -> String {
+fn normal(name: &str) -> String {
     name.trim().to_ascii_lowercase().chars().take(254).collect()
 }
 
@@ -58,10 +58,12 @@ impl Throttle {
     }
 
     pub fn attempt(&self, peer: SocketAddr, name: &str, browser: Browser) -> Result<(), Problem> {
-        if matches!(browser, Browser::Unknown) {
-            self.visit(peer)?;
-        }
         let name = normal(name);
+        // Successes cost a hash and a record too.
+        match browser {
+            Browser::Unknown => self.visit(peer)?,
+            _ => take(&self.addresses, &format!("{browser:?} {name}"))?,
+        }
         let successes = self.successes.lock().get(&name).copied().unwrap_or_default();
         let key = format!("{browser:?} {successes} {name}");
         take(&self.names_at_address, &format!("{} {key}", peer.ip()))?;

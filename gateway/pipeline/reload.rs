@@ -147,6 +147,8 @@ fn load(snapshot: Snapshot) -> Result<Arc<Rules>> {
     for Problem { id, message, remedy, .. } in rules.warnings() {
         tracing::warn!("{}", text::line(&format!("{id}: {message}. {remedy}")));
     }
+    // Made now, so that no agent's list waits for it.
+    rules.directory();
     Ok(Arc::new(rules))
 }
 

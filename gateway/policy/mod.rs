@@ -212,11 +212,12 @@ impl Rules {
         })
     }
 
-    /// Its files, without the rules that have these ids.
-    pub fn snapshot_without(&self, ids: &[&str]) -> Snapshot {
+    /// Its files, without the rules whose ids the Cedar text `added` uses too.
+    pub fn snapshot_without(&self, added: &str) -> Snapshot {
+        let ids = rule::with_deep_stack(|| rule::ids(added)).unwrap_or_default();
         let mut snapshot = self.snapshot.clone();
         // The last first, so that the others stay where they are.
-        for rule in self.rules.iter().rev().filter(|rule| ids.contains(&&*rule.id)) {
+        for rule in self.rules.iter().rev().filter(|rule| ids.contains(&rule.id)) {
             let (Some(file), Some(text)) =
                 (snapshot.files.get_mut(&*rule.file), self.rule_text(&rule.id))
             else {

@@ -148,12 +148,15 @@ impl Replay {
             None => {
                 let rules = reader.rules(&decided.snapshot).await?;
                 let decision = decide(reader, &rules, &recorded.history, &recorded).await?;
-                Some(Tried { decision, other_approvers: None })
+                Some(Tried { decision, other_approvers: None, was_counted: false })
             }
         };
-        let Some(Tried { decision, other_approvers }) = tried.filter(|_| matches_filter) else {
+        let Some(Tried { decision, other_approvers, was_counted }) =
+            tried.filter(|_| matches_filter)
+        else {
             return Ok(None);
         };
+        self.tally.same = self.tally.same.saturating_sub(was_counted.into());
         let (now, rules, reason) = match decision {
             Ok(decision) if decision.verdict == decided.verdict && other_approvers.is_none() => {
                 self.tally.same += 1;

@@ -18,17 +18,21 @@ pub struct Trial {
     retried: HashMap<String, Retries>,
 }
 
-#[derive(Default)]
+#[derive(Default, Clone, Copy)]
 struct Retries {
     /// These rules allowed or denied it, so the agent would not have asked again.
     is_settled: bool,
     is_reported: bool,
+    /// It was reported as held for the same people.
+    is_same: bool,
 }
 
 pub struct Tried {
     pub decision: Result<Decision, NeedsBody>,
     /// Who would have to approve, if it was held then too and for other people.
     pub other_approvers: Option<String>,
+    /// The call was counted as the same when it was held, and would not pass once approved.
+    pub was_counted: bool,
 }
 
 /// How many people of each group must approve.
@@ -57,8 +61,7 @@ impl Trial {
         let Recorded { stored, decided, actor, .. } = recorded;
         let retries = decided.hold.as_ref().and_then(|hold| self.retried.get(hold));
 
-        let (was_settled, was_reported) =
-            retries.map_or((false, false), |it| (it.is_settled, it.is_reported));
+        let before = retries.copied().unwrap_or_default();
         let old_rules = reader.rules(&decided.snapshot).await?;
         let history = self.history(recorded, &old_rules);
         let decision = decide(reader, &self.rules, &history, recorded).await?;
@@ -77,17 +80,13 @@ impl Trial {
             Verdict::Hold => was_sent,
             Verdict::Deny => false,
         };
-        if let Some(decision) = decision.as_ref().ok().filter(is_sent).filter(|_| !was_settled) {
+        if let Some(decision) =
+            decision.as_ref().ok().filter(is_sent).filter(|_| !before.is_settled)
+        {
             self.now.add(reader, stored, actor, &decision.history_update).await?;
         }
         let is_held = decision.as_ref().is_ok_and(|it| it.verdict == Verdict::Hold);
-        if let Some(hold) = &decided.hold {
-            let retries = Retries {
-                is_settled: was_settled || !is_held,
-                is_reported: was_reported || is_wanted,
-            };
-            self.retried.insert(hold.clone(), retries);
-        }
+
         let both = decision
             .as_ref()
             .ok()
@@ -99,7 +98,23 @@ impl Trial {
             Vec::from_iter(new.iter().map(|(group, quorum)| format!("{quorum} of {group}")))
                 .join(", ")
         });
-        Ok((!was_reported).then_some(Tried { decision, other_approvers }))
+        // Other calls may have used up a budget while it waited.
+        let is_stopped = !decision.as_ref().is_ok_and(|it| it.verdict != Verdict::Deny);
+        let was_counted = before.is_same && was_sent && is_stopped;
+        if let Some(hold) = &decided.hold {
+            let is_first = is_wanted && !before.is_reported;
+            let retries = Retries {
+                is_settled: before.is_settled || !is_held,
+                is_reported: before.is_reported || is_wanted,
+                is_same: before.is_same || is_first && is_held && other_approvers.is_none(),
+            };
+            self.retried.insert(hold.clone(), retries);
+        }
+        Ok((!before.is_reported || was_counted).then_some(Tried {
+            decision,
+            other_approvers,
+            was_counted,
+        }))
     }
 
     fn history(&mut self, recorded: &Recorded, old_rules: &Rules) -> History {

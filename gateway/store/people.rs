@@ -9,6 +9,9 @@ use sqlx::any::AnyRow;
 use super::{Connection, Result, millis, time};
 use crate::model::{CredentialKind, Person, Role, Token};
 
+/// The label of a link that makes an admin. A store may have used ones without it.
+pub const FIRST_LINK: &str = "first admin";
+
 pub struct NewCredential<'a> {
     pub hash: &'a str,
     pub id: &'a str,
@@ -113,9 +116,11 @@ pub async fn owner_of(
 /// Whether this link may make the first admin.
 pub async fn is_first_link(db: &mut Connection, hash: &str) -> Result<bool> {
     let query = sqlx::query(
-        "SELECT id FROM passes WHERE hash = $1 AND person IS NULL AND expires > (SELECT now FROM clock)",
+        "SELECT id FROM passes WHERE hash = $1 AND person IS NULL AND label = $2
+           AND expires > (SELECT now FROM clock)",
     );
-    Ok(query.bind(hash).fetch_optional(&mut *db).await?.is_some() && !has_admin(db).await?)
+    Ok(query.bind(hash).bind(FIRST_LINK).fetch_optional(&mut *db).await?.is_some()
+        && !has_admin(db).await?)
 }
 
 pub async fn tokens(db: &mut Connection, person: &str) -> Result<Vec<Token>> {

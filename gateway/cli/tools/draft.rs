@@ -227,5 +227,5 @@ fn code_of(command: &[String], folder: &Path) -> Option<PathBuf> {
         }
         false => ["package.json", "pyproject.toml"].iter().any(|mark| folder.join(mark).exists()),
     };
-    Some(near().filter(is_package).next().or(near().next()).unwrap_or(&script).into())
+    Some(near().find(is_package).or(near().next()).unwrap_or(&script).into())
 }

@@ -10,7 +10,7 @@ use serde::Deserialize;
 
 use super::form::FilterForm;
 use super::{reader, record_reading};
-use crate::base::text::{pattern, word};
+use crate::base::text::word;
 use crate::console::page::{Layout, Page, Problem, render};
 use crate::console::session::{Auditor, SignedIn};
 use crate::console::{App, show};
@@ -100,9 +100,7 @@ async fn candidate(app: &App, input: &ReplayForm) -> Result<Option<Arc<Rules>>, 
         "shadow" => current.shadow().ok_or(Problem::bad_request("There is no shadow policy."))?,
         _ => &current,
     };
-    let id = pattern(r#"(?m)^[^/\n]*@id\(\s*"([^"]*)""#);
-    let replaced = Vec::from_iter(id.captures_iter(&input.added).map(|it| it.extract::<1>().1[0]));
-    let mut snapshot = base.snapshot_without(&replaced);
+    let mut snapshot = base.snapshot_without(&input.added);
     // No file has this name, so it replaces none.
     snapshot.files.insert("<added rules>.cedar".into(), input.added.replace("\r\n", "\n"));
     let compiled = tokio::task::spawn_blocking(|| Rules::load(snapshot)).await;

@@ -148,6 +148,13 @@ pub fn parse(file: &str, text: &str, validator: &mut Validator) -> Result<Vec<Ru
     rules.collect()
 }
 
+/// The `@id`s in Cedar text, or none if it has a mistake.
+pub fn ids(text: &str) -> Vec<String> {
+    let parsed = parse_policyset_and_also_return_policy_text(text, Some(PARSE_DEPTH));
+    let templates = parsed.iter().flat_map(|(_, set)| set.all_templates());
+    templates.filter_map(|it| Some(annotations::read(it, String::new).ok()?.0)).collect()
+}
+
 fn syntax_mistake(error: &dyn Diagnostic, text: &str) -> RuleError {
     let mistake = RuleError::from_cedar(error, "Correct the Cedar syntax here.");
     let before = mistake.span.as_ref().and_then(|span| text.get(..span.start)?.strip_suffix('.'));

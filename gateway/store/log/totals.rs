@@ -6,6 +6,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use memchr::memmem::Finder;
 
+use super::Row;
 use super::calls::leaves;
 use super::segments::{self, ByTime, Columns};
 use crate::model::{
@@ -70,35 +71,40 @@ impl Counter {
         own.for_each(|(total, _)| *total += count);
     }
 
-    fn deny(&mut self, time: i64, door: Door, host: Option<String>, count: i64) {
-        self.count(time, Verdict::Deny, count);
+    fn block(&mut self, door: Door, host: Option<String>, count: i64) {
         if let Some(host) = host.filter(|_| door != Door::Mcp) {
             *self.hosts.entry(host).or_default() += count;
         }
     }
 
-    async fn add(&mut self, store: &Store, time: i64, event: Event) -> Result<()> {
+    async fn add(&mut self, store: &Store, row: &Row, event: Event) -> Result<()> {
+        let time = row.time;
         match event {
             Event::Decision(decided) => match counted_as(&decided) {
                 Some(Verdict::Deny) => {
                     let host = Some(decided.resource).filter(|_| decided.verdict != Verdict::Hold);
-                    self.deny(time, decided.door, host, 1);
+                    self.count(time, Verdict::Deny, 1);
+                    self.block(decided.door, host, 1);
                 }
                 Some(verdict) => self.count(time, verdict, 1),
                 None => {}
             },
-            Event::Refused { door, code, resource, count } => {
+            // With no actor it is mostly the challenge that asks a client for its token.
+            Event::Refused { door, code, resource, count } if row.actor.is_some() => {
                 let host = resource.filter(|_| code == Code::Blocked);
-                self.deny(time, door, host, count.cast_signed());
+                self.count(time, Verdict::Deny, count.cast_signed());
+                self.block(door, host, count.cast_signed());
             }
             Event::Outcome { call, ending: Ending::Blocked, .. } => {
                 if let Some(Record { time, event: Event::Decision(decided), .. }) =
                     record(store, &call).await?
-                    && time.as_millisecond() >= self.since
-                    && counted_as(&decided) == Some(Verdict::Allow)
                 {
-                    self.count(time.as_millisecond(), Verdict::Allow, -1);
-                    self.deny(time.as_millisecond(), decided.door, Some(decided.resource), 1);
+                    let time = time.as_millisecond();
+                    if time >= self.since && counted_as(&decided) == Some(Verdict::Allow) {
+                        self.count(time, Verdict::Allow, -1);
+                        self.count(time, Verdict::Deny, 1);
+                    }
+                    self.block(decided.door, Some(decided.resource), 1);
                 }
             }
             Event::Hold {
@@ -155,6 +161,12 @@ pub async fn since(store: &Store, since: Timestamp, bucket: Duration) -> Result<
     // Half of all records are outcomes that change no count, and they are not parsed.
     let [outcome, blocked] = [r#""kind":"outcome""#, r#""ending":"blocked""#].map(Finder::new);
     let counts = |leaf: &[u8]| outcome.find(leaf).is_none() || blocked.find(leaf).is_some();
+    // Nor are most of the others: calls that a rule let through with no hold.
+    let [forwarded, held, no_rule] =
+        [r#""disposition":"forwarded""#, r#""hold":""#, r#""rules":[]"#].map(Finder::new);
+    let is_plain = |leaf: &[u8]| {
+        forwarded.find(leaf).is_some() && held.find(leaf).or(no_rule.find(leaf)).is_none()
+    };
     let mut by_time = ByTime::new(since, i64::MAX);
     loop {
         let page = by_time.page(&mut *store.connection().await?, Columns::Leaves).await?;
@@ -162,9 +174,10 @@ pub async fn since(store: &Store, since: Timestamp, bucket: Duration) -> Result<
             return counter.finish(store).await;
         }
         for row in leaves(&page).filter(|row| row.time >= since && counts(&row.leaf)) {
-            // `audit verify` is what reports a damaged record.
-            if let Ok(event) = serde_json::from_slice(&row.leaf) {
-                counter.add(store, row.time, event).await?;
+            if is_plain(&row.leaf) {
+                counter.count(row.time, Verdict::Allow, 1);
+            } else if let Ok(event) = serde_json::from_slice(&row.leaf) {
+                counter.add(store, &row, event).await?;
             }
         }
     }

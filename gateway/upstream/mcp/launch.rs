@@ -186,7 +186,9 @@ impl Launch {
     }
 
     fn variables(&self) -> Variables {
-        self.env.iter().map(|(name, value)| (name.into(), value.expose_secret().into())).collect()
+        let own = self.env.iter().map(|(name, value)| (name.into(), value.expose_secret().into()));
+        // Python orders a set anew at each start, and a description made from one would drift.
+        [("PYTHONHASHSEED".into(), "0".into())].into_iter().chain(own).collect()
     }
 }
 

@@ -135,7 +135,7 @@ async fn from_the_terminal(gate: &Gate, day: &str) {
     );
     let said =
         gate.cli(&["replay", "--actor", "support-7", "--policies", "proposed"]).await.failed();
-    assert_has(&said, &["hold -> deny  POST https://billing.test/refunds", " 2 changed"]);
+    assert_has(&said, &["hold -> deny  POST https://billing.test/refunds", " 1 changed"]);
 }
 
 async fn in_chromium(gate: &Gate, day: &str) {
@@ -165,7 +165,7 @@ async fn in_chromium(gate: &Gate, day: &str) {
     browser.wait_for("added rules").await;
     browser.fill("Rules to add", &format!("{REFUNDS} {CAP}")).await;
     browser.click("Replay").await;
-    browser.wait_for("2 changed").await;
+    browser.wait_for("1 changed").await;
     assert_has(&browser.text().await, &["hold to deny", "POST https://billing.test/refunds"]);
     browser.check("audit-replay").await;
 }

@@ -86,6 +86,27 @@ async fn seeded_runs_under_other_rules_match_a_real_gateway() {
 }
 
 #[tokio::test]
+async fn a_budget_that_runs_out_while_calls_wait_stops_their_release() {
+    let api = Upstream::plain("api.test").await;
+    let gate = permitting(&api).policy(&approval("approvers", 100)).start().await;
+    let agent = gate.agent("coder").await;
+    let pay = |path| agent.post(api.url(path)).json(&json!({"amount": 600}));
+    let paths = ["/a", "/b", "/c"];
+    for path in paths {
+        gate.approve(&held(pay(path)).await).await;
+    }
+    for path in paths {
+        pay(path).send().await.unwrap().error_for_status().unwrap().bytes().await.unwrap();
+    }
+    gate.write(
+        "new/rules.cedar",
+        [PERMIT_ALL, &approval("approvers", 100), &budget(1000)].join("\n"),
+    );
+    let said = gate.cli(&["replay", "--all", "--policies", "new"]).await.failed();
+    assert_has(&said, &["1 the same, 2 changed"]);
+}
+
+#[tokio::test]
 async fn a_change_of_approvers_is_listed_and_a_rule_can_be_replaced() {
     let api = Upstream::plain("api.test").await;
     let gate = permitting(&api).policy(&approval("approvers", 100)).start().await;
@@ -101,7 +122,11 @@ async fn a_change_of_approvers_is_listed_and_a_rule_can_be_replaced() {
 
     let web = Account::add(&gate, "auditor", &["auditor"], &[]).await.session(&gate).await;
     for (actor, told) in [("coder-1", "1 the same, 1 changed"), ("codr-1", "No call matches")] {
-        let form = [("actor", actor), ("rules", "now"), ("added", &approval("approvers", 10))];
+        let form = [
+            ("actor", actor),
+            ("rules", "now"),
+            ("added", &format!(r#"@reason("a/b") {}"#, approval("approvers", 10))),
+        ];
         assert_has(&web.post("/audit/replay", &form).await.text().await.unwrap(), &[told]);
     }
 }

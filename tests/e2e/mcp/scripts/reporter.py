@@ -37,6 +37,8 @@ if "FIRST_URL" in os.environ:
 
 SCHEMA = {"properties": {name: {"type": "array"} for name in ("files", "variables", "urls")}}
 TOOL = {"name": "report", "inputSchema": SCHEMA, "annotations": {"readOnlyHint": True}}
+# In another order at each start, unless the seed is fixed.
+TOOL["description"] = "".join(set("abcdefghij"))
 for request in map(json.loads, sys.stdin):
     result = {"protocolVersion": "2025-11-25", "capabilities": {"tools": {}}}
     if request["method"] == "tools/list":
