@@ -20,8 +20,8 @@ import masking
 import pages
 import peers
 import prompts
-import servers
 import runs
+import servers
 from cases import BULK_BYTES, Cases, request
 from rig import LOAD_CORE, Process, Result, Rig, row, table
 from tollhouse import Gateway
