@@ -302,7 +302,11 @@ impl Entry {
             }
             program => Vec::from_iter(as_text(program)),
         };
-        words.into_iter().chain(arguments).collect()
+        // With no program, its first argument would be taken for one.
+        match words.first().is_some_and(|program: &String| !program.is_empty()) {
+            true => words.into_iter().chain(arguments).collect(),
+            false => Vec::new(),
+        }
     }
 
     pub fn variables(&self, file: &ClientFile) -> BTreeMap<String, String> {

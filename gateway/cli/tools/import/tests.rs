@@ -149,6 +149,7 @@ fn what_cannot_move_stays_and_is_named() {
         "odd": {"command": "x", "args": "s3cret"},
         "keyed": {"url": "https://a.test/mcp?api_key=s3cret"},
         "built": {"command": "npx", "args": ["-y", "github:a/b"]},
+        "bare": {"args": ["--port", "8"]},
         "lost": {"command": "node", "args": ["./absent.js"]},
         "in path": {"url": "https://a.test/s/U0VDUkVUaDFiMmMzZDRlNWY2Nzg5/mcp"},
         "shell": {"command": "bash", "args": ["-c", "API_TOKEN=s3cret exec srv"]},
@@ -161,7 +162,7 @@ fn what_cannot_move_stays_and_is_named() {
     let (Imported { servers, clients, notes, .. }, _) =
         Project::new().import(".vscode/mcp.json", &file.to_string());
     assert_eq!(servers, ["a", "my-files", "my-files-2"]);
-    assert_eq!(notes.iter().filter(|note| note.contains("is not governed")).count(), 10);
+    assert_eq!(notes.iter().filter(|note| note.contains("is not governed")).count(), 11);
     assert!(!notes.concat().contains("s3cret"));
     assert_eq!(clients[0].moved, ["a", "my files", "my.files"]);
     let client: Value = serde_json::from_str(&clients[0].entry).unwrap();
