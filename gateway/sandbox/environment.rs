@@ -12,6 +12,12 @@ use crate::workspace::git;
 
 pub type Variables = BTreeMap<OsString, OsString>;
 
+/// For every MCP server. Python orders a set anew at each start, and
+/// a tool's description that is made from one would drift.
+pub fn steady_variables() -> Variables {
+    [("PYTHONHASHSEED".into(), "0".into())].into()
+}
+
 const CA_FILE: &str = "ca.pem";
 
 /// Where systems keep their roots.

@@ -38,7 +38,7 @@ use crate::base::config::ConfigFile;
 use crate::net;
 use crate::workspace::Protection;
 use environment::OwnFile;
-pub use environment::{Variables, gateway_url, git_identity, inherited};
+pub use environment::{Variables, gateway_url, git_identity, inherited, steady_variables};
 pub use grants::{AgentConfig, Grants, Mount, Setting};
 use handover::Handover;
 pub use home::Home;

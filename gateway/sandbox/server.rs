@@ -6,7 +6,10 @@ use miette::Result;
 
 use super::handover::{Handover, Sockets};
 use super::process::Process;
-use super::{Grants, Masks, Occupant, Plan, Sandbox, Settings, Variables, inherited, manifest};
+use super::{
+    Grants, Masks, Occupant, Plan, Sandbox, Settings, Variables, inherited, manifest,
+    steady_variables,
+};
 use crate::workspace::{Protection, top_protected};
 
 impl Grants {
@@ -31,7 +34,11 @@ impl Grants {
             folder,
             read: self.read.iter().map(|mount| mount.resolve(&config.file)).collect(),
             write,
-            variables: inherited(&self.env).into_iter().chain(variables).collect(),
+            variables: steady_variables()
+                .into_iter()
+                .chain(inherited(&self.env))
+                .chain(variables)
+                .collect(),
             occupant: Occupant::Server,
             protection: Protection { locked, ..Protection::default() },
             terminal: None,

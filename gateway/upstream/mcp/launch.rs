@@ -24,6 +24,7 @@ use crate::net::address::is_web_port;
 use crate::sandbox::Settings;
 use crate::sandbox::handover::Sockets;
 use crate::sandbox::server::{self};
+use crate::sandbox::steady_variables;
 use crate::sandbox::{Grants, Need, Sandbox, Variables};
 
 /// All that an unconfined server inherits of the gateway's environment.
@@ -181,14 +182,12 @@ impl Launch {
             Command::new(if program.contains('/') { folder.join(program) } else { program.into() });
         command.args(words).current_dir(folder).env_clear();
         command.envs(INHERITED.iter().filter_map(|name| Some((name, std::env::var_os(name)?))));
-        command.envs(self.variables());
+        command.envs(steady_variables()).envs(self.variables());
         command
     }
 
     fn variables(&self) -> Variables {
-        let own = self.env.iter().map(|(name, value)| (name.into(), value.expose_secret().into()));
-        // Python orders a set anew at each start, and a description made from one would drift.
-        [("PYTHONHASHSEED".into(), "0".into())].into_iter().chain(own).collect()
+        self.env.iter().map(|(name, value)| (name.into(), value.expose_secret().into())).collect()
     }
 }
 
