@@ -14,6 +14,8 @@ use crate::base::limits::Limits;
 use crate::model::memory::MemoryBudget;
 use crate::pipeline::Operator;
 use crate::pipeline::RuleSource;
+use crate::policy::reach::Resource;
+use crate::present::agents::{CredentialUse, Inventory};
 use crate::secrets::{self, Secrets};
 use crate::upstream::Upstreams;
 use crate::upstream::mcp::{self, ServerConfig, ServerConfigs, Survey};
@@ -133,6 +135,7 @@ impl Config {
             console: &self.console,
             approval: &self.approval,
             network: self.network(),
+            inventory: Arc::new(self.inventory()),
         }
     }
 
@@ -143,6 +146,35 @@ impl Config {
     pub fn agent_groups(&self) -> identity::AgentGroups {
         let groups = self.agent.iter().map(|(name, agent)| (name.clone(), agent.groups.clone()));
         identity::AgentGroups(groups.collect())
+    }
+
+    /// Which agents it names, and which credentials go where.
+    pub fn inventory(&self) -> Inventory {
+        let mut credentials = Vec::new();
+        for entry in self.credential.iter().map(Spanned::get_ref) {
+            let is_behind = |it: &ServerConfig| {
+                it.url().and_then(|url| url.host_str()) == Some(entry.host().as_str())
+            };
+            let servers = self.mcp.iter().filter(|(_, server)| is_behind(server.get_ref()));
+            let servers = servers.map(|(name, _)| Resource::Server(name.as_str().into()));
+            credentials.extend(servers.chain([Resource::Host(entry.host().to_string())]).map(
+                |place| CredentialUse {
+                    place,
+                    agents: entry.agents.clone(),
+                    description: entry.describe(),
+                },
+            ));
+        }
+        for (name, server) in &self.mcp {
+            credentials.extend(server.get_ref().describe_credentials().into_iter().map(
+                |description| CredentialUse {
+                    place: Resource::Server(name.as_str().into()),
+                    agents: None,
+                    description,
+                },
+            ));
+        }
+        Inventory { groups: self.agent_groups().0, credentials }
     }
 
     pub fn secrets(&self) -> Result<Arc<Secrets>> {

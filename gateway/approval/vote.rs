@@ -215,15 +215,13 @@ impl Holds {
             }
             Choice::Reject { reason } => {
                 let entry = entry(&hold, voter, &voter.may_reject(&hold)?, &choice);
-                let is_first_decision = hold.state == HoldState::Pending;
+
                 (hold.run_by, hold.reason) = (None, None);
                 hold.rejected_by = Some(voter.name.clone());
                 hold.rejection =
                     Some(batch.push(Entry { content: message(reason.clone())?, ..entry }));
+                store::totals::decided(batch.connection(), id, HoldState::Rejected).await?;
                 self.change(&mut batch, &mut hold, HoldState::Rejected).await?;
-                if is_first_decision {
-                    store::totals::decided(batch.connection(), hold.state).await?;
-                }
             }
         }
         batch.commit().await?;
@@ -262,8 +260,8 @@ impl Holds {
             *hold = holds::update(batch.connection(), hold, hold.state, None, None).await?;
             return Ok(());
         }
+        store::totals::decided(batch.connection(), &hold.id, HoldState::Approved).await?;
         self.change(batch, hold, HoldState::Approved).await?;
-        store::totals::decided(batch.connection(), hold.state).await?;
         Ok(self.give_grant(batch, hold).await?)
     }
 }

@@ -1,12 +1,14 @@
 //! What to look for in the log.
 
+use std::ops::Range;
 use std::time::Duration;
 
+use jiff::tz::TimeZone;
 use jiff::{SignedDuration, Timestamp};
 
 use crate::base::config::Period;
 use crate::model::{Entry, Event, Record, Verdict};
-use crate::store::log::Prefilter;
+use crate::store::log::{Prefilter, SortKey, start_of};
 
 const KINDS: [&str; 16] = [
     "decision",
@@ -71,14 +73,26 @@ pub struct Filter {
     pub text: Option<String>,
 }
 
-fn parse_time(text: &str, into_day: Duration) -> Result<Timestamp, String> {
+/// With `is_end`, a day, or a minute or a second as pages print them, is taken to its end.
+fn parse_time(text: &str, is_end: bool) -> Result<Timestamp, String> {
     let text = text.trim();
-    let day = || format!("{text}T00:00:00Z").parse::<Timestamp>().ok()?.checked_add(into_day).ok();
+    let in_utc = || {
+        let civil = text.to_uppercase();
+        let civil = civil.trim_end_matches("UTC").trim_end();
+        let seconds = match civil.matches(':').count() {
+            _ if !is_end || civil.contains('.') => 0,
+            0 => 86_400,
+            1 => 60,
+            _ => 1,
+        };
+        let start = TimeZone::UTC.to_timestamp(civil.parse().ok()?).ok()?;
+        start.checked_add(Duration::from_secs(seconds)).ok()
+    };
     let ago = || {
         let period = SignedDuration::try_from(text.parse::<Period>().ok()?.0).ok()?;
         Timestamp::now().checked_sub(period).ok()
     };
-    text.parse().ok().or_else(day).or_else(ago).ok_or_else(|| {
+    text.parse().ok().or_else(in_utc).or_else(ago).ok_or_else(|| {
         format!("{text:?} is not a time such as 2026-11-01, 2026-11-01T09:00:00Z or 2h")
     })
 }
@@ -93,11 +107,21 @@ impl Filter {
     }
 
     pub fn since(text: &str) -> Result<Timestamp, String> {
-        parse_time(text, Duration::ZERO)
+        parse_time(text, false)
     }
 
     pub fn until(text: &str) -> Result<Timestamp, String> {
-        parse_time(text, Duration::from_hours(24))
+        parse_time(text, true)
+    }
+
+    /// An empty period would pass for one in which nothing happened.
+    pub fn check_period(since: Option<Timestamp>, until: Option<Timestamp>) -> Result<(), String> {
+        match since.zip(until).filter(|(since, until)| since > until) {
+            Some((since, until)) => Err(format!(
+                "the period begins at {since:.0}, which is after its end at {until:.0}"
+            )),
+            None => Ok(()),
+        }
     }
 
     pub fn verdict(text: &str) -> Result<Verdict, String> {
@@ -134,14 +158,16 @@ impl Filter {
     pub fn describes(&self, event: &Event) -> bool {
         let decided = event.decided();
         let (rules, approver) = match event {
-            Event::Decision(decided) => (&*decided.rules, None),
-            Event::Vote { rules, approver, .. } => (&**rules, Some(approver)),
-            _ => (&[][..], None),
+            Event::Decision(decided) => ([&decided.rules[..], &decided.permits], None),
+            Event::Vote { rules, approver, .. } => ([&rules[..], &[]], Some(approver)),
+            _ => ([&[][..]; 2], None),
         };
-        let tool = decided.and_then(|d| Some((&d.action, d.action.split_once('/')?.1)));
+        let is_tool = |action: &str, name: &str| {
+            action == name || action.split_once('/').is_some_and(|(_, tool)| tool == name)
+        };
         self.host_name().is_none_or(|h| event.resource().is_some_and(|r| r.eq_ignore_ascii_case(h)))
-            && is(self.tool.as_ref(), |name| tool.is_some_and(|t| t.0 == name || t.1 == name))
-            && is(self.rule.as_ref(), |id| rules.iter().any(|rule| rule == id))
+            && is(self.tool.as_ref(), |name| decided.is_some_and(|d| is_tool(&d.action, name)))
+            && is(self.rule.as_ref(), |id| rules.into_iter().flatten().any(|rule| rule == id))
             && self.verdict.is_none_or(|verdict| decided.is_some_and(|d| d.verdict == verdict))
             && is(self.approver.as_ref(), |n| approver.is_some_and(|a| a.eq_ignore_ascii_case(n)))
             && is(self.hold.as_ref(), |id| event.hold() == Some(id))
@@ -167,12 +193,21 @@ impl Filter {
         ];
         let with =
             |more: &[Option<String>]| covering.iter().chain(more).flatten().cloned().collect();
-        let mut any_of = vec![with(&describing)];
-        if self.text.is_some() {
-            any_of.push(with(&[field("kind", &Some("outcome".into()))]));
-        }
+        let any_of = match (&self.approver, &self.text) {
+            // A vote is also found by what its call has.
+            (Some(_), _) => vec![with(&[present("approver", true), field("hold", &self.hold)])],
+            (None, Some(_)) => {
+                vec![with(&describing), with(&[field("kind", &Some("outcome".into()))])]
+            }
+            (None, None) => vec![with(&describing)],
+        };
+        Prefilter { actor: self.actor.clone(), any_of }
+    }
+
+    /// The places between which its period's records lie.
+    pub(super) fn period(&self) -> Range<SortKey> {
         // A record's time is whole milliseconds, and the limit may lie between two.
-        let until = self.until.map(|until| until.as_millisecond() + 1);
-        Prefilter { actor: self.actor.clone(), until, any_of }
+        let until = self.until.map_or(i64::MAX, |until| until.as_millisecond() + 1);
+        start_of(self.since.map_or(i64::MIN, |since| since.as_millisecond()))..start_of(until)
     }
 }

@@ -44,7 +44,7 @@ pub use packing::Prepared;
 pub use progress::{NoProgress, Progress};
 pub use proof::{Committed, Unacknowledged};
 pub use queue::gather;
-pub use reader::{Reader, Stored, content};
+pub use reader::{Damage, Reader, Stored, content};
 pub use search::{Cursor, Search, Unread};
 
 pub use verify::{Report, verify};

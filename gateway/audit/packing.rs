@@ -73,7 +73,7 @@ pub fn commitment(salt: &[u8], content: &[u8]) -> String {
 
 impl Content {
     /// About how many bytes of bodies it holds.
-    pub(super) fn weight(&self) -> usize {
+    pub fn weight(&self) -> usize {
         let kept = |body: &Captured| body.kept.0.len();
         match self {
             Self::Run(_) | Self::Account(_) => 0,
@@ -112,8 +112,8 @@ impl Entry {
 impl Prepared {
     pub(super) fn new(actor: &str, content: &Content) -> io::Result<Self> {
         let mut of = content.clone();
-        if let Content::Call { history, .. } = &mut of {
-            *history = History::default();
+        if let Content::Call { history, gains, .. } = &mut of {
+            (*history, *gains) = (History::default(), Vec::new());
         }
         let salt = rand::random::<[u8; SALT]>();
         let mut cutter = Cutter::new(actor, &salt);
@@ -139,13 +139,17 @@ impl Prepared {
     }
 
     fn finish(mut self, content: &Content) -> io::Result<(String, Packed)> {
-        if let Content::Call { history, .. } = content
-            && !history.is_empty()
-        {
-            // It is the last member of the inner of two objects.
+        if let Content::Call { history, gains, .. } = content {
+            // These are the last members of the inner of two objects.
             let end = &mut self.cutter.pending;
             end.truncate(end.len() - 2);
-            write!(end, r#","history":{}}}}}"#, serde_json::to_string(history)?)?;
+            if !history.is_empty() {
+                write!(end, r#","history":{}"#, serde_json::to_string(history)?)?;
+            }
+            if !gains.is_empty() {
+                write!(end, r#","gains":{}"#, serde_json::to_string(gains)?)?;
+            }
+            end.extend(b"}}");
         }
         let (commitment, chunks) = self.cutter.finish()?;
         let Self { salt, is_stored_ahead, .. } = self;
@@ -244,7 +248,7 @@ impl Draft {
 /// Writes what `serde_json` would. A body of text is most of a prompt, and is escaped with SIMD.
 fn write_json(to: &mut impl Write, content: &Content) -> io::Result<()> {
     const PIECE: usize = 16 << 10;
-    let Content::Call { actor, call, history } = content else {
+    let Content::Call { actor, call, history, gains } = content else {
         return Ok(serde_json::to_writer(to, content)?);
     };
     let http = call.as_http().filter(|http| !http.body.is_streamed());
@@ -254,7 +258,8 @@ fn write_json(to: &mut impl Write, content: &Content) -> io::Result<()> {
     let stand_in = random_id::<32>();
     let body = model::Body::Whole(Payload(stand_in.clone().into()));
     let call = Arc::new(Call::Http(HttpCall { body, ..http.clone() }));
-    let frame = Content::Call { actor: actor.clone(), call, history: history.clone() };
+    let (actor, history, gains) = (actor.clone(), history.clone(), gains.clone());
+    let frame = Content::Call { actor, call, history, gains };
     let frame = serde_json::to_string(&frame)?;
     let (before, after) = frame.split_once(&stand_in).ok_or(io::ErrorKind::InvalidData)?;
     to.write_all(before.as_bytes())?;

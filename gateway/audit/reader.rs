@@ -15,7 +15,7 @@ use crate::base::heavy;
 use crate::keys::{Root, State};
 use crate::model::{Content, Record, RecordId};
 use crate::policy::{Rules, Snapshot};
-use crate::store::log::{Row, SortKey, Source};
+use crate::store::log::{Lent, Row, SortKey, Source};
 use crate::store::{Error, Result};
 
 /// How many compiled snapshots a reader keeps.
@@ -67,6 +67,26 @@ impl Stored {
     }
 }
 
+/// What could not be read. It is shown beside the other records, which are then needed all the more.
+#[derive(Debug, Default, Serialize, serde::Deserialize)]
+pub struct Damage(pub Vec<String>);
+
+impl Damage {
+    const MAX_SHOWN: usize = 10;
+
+    pub fn tolerate<T>(&mut self, read: Result<Option<T>>) -> Result<Option<T>> {
+        let Err(Error::Unreadable(why)) = read else { return read };
+        self.add(why);
+        Ok(None)
+    }
+
+    pub fn add(&mut self, why: String) {
+        if self.0.len() < Self::MAX_SHOWN && !self.0.contains(&why) {
+            self.0.push(why);
+        }
+    }
+}
+
 /// Names the record in an error that is about it.
 fn naming_record(record: impl std::fmt::Display) -> impl FnOnce(Error) -> Error {
     move |error| match error {
@@ -90,6 +110,20 @@ impl Reader {
         let tags = Tags::new(&root);
         let state = state.clone();
         Self { source, state, tags, root, decryptor: Decryptor::default(), rules: HashMap::new() }
+    }
+
+    pub fn state(&self) -> &State {
+        &self.state
+    }
+
+    /// For a query of the store's other tables, without a second connection.
+    pub async fn db(&mut self) -> Result<Lent<'_>> {
+        self.source.db().await
+    }
+
+    /// Saves compiling rules that the caller has at hand.
+    pub fn remember(&mut self, rules: Arc<Rules>) {
+        self.rules.insert(rules.hash().into(), rules);
     }
 
     pub(super) async fn signers(&mut self) -> Result<Vec<Signer>> {

@@ -14,6 +14,7 @@ use super::tree::Subtree;
 use super::{Batch, Config, Log, keyring, snapshots};
 use crate::base::config::Period;
 use crate::model::{Entry, Erasable, Event, Record, Scope, now};
+use crate::store;
 use crate::store::log::segments::{self, ByTime};
 use crate::store::log::{self as rows, DataKey, Gap, LegalHold, Row, STEP_PAUSE, Segment};
 use crate::store::{Connection, Error, Result};
@@ -165,6 +166,8 @@ impl Sweep<'_> {
     async fn records(&self) -> Result<u64> {
         let dialect = self.log.state().store.dialect();
         let before = self.before.as_millisecond();
+        let store = &self.log.state().store;
+        store::activity::update(store).await?;
         let mut by_time = ByTime::new(i64::MIN, before);
         let mut total = 0;
         while let Some((mut batch, found, exempt)) = self.step(&mut by_time).await? {
@@ -180,6 +183,7 @@ impl Sweep<'_> {
             rows::unindex(batch.connection(), dialect, &gone).await?;
             total += self.commit(batch, Erasable::Records, gone.len() as u64).await?;
         }
+        store::activity::forget_before(store, before).await?;
         Ok(total)
     }
 

@@ -3,26 +3,28 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use jiff::Timestamp;
+use memchr::memmem;
 use serde::{Deserialize, Serialize};
 
 use super::{Filter, Reader, Stored};
-use crate::model::{Body, Call, Content, Disposition, Ending, Event, HttpCall, Record};
+use crate::model::{Body, Call, Content, Disposition, Ending, Event, HttpCall, Record, RecordId};
 use crate::store::Result;
-use crate::store::log::{Prefilter, Row, Scan, SortKey};
+use crate::store::log::{Order, Prefilter, Row, Scan, SortKey, start_of};
 
-const PAGE: usize = 256;
+/// How many times the store is asked for an outcome that need not be found.
+const NEARBY: usize = 6;
 
 /// Whether content holds a text. That depends on how content is shown, so the caller says.
 pub type Mentions = fn(&Content, &str) -> bool;
 
-/// Records oldest first. After an error about one record, it can go on with the next.
+/// Records in time order. After an error about one record, it can go on with the next.
 pub struct Search {
     filter: Filter,
     mentions: Mentions,
     scan: Scan,
-    after: SortKey,
+    /// The last record looked at.
+    last: Option<SortKey>,
     rows: VecDeque<Row>,
-    exhausted: bool,
 }
 
 /// How far each log has been read. A record can commit later than the time that it bears, so
@@ -54,6 +56,10 @@ impl Reader {
             return Ok(None);
         }
         let event = &stored.record.event;
+        if let (Event::Vote { call, .. }, Some(_)) = (event, &filter.approver) {
+            let is_match = self.vote_matches(filter, mentions, &stored, call).await?;
+            return Ok(is_match.then_some(stored));
+        }
         let Some(text) = &filter.text else { return Ok(filter.describes(event).then_some(stored)) };
         // Text in a reply is found under the host, tool or rule of its call.
         let described = filter.describes(event)
@@ -67,24 +73,72 @@ impl Reader {
         Ok(content.filter(|content| mentions(content, text)).map(|_| stored))
     }
 
+    /// A person's vote is found under the host, tool, verdict and text of its call.
+    async fn vote_matches(
+        &mut self,
+        filter: &Filter,
+        mentions: Mentions,
+        vote: &Stored,
+        call: &RecordId,
+    ) -> Result<bool> {
+        let of_vote = Filter { host: None, tool: None, verdict: None, ..filter.clone() };
+        if !of_vote.describes(&vote.record.event) {
+            return Ok(false);
+        }
+        let call = self.record(call).await?;
+        let of_call = Filter { approver: None, rule: None, ..filter.clone() };
+        if !of_call.describes(&call.as_ref().unwrap_or(vote).record.event) {
+            return Ok(false);
+        }
+        let Some(text) = &filter.text else { return Ok(true) };
+        for stored in call.iter().chain([vote]) {
+            if self.content(stored).await?.is_some_and(|content| mentions(&content, text)) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
     /// What became of the call that a decision let through, if that was recorded.
     pub async fn outcome(&mut self, decision: &Stored) -> Result<Option<Stored>> {
+        self.outcome_within(decision, usize::MAX).await
+    }
+
+    /// The same, unless the actor did much else before the call ended.
+    pub async fn outcome_nearby(&mut self, decision: &Stored) -> Result<Option<Stored>> {
+        self.outcome_within(decision, NEARBY).await
+    }
+
+    async fn outcome_within(
+        &mut self,
+        decision: &Stored,
+        fetches: usize,
+    ) -> Result<Option<Stored>> {
         let Record { id, time, subject, event, .. } = &decision.record;
         if event.decided().is_none_or(|decided| decided.disposition != Disposition::Forwarded) {
             return Ok(None);
         }
-        let by = Prefilter {
-            actor: subject.as_ref().map(|subject| subject.actor.clone()),
-            until: None,
-            any_of: vec![vec![format!(r#""kind":"outcome","call":"{id}""#)]],
-        };
-        let after = (time.as_millisecond(), String::new(), 0);
-        Scan::new(by, after)
-            .take(&mut self.source, 1)
-            .await?
-            .pop()
-            .map(|row| self.parse(row))
-            .transpose()
+        let member = format!(r#""kind":"outcome","call":"{id}""#);
+        // Most calls end within a few commits.
+        let (next, _) = self.source.records_in(4, &id.log, id.seq.cast_signed()).await?;
+        let mut found =
+            next.into_iter().find(|row| memmem::find(&row.leaf, member.as_bytes()).is_some());
+        let actor = subject.as_ref().map(|subject| subject.actor.clone());
+        let later = start_of(time.as_millisecond())..start_of(i64::MAX);
+        let by = Prefilter { actor, any_of: vec![vec![member]] };
+        let mut scan = Scan::new(by, later, Order::OldestFirst);
+        for _ in 0..fetches {
+            if found.is_some() || scan.is_done() {
+                break;
+            }
+            found = scan.next_rows(&mut self.source).await?.into_iter().next();
+        }
+        found.map(|row| self.parse(row)).transpose()
+    }
+
+    /// The time of the oldest record, in milliseconds.
+    pub async fn oldest(&mut self) -> Result<Option<i64>> {
+        self.source.oldest().await
     }
 
     /// A decision's call with the body that streamed after it, if all of that was kept.
@@ -122,34 +176,43 @@ impl Search {
     }
 
     pub fn new(filter: Filter, mentions: Mentions) -> Self {
-        let after = (filter.since.map_or(i64::MIN, |t| t.as_millisecond()), String::new(), 0);
-        let scan = Scan::new(filter.prefilter(), after.clone());
-        Self { filter, mentions, scan, after, rows: VecDeque::new(), exhausted: false }
+        let scan = Scan::new(filter.prefilter(), filter.period(), Order::OldestFirst);
+        Self { filter, mentions, scan, last: None, rows: VecDeque::new() }
     }
 
-    /// Starts after a record that an earlier search had reached.
-    pub fn after(self, place: SortKey) -> Self {
-        let after = place.max(self.after);
-        Self { scan: Scan::new(self.filter.prefilter(), after.clone()), after, ..self }
+    /// Starts beyond a place, or else at the first record in this order. It looks only at leaves
+    /// that have one of the `members`, if any are given. The filter must have no text.
+    pub fn beyond(filter: Filter, place: Option<SortKey>, order: Order, members: &[&str]) -> Self {
+        let mut between = filter.period();
+        match (place, order) {
+            (Some(place), Order::OldestFirst) => between.start = place.max(between.start),
+            (Some(place), Order::NewestFirst) => between.end = place.min(between.end),
+            (None, _) => {}
+        }
+        let mut by = filter.prefilter();
+        if let Some(all) = by.any_of.pop_if(|_| !members.is_empty()) {
+            by.any_of
+                .extend(members.iter().map(|one| [vec![one.to_string()], all.clone()].concat()));
+        }
+        Self { scan: Scan::new(by, between, order), ..Self::new(filter, |_, _| false) }
     }
 
-    /// The sort key of the last record looked at.
+    /// Where another search could go on from.
     pub fn reached(&self) -> &SortKey {
-        &self.after
+        self.last.as_ref().filter(|_| !self.rows.is_empty()).unwrap_or(self.scan.reached())
     }
 
     pub fn is_done(&self) -> bool {
-        self.exhausted && self.rows.is_empty()
+        self.scan.is_done() && self.rows.is_empty()
     }
 
-    /// Looks at one more record, and gives it if it matches.
+    /// Asks the store at most once for records, looks at one, and gives it if it matches.
     pub async fn step(&mut self, reader: &mut Reader) -> Result<Option<Stored>> {
-        if self.rows.is_empty() && !self.exhausted {
-            self.rows = self.scan.take(&mut reader.source, PAGE).await?.into();
-            self.exhausted = self.rows.len() < PAGE;
+        if self.rows.is_empty() {
+            self.rows = self.scan.next_rows(&mut reader.source).await?.into();
         }
         let Some(row) = self.rows.pop_front() else { return Ok(None) };
-        self.after = row.sort_key();
+        self.last = Some(row.sort_key());
         reader.matching(&self.filter, self.mentions, row).await
     }
 

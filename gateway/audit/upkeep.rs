@@ -8,7 +8,7 @@ use crate::base::shutdown::Shutdown;
 use crate::keys::ROOT_CHECK_INTERVAL;
 use crate::model::{Checkpoint, Entry, Event};
 use crate::store::log::LogRow;
-use crate::store::{self, Dialect, within};
+use crate::store::{self, Dialect, activity, within};
 
 impl Log {
     /// Starts a running gateway's timers: heartbeats, checkpoints and retention.
@@ -16,6 +16,7 @@ impl Log {
         self.sinks().get_or_init(|| sinks);
         shutdown.spawn_loop(self.clone().send_heartbeats(config.heartbeat.0, shutdown.clone()));
         shutdown.spawn_until_finished(self.clone().index_all_logs(config.heartbeat.0));
+        shutdown.spawn_until_finished(self.clone().count_own_log());
         shutdown.spawn_until_finished(self.clone().watch_root_secret());
         if self.state().store.dialect() == Dialect::Postgres {
             shutdown.spawn_until_finished(self.clone().watch_for_rollbacks());
@@ -36,7 +37,18 @@ impl Log {
             if let Err(error) = store::log::index_by_actor(&self.state().store, None).await {
                 tracing::warn!("cannot index the log: {error}");
             }
+            if let Err(error) = activity::update(&self.state().store).await {
+                tracing::warn!("cannot count the log's calls: {error}");
+            }
             tokio::time::sleep(interval).await;
+        }
+    }
+
+    async fn count_own_log(self) {
+        loop {
+            tokio::time::sleep(activity::COUNT_INTERVAL).await;
+            // If this fails, a later round or a heartbeat does it.
+            let _ = activity::count(&self.state().store, Some(&self.id()), |_, _| {}).await;
         }
     }
 

@@ -1,5 +1,6 @@
 //! The command line.
 
+mod activity;
 mod approvals;
 mod audit;
 mod demo;
@@ -73,6 +74,8 @@ enum Command {
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
     #[command(flatten)]
+    Activity(activity::Command),
+    #[command(flatten)]
     Approvals(approvals::Command),
     #[command(flatten)]
     Audit(audit::Command),
@@ -140,6 +143,7 @@ async fn run(Cli { config, command, .. }: Cli) -> Result<ExitCode> {
             output::print(String::from_utf8_lossy(&script));
             Ok(ExitCode::SUCCESS)
         }
+        Command::Activity(command) => activity::run(&config, command).await.map(done),
         Command::Approvals(command) => approvals::run(&config, command).await,
         Command::Audit(command) => audit::run(&config, command).await,
         Command::Policy(command) => policy::run(&config, command).await,

@@ -57,6 +57,12 @@ pub fn print(line: impl Display) {
     }
 }
 
+/// Prints an agent's text under a label. The bar keeps it from passing for the gateway's own words.
+pub fn print_passage(indent: &str, label: &str, text: &str) {
+    print(format_args!("{indent}{}:", text::line(label)));
+    text::block(text).lines().for_each(|line| print(format_args!("{indent}| {line}")));
+}
+
 /// Prints one object on one line, with hidden characters escaped so that a terminal shows them.
 pub fn json(value: &impl Serialize) -> Result<()> {
     print(escape_hidden(&serde_json::to_string(value).into_diagnostic()?));

@@ -11,6 +11,7 @@ use serde::Deserialize;
 use super::call_view::CallView;
 use super::page::{Layout, Page, Problem, render, render_with};
 use super::queue::Filter;
+use super::reading;
 use super::session::{Operator, SignedIn};
 use super::{App, show};
 use crate::approval::{self, VoteError, Voter};
@@ -22,9 +23,12 @@ use crate::model::{ApprovalRequirement, GrantTerms, Hold, HoldState, Person, Rol
 use crate::present::detail::{self, Detail, Offer};
 use crate::present::evidence;
 use crate::present::hold::Tone;
+use crate::present::story::Erasure;
+use crate::store;
+use axum::http::StatusCode;
 
 /// The characters of a raw request or a reply that its page shows.
-const MAX_RAW_CHARS: usize = 200_000;
+pub const MAX_RAW_CHARS: usize = 200_000;
 /// How much of a push's diffs the page has, unless it is asked for all that were kept.
 const MAX_DIFF_BYTES: usize = 400_000;
 /// What the form for a grant starts with.
@@ -106,11 +110,26 @@ pub fn is_approver_for(person: &Person, needs: &[ApprovalRequirement]) -> bool {
 }
 
 async fn visible(app: &App, person: &Person, id: &str) -> Result<Hold, Problem> {
-    let hold = app.services.holds.get(id).await?.ok_or(VoteError::NoSuchHold)?;
+    let Some(hold) = app.services.holds.get(id).await? else { return Err(missing(app, id).await?) };
     if is_approver_for(person, &hold.needs) || person.has(Role::Auditor) {
         return Ok(hold);
     }
     Err(VoteError::outsider(&hold).into())
+}
+
+/// Why there is no such hold.
+async fn missing(app: &App, id: &str) -> Result<Problem, Problem> {
+    let (mut reader, _turn) = reading::counted(app).await?;
+    let Some(hold) = store::activity::holds::get(reader.db().await?.get(), id).await? else {
+        return Ok(VoteError::NoSuchHold.into());
+    };
+    let why = Erasure::of(&mut reader, &hold.actor).await?.map(|erasure| erasure.to_string());
+    let why =
+        why.unwrap_or("Retention has removed this hold's content. Its records remain.".into());
+    Ok(Problem::new(
+        StatusCode::GONE,
+        format!("{why} An auditor finds them by searching for {id}."),
+    ))
 }
 
 /// A hold whose call is about to be shown. Anyone but its approvers reads it as an auditor, which
@@ -237,12 +256,15 @@ async fn reply_page(State(app): State<App>, user: SignedIn, Path(id): Path<Strin
     render(&RawPage { layout: user.layout("The reply"), id: &id, text, is_reply: true })
 }
 
-/// Hidden characters are spelt out here too, since the file may be printed in a terminal.
 async fn download(State(app): State<App>, user: SignedIn, Path(id): Path<String>) -> Page {
-    let text = text::block(&raw_text(&app, &user.person, &id).await?).into_owned();
-    let file = format!("attachment; filename=\"{}.txt\"", show::in_url(&id));
+    Ok(as_download(&id, &raw_text(&app, &user.person, &id).await?))
+}
+
+/// Hidden characters are spelt out here too, since the file may be printed in a terminal.
+pub fn as_download(name: &str, text: &str) -> axum::response::Response {
+    let file = format!("attachment; filename=\"{}.txt\"", show::in_url(name));
     let headers = [(CONTENT_TYPE, "text/plain; charset=utf-8".into()), (CONTENT_DISPOSITION, file)];
-    Ok((headers, text).into_response())
+    (headers, text::block(text).into_owned()).into_response()
 }
 
 fn change_tone(file: &ChangedFile) -> Tone {

@@ -1,6 +1,7 @@
 //! The web console and its JSON API, for people.
 
 mod account;
+mod agents;
 pub mod api;
 mod assets;
 mod audit;
@@ -12,6 +13,7 @@ mod freezes;
 mod grants;
 mod guard;
 mod hold;
+mod links;
 mod listener;
 mod notice;
 mod notify;
@@ -20,7 +22,9 @@ mod overview;
 mod page;
 mod people;
 mod queue;
+mod reading;
 mod rejecting;
+mod runs;
 mod session;
 mod show;
 mod sign_in;
@@ -46,6 +50,7 @@ use crate::freeze::Freezes;
 use crate::keys::State;
 use crate::net::{self, tls};
 use crate::pipeline::LiveRules;
+use crate::present::agents::Inventory;
 use crate::upstream::mcp::OAuth;
 pub use config::Config;
 use page::Problem;
@@ -62,6 +67,7 @@ pub struct Settings<'a> {
     pub console: &'a Config,
     pub approval: &'a approval::Config,
     pub network: Arc<net::Settings>,
+    pub inventory: Arc<Inventory>,
 }
 
 /// The parts of a running gateway that people look at and act on.
@@ -84,6 +90,7 @@ struct Shared {
     config: Config,
     store_timeout: Duration,
     people: People,
+    inventory: Arc<Inventory>,
     url: String,
     sso: Option<sso::Provider>,
     throttle: throttle::Throttle,
@@ -114,6 +121,7 @@ pub async fn start(
         config: settings.console.clone(),
         store_timeout: settings.network.limits.commit.0,
         people,
+        inventory: settings.inventory.clone(),
         url: url.clone(),
         sso,
         throttle: throttle::Throttle::default(),
@@ -142,6 +150,7 @@ impl Settings<'_> {
 fn routes(app: App) -> Router {
     Router::new()
         .merge(account::routes())
+        .merge(agents::routes())
         .merge(api::routes())
         .merge(assets::routes())
         .merge(audit::routes())
@@ -154,6 +163,7 @@ fn routes(app: App) -> Router {
         .merge(overview::routes())
         .merge(people::routes())
         .merge(queue::routes())
+        .merge(runs::routes())
         .merge(sign_in::routes())
         .merge(sso::routes())
         .fallback(async || Problem::not_found("There is no page at this address."))

@@ -96,7 +96,8 @@ impl Problem {
         match self.status.as_u16() {
             401 | 403 => "Not allowed",
             404 => "Not found",
-            409 | 410 => "Too late",
+            409 => "Too late",
+            410 => "Gone",
             429 => "Too many attempts",
             500.. => "Something failed",
             _ => "That did not work",
@@ -134,6 +135,11 @@ impl From<store::Error> for Problem {
         let advice = "The store did not answer. Reload in a moment to see how things stand.";
         Self::new(StatusCode::SERVICE_UNAVAILABLE, advice)
     }
+}
+
+/// A value in an address or a form that cannot be read.
+pub fn bad_value(why: String) -> Problem {
+    Problem::bad_request(show::sentence(&why))
 }
 
 impl From<miette::Report> for Problem {

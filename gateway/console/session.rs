@@ -16,10 +16,12 @@ use crate::model::{CredentialKind, Person, Role, Scope};
 
 pub const SESSION: &str = "tollhouse";
 
-const TABS: [(&str, &str, &[Role]); 7] = [
+const TABS: [(&str, &str, &[Role]); 9] = [
     ("Queue", "/", Staff::ROLES),
     ("Grants", "/grants", Staff::ROLES),
     ("Overview", "/overview", Staff::ROLES),
+    ("Agents", "/agents", Staff::ROLES),
+    ("Runs", "/runs", Staff::ROLES),
     ("Audit", "/audit", Auditor::ROLES),
     ("Freezes", "/freezes", Staff::ROLES),
     ("Connections", "/connections", Member::ROLES),
@@ -91,7 +93,11 @@ impl<R> SignedIn<R> {
     }
 
     pub fn layout(&self, title: impl Into<String>) -> Layout {
-        let here = if self.path.starts_with("/holds/") { "/" } else { &self.path };
+        let here = match &self.path {
+            path if path.starts_with("/holds/") => "/",
+            path if path.starts_with("/audit/actors/") => "/runs",
+            path => path,
+        };
         let tabs = TABS.iter().filter(|(.., roles)| require(&self.person, roles).is_ok());
         let has_servers = !self.app.services.sign_ins.is_empty();
         let tabs = tabs.filter(|(_, path, _)| has_servers || *path != "/connections");

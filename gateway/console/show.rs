@@ -78,6 +78,12 @@ pub fn time(time: &Timestamp) -> Markup {
     Markup(format!(r#"<time datetime="{time:.3}">{shown}</time>"#))
 }
 
+/// The same with the day only in its title, where a page has many.
+pub fn clock(time: &Timestamp) -> Markup {
+    let (exact, shown) = (time.strftime("%Y-%m-%d %H:%M:%S UTC"), time.strftime("%H:%M:%S"));
+    Markup(format!(r#"<time datetime="{time:.3}" title="{exact}">{shown}</time>"#))
+}
+
 /// The time since or until a moment, such as `4 min`. The script keeps it current.
 pub fn distance(time: &Timestamp) -> Markup {
     let seconds = time.duration_since(Timestamp::now()).as_secs();

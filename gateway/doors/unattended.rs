@@ -105,8 +105,7 @@ impl Worker {
         let mut evidence = Evidence::default();
         if !held.new_destinations.is_empty() {
             let (rules, wanted) = (self.gateway.rules(), &held.new_destinations);
-            evidence.sources =
-                provenance::trace(state, &rules, &actor, Some(&hold.call), wanted).await?;
+            evidence.sources = provenance::trace(state, &rules, &actor, &hold.call, wanted).await?;
         }
         if let Some(call) = call.as_http() {
             evidence.push = self.inspect_push(&actor, call).await;

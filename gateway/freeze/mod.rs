@@ -12,6 +12,7 @@ use crate::audit::Log;
 use crate::base::shutdown::Shutdown;
 use crate::base::text;
 use crate::model::{Code, Entry, Principal, Refusal, Scope};
+use crate::store::activity::{self, runs::RunFilter};
 use crate::store::{self, Store};
 
 /// The result of a freeze.
@@ -156,12 +157,17 @@ pub async fn freeze(log: &Log, holds: &Holds, scope: &Scope, by: &str) -> store:
     batch.commit().await?;
 
     let store = &log.state().store;
-    let unseen = match scope {
-        Scope::Actor(id) => !store::log::calls::has_actor(store, id).await?,
-        Scope::Agent(name) => !store::log::calls::has_recent_agent(store, name).await?,
-        Scope::Everything => false,
+    let has_run = async |filter: RunFilter<'_>| {
+        activity::update(store).await?;
+        store::Result::Ok(!filter.newest(&mut *store.connection().await?, 1).await?.is_empty())
     };
-    Ok(Frozen { voided, unseen })
+    let is_seen = match scope {
+        Scope::Actor(actor) => has_run(RunFilter { actor, ..RunFilter::default() }).await,
+        Scope::Agent(agent) => has_run(RunFilter { agent, ..RunFilter::default() }).await,
+        Scope::Everything => Ok(true),
+    };
+    // The freeze stands, whether or not this hint can be had.
+    Ok(Frozen { voided, unseen: matches!(is_seen, Ok(false)) })
 }
 
 /// Lifts a freeze, and gives every gateway time to learn of it.

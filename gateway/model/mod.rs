@@ -1,6 +1,7 @@
 //! The types that every layer passes: calls, verdicts, outcomes, holds and records.
 
 pub mod call;
+mod counts;
 mod encoding;
 pub mod evidence;
 pub mod flow;
@@ -14,12 +15,14 @@ mod principal;
 mod record;
 mod refusal;
 pub mod run;
+mod tokens;
 mod verdict;
 
 pub use call::{
     BadHost, BadPath, Body, Call, Door, Host, HttpCall, McpAction, McpCall, Path, Scheme,
     TunnelCall,
 };
+pub use counts::Counts;
 pub use encoding::Payload;
 pub use freeze::{Freeze, Scope};
 pub use grant::{ActiveGrant, Grant, GrantScope, GrantTerms};
@@ -32,4 +35,5 @@ pub use record::{
     Subject, now,
 };
 pub use refusal::{Code, ErrorShape, Refusal};
+pub use tokens::Tokens;
 pub use verdict::{ApprovalRequirement, Effect, History, Per, Shadow, Verdict};

@@ -11,7 +11,7 @@ use super::evidence::{Evidence, HeldCall};
 use super::run::{FileChange, Run, RunAccount, RunEnding};
 use super::{
     Call, Code, Door, Effect, Ending, GrantTerms, History, HoldState, Outcome, Principal, Shadow,
-    Verdict,
+    Tokens, Verdict,
 };
 
 /// A log's id and a position in it, written `<log>-<seq>`.
@@ -74,7 +74,18 @@ pub enum Event {
     /// Requests were refused before policy could decide. A flood is one record with a count.
     Refused { door: Door, code: Code, resource: Option<String>, count: u64 },
     /// What became of the call that the record `call` let through.
-    Outcome { call: RecordId, ending: Ending, status: Option<u16>, bytes: u64 },
+    Outcome {
+        call: RecordId,
+        ending: Ending,
+        status: Option<u16>,
+        bytes: u64,
+        /// What the reply to a prompt says that it took.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        tokens: Option<Tokens>,
+        /// For an approved call: from its agent's retry to its release.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        resume_micros: Option<u32>,
+    },
     /// A hold entered `state`.
     Hold { hold: String, state: HoldState },
     /// A person voted on the call in the record `call`. The content is their reason or note.
@@ -150,6 +161,12 @@ pub struct Decided {
     /// The gateway made the call for an approver, with no agent present.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub unattended: bool,
+    /// The permits of a held call, whose `rules` are those that hold it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub permits: Vec<String>,
+    /// It is addressed to a model.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub prompt: bool,
 }
 
 /// The version of the code that decided a call. A record that names none is of the first.
@@ -193,6 +210,9 @@ pub enum Content {
         call: Arc<Call>,
         #[serde(default, skip_serializing_if = "History::is_empty")]
         history: History,
+        /// The labels that it gives its actor if it goes ahead, and that the actor lacked.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        gains: Vec<String>,
     },
     Outcome(Arc<Outcome>),
     Text(String),

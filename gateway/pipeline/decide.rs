@@ -37,6 +37,7 @@ pub(super) struct DecidedCall {
     /// The hold whose stored call this is.
     pub stored_in: Option<Box<Hold>>,
     pub began: Instant,
+    pub is_prompt: bool,
     /// How many bytes deciding it looks through.
     pub weight: usize,
     /// Whether the verdict is still one for an actor with no history.
@@ -114,6 +115,7 @@ impl Gateway {
         self.memories.drop_stored(actor, &mut decision.history_update.labels);
         let mut decided = DecidedCall {
             candidate,
+            is_prompt: rules.is_prompt(&call),
             actor: actor.clone(),
             call,
             rules,
@@ -372,6 +374,8 @@ impl DecidedCall {
             engine: crate::policy::ENGINE,
             grants: self.decision.history_update.grants.iter().cloned().collect(),
             unattended: self.actor.is_absent(),
+            permits: self.decision.permits.clone(),
+            prompt: self.is_prompt,
         }
     }
 
@@ -391,7 +395,10 @@ impl DecidedCall {
         // Grants that did not apply tell nothing about the verdict.
         let mut history = self.history.clone();
         history.grants.retain(|grant| self.decision.history_update.grants.contains(&grant.id));
-        Content::Call { actor: self.actor.principal().clone(), call: self.call.clone(), history }
+        let gains =
+            self.decision.history_update.labels.difference(&history.labels).cloned().collect();
+        let (actor, call) = (self.actor.principal().clone(), self.call.clone());
+        Content::Call { actor, call, history, gains }
     }
 
     /// What the candidate policy says, if it differs and can tell without more of the body.

@@ -13,7 +13,7 @@ use crate::approval::Lease;
 use crate::audit::Prepared;
 use crate::audit::{Batch, Unacknowledged};
 use crate::model::{Content, Delivery, Entry, Event, Hold, HoldState, Outcome, RecordId, Subject};
-use crate::model::{Ending, now};
+use crate::model::{Ending, Tokens, now};
 use crate::store::{self, Connection, holds};
 
 const RETRY_AFTER: Duration = Duration::from_millis(500);
@@ -40,6 +40,8 @@ pub(super) struct Ended {
     pub subject: Subject,
     pub outcome: Arc<Outcome>,
     pub time: Timestamp,
+    pub tokens: Option<Tokens>,
+    pub resume_micros: Option<u32>,
     pub approval: Option<Box<Approval>>,
     pub meter: Option<Meter>,
 }
@@ -91,8 +93,16 @@ impl Gateway {
         });
         let why = "The store confirmed the decision too late, so the call was not sent.";
         let outcome = Arc::new(Outcome::unanswered(Ending::Unreachable, why));
-        let ended =
-            Ended { decision: record, subject, outcome, time: now(), approval, meter: None };
+        let ended = Ended {
+            decision: record,
+            subject,
+            outcome,
+            time: now(),
+            tokens: None,
+            resume_micros: None,
+            approval,
+            meter: None,
+        };
         if let Some(stored) = self.record_ending(ended) {
             let _ = tokio::time::timeout(self.limits().commit.0, stored).await;
         }
@@ -191,22 +201,32 @@ impl Approval {
 
 impl Ended {
     fn entry(&self) -> Entry {
-        let entry =
-            outcome_entry(self.decision.clone(), self.subject.clone(), self.outcome.clone());
-        Entry { time: self.time, ..entry }
+        let Self { decision, subject, outcome, time, tokens, resume_micros, .. } = self;
+        let (decision, subject, outcome) = (decision.clone(), subject.clone(), outcome.clone());
+        let (time, tokens, resume_micros) = (*time, *tokens, *resume_micros);
+        Self {
+            decision,
+            subject,
+            outcome,
+            time,
+            tokens,
+            resume_micros,
+            approval: None,
+            meter: None,
+        }
+        .into_entry()
     }
 
     fn into_entry(self) -> Entry {
-        Entry { time: self.time, ..outcome_entry(self.decision, self.subject, self.outcome) }
+        let Self { decision, subject, outcome, time, tokens, resume_micros, .. } = self;
+        let event = Event::Outcome {
+            call: decision,
+            ending: outcome.ending,
+            status: outcome.reply.as_ref().map(|reply| reply.status),
+            bytes: outcome.reply.as_ref().map_or(0, |reply| reply.body.length),
+            tokens,
+            resume_micros,
+        };
+        Entry { time, subject: Some(subject), event, content: Some(Content::Outcome(outcome)) }
     }
-}
-
-fn outcome_entry(decision: RecordId, subject: Subject, outcome: Arc<Outcome>) -> Entry {
-    let event = Event::Outcome {
-        call: decision,
-        ending: outcome.ending,
-        status: outcome.reply.as_ref().map(|reply| reply.status),
-        bytes: outcome.reply.as_ref().map_or(0, |reply| reply.body.length),
-    };
-    Entry::new(Some(subject), event).with(Content::Outcome(outcome))
 }

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use super::Gateway;
 use super::decide::DecidedCall;
 use crate::identity::Actor;
-use crate::model::evidence::Source;
+
 use crate::model::flow::FirstSeen;
 use crate::model::{Call, Code, History, Refusal, Verdict, now};
 use crate::policy::Rules;
@@ -87,23 +87,17 @@ impl Gateway {
         decided: &DecidedCall,
     ) -> store::Result<BTreeMap<String, FirstSeen>> {
         let DecidedCall { actor, rules, decision, .. } = decided;
-        let wanted = Vec::from_iter(decision.history_update.untraced.iter().cloned());
+
         // The reply that has the link may not be in the store yet.
         self.in_time(self.parts.log.commit_queued()).await?;
         let memory = self.memories.of(actor);
         let trace = async {
             let _turn = memory.tracing.lock().await;
-            provenance::trace(self.state(), rules, actor, None, &wanted).await
+            let wanted = &decision.history_update.untraced;
+            provenance::first_seen(self.state(), rules, actor, None, wanted).await
         };
-        let found = tokio::time::timeout(provenance::MAX_TIME_TO_DECIDE, trace)
-            .await
-            .unwrap_or(Ok(Vec::new()))?;
-        let first_seen = |source: &Source| match source {
-            Source::Reply { .. } => FirstSeen::Reply,
-            source if source.is_persons_word() => FirstSeen::Person,
-            _ => FirstSeen::Agent,
-        };
-        Ok(found.into_iter().map(|one| (one.destination, first_seen(&one.source))).collect())
+        let found = tokio::time::timeout(provenance::MAX_TIME_TO_DECIDE, trace).await;
+        found.unwrap_or(Ok(BTreeMap::new()))
     }
 }
 

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use super::decide::DecidedCall;
 use super::ending::{Approval, Ended};
 use super::meter::Meter;
-use super::progress::{Progress, ReplyBody, ReplySoFar, Stage};
+use super::progress::{Progress, ReplyBody, ReplySoFar, Stage, tokens};
 use super::recorder::{BodyRecorder, Keep};
 use super::{Gateway, ServerOutput};
 use crate::audit::Committed;
@@ -61,7 +61,10 @@ impl Permit {
             approval: approval.map(Box::new),
             meter: Meter::of(decided, gateway).map(|meter| Box::new(meter.into())),
             label_watch: LabelWatch::of(decided).map(Box::new),
-            progress: Box::default(),
+            progress: Box::new(Mutex::new(Progress {
+                reply_end: decided.is_prompt.then(Vec::new),
+                ..Progress::default()
+            })),
             carried: Mutex::default(),
             memory: None,
         }
@@ -235,9 +238,9 @@ impl Permit {
                 Keep::UpTo(self.gateway.limits().content.0),
             )
         };
-        if let ReplyBody::Streaming(body) =
-            &mut self.progress.lock().reply.get_or_insert_with(ahead).body
-        {
+        let mut progress = self.progress.lock();
+        progress.note_reply(chunk);
+        if let ReplyBody::Streaming(body) = &mut progress.reply.get_or_insert_with(ahead).body {
             body.push(chunk);
         }
         Ok(())
@@ -264,11 +267,12 @@ impl Permit {
             memory.add(captured.kept.0.len());
             captured.kept.0 = memory.attach(captured.kept.0.into());
         }
-        let body = ReplyBody::Whole(captured);
+        let (whole, body) = (body, ReplyBody::Whole(captured));
         let reply = ReplySoFar { status: status.as_u16(), headers: HeaderMap::new(), body };
         let ahead = {
             let mut progress = self.progress.lock();
             progress.mark_answered(ending);
+            progress.note_reply(whole);
             progress.reply.replace(reply)
         };
         if let Some(ReplySoFar { body: ReplyBody::Streaming(messages), .. }) = ahead {
@@ -312,13 +316,17 @@ impl Permit {
     ) -> Option<tokio::sync::oneshot::Receiver<HoldState>> {
         let mut span = self.span.take()?;
         let time = self.progress.get_mut().answered.unwrap_or_else(now);
+        let reply_end = self.progress.get_mut().reply_end.take();
         let outcome = std::mem::take(self.progress.get_mut()).into_outcome(cause);
+        let tokens = outcome.reply.as_ref().zip(reply_end).and_then(|(it, end)| tokens(it, &end));
         span.finish(&self.call, &outcome);
         self.gateway.record_ending(Ended {
             decision: self.record.clone(),
             subject: self.actor.subject().clone(),
             outcome: Arc::new(outcome),
             time,
+            tokens,
+            resume_micros: span.resume_micros,
             approval: self.approval.take(),
             meter: self.meter.take().map(|meter| meter.into_inner()),
         })

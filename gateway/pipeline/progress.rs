@@ -4,7 +4,13 @@ use http::HeaderMap;
 use jiff::Timestamp;
 
 use super::recorder::BodyRecorder;
+use crate::model::Tokens;
+use crate::model::call::Reading;
 use crate::model::{Captured, Code, Delivery, Ending, Outcome, Refusal, Reply, now};
+
+const REPLY_END: usize = 4 << 10;
+/// How much of a compressed reply is decoded to find its tokens.
+const MAX_DECODED: usize = 8 << 20;
 
 #[derive(Default)]
 pub(super) struct Progress {
@@ -16,6 +22,8 @@ pub(super) struct Progress {
     pub answered: Option<Timestamp>,
     pub caller_left: bool,
     pub delivered: bool,
+    /// For a prompt, the last bytes of its reply. They state its tokens, and the log may keep only the first.
+    pub reply_end: Option<Vec<u8>>,
 }
 
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
@@ -65,6 +73,14 @@ impl Progress {
         self.answered = Some(now());
     }
 
+    pub fn note_reply(&mut self, chunk: &[u8]) {
+        let Some(end) = &mut self.reply_end else { return };
+        end.extend_from_slice(chunk.split_at(chunk.len().saturating_sub(REPLY_END)).1);
+        if end.len() > 2 * REPLY_END {
+            end.drain(..end.len() - REPLY_END);
+        }
+    }
+
     /// `cause` is why the call stopped, unless it was answered in full.
     pub fn into_outcome(self, cause: Option<&Refusal>) -> Outcome {
         let ending = match (self.stage, cause) {
@@ -95,4 +111,11 @@ fn abandoned(stage: Stage) -> Refusal {
         _ => "The call was abandoned.",
     };
     Refusal::upstream_failed(reason)
+}
+
+/// `end` is the reply's last bytes as they were sent.
+pub(super) fn tokens(reply: &Reply, end: &[u8]) -> Option<Tokens> {
+    let reading = Reading::new(&reply.headers, &reply.body.kept.0, MAX_DECODED);
+    let is_needed = !reply.body.is_whole() && !reading.is_decompressed();
+    Tokens::in_reply(reading.bytes(), if is_needed { end } else { &[] })
 }

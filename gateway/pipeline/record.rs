@@ -329,6 +329,7 @@ impl Gateway {
             decided: &decided.event(disposition, hold.map(|hold| hold.id.as_str())),
             record,
             approved: hold.filter(|_| is_claim),
+            opens_hold: hold.is_some_and(|hold| hold.call == *record),
             began: decided.began,
         })
     }

@@ -67,7 +67,7 @@ impl Gateway {
         }
         let code = refusal.code;
         let subject = actor.map(|actor| actor.subject().clone());
-        self.parts.telemetry.refused(door, code);
+        self.parts.telemetry.refused(door, code, actor.is_some());
         let is_overload = matches!(code, Code::Throttled | Code::Unavailable);
         if is_overload || !self.refusals.rates.take(actor.map_or("", |actor| &actor.id)) {
             *self.refusals.counts.lock().entry(RefusalKind { subject, door, code }).or_default() +=

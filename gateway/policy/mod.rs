@@ -19,6 +19,7 @@ mod links;
 pub mod packs;
 mod pattern;
 pub mod pins;
+pub mod reach;
 mod reasons;
 mod rule;
 pub mod schema;
@@ -52,6 +53,15 @@ pub use warnings::{Problem, Severity};
 /// due to the upgrade.
 pub const ENGINE: crate::model::Engine = crate::model::Engine(4);
 
+const PROMPT_PATHS: [&str; 6] = [
+    "/completions",
+    "/responses",
+    "/v1/messages",
+    "/embeddings",
+    ":generateContent",
+    ":streamGenerateContent",
+];
+
 const LOCAL_ENDINGS: [&str; 8] =
     ["arpa", "corp", "home", "internal", "lan", "local", "localhost", "svc"];
 
@@ -61,6 +71,8 @@ pub struct Decision {
     pub effect: Effect,
     /// The ids of the rules that gave the verdict.
     pub rules: Vec<String>,
+    /// For a hold, the permits that let it get so far.
+    pub permits: Vec<String>,
     /// Why it is denied or held, for the agent. Empty for allow.
     pub reason: String,
     /// Not empty exactly when the verdict is hold.
@@ -108,6 +120,7 @@ impl Decision {
             verdict,
             effect,
             rules: Vec::new(),
+            permits: Vec::new(),
             reason: String::new(),
             needs: Vec::new(),
             history_update: HistoryUpdate::default(),
@@ -137,6 +150,15 @@ impl Rules {
     /// Whose format it has, if the call is a prompt or opens a WebSocket for prompts.
     pub fn model_api(&self, call: &Call) -> Option<ModelApi> {
         self.effects.model_api(call)
+    }
+
+    /// Whether it goes to a model: by its effects, or by a path that models' APIs have in common.
+    pub fn is_prompt(&self, call: &Call) -> bool {
+        call.as_http().is_some_and(|http| {
+            http.method == http::Method::POST
+                && (PROMPT_PATHS.iter().any(|end| http.path.raw().ends_with(end))
+                    || self.model_api(call).is_some())
+        })
     }
 
     /// The candidate in the `shadow` folder.

@@ -102,6 +102,20 @@ impl Snapshot {
         hex::encode(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, &self.to_bytes()))
     }
 
+    /// The name and the text of each file of rules or effects, apart from a candidate's.
+    pub fn editable_files(&self) -> impl Iterator<Item = (&str, &str)> {
+        let is_editable =
+            |path: &str| matches!(FileKind::of(path), FileKind::Cedar | FileKind::Effects);
+        let is_candidate = self
+            .files
+            .keys()
+            .all(|it| it.starts_with(SHADOW) || FileKind::of(it) != FileKind::Cedar);
+        let files = self.files.iter().map(|(path, text)| (path.as_str(), text.as_str()));
+        files.filter(move |(path, _)| {
+            is_editable(path) && (is_candidate || !path.starts_with(SHADOW))
+        })
+    }
+
     pub fn has_lists(&self) -> bool {
         self.files.keys().any(|path| FileKind::of(path) == FileKind::List)
     }

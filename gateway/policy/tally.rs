@@ -213,13 +213,18 @@ impl<'a> Tally<'a> {
     pub fn decision(self, effect: Effect, history_update: HistoryUpdate) -> Decision {
         let history_update =
             HistoryUpdate { labels: self.labels, charges: self.charges, ..history_update };
+        let permits = self.permits.iter().map(|rule| rule.id.clone()).collect();
         if self.holds.is_empty() {
-            let rules = self.permits.iter().map(|rule| rule.id.clone()).collect();
-            return Decision { rules, history_update, ..Decision::new(Verdict::Allow, effect) };
+            return Decision {
+                rules: permits,
+                history_update,
+                ..Decision::new(Verdict::Allow, effect)
+            };
         }
         let needs = self.holds.iter().filter_map(need);
         Decision {
             rules: self.holds.iter().map(|(rule, _)| rule.id.clone()).collect(),
+            permits,
             reason: reasons::because(&self.holds),
             needs: needs.collect(),
             history_update,

@@ -1,25 +1,27 @@
 //! What led up to a held call: the actor's task, and its last steps.
 
 use std::collections::HashSet;
+use std::time::Duration;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::hold::Tone;
-use super::{conversation, run, timeline};
-use crate::audit::{Reader, Search};
+use super::task::{Task, TaskSource, user_turns};
+use super::timeline;
+use crate::audit::{Filter, Reader, Search, Stored};
 use crate::base::text::shorten;
 use crate::keys::State;
-use crate::model::call::{MAX_DECODED, git};
-use crate::model::{
-    Call, Content, Decided, Disposition, Event, Hold, Principal, RecordId, Verdict,
-};
-use crate::store::{self, log::calls};
+use crate::model::call::git;
+use crate::model::{Call, Content, Event, Hold, Principal, RecordId, Verdict};
+use crate::store;
+use crate::store::log::Order;
 
 const MAX_STEPS: usize = 8;
 /// How many decisions are looked at for them, since most of an agent's may be prompts.
 const MAX_DECISIONS: usize = 60;
-const MAX_TASK_CHARS: usize = 1000;
+
+/// How far back they are looked for, in records and queries.
+const MAX_SEARCH: usize = 2000;
 const MAX_STEP_CHARS: usize = 200;
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -27,21 +29,6 @@ pub struct Context {
     pub task: Vec<Task>,
     /// Newest first.
     pub steps: Vec<Step>,
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Task {
-    pub source: TaskSource,
-    pub text: String,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum TaskSource {
-    Token,
-    CommandLine,
-    /// A user turn in a prompt, which the agent wrote.
-    Agent,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -55,16 +42,6 @@ pub struct Step {
     pub call: String,
 }
 
-impl TaskSource {
-    pub fn label(self) -> (Tone, &'static str) {
-        match self {
-            Self::Token => (Tone::Good, "the person's word, in the token"),
-            Self::CommandLine => (Tone::Good, "the person's word, on the command line"),
-            Self::Agent => (Tone::Warn, "reported by the agent"),
-        }
-    }
-}
-
 impl Context {
     /// `time` is that of the hold's call.
     pub async fn load(
@@ -74,21 +51,20 @@ impl Context {
         time: Timestamp,
     ) -> store::Result<Self> {
         let mut context = Self::default();
-        if let Some(task) = actor.claims.get("task") {
-            context.add_task(TaskSource::Token, task.as_str().unwrap_or(&task.to_string()));
-        }
-        let latest = calls::latest(&state.store, &actor.id, &hold.id, time, MAX_DECISIONS).await?;
+        context.task.extend(Task::in_token(actor));
         let mut reader = Reader::open(state).await?;
+        let latest = last_decisions(&mut reader, hold, time).await?;
         let first = Search::of_actor(&actor.id).next(&mut reader).await?;
         if let Some(first) = first.filter(|first| matches!(first.record.event, Event::RunStart))
             && let Some(Content::Run(started)) = reader.content(&first).await?
         {
-            context.add_task(TaskSource::CommandLine, &run::command(&started));
+            context.task.push(Task::on_command_line(&started));
         }
         // Prompts are large, so only the newest to each model is read, and shown.
         let mut models = HashSet::new();
-        for record in &latest {
-            let Some(decided) = record.event.decided().filter(|decided| !is_routine(decided))
+        for stored in &latest {
+            let record = &stored.record;
+            let Some(decided) = record.event.decided().filter(|decided| !decided.is_routine())
             else {
                 continue;
             };
@@ -97,13 +73,10 @@ impl Context {
             {
                 continue;
             }
-            let stored = reader.record(&record.id).await?;
-            let content =
-                if let Some(stored) = stored { reader.content(&stored).await? } else { None };
-            let call = match content {
+            let call = match reader.content(stored).await? {
                 Some(Content::Call { call, .. }) if let Some(said) = user_turns(&call) => {
                     if let Some(said) = said.last().filter(|_| models.is_empty()) {
-                        context.add_task(TaskSource::Agent, said);
+                        context.task.push(Task::new(TaskSource::Agent, said));
                     }
                     models.insert((&decided.action, &decided.resource));
                     format!("The last prompt to {}", decided.resource)
@@ -122,25 +95,26 @@ impl Context {
         }
         Ok(context)
     }
+}
 
-    fn add_task(&mut self, source: TaskSource, text: &str) {
-        self.task.push(Task { source, text: shorten(text.trim(), MAX_TASK_CHARS).into() });
+/// Newest first, apart from those on the hold itself.
+async fn last_decisions(
+    reader: &mut Reader,
+    hold: &Hold,
+    time: Timestamp,
+) -> store::Result<Vec<Stored>> {
+    let until = time.checked_add(Duration::from_millis(1)).ok();
+    let filter =
+        Filter { until, kind: Some("decision".into()), ..Filter::actor(&hold.subject.actor) };
+    let (mut search, mut found) =
+        (Search::beyond(filter, None, Order::NewestFirst, &[]), Vec::new());
+    for _ in 0..MAX_SEARCH {
+        if search.is_done() || found.len() == MAX_DECISIONS {
+            break;
+        }
+        found.extend(search.step(reader).await?.filter(|it| it.record.hold() != Some(&hold.id)));
     }
-}
-
-/// Handshakes, telemetry, and what the gateway read for an approver.
-fn is_routine(decided: &Decided) -> bool {
-    decided.verdict == Verdict::Allow && decided.rules.is_empty()
-        || decided.disposition == Disposition::Quiet
-        || decided.unattended && decided.hold.is_none()
-}
-
-/// `None` unless it is a prompt. Agents put their own reminders in tags, and those are left out.
-fn user_turns(call: &Call) -> Option<Vec<String>> {
-    let reading = call.as_http()?.read_body(MAX_DECODED);
-    let sections = conversation::prompt(reading.json().ok()?.shallow_root()?)?.into_iter();
-    let said = sections.filter(|it| it.label == "user" && !it.text.trim_start().starts_with('<'));
-    Some(said.map(|section| section.text).collect())
+    Ok(found)
 }
 
 /// Its headline, and the start of its arguments.

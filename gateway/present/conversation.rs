@@ -3,8 +3,9 @@
 
 use std::borrow::Cow;
 
-use super::sections::{ContentSection, fields};
+use super::sections::{ContentSection, fields, named_fields};
 use crate::base::json::{Document, Kind, Value};
+use crate::model::Tokens;
 
 /// The value at a path such as `/result/content`.
 fn find<'a>(json: Value<'a>, pointer: &str) -> Option<Value<'a>> {
@@ -19,18 +20,28 @@ fn list<'a>(json: Value<'a>, pointer: &str) -> impl Iterator<Item = Value<'a>> +
     find(json, pointer).unwrap_or(Value::NULL).elements()
 }
 
+/// The members that are not `shown` elsewhere. Of a repeated name, only the last is shown there.
+fn add_other_fields(json: Value, shown: &[&str], out: &mut Vec<ContentSection>) {
+    let shown = Vec::from_iter(shown.iter().filter_map(|name| json.get(name)));
+    let is_shown = |value: Value| shown.iter().any(|it| std::ptr::eq(it.text(), value.text()));
+    let others = json.members().filter(|(_, value)| !is_shown(*value) && !value.is_null());
+    let text = named_fields(others.map(|(name, value)| (name.to_text(), value)));
+    out.extend((!text.is_empty()).then(|| ContentSection::new("other fields", text)));
+}
+
 /// A request to a model. What precedes the model's last turn is marked as earlier.
 pub fn prompt(json: Value) -> Option<Vec<ContentSection>> {
     // Gemini's model is in the path.
     let gemini =
         json.get("contents").filter(|all| all.elements().any(|it| it.get("parts").is_some()));
     let model = text(json, "/model").or(gemini.map(|_| "Gemini".into()))?;
-    let turns = gemini.or(json.get("messages")).or(json.get("input"))?;
+    let names = ["contents", "messages", "input"].into_iter().skip(gemini.is_none().into());
+    let (list_name, turns) = names.into_iter().find_map(|name| Some((name, json.get(name)?)))?;
+    let systems = ["system", "instructions", "systemInstruction"];
     let mut out = Vec::new();
-    for system in ["system", "instructions", "systemInstruction"]
-        .into_iter()
-        .filter_map(|name| json.get(name))
-    {
+    add_other_fields(json, &[&systems[..], &[list_name, "model", "tools"]].concat(), &mut out);
+    out.extend(json.get("tools").map(|tools| ContentSection::new("tools", fields(tools))));
+    for system in systems.into_iter().filter_map(|name| json.get(name)) {
         add_message("system", system, &mut out);
     }
     let single = (turns.kind() != Kind::List).then_some(turns);
@@ -78,26 +89,9 @@ pub fn reply(json: Value) -> Option<Vec<ContentSection>> {
             contents.for_each(|content| add_message("assistant", content, &mut out));
         }
     }
-    let usage = json.get("usage").or(json.get("usageMetadata"));
-    let count = |names: &[&str]| {
-        let counts = names.iter().filter_map(|name| usage?.get(name)?.text().parse().ok());
-        counts.reduce(u64::saturating_add)
-    };
-    // Anthropic counts cached input apart from the rest.
-    let cached = ["cache_creation_input_tokens", "cache_read_input_tokens"];
-    let input =
-        count(&[&["prompt_tokens", "input_tokens", "promptTokenCount"][..], &cached].concat());
-    if let (Some(input), Some(output)) = (
-        input,
-        count(&[
-            "completion_tokens",
-            "output_tokens",
-            "candidatesTokenCount",
-            "thoughtsTokenCount",
-        ]),
-    ) {
-        out.push(ContentSection::new("tokens", format!("{input} in, {output} out")));
-    }
+    let tokens = Tokens::in_reply(json.text().as_bytes(), &[]);
+    let tokens = tokens.map(|Tokens { input, output }| format!("{input} in, {output} out"));
+    out.extend(tokens.map(|text| ContentSection::new("tokens", text)));
     let error = json.get("error").filter(|error| !error.is_null());
     out.extend(error.map(|error| ContentSection::new("error", fields(error))));
     Some(out)
@@ -106,6 +100,10 @@ pub fn reply(json: Value) -> Option<Vec<ContentSection>> {
 /// Adds a message, a block of one or a list of either. What it does not know, it shows as fields.
 fn add_message(role: &str, json: Value, out: &mut Vec<ContentSection>) {
     let field = |name| json.get(name).unwrap_or(Value::NULL);
+    // These only join a call to its result, or speak to the provider's cache.
+    let plumbing = ["type", "id", "call_id", "tool_call_id", "tool_use_id", "cache_control"];
+    let add_rest =
+        |shown: &[&str], out: &mut _| add_other_fields(json, &[shown, &plumbing].concat(), out);
     match (json.kind(), text(json, "/type").as_deref()) {
         (Kind::Null, _) => {}
         (Kind::String, _) if json.text() == r#""""# => {}
@@ -113,6 +111,7 @@ fn add_message(role: &str, json: Value, out: &mut Vec<ContentSection>) {
         (Kind::List, _) => json.elements().for_each(|part| add_message(role, part, out)),
         (_, Some("text" | "input_text" | "output_text" | "summary_text")) => {
             add_message(role, field("text"), out);
+            add_rest(&["text", "annotations", "logprobs"], out);
         }
         (_, Some("thinking")) => add_message("thinking", field("thinking"), out),
         (_, Some("reasoning")) => add_message("thinking", field("summary"), out),
@@ -120,12 +119,20 @@ fn add_message(role: &str, json: Value, out: &mut Vec<ContentSection>) {
             out.push(tool_call(json, field("input")))
         }
         (_, Some("function_call")) => out.push(tool_call(json, field("arguments"))),
-        (_, Some("tool_result")) => add_message("tool result", field("content"), out),
+        (_, Some("tool_result")) => {
+            add_message("tool result", field("content"), out);
+            add_rest(&["content"], out);
+        }
         (_, Some("function_call_output" | "custom_tool_call_output")) => {
-            add_message("tool result", field("output"), out)
+            add_message("tool result", field("output"), out);
+            add_rest(&["output", "status"], out);
         }
         (_, Some(kind @ ("image" | "image_url" | "input_image" | "audio" | "input_audio"))) => {
-            out.push(ContentSection::new(role, format!("({kind})")));
+            let url = text(json, "/image_url/url")
+                .or(text(json, "/image_url"))
+                .or(text(json, "/source/url"));
+            let url = url.filter(|url| !url.starts_with("data:")).map(|url| format!(" at {url}"));
+            out.push(ContentSection::new(role, format!("({kind}{})", url.unwrap_or_default())));
         }
         (_, None) if let Some(parts) = json.get("parts") => {
             let role =
@@ -141,6 +148,8 @@ fn add_message(role: &str, json: Value, out: &mut Vec<ContentSection>) {
                 let call = call.get("function").unwrap_or(call);
                 out.push(tool_call(call, call.get("arguments").unwrap_or(call)));
             }
+            let shown = ["role", "reasoning_content", "content", "refusal", "tool_calls"];
+            add_rest(&[&shown[..], &["status", "annotations"]].concat(), out);
         }
         _ => out.push(ContentSection::new(role, fields(json))),
     }

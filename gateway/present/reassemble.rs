@@ -6,6 +6,8 @@ use std::convert::Infallible;
 use futures::{FutureExt, StreamExt};
 use serde_json::{Value, json};
 
+use crate::base::json::Document;
+
 fn text<'a>(json: &'a Value, pointer: &str) -> Option<&'a str> {
     json.pointer(pointer)?.as_str()
 }
@@ -18,7 +20,7 @@ fn list<'a>(json: &'a Value, pointer: &str) -> &'a [Value] {
 pub fn assemble(stream: &[u8]) -> Option<Value> {
     let bytes = futures::stream::iter([Ok::<_, Infallible>(stream)]);
     let events = sse_stream::SseByteStream::new(bytes).collect::<Vec<_>>().now_or_never()?;
-    let data = events.into_iter().filter_map(|event| serde_json::from_str(&event.ok()?.data?).ok());
+    let data = events.into_iter().filter_map(|event| parse(&event.ok()?.data?));
     let events: Vec<Value> = data.collect();
     let mut whole = events.iter().find_map(|event| match text(event, "/type") {
         Some("message_start") => Some(message(&events)),
@@ -30,6 +32,26 @@ pub fn assemble(stream: &[u8]) -> Option<Value> {
         whole.as_object_mut()?.insert("error".into(), error.clone());
     }
     Some(whole)
+}
+
+/// Gemini gives a call's arguments as JSON. They are kept as text, so that numbers keep their digits.
+fn parse(event: &str) -> Option<Value> {
+    let mut parsed: Value = serde_json::from_str(event).ok()?;
+    if parsed.get("candidates").is_none() {
+        return Some(parsed);
+    }
+    let document = Document::parse(event).ok()?;
+    for (candidate, sent) in document.shallow_root()?.get("candidates")?.elements().enumerate() {
+        let parts = sent.get("content").and_then(|content| content.get("parts"));
+        for (part, sent) in parts.into_iter().flat_map(|parts| parts.elements()).enumerate() {
+            let place = format!("/candidates/{candidate}/content/parts/{part}/functionCall/args");
+            let sent = sent.get("functionCall").and_then(|call| call.get("args"));
+            if let Some((arguments, sent)) = parsed.pointer_mut(&place).zip(sent) {
+                *arguments = sent.text().into();
+            }
+        }
+    }
+    Some(parsed)
 }
 
 fn index(json: &Value, name: &str) -> u64 {

@@ -1,5 +1,6 @@
 //! A record's content laid out for reading and searching.
 
+use std::borrow::Cow;
 use std::fmt::Write;
 use std::sync::Arc;
 
@@ -10,15 +11,18 @@ use percent_encoding::percent_decode_str;
 use super::{conversation, evidence, reassemble, run};
 use crate::audit::Reader;
 use crate::base::json::{Document, Kind, Value};
+use crate::base::text::escape_bytes;
+use crate::model::Decided;
 use crate::model::call::{MAX_DECODED, Reading};
 use crate::model::{Call, Captured, Content, Record};
+use crate::policy::Rules;
 
 /// One labelled piece of content. Both parts may hold an agent's text.
 #[derive(Debug, PartialEq, Eq)]
 pub struct ContentSection {
     pub label: String,
     pub text: String,
-    /// A part of a conversation that was sent before, and is here only because it was resent.
+    /// In a prompt, it comes no later than the model's last turn. It has usually been sent before.
     pub earlier: bool,
 }
 
@@ -32,7 +36,7 @@ struct StoredBody<'a> {
 }
 
 impl ContentSection {
-    pub(super) fn new(label: impl Into<String>, text: impl Into<String>) -> Self {
+    pub fn new(label: impl Into<String>, text: impl Into<String>) -> Self {
         Self { label: label.into(), text: text.into(), earlier: false }
     }
 }
@@ -89,16 +93,17 @@ impl<'a> StoredBody<'a> {
         self.reading.json().ok()?.shallow_root()
     }
 
-    fn sections(&self) -> Vec<ContentSection> {
+    /// Unless it `may_be_prompt`, a request is only its fields, whatever they look like.
+    fn sections(&self, may_be_prompt: bool) -> Vec<ContentSection> {
         let bytes = self.decoded();
         let json = self.json();
         let conversation = match (json, self.label) {
             (Some(json), "reply") => conversation::reply(json),
-            (Some(json), _) => conversation::prompt(json),
+            (Some(json), _) if may_be_prompt => conversation::prompt(json),
             (None, "reply") => reassemble::assemble(bytes)
                 .and_then(|whole| Document::parse(whole.to_string()).ok())
                 .and_then(|whole| conversation::reply(whole.shallow_root()?)),
-            (None, _) => None,
+            _ => None,
         };
         let text = match (json, bytes.utf8_chunks().next()) {
             _ if conversation.is_some() => None,
@@ -110,14 +115,15 @@ impl<'a> StoredBody<'a> {
         };
         let mut sections = conversation.unwrap_or_default();
         sections.extend(text.map(|text| ContentSection::new(self.label, text)));
-        if let Some(body) = self.captured.filter(|body| !body.is_whole()) {
-            let kept = self.sent.len();
-            let length = body.length;
-            let hash = body.hash();
-            let text = format!("{kept} of {length} bytes were kept. BLAKE3 of all: {hash}");
-            sections.push(ContentSection::new(format!("{} cut", self.label), text));
-        }
+        sections.extend(self.cut());
         sections
+    }
+
+    fn cut(&self) -> Option<ContentSection> {
+        let body = self.captured.filter(|body| !body.is_whole())?;
+        let (kept, length, hash) = (self.sent.len(), body.length, body.hash());
+        let text = format!("{kept} of {length} bytes were kept. BLAKE3 of all: {hash}");
+        Some(ContentSection::new(format!("{} cut", self.label), text))
     }
 }
 
@@ -130,12 +136,51 @@ pub fn passages(content: &Content) -> Vec<ContentSection> {
         Content::Evidence(found) => {
             vec![ContentSection::new("evidence", evidence::lines(found).join("\n"))]
         }
-        _ => StoredBody::all(content).iter().flat_map(StoredBody::sections).collect(),
+        _ => StoredBody::all(content).iter().flat_map(|body| body.sections(true)).collect(),
     }
+}
+
+/// The part of a call's or an outcome's [`passages`] that the agent sent.
+pub fn request(content: &Content, may_be_prompt: bool) -> Vec<ContentSection> {
+    let sent = StoredBody::all(content).into_iter().filter(|body| body.label != "reply");
+    sent.flat_map(|body| body.sections(may_be_prompt)).collect()
+}
+
+/// The rest of them.
+pub fn reply(content: &Content) -> Vec<ContentSection> {
+    let replies = StoredBody::all(content).into_iter().filter(|body| body.label == "reply");
+    replies.flat_map(|body| body.sections(false)).collect()
+}
+
+/// A call or its outcome as it was sent, apart from compression.
+pub fn raw(content: &Content) -> Option<String> {
+    let outcome = match content {
+        Content::Call { call, .. } => return Some(call.transcript()),
+        Content::Outcome(outcome) => outcome,
+        _ => return None,
+    };
+    let mut text = String::new();
+    for body in StoredBody::all(content) {
+        let _ = match outcome.reply.as_ref().filter(|_| body.label == "reply") {
+            Some(reply) => writeln!(text, "Status {}", reply.status),
+            None => writeln!(text, "The request's body"),
+        };
+        for (name, value) in body.headers.into_iter().flatten() {
+            let _ = writeln!(text, "{name}: {}", escape_bytes(value.as_bytes()));
+        }
+        let _ = writeln!(text, "\n{}\n", escape_bytes(body.decoded()));
+        text.extend(body.cut().map(|cut| cut.text + "\n\n"));
+    }
+    Some(text)
 }
 
 /// JSON as one `path: value` a line, so that text in it reads as text and numbers keep their digits.
 pub(super) fn fields(json: Value) -> String {
+    named_fields([(Cow::from(""), json)])
+}
+
+/// The same for some members of an object.
+pub(super) fn named_fields<'a>(all: impl IntoIterator<Item = (Cow<'a, str>, Value<'a>)>) -> String {
     fn walk(json: Value, path: &str, out: &mut String) {
         let separator = |mark| if path.is_empty() { "" } else { mark };
         // A long name above many values would otherwise be repeated for each.
@@ -157,7 +202,7 @@ pub(super) fn fields(json: Value) -> String {
         }
     }
     let mut out = String::new();
-    walk(json, "", &mut out);
+    all.into_iter().for_each(|(name, json)| walk(json, &name, &mut out));
     out.pop();
     out
 }
@@ -185,7 +230,7 @@ pub fn mentions(content: &Content, wanted: &str) -> bool {
         as_form(&String::from_utf8_lossy(bytes))
             || headers.any(|value| holds(&String::from_utf8_lossy(value.as_bytes())))
             || kept.json().is_some_and(|json| holds(&fields(json)))
-            || kept.sections().iter().any(|section| holds(&section.text))
+            || kept.sections(true).iter().any(|section| holds(&section.text))
     };
     in_head || StoredBody::all(content).iter().any(in_body)
 }
@@ -199,6 +244,10 @@ pub async fn rule_texts(
         return Ok(Vec::new());
     };
     let rules = reader.rules(&decided.snapshot).await?;
+    Ok(texts_of(&rules, decided))
+}
+
+pub(super) fn texts_of(rules: &Rules, decided: &Decided) -> Vec<ContentSection> {
     let text = |id: &String| Some(ContentSection::new(format!("rule {id}"), rules.rule_text(id)?));
-    Ok(decided.rules.iter().filter_map(text).collect())
+    decided.rules.iter().filter_map(text).collect()
 }

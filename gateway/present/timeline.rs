@@ -42,7 +42,7 @@ pub fn headline(stored: &Stored, content: Option<&Content>) -> (String, String) 
             let line = word(code) + &part(" at ", resource.as_ref()) + &part(", ", times);
             ("refused".into(), line)
         }
-        Event::Outcome { call, ending, status, bytes } => {
+        Event::Outcome { call, ending, status, bytes, .. } => {
             let reply = status.map(|status| format!("status {status}, {bytes} bytes"));
             (word(ending), format!("call {call}{}", part(", ", reply)))
         }
@@ -83,7 +83,7 @@ pub fn headline(stored: &Stored, content: Option<&Content>) -> (String, String) 
     (label, format!("{line}{}{erased}", text::shorten(&note, 200)))
 }
 
-fn part(lead: &str, value: Option<impl std::fmt::Display>) -> String {
+pub(super) fn part(lead: &str, value: Option<impl std::fmt::Display>) -> String {
     value.map(|value| format!("{lead}{value}")).unwrap_or_default()
 }
 

@@ -2,7 +2,7 @@
 
 mod search;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
 use http::HeaderMap;
@@ -13,6 +13,7 @@ use crate::base::{heavy, text};
 use crate::keys::State;
 use crate::model::call::{MAX_DECODED, Reading};
 use crate::model::evidence::{Provenance, Source};
+use crate::model::flow::FirstSeen;
 use crate::model::{Call, Content, Disposition, Effect, Event, Outcome, Principal, RecordId};
 use crate::policy::{Rules, is_named_in};
 use crate::store;
@@ -51,17 +52,46 @@ struct Sighting {
     record: Option<(RecordId, Timestamp)>,
 }
 
-/// Searches the actor's records. With `until`, it is for that record's hold, and stops there.
+/// Searches the actor's records for an approver, as far as the held call's record `until`.
 pub async fn trace(
+    state: &State,
+    rules: &Rules,
+    actor: &Principal,
+    until: &RecordId,
+    destinations: &[String],
+) -> store::Result<Vec<Provenance>> {
+    search(state, rules, actor, Some(until), destinations, Purpose::Evidence).await
+}
+
+/// The same for a decision: a live one, or the one in the record `until`.
+pub async fn first_seen(
+    state: &State,
+    rules: &Rules,
+    actor: &Principal,
+    until: Option<&RecordId>,
+    destinations: &BTreeSet<String>,
+) -> store::Result<BTreeMap<String, FirstSeen>> {
+    let wanted = Vec::from_iter(destinations.iter().cloned());
+    let found = search(state, rules, actor, until, &wanted, Purpose::Decision).await?;
+    let first_seen = |source: &Source| match source {
+        Source::Reply { .. } => FirstSeen::Reply,
+        source if source.is_persons_word() => FirstSeen::Person,
+        _ => FirstSeen::Agent,
+    };
+    Ok(found.into_iter().map(|one| (one.destination, first_seen(&one.source))).collect())
+}
+
+async fn search(
     state: &State,
     rules: &Rules,
     actor: &Principal,
     until: Option<&RecordId>,
     destinations: &[String],
+    purpose: Purpose,
 ) -> store::Result<Vec<Provenance>> {
     let needles = Needles::new(destinations).map_err(store::Error::Unreadable)?;
     let (first, awaited) = Default::default();
-    let purpose = if until.is_some() { Purpose::Evidence } else { Purpose::Decision };
+
     let mut tracer = Tracer {
         rules,
         destinations,
@@ -79,6 +109,7 @@ pub async fn trace(
         tracer.search_prose(task.as_str().unwrap_or(&task.to_string()), &Source::Token, None);
     }
     let mut reader = Reader::open(state).await?;
+    let last = until;
     let until = match until {
         Some(id) => reader.record(id).await?.map(|stored| stored.record.time),
         None => None,
@@ -87,7 +118,9 @@ pub async fn trace(
     let mut search = Search::new(Filter { until, ..Filter::actor(&actor.id) }, |_, _| false);
     let began = Instant::now();
     while let Some(stored) = search.next(&mut reader).await? {
-        if tracer.is_done_before(stored.record.time) {
+        // The call's own write is still to come when it is decided.
+        let is_decided = purpose == Purpose::Decision && last == Some(&stored.record.id);
+        if is_decided || tracer.is_done_before(stored.record.time) {
             break;
         }
         if began.elapsed() > MAX_TIME {

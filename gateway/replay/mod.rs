@@ -12,9 +12,11 @@ use serde::Serialize;
 
 use crate::audit::{Filter, Reader, Search, Stored};
 use crate::base::text;
+use crate::model::Event;
 use crate::model::{Call, Content, Decided, History, Per, Principal, RecordId, Verdict};
 use crate::policy::{Decision, ENGINE, NeedsBody, Rules};
 use crate::present::sections;
+use crate::store::log::Order;
 use trial::{Trial, Tried};
 
 pub use playback::{Playback, recorded_run};
@@ -110,16 +112,16 @@ async fn decide(
 impl Replay {
     pub fn new(filter: Filter, candidate: Option<Arc<Rules>>) -> Self {
         let filter = Filter { kind: Some("decision".into()), ..filter };
-        let kind = filter.kind.clone();
-        let agent = filter.agent.clone();
-        let until = filter.until;
-        let earlier = Filter { kind, agent, until, ..Filter::default() };
-        let searched = match candidate.as_ref().and_then(|rules| rules.remembers()) {
-            None => filter.clone(),
-            Some(Per::Actor) => Filter { actor: filter.actor.clone(), ..earlier },
-            Some(Per::Agent) => earlier,
+        let earlier =
+            Filter { agent: filter.agent.clone(), until: filter.until, ..Filter::default() };
+        let kinds = [r#""kind":"decision""#, r#""kind":"run_start""#];
+        let search = match candidate.as_ref().and_then(|rules| rules.remembers()) {
+            None => Search::new(filter.clone(), sections::mentions),
+            Some(per) => {
+                let actor = filter.actor.clone().filter(|_| matches!(per, Per::Actor));
+                Search::beyond(Filter { actor, ..earlier }, None, Order::OldestFirst, &kinds)
+            }
         };
-        let search = Search::new(searched, sections::mentions);
         Self { search, filter, trial: candidate.map(Trial::new), tally: Tally::default() }
     }
 
@@ -131,6 +133,11 @@ impl Replay {
     pub async fn step(&mut self, reader: &mut Reader) -> miette::Result<Option<Finding>> {
         let Some(stored) = self.search.step(reader).await? else { return Ok(None) };
         let Stored { record, .. } = &stored;
+        if let (Event::RunStart, Some(subject), Some(trial)) =
+            (&record.event, &record.subject, &mut self.trial)
+        {
+            trial.start_run(&subject.actor);
+        }
         let Some(decided) = record.event.decided() else { return Ok(None) };
         let content = reader.content(&stored).await?;
         let mentions =
@@ -138,7 +145,7 @@ impl Replay {
         let matches_filter = self.filter.covers(record)
             && self.filter.describes(&record.event)
             && self.filter.text.as_ref().is_none_or(mentions);
-        let Some(Content::Call { actor, call, history }) = content else {
+        let Some(Content::Call { actor, call, history, .. }) = content else {
             self.tally.erased += u64::from(matches_filter);
             return Ok(None);
         };

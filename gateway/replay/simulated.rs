@@ -44,7 +44,12 @@ impl SimulatedHistory {
     }
 
     pub fn labels(&self, actor: &Principal) -> impl Iterator<Item = &String> {
-        self.labels.get(&actor.id).into_iter().flatten()
+        let own = Vec::from_iter(actor.label_holders().filter_map(|id| self.labels.get(id)));
+        own.into_iter().flatten()
+    }
+
+    pub fn add_labels(&mut self, holder: &str, labels: impl IntoIterator<Item = String>) {
+        self.labels.entry(holder.into()).or_default().extend(labels);
     }
 
     /// Remembers a call that went ahead.
@@ -55,11 +60,8 @@ impl SimulatedHistory {
         actor: &Principal,
         history_update: &HistoryUpdate,
     ) -> store::Result<()> {
-        if !history_update.labels.is_empty() {
-            self.labels
-                .entry(actor.id.clone())
-                .or_default()
-                .extend(history_update.labels.iter().cloned());
+        for holder in actor.label_holders().filter(|_| !history_update.labels.is_empty()) {
+            self.add_labels(holder, history_update.labels.iter().cloned());
         }
         for charge in &history_update.charges {
             let mut amount = charge.amount;

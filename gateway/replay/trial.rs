@@ -6,8 +6,10 @@ use std::sync::Arc;
 use super::simulated::SimulatedHistory;
 use super::{Recorded, decide};
 use crate::audit::Reader;
+use crate::model::flow::ResultKind;
 use crate::model::{Disposition, History, Verdict};
 use crate::policy::{Decision, NeedsBody, Rules};
+use crate::provenance;
 
 pub struct Trial {
     pub rules: Arc<Rules>,
@@ -64,8 +66,8 @@ impl Trial {
         let before = retries.copied().unwrap_or_default();
         let old_rules = reader.rules(&decided.snapshot).await?;
         let history = self.history(recorded, &old_rules);
-        let decision = decide(reader, &self.rules, &history, recorded).await?;
-        let is_needed = decided.verdict == Verdict::Hold || !recorded.history.spent.is_empty();
+        let decision = self.decide_with_tracing(reader, history, recorded).await?;
+        let is_needed = decided.verdict == Verdict::Hold || self.rules.remembers().is_some();
         let old = match is_needed {
             true => decide(reader, &old_rules, &recorded.history, recorded).await?.ok(),
             false => None,
@@ -117,9 +119,43 @@ impl Trial {
         }))
     }
 
+    /// A `tollhouse run` has these from its start, whatever the rules are.
+    pub fn start_run(&mut self, actor: &str) {
+        self.now.add_labels(actor, ResultKind::ALL.map(|kind| kind.label().into()));
+    }
+
+    /// Looks up where destinations first appeared, if these rules ask and the old ones did not.
+    async fn decide_with_tracing(
+        &self,
+        reader: &mut Reader,
+        mut history: History,
+        recorded: &Recorded<'_>,
+    ) -> miette::Result<Result<Decision, NeedsBody>> {
+        let known = history.first_seen.take().unwrap_or_default();
+        let decision = decide(reader, &self.rules, &history, recorded).await?;
+        let awaits_tracing =
+            |it: &&Decision| it.verdict != Verdict::Allow && !it.history_update.untraced.is_empty();
+        let Some(first) = decision.as_ref().ok().filter(awaits_tracing) else {
+            return Ok(decision);
+        };
+        let mut wanted = first.history_update.untraced.clone();
+        wanted.retain(|destination| !known.contains_key(destination));
+        let mut first_seen = known;
+        if !wanted.is_empty() {
+            let (state, until) = (reader.state(), Some(&recorded.stored.record.id));
+            first_seen.extend(
+                provenance::first_seen(state, &self.rules, recorded.actor, until, &wanted).await?,
+            );
+        }
+        history.first_seen = Some(first_seen);
+        decide(reader, &self.rules, &history, recorded).await
+    }
+
     fn history(&mut self, recorded: &Recorded, old_rules: &Rules) -> History {
         let Recorded { stored, actor, call, history, .. } = recorded;
         let mut new = History { spent: Default::default(), ..history.clone() };
+        // Only a label that no replayed call accounts for is kept, such as one from an erased call.
+        new.labels.retain(|label| self.then.labels(actor).all(|given| given != label));
         new.labels.extend(self.now.labels(actor).cloned());
         let then = self.then.spent(old_rules, actor, call, stored.record.time);
         for (rule, now) in self.now.spent(&self.rules, actor, call, stored.record.time) {

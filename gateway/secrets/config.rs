@@ -17,7 +17,7 @@ pub struct CredentialConfig {
     pub(super) host: HostAndPort,
     pub(super) port: Option<NonZeroU16>,
     pub(super) path: Option<Prefix>,
-    pub(super) agents: Option<Vec<String>>,
+    pub agents: Option<Vec<String>>,
     #[serde(default)]
     pub(super) ranges: bool,
     pub(super) header: Option<Header>,
@@ -62,6 +62,18 @@ pub(super) struct Header(pub HeaderName);
 impl CredentialConfig {
     pub fn host(&self) -> &Host {
         &self.host.host
+    }
+
+    /// What kind it is and where it goes, without its value.
+    pub fn describe(&self) -> String {
+        let header = self.header.as_ref().map_or("authorization", |Header(name)| name.as_str());
+        let kind = match (&self.oauth, &self.password) {
+            (Some(_), _) => "an OAuth client's token",
+            (None, Some(_)) => "a name and password",
+            (None, None) => "a key",
+        };
+        let path = self.path.as_ref().map(|Prefix(path)| format!(", under {path}/"));
+        format!("{kind} in the header {header}{}", path.unwrap_or_default())
     }
 
     /// The files that its secrets are read from, which no sandbox may see.

@@ -1,6 +1,7 @@
 //! The embedded `migrations/`, and how far a store has got with them.
 
 use std::cmp::Ordering;
+use std::time::{Duration, Instant};
 
 use include_dir::{Dir, File, include_dir};
 use miette::{bail, miette};
@@ -8,13 +9,15 @@ use sqlx::SqlStr;
 use sqlx::migrate::{Migration, MigrationType, Migrator};
 
 use super::{Dialect, Result, Store, holds};
-use super::{Transaction, log};
+use super::{Transaction, activity, log};
+use crate::base::text::thousands;
 
 static SQLITE: Dir = include_dir!("$CARGO_MANIFEST_DIR/migrations/sqlite");
 static POSTGRES: Dir = include_dir!("$CARGO_MANIFEST_DIR/migrations/postgres");
 
 /// The migration that makes the table `segments`. The next one drops `records`.
 pub(super) const SEGMENTS: i64 = 12;
+const REPORT_INTERVAL: Duration = Duration::from_secs(2);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Schema {
@@ -58,7 +61,8 @@ impl Store {
                 self.apply(early.cloned().collect()).await?;
                 self.move_records().await?;
             }
-            self.apply(migrations).await
+            self.apply(migrations).await?;
+            activity::count(self, None, reporter("counting the log's calls")).await
         };
         migrated.await.map_err(|error| {
             let help = "If a table already exists, an older dump was restored over a newer store. Restore it into an empty database.";
@@ -89,13 +93,21 @@ impl Store {
     /// In steps, so that it needs little spare room and goes on where a killed gateway left off.
     async fn move_records(&self) -> Result<()> {
         tracing::info!("migrating the log, which takes a while if it is long");
+        let total = log::log_sizes(&mut *self.connection().await?).await?.into_values().sum();
+        let (mut report, mut done) = (reporter("migrating the log"), 0);
         let mut after = (String::new(), i64::MIN);
         loop {
             let mut db = self.begin_migrating().await?;
-            let has_moved = self.last_migration().await? == Some(SEGMENTS)
-                && log::format1::move_some(&mut db, self.dialect, &mut after).await?;
+            let moved = match self.last_migration().await? {
+                Some(SEGMENTS) => {
+                    log::format1::move_some(&mut db, self.dialect, &mut after).await?
+                }
+                _ => 0,
+            };
             db.commit().await?;
-            if !has_moved {
+            done += moved;
+            report(if moved == 0 { total } else { done }, total);
+            if moved == 0 {
                 log::index_by_actor(self, None).await?;
                 tracing::info!("the log is migrated");
                 return Ok(());
@@ -122,6 +134,17 @@ impl Store {
         };
         let read = |file| migration(file).ok_or_else(|| miette!("bad migration {:?}", file.path()));
         folder.files().map(read).collect()
+    }
+}
+
+/// Says how far a long job has come, every few seconds and at its end.
+fn reporter(job: &'static str) -> impl FnMut(i64, i64) {
+    let mut last = Instant::now();
+    move |done, total| {
+        if done == total || last.elapsed() >= REPORT_INTERVAL {
+            last = Instant::now();
+            tracing::info!("{job}: {} of {} records", thousands(done), thousands(total));
+        }
     }
 }
 

@@ -3,6 +3,7 @@
 //! Columns are 64-bit integers, text or bytes. Times are milliseconds since 1970, and the
 //! one-row view `clock` gives the database's own time on both.
 
+pub mod activity;
 mod address;
 pub mod connections;
 pub mod forms;

@@ -3,12 +3,16 @@
 use super::{Connection, Result, Store};
 use crate::model::HoldState;
 
-/// Counts a hold that people have approved or rejected.
-pub async fn decided(db: &mut Connection, state: HoldState) -> Result<()> {
-    sqlx::query("UPDATE totals SET count = count + 1 WHERE name = $1")
-        .bind(state.as_str())
-        .execute(db)
-        .await?;
+/// Counts people's decision on a hold, if it is the first. Call it before the hold changes.
+pub async fn decided(db: &mut Connection, hold: &str, state: HoldState) -> Result<()> {
+    sqlx::query(
+        "UPDATE totals SET count = count + 1
+         WHERE name = $1 AND EXISTS (SELECT 1 FROM holds WHERE id = $2 AND decision IS NULL)",
+    )
+    .bind(state.as_str())
+    .bind(hold)
+    .execute(db)
+    .await?;
     Ok(())
 }
 

@@ -7,7 +7,7 @@ use opentelemetry::metrics::{Counter, Histogram, Meter};
 
 use super::Step;
 use crate::base::text::word;
-use crate::model::{Call, Code, Decided, Disposition, Door, Ending, Outcome, Verdict};
+use crate::model::{Call, Code, Disposition, Door, Ending, Outcome, Verdict};
 
 const HTTP_SECONDS: [f64; 14] =
     [0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1., 2.5, 5., 7.5, 10.];
@@ -62,10 +62,11 @@ impl Metrics {
                 Code::Unauthenticated,
                 Code::Blocked,
                 Code::Leak,
+                Code::Frozen,
                 Code::Throttled,
                 Code::Unavailable,
             ] {
-                metrics.refusals.add(0, &[door_label(door), KeyValue::new("code", word(code))]);
+                metrics.refusals.add(0, &refusal_labels(door, code, code != Code::Unauthenticated));
             }
             for ending in [Ending::Blocked, Ending::Unknown] {
                 metrics
@@ -76,16 +77,13 @@ impl Metrics {
         metrics
     }
 
-    pub(super) fn refused(&self, door: Door, code: Code) {
-        self.refusals.add(1, &[door_label(door), KeyValue::new("code", word(code))]);
+    pub(super) fn refused(&self, door: Door, code: Code, is_identified: bool) {
+        self.refusals.add(1, &refusal_labels(door, code, is_identified));
     }
 
-    pub(super) fn decided(&self, step: &Step<'_>) {
-        let took = step.began.elapsed().as_secs_f64();
-        self.calls.add(
-            1,
-            &[door_label(step.decided.door), KeyValue::new("result", result(step.decided))],
-        );
+    pub(super) fn decided(&self, step: &Step<'_>, took: Duration) {
+        let took = took.as_secs_f64();
+        self.calls.add(1, &[door_label(step.decided.door), KeyValue::new("result", result(step))]);
         self.admission.record(took, &[]);
         if step.approved.is_some() {
             self.resume.record(took, &[]);
@@ -104,16 +102,18 @@ impl Metrics {
     }
 }
 
-pub(super) fn result(decided: &Decided) -> &'static str {
+pub(super) fn result(Step { decided, opens_hold, .. }: &Step<'_>) -> &'static str {
     match (decided.disposition, decided.verdict) {
+        (Disposition::Forwarded, _) if decided.is_routine() => "routine",
         (Disposition::Forwarded, _) if decided.hold.is_some() => "approved",
         (Disposition::Forwarded, _) => "allowed",
         (Disposition::Quiet, _) => "quiet",
-        (Disposition::Pending, _) => "held",
+        (Disposition::Pending, _) if *opens_hold => "held",
+        (Disposition::Pending | Disposition::Refused, _) if decided.hold.is_some() => "repeated",
         (Disposition::Rejected, _) => "rejected",
         (Disposition::StoredResult, _) => "stored_result",
         (Disposition::Refused, Verdict::Deny) => "denied",
-        (Disposition::Refused, _) => "not_held",
+        (Disposition::Pending | Disposition::Refused, _) => "not_held",
     }
 }
 
@@ -143,6 +143,14 @@ pub(super) fn how_it_ended(call: &Call, outcome: &Outcome) -> impl Iterator<Item
         other => Some(ending_word(other)),
     };
     status.into_iter().chain(error.map(|error| KeyValue::new("error.type", error)))
+}
+
+fn refusal_labels(door: Door, code: Code, is_identified: bool) -> [KeyValue; 3] {
+    [
+        door_label(door),
+        KeyValue::new("code", word(code)),
+        KeyValue::new("identified", is_identified),
+    ]
 }
 
 fn door_label(door: Door) -> KeyValue {

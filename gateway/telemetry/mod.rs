@@ -34,6 +34,7 @@ pub struct Step<'a> {
     pub record: &'a RecordId,
     /// The hold as it stood when this call claimed it.
     pub approved: Option<&'a Hold>,
+    pub opens_hold: bool,
     /// When the gateway took up the call.
     pub began: std::time::Instant,
 }
@@ -43,6 +44,8 @@ pub struct CallSpan {
     telemetry: Arc<Telemetry>,
     began: std::time::Instant,
     span: Option<Box<opentelemetry_sdk::trace::Span>>,
+    /// For an approved call, the time that the metrics give its release.
+    pub resume_micros: Option<u32>,
 }
 
 impl Telemetry {
@@ -83,15 +86,17 @@ impl Telemetry {
         prometheus::TextEncoder::new().encode_to_string(&self.registry.gather()).unwrap_or_default()
     }
 
-    pub fn refused(&self, door: Door, code: Code) {
-        self.metrics.refused(door, code);
+    pub fn refused(&self, door: Door, code: Code, is_identified: bool) {
+        self.metrics.refused(door, code, is_identified);
     }
 
     /// Counts a decision. Its span ends when the result is dropped or finished.
     pub fn decided(self: &Arc<Self>, step: &Step<'_>) -> CallSpan {
-        self.metrics.decided(step);
+        let took = step.began.elapsed();
+        self.metrics.decided(step, took);
+        let resume_micros = step.approved.map(|_| took.as_micros().try_into().unwrap_or(u32::MAX));
         let span = self.traces.as_ref().map(|(_, tracer)| Box::new(spans::start(tracer, step)));
-        CallSpan { telemetry: self.clone(), began: step.began, span }
+        CallSpan { telemetry: self.clone(), began: step.began, span, resume_micros }
     }
 
     /// Sends what is queued, without letting a dead collector hold up the exit.

@@ -40,7 +40,7 @@ pub(super) fn start(tracer: &SdkTracer, step: &Step<'_>) -> Span {
     }
     add("tollhouse.actor", &actor.id);
     add("tollhouse.agent", &actor.agent);
-    add("tollhouse.result", metrics::result(decided));
+    add("tollhouse.result", metrics::result(step));
     add("tollhouse.rules", &decided.rules.join(","));
     add("tollhouse.record", &step.record.to_string());
     if let Some(hold) = &decided.hold {

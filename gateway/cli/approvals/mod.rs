@@ -1,7 +1,7 @@
 //! `tollhouse approvals`, `freeze`, `thaw` and `users`.
 
 mod backend;
-mod remote;
+pub mod remote;
 mod report;
 mod users;
 mod voting;

@@ -124,6 +124,14 @@ impl Remote {
         send::<IgnoredAny>(self.request(Method::POST, &["thaw"]).json(scope)).await.map(drop)
     }
 
+    pub async fn get<T: DeserializeOwned>(
+        &self,
+        path: &[&str],
+        query: &impl serde::Serialize,
+    ) -> Result<T> {
+        send(self.request(Method::GET, path).query(query)).await
+    }
+
     fn request(&self, method: Method, path: &[&str]) -> RequestBuilder {
         let mut url = self.console.clone();
         if let Ok(mut segments) = url.path_segments_mut() {

@@ -1,5 +1,6 @@
 //! `tollhouse audit show`.
 
+use std::collections::HashMap;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -10,12 +11,15 @@ use crate::audit::Cursor;
 use crate::audit::{Filter, Reader, Search, Stored, Unread};
 use crate::base::text;
 use crate::cli::output;
-use crate::model::Event;
+use crate::model::{Content, Event};
 use crate::present::sections::{self, ContentSection};
 use crate::present::timeline;
+use crate::present::turns::{self, Seen};
 use crate::store;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
+/// Beyond this many, prompts are printed whole again.
+const MAX_CONVERSATIONS: usize = 1000;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -41,12 +45,21 @@ struct Printer<'a> {
     reader: Reader,
     reading_recorded: bool,
     damaged: bool,
+    /// By actor.
+    seen: HashMap<String, Seen>,
 }
 
 pub async fn run(deployment: &Deployment, args: Args) -> Result<ExitCode> {
+    Filter::check_period(args.filter.since, args.filter.until).map_err(miette::Report::msg)?;
     let reader = Reader::open(&deployment.state).await?;
-    let mut printer =
-        Printer { deployment, args: &args, reader, reading_recorded: false, damaged: false };
+    let mut printer = Printer {
+        deployment,
+        args: &args,
+        reader,
+        reading_recorded: false,
+        damaged: false,
+        seen: HashMap::new(),
+    };
     // Even a search that finds nothing tells its reader something about the content.
     if args.filter.text.is_some() {
         printer.record_reading().await?;
@@ -89,6 +102,34 @@ impl Printer<'_> {
         Ok(())
     }
 
+    /// Of a prompt, only what has not been printed for its actor.
+    fn new_passages(&mut self, actor: &str, content: &Content) -> Vec<ContentSection> {
+        if !matches!(content, Content::Call { .. } | Content::Outcome(_)) {
+            return sections::passages(content);
+        }
+        if self.seen.len() >= MAX_CONVERSATIONS {
+            self.seen.clear();
+        }
+        let (mut request, reply) = (sections::request(content, true), sections::reply(content));
+        // The outcome has all of a body that streamed.
+        for start in request.iter_mut().filter(|it| it.label == "start of the request") {
+            start.text = text::shorten(&start.text, 1000).into();
+        }
+        if turns::is_conversation(&request) {
+            let repeated = self.seen.entry(actor.into()).or_default().keep_new(&mut request);
+            let text = format!("{}, printed above", text::count(repeated, "part"));
+            request.extend((repeated > 0).then(|| ContentSection::new("repeated", text)));
+        }
+        if reply
+            .iter()
+            .any(|section| ["assistant", "thinking", "tokens"].contains(&&*section.label))
+            && let Some(seen) = self.seen.get_mut(actor)
+        {
+            seen.note_reply(&reply);
+        }
+        request.into_iter().chain(reply).collect()
+    }
+
     async fn record_reading(&mut self) -> Result<()> {
         if !std::mem::replace(&mut self.reading_recorded, true) {
             self.deployment.record_reading(&self.args.filter).await?;
@@ -129,11 +170,9 @@ impl Printer<'_> {
         output::print(text::line(&format!("{time:.3}  {id:21}  {actor}  {label:9}  {line}")));
         if self.args.full {
             let rules = sections::rule_texts(&mut self.reader, record).await?;
-            let passages = content.iter().flat_map(sections::passages).filter(|p| !p.earlier);
-            for ContentSection { label, text, .. } in passages.chain(rules) {
-                output::print(format_args!("    {}:", text::line(&label)));
-                // The bar keeps an agent's text from passing for a record or a label.
-                text::block(&text).lines().for_each(|line| output::print(format!("    | {line}")));
+            let passages = content.map(|it| self.new_passages(actor, &it)).unwrap_or_default();
+            for ContentSection { label, text, .. } in passages.into_iter().chain(rules) {
+                output::print_passage("    ", &label, &text);
             }
         }
         Ok(())

@@ -123,7 +123,7 @@ async fn recorded(config: &Config, args: &Args) -> Result<()> {
     let decided = decided.ok_or_else(|| miette!(help = help, "{id} is not a policy decision"))?;
     let actor = stored.record.subject.as_ref().map(|subject| subject.actor.clone());
     let mut reader = reader(config, &state, actor.as_slice()).await?;
-    let Some(Content::Call { actor, call, history }) = reader.content(&stored).await? else {
+    let Some(Content::Call { actor, call, history, .. }) = reader.content(&stored).await? else {
         return Err(miette!("the content of {id} was erased"));
     };
     let rules = match args.folder.policies {

@@ -48,7 +48,7 @@ pub async fn run(config: &Config, args: Args) -> Result<()> {
             let wanted = decided.disposition == Disposition::Forwarded
                 || (denied && !args.allowed_only && decided.rules.is_empty());
             if wanted
-                && let Some(Content::Call { actor, call, history }) =
+                && let Some(Content::Call { actor, call, history, .. }) =
                     reader.content(&stored).await?
             {
                 learner.add(&rules, &actor, &call, &history, stored.record.time);

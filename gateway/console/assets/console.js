@@ -127,6 +127,52 @@ async function followHold() {
   one("#verdict").classList.toggle("stale", isLost);
 }
 
+// What is unfolded stays so, and the focus stays where it is.
+function replaceKeeping(old, fresh) {
+  const unfolded = all("details[open][id]", old).map((details) => details.id);
+  const focused = document.activeElement.closest("[id]")?.id;
+  const hadFocus = old.contains(document.activeElement);
+  old.replaceWith(fresh);
+  for (const id of unfolded) document.getElementById(id)?.setAttribute("open", "");
+  const same = hadFocus && document.getElementById(focused);
+  if (same) (same.matches("a") ? same : same.querySelector("summary, a"))?.focus({ preventScroll: true });
+}
+
+async function followStory() {
+  const { watch, version } = one("#story").dataset;
+  try {
+    if ((await read(watch)) !== version) replaceKeeping(one("#story"), parse(await read(location.href)).querySelector("#story"));
+    one("#stale").hidden = true;
+  } catch {
+    one("#stale").hidden = false;
+  }
+}
+
+// Asks for the rest of a search until it ends. Following Stop, or any other link, ends that.
+async function searchOn() {
+  while (one("#stop")) {
+    [one("#stop").hidden, one("#go-on").hidden] = [false, true];
+    const html = await read(one("#go-on").href).catch(() => null);
+    if (!html) return void ([one("#stop").hidden, one("#go-on").hidden] = [true, false]);
+    replaceKeeping(one("#results"), parse(html).querySelector("#results"));
+    history.replaceState(null, "", one("#results").dataset.saved);
+  }
+}
+
+function prepareTrial(form) {
+  // A large policy would not fit in one request, so only what was edited is sent.
+  form.addEventListener("formdata", ({ formData }) => {
+    for (const box of all("[data-unedited]")) if (box.value === box.defaultValue) formData.delete(box.name);
+  });
+  // The rules of the time depend on the calls that the boxes now name.
+  for (const link of all("[data-rules]")) {
+    link.addEventListener("click", () => {
+      const filters = all(".filters input", form).map((input) => [input.name, input.value]);
+      link.search = new URLSearchParams([...filters, ["rules", link.dataset.rules]]);
+    });
+  }
+}
+
 function step(by) {
   const rows = all("[data-row]");
   const at = rows.indexOf(document.activeElement.closest("[data-row]"));
@@ -173,3 +219,6 @@ tick();
 repeat(1000, tick);
 if (one("#queue")) followQueue(one("#queue"));
 if (one("#verdict")) repeat(1000, followHold);
+if (one("#story")) repeat(2000, followStory);
+if (one("#trial")) prepareTrial(one("#trial"));
+searchOn();

@@ -12,11 +12,12 @@ use cedar_policy_core::extensions::Extensions;
 
 use super::{Facts, Known, PolicyRequest, Unknown, failed};
 use crate::model::Effect;
+use crate::model::{Host, Principal};
 use crate::policy::pattern::NEAR_MISS;
 use crate::policy::rule::{Condition, Input, Shape, Source, Test, Type, action_groups};
 
 /// The principal, action and resource, with the groups and domains that they are in.
-pub(super) struct RequestEntities {
+pub struct RequestEntities {
     uids: [EntityUIDEntry; 3],
     entities: Entities,
 }
@@ -41,16 +42,24 @@ pub(super) fn effect(effect: Effect) -> Value {
 
 impl RequestEntities {
     fn of(PolicyRequest { actor, call, .. }: PolicyRequest) -> Known<Self> {
-        let host = call.host();
-        let action = call.action();
+        Self::new(actor, &call.action(), call.resource(), call.host())
+    }
+
+    /// With no `host`, the resource is an MCP server.
+    pub fn new(
+        actor: &Principal,
+        action: &str,
+        resource: &str,
+        host: Option<&Host>,
+    ) -> Known<Self> {
         let parties: [(_, HashSet<_>); 3] = [
             (uid("Agent", &actor.agent), actor.groups.iter().map(|g| uid("Group", g)).collect()),
             (
-                uid("Action", &action),
-                action_groups(&action).iter().map(|g| uid("Action", g)).collect(),
+                uid("Action", action),
+                action_groups(action).iter().map(|g| uid("Action", g)).collect(),
             ),
             (
-                uid(if host.is_some() { "Host" } else { "Server" }, call.resource()),
+                uid(if host.is_some() { "Host" } else { "Server" }, resource),
                 host.iter().flat_map(|host| host.domains()).map(|d| uid("Domain", d)).collect(),
             ),
         ];
@@ -66,6 +75,33 @@ impl RequestEntities {
             Extensions::none(),
         );
         Ok(Self { uids, entities: entities.map_err(|_| failed("principal", "cannot be built"))? })
+    }
+
+    fn evaluate(&self, test: &Test, context: Context) -> Option<bool> {
+        let [principal, action, resource] = self.uids.clone();
+        let request = Request::new_unchecked(principal, action, resource, Some(context));
+        let evaluator = Evaluator::new(request, &self.entities, Extensions::all_available());
+        match evaluator.interpret(&test.expr, &HashMap::new()).ok()?.value {
+            ValueKind::Lit(Literal::Bool(truth)) => Some(truth),
+            _ => None,
+        }
+    }
+
+    /// What a condition is for these alone. It is pending where that depends on the call.
+    pub fn settle(&self, condition: &Condition) -> Known<bool> {
+        match condition {
+            Condition::All(parts) => all_of(parts.iter().map(|part| self.settle(part))),
+            Condition::Any(parts) => any_of(parts.iter().map(|part| self.settle(part))),
+            Condition::Not(inner) => self.settle(inner).map(|truth| !truth),
+            Condition::If(parts) => {
+                let [test, then, otherwise] = &**parts;
+                self.settle(if self.settle(test)? { then } else { otherwise })
+            }
+            Condition::Test(test) if test.inputs.is_empty() => {
+                self.evaluate(test, Context::empty()).ok_or(Unknown::Pending)
+            }
+            Condition::Test(_) | Condition::Has(_) => Err(Unknown::Pending),
+        }
     }
 }
 
@@ -146,14 +182,10 @@ impl<'a, 'c: 'a> Facts<'a, 'c> {
             (true, Some(parties)) => parties,
             (true, empty) => empty.insert(RequestEntities::of(self.question)?),
         };
-        let [principal, action, resource] = parties.uids.clone();
-        let context = Some(Context::Value(Arc::new(inputs)));
-        let request = Request::new_unchecked(principal, action, resource, context);
-        let evaluator = Evaluator::new(request, &parties.entities, Extensions::all_available());
-        match evaluator.interpret(&test.expr, &HashMap::new()).map(|value| value.value) {
-            Ok(ValueKind::Lit(Literal::Bool(truth))) => Ok(truth),
+        match parties.evaluate(test, Context::Value(Arc::new(inputs))) {
+            Some(truth) => Ok(truth),
             // Cedar's message would quote the agent's values.
-            _ => Err(match test.inputs.first() {
+            None => Err(match test.inputs.first() {
                 Some(input) => failed(&input.field, "is too large for the rule's arithmetic"),
                 None => Unknown::Failed("its arithmetic overflows".into()),
             }),

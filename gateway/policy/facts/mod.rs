@@ -33,6 +33,7 @@ use super::rule::{Field, Source, Step, Type};
 use crate::base::json::{Document, Json};
 use crate::model::call::Reading;
 use crate::model::{Call, Effect, History, Principal};
+pub use evaluate::RequestEntities;
 pub use flow::{Flow, spelling};
 use names::Spelling;
 use node::{Flaw, Node, NodeId, Tree, Typed};
@@ -90,7 +91,7 @@ pub struct Facts<'a, 'c> {
     form: Option<Known<Option<NodeId>>>,
     simple: Vec<(Source, Known<Option<Value>>)>,
     readings: Readings,
-    entities: Option<evaluate::RequestEntities>,
+    entities: Option<RequestEntities>,
 }
 
 /// Where a field's steps lead.

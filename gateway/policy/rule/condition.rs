@@ -50,6 +50,26 @@ impl Condition {
         matches!(self, Self::All(parts) if parts.is_empty())
     }
 
+    /// The type and the id of each entity that it names.
+    pub fn entities(&self) -> Vec<(String, String)> {
+        match self {
+            Self::All(parts) | Self::Any(parts) => parts.iter().flat_map(Self::entities).collect(),
+            Self::If(parts) => parts.iter().flat_map(Self::entities).collect(),
+            Self::Not(inner) => inner.entities(),
+            Self::Has(_) => Vec::new(),
+            Self::Test(test) => {
+                let entity = |expr: &Expr| match expr.expr_kind() {
+                    ExprKind::Lit(cedar_policy_core::ast::Literal::EntityUID(uid)) => Some((
+                        uid.entity_type().to_string(),
+                        AsRef::<str>::as_ref(uid.eid()).into(),
+                    )),
+                    _ => None,
+                };
+                test.expr.subexpressions().filter_map(entity).collect()
+            }
+        }
+    }
+
     /// The parts that must hold and read no context, such as a list of hosts.
     pub fn tests_of_scope(&self) -> impl Iterator<Item = &Self> {
         let parts = if let Self::All(parts) = self { &**parts } else { &[] };

@@ -28,7 +28,7 @@ pub use condition::{Condition, Input, Test};
 use dead::DeadTest;
 pub use field::{Field, Source, Step, Type};
 pub use literals::check_path;
-pub use scope::{Kind, METHODS, PrincipalScope, Resource, Scope, action_groups};
+pub use scope::{Kind, METHODS, OTHER_ACTIONS, PrincipalScope, Resource, Scope, action_groups};
 pub use shape::Shape;
 pub use thresholds::omittable_thresholds;
 pub use validate::{Validator, check_agreement};

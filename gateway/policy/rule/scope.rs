@@ -37,7 +37,7 @@ pub const METHODS: [&str; 20] = [
     "MERGE",
 ];
 
-pub(super) const OTHER_ACTIONS: [(&str, Kind); 9] = [
+pub const OTHER_ACTIONS: [(&str, Kind); 9] = [
     ("websocket", Kind::Websocket),
     ("tunnel", Kind::Tunnel),
     ("read_resource", Kind::Resource),
@@ -68,7 +68,7 @@ pub enum PrincipalScope {
     Group(String),
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Resource {
     Any,
     AnyHost,
@@ -203,7 +203,7 @@ impl Resource {
         }
     }
 
-    fn contains(&self, other: &Self) -> bool {
+    pub fn contains(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Any, _)
             | (Self::AnyHost, Self::Host(_) | Self::Domain(_))

@@ -89,7 +89,7 @@ impl Playback {
 
 impl Loader<'_> {
     async fn decision(&mut self, stored: &Stored, decided: &Decided) -> Result<()> {
-        let Some(Content::Call { actor, call, history }) = self.reader.content(stored).await?
+        let Some(Content::Call { actor, call, history, .. }) = self.reader.content(stored).await?
         else {
             self.erased += 1;
             return Ok(());

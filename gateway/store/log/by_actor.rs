@@ -77,7 +77,11 @@ async fn unindexed_logs(db: &mut Connection) -> Result<Vec<(String, i64, i64)>> 
 }
 
 /// Read these before the index, or a segment that is indexed in between is in neither.
-async fn unindexed_spans(db: &mut Connection, dialect: Dialect, hash: &str) -> Result<Vec<Span>> {
+pub(super) async fn unindexed_spans(
+    db: &mut Connection,
+    dialect: Dialect,
+    hash: &str,
+) -> Result<Vec<Span>> {
     let find = find_function(dialect);
     let rest = format!("log = $1 AND last_seq >= $2 AND {find}(actors, $3) > 0 ORDER BY last_seq");
     let mut all = Vec::new();
@@ -94,12 +98,11 @@ impl Span {
         &self,
         db: &mut Connection,
         dialect: Dialect,
-        columns: Columns,
         actor: &str,
     ) -> Result<Vec<Segment>> {
         let find = find_function(dialect);
         let rest = format!("log = $1 AND last_seq BETWEEN $2 AND $3 AND {find}(actors, $4) > 0");
-        let query = segments::select(columns, &rest).bind(&self.log);
+        let query = segments::select(Columns::All, &rest).bind(&self.log);
         let query = query.bind(self.from_seq).bind(self.to_seq).bind(actor_hash(actor.as_bytes()));
         segments::fetch(db, query).await
     }
@@ -137,26 +140,6 @@ impl Spans {
             self.unindexed.pop_front_if(|span| indexed.is_none_or(|other| *span < *other));
         Ok(earlier.or_else(|| self.indexed.pop_front()))
     }
-}
-
-/// An actor's newest spans that begin by `until`, those that end latest first.
-pub(super) async fn newest_spans(
-    db: &mut Connection,
-    dialect: Dialect,
-    actor: &str,
-    until: i64,
-    limit: i64,
-) -> Result<Vec<Span>> {
-    let hash = actor_hash(actor.as_bytes());
-    let mut all = unindexed_spans(db, dialect, &hash).await?;
-    let query = sqlx::query_as(
-        "SELECT since, log, from_seq, to_seq, until FROM timelines
-         WHERE actor = $1 AND since <= $3 ORDER BY since DESC LIMIT $2",
-    );
-    all.retain(|span| span.since <= until);
-    all.extend(query.bind(hash).bind(limit).bind(until).fetch_all(db).await?.into_iter().map(span));
-    all.sort_by_key(|span| std::cmp::Reverse(span.until));
-    Ok(all)
 }
 
 /// Indexes what is new in one log, or in all. It may be cut short, or run twice at once.

@@ -12,7 +12,7 @@ use crate::store::{Connection, Dialect, Result, Store, holds, time};
 
 /// The actors whose past is kept although it is older than `$1`. A hold's call is recorded a
 /// moment before the hold is made, and by another clock.
-const EXEMPT_ACTORS: &str = "(SELECT actor FROM legal_holds
+pub(in crate::store) const EXEMPT_ACTORS: &str = "(SELECT actor FROM legal_holds
     UNION SELECT actor FROM holds WHERE created - 60000 < $1
       AND (state IN ('pending', 'approved', 'rejected', 'running')
            OR result_record IS NOT NULL AND expires > (SELECT now FROM clock)))";

@@ -102,19 +102,20 @@ pub async fn insert(db: &mut Connection, dialect: Dialect, segments: &[Segment])
     .await
 }
 
-/// Moves the next records after the position `after` into segments. Says whether there were any.
+/// Moves the next records after the position `after` into segments. Says how many.
 pub(in crate::store) async fn move_some(
     db: &mut Connection,
     dialect: Dialect,
     after: &mut (String, i64),
-) -> Result<bool> {
+) -> Result<i64> {
     let query = select(dialect, "WHERE (log, seq) > ($1, $2) ORDER BY log, seq LIMIT $3");
     let query = sqlx::query_as(query).bind(&after.0).bind(after.1).bind(4 * PAGE);
     let page = rows(query.fetch_all(&mut *db).await?);
-    let Some(last) = page.last().map(|last| (last.log.clone(), last.seq)) else { return Ok(false) };
+    let Some(last) = page.last().map(|last| (last.log.clone(), last.seq)) else { return Ok(0) };
     let delete =
         sqlx::query("DELETE FROM records WHERE (log, seq) > ($1, $2) AND (log, seq) <= ($3, $4)");
     delete.bind(&after.0).bind(after.1).bind(&last.0).bind(last.1).execute(&mut *db).await?;
     *after = last;
-    insert_segments(db, dialect, Segment::pack(page)?).await.map(|()| true)
+    let count = page.len() as i64;
+    insert_segments(db, dialect, Segment::pack(page)?).await.map(|()| count)
 }

@@ -1,7 +1,7 @@
 //! Logs, records, content and rule snapshots.
 
+mod backward;
 mod by_actor;
-pub mod calls;
 pub mod compression;
 mod erase;
 mod files;
@@ -12,7 +12,7 @@ mod scan;
 mod segment;
 pub mod segments;
 pub mod snapshots;
-pub mod totals;
+
 mod write;
 
 pub use by_actor::*;
@@ -20,7 +20,7 @@ pub use erase::*;
 pub use files::*;
 pub use misindexed::misindexed;
 pub use read::*;
-pub use scan::{Prefilter, Scan};
+pub use scan::{Order, Prefilter, Scan};
 pub use segment::{Header, Segment};
 pub use write::*;
 

@@ -138,12 +138,19 @@ impl Source {
         Ok(self.neighbours(log, seq).await?.into_iter().find(|row| row.seq == seq))
     }
 
+    /// The time of the oldest record that is stored.
+    pub async fn oldest(&mut self) -> Result<Option<i64>> {
+        let query = sqlx::query_scalar("SELECT min(since) FROM segments");
+        Ok(query.fetch_one(self.db().await?.get()).await?)
+    }
+
     /// A record, and the later ones that are stored with it.
     pub async fn neighbours(&mut self, log: &str, seq: i64) -> Result<Vec<Row>> {
         Ok(self.records_in(1, log, seq).await?.0)
     }
 
-    async fn records_in(
+    /// The same, from this many segments.
+    pub async fn records_in(
         &mut self,
         segments: i64,
         log: &str,

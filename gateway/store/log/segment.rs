@@ -16,7 +16,7 @@ const MAX_RECORDS: usize = 64;
 const MAX_BYTES: usize = 256 << 10;
 /// No gateway writes nearly so much. It bounds what a damaged row can ask for.
 const MAX_UNPACKED: usize = 64 << 20;
-const MINUTE: i64 = 60_000;
+pub(super) const MINUTE: i64 = 60_000;
 const ACTOR_HASH_LENGTH: usize = 8;
 
 /// What a segment is found by. Removing records from it changes only `actors`.

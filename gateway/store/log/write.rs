@@ -7,7 +7,7 @@ use sqlx::{Any, AssertSqlSafe};
 use super::{Chunk, DataKey, LogRow, Segment};
 use crate::store::{Connection, Dialect, Error, Result, Store, millis};
 
-pub(super) type Statement = Query<'static, Any, AnyArguments>;
+pub(in crate::store) type Statement = Query<'static, Any, AnyArguments>;
 
 /// Each count of rows is a statement to prepare and keep, so larger counts go in steps.
 const MAX_ROWS_PER_INSERT: usize = 128;
@@ -15,11 +15,11 @@ const STEP: usize = 16;
 
 /// Inserts many rows with few statements. `into` is a table with its list of columns, and `end`
 /// follows the values.
-pub(super) async fn insert_all<T>(
+pub(in crate::store) async fn insert_all<T>(
     db: &mut Connection,
     dialect: Dialect,
-    into: &'static str,
-    end: &'static str,
+    into: &str,
+    end: &str,
     rows: impl IntoIterator<Item = T, IntoIter: ExactSizeIterator>,
     bind: impl Fn(Statement, T) -> Statement,
 ) -> Result<()> {

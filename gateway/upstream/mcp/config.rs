@@ -1,12 +1,13 @@
 //! `[mcp.<name>]`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use serde::Deserialize;
 use toml::Spanned;
 use url::Url;
 
+use super::oauth::Account;
 use super::oauth::OAuthConfig;
 use super::variables::IN_COMMAND;
 use crate::base::config::{ConfigFile, Period, Template};
@@ -63,6 +64,19 @@ impl ServerConfig {
 
     pub fn folder(&self, config: &ConfigFile) -> PathBuf {
         self.cwd.as_ref().map_or_else(|| config.folder().into(), |cwd| cwd.resolve(config))
+    }
+
+    /// What it is given to prove who is calling, without the values.
+    pub fn describe_credentials(&self) -> Vec<String> {
+        let sign_in = self.oauth.iter().map(|oauth| match oauth.account {
+            Account::Gateway => "the gateway's OAuth sign-in".to_owned(),
+            Account::Person => "each person's own OAuth sign-in".to_owned(),
+        });
+        let passed =
+            self.env.keys().chain(self.grants().into_iter().flat_map(|grants| &grants.env));
+        let keys = self.grants().into_iter().flat_map(|grants| &grants.keys);
+        let variables = BTreeSet::from_iter(passed.filter(|name| names_a_secret(name)).chain(keys));
+        sign_in.chain(variables.into_iter().map(|name| format!("the variable {name}"))).collect()
     }
 
     /// A stdio server's program and arguments.
