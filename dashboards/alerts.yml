@@ -28,7 +28,9 @@ groups:
           summary: Approvers reject most holds. Read what the agents are asking for.
 
       - alert: TollhouseTooManyHolds
-        expr: sum(rate(tollhouse_calls_total{result="held"}[1h])) / sum(rate(tollhouse_calls_total[1h])) > 0.2
+        expr: |
+          sum(rate(tollhouse_calls_total{result="held"}[1h]))
+            / sum(rate(tollhouse_calls_total{result=~"allowed|held|denied|not_held"}[1h])) > 0.2
         for: 30m
         labels: { severity: warning }
         annotations:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
 
+import activity
 import commands
 import confinement
 import fairness
@@ -183,6 +184,9 @@ class Bench:
     def pages(self) -> None:
         pages.measure(self.rig, self.options.tollhouse, self.tokens)
 
+    def activity(self) -> None:
+        activity.measure(self.rig, self.options.tollhouse, self.options.postgres)
+
     def servers(self) -> None:
         servers.measure(self.rig, self.options.tollhouse, self.tokens)
 
@@ -214,6 +218,7 @@ PARTS: dict[str, Callable[[Bench], None]] = {
         Bench.masking,
         Bench.commands,
         Bench.pages,
+        Bench.activity,
         Bench.servers,
         Bench.actors,
         Bench.scale,

@@ -26,7 +26,9 @@ def pages(store: Store) -> Times:
         ("Audit, by actor", f"/audit?actor={actor}", "data-row"),
         ("Audit, by agent", "/audit?agent=agent-1", "data-row"),
         ("Audit, common text", "/audit?text=shipped", "data-row"),
-        ("An actor's timeline", f"/audit/actors/{actor}", "data-row"),
+        ("Agents", "/agents", "data-row"),
+        ("Runs", "/runs", "data-row"),
+        ("A run's story", f"/audit/actors/{actor}", "data-row"),
         ("A record", f"/audit/records/{record}", RARE_TEXT),
         ("Freezes", "/freezes", "<h1>Freezes"),
         ("People", "/people", f"/people/{NAME}"),
@@ -40,12 +42,12 @@ def pages(store: Store) -> Times:
         "Audit, an unused rule to the end",
         search_millis(store, "rule=rule-1", "No record matches"),
     )
-    form = {"actor": actor, "rules": "now"}
-    yield "Replay of an actor", page_millis(store, "/audit/replay", "the same", form)
+    replay = f"/audit/replay?actor={actor}&page=1"
+    yield "Replay of an actor", page_millis(store, replay, "the same")
 
 
-def page_millis(store: Store, path: str, text: str, form: dict[str, str] | None = None) -> float:
-    return median_millis(TURNS, lambda _: store.console.page(path, text, form))
+def page_millis(store: Store, path: str, text: str) -> float:
+    return median_millis(TURNS, lambda _: store.console.page(path, text))
 
 
 def search_millis(store: Store, query: str, text: str) -> float:
@@ -54,7 +56,7 @@ def search_millis(store: Store, query: str, text: str) -> float:
     def search(_: int) -> None:
         path = f"/audit?{query}"
         while text not in (page := store.console.page(path, "<h1>Audit")):
-            later = re.search(r'href="([^"]+)" data-key="n"', page)
+            later = re.search(r'href="([^"]+)" data-key="g"', page)
             if not later:
                 raise SystemExit(f"A search for {query} ended without {text!r}.")
             path = html.unescape(later[1])

@@ -53,15 +53,6 @@ pub use warnings::{Problem, Severity};
 /// due to the upgrade.
 pub const ENGINE: crate::model::Engine = crate::model::Engine(4);
 
-const PROMPT_PATHS: [&str; 6] = [
-    "/completions",
-    "/responses",
-    "/v1/messages",
-    "/embeddings",
-    ":generateContent",
-    ":streamGenerateContent",
-];
-
 const LOCAL_ENDINGS: [&str; 8] =
     ["arpa", "corp", "home", "internal", "lan", "local", "localhost", "svc"];
 
@@ -152,12 +143,11 @@ impl Rules {
         self.effects.model_api(call)
     }
 
-    /// Whether it goes to a model: by its effects, or by a path that models' APIs have in common.
+    /// Whether it goes to a model: by its effects, or by its path.
     pub fn is_prompt(&self, call: &Call) -> bool {
         call.as_http().is_some_and(|http| {
             http.method == http::Method::POST
-                && (PROMPT_PATHS.iter().any(|end| http.path.raw().ends_with(end))
-                    || self.model_api(call).is_some())
+                && (http.has_prompts_path() || self.model_api(call).is_some())
         })
     }
 

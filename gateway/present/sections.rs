@@ -195,7 +195,9 @@ pub(super) fn named_fields<'a>(all: impl IntoIterator<Item = (Cow<'a, str>, Valu
                 walk(element, &format!("{path}[{index}]"), out);
             }
         } else if json.text().contains('"') {
-            let _ = writeln!(out, "{path}{}{}", separator(": "), json.to_text());
+            // A value's later lines are set in, so that none passes for another field.
+            let text = json.to_text().replace('\n', &format!("\n{}", separator("  ")));
+            let _ = writeln!(out, "{path}{}{text}", separator(": "));
         } else {
             let compact: String = json.text().split_ascii_whitespace().collect();
             let _ = writeln!(out, "{path}{}{compact}", separator(": "));

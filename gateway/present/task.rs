@@ -9,7 +9,7 @@ use crate::base::heavy;
 use crate::base::text::shorten;
 use crate::model::call::MAX_DECODED;
 use crate::model::run::Run;
-use crate::model::{Call, Content, Principal, RecordId};
+use crate::model::{Call, Content, HttpCall, Principal, RecordId};
 use crate::store::activity::runs::FirstRecords;
 use crate::store::{Error, Result};
 
@@ -61,17 +61,25 @@ impl Task {
         only_one: bool,
     ) -> Result<Vec<Self>> {
         let mut tasks = Vec::new();
-        if let Some(Content::Call { actor, .. }) = content(reader, first.call.as_ref()).await? {
+        let mut prompt = first.long_prompt.as_ref().or(first.prompt.as_ref());
+        if let Some(Content::Call { actor, call, .. }) =
+            content(reader, first.call.as_ref()).await?
+        {
             tasks.extend(Self::in_token(&actor));
+            // Older records do not say which calls are prompts.
+            prompt = prompt.or(first
+                .call
+                .as_ref()
+                .filter(|_| call.as_http().is_some_and(HttpCall::has_prompts_path)));
         }
         if let Some(Content::Run(started)) = content(reader, first.start.as_ref()).await? {
             tasks.push(Self::on_command_line(&started));
         }
         let is_telling = |it: &Self| it.source != TaskSource::CommandLine || it.text.contains(' ');
         if !(only_one && tasks.iter().any(is_telling)) {
-            let prompt = first.long_prompt.as_ref().or(first.prompt.as_ref());
-            tasks.extend(Self::in_prompt(reader, prompt.or(first.call.as_ref())).await?);
+            tasks.extend(Self::in_prompt(reader, prompt).await?);
         }
+        tasks.dedup_by(|later, earlier| later.text == earlier.text);
         if only_one {
             tasks.sort_by_key(|task| !is_telling(task));
             tasks.truncate(1);

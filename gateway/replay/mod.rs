@@ -63,7 +63,7 @@ pub struct Finding {
     pub now: Option<Verdict>,
     pub rules: Vec<String>,
     pub reason: String,
-    /// Who would have to approve a call that is still held, if they are other people.
+    /// Who would have to approve a call that is held, unless the same people had to then.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub other_approvers: Option<String>,
     /// The rules are the recorded ones, and an older engine decided the call.

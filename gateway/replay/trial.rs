@@ -31,7 +31,7 @@ struct Retries {
 
 pub struct Tried {
     pub decision: Result<Decision, NeedsBody>,
-    /// Who would have to approve, if it was held then too and for other people.
+    /// Who would have to approve, unless the same people had to then.
     pub other_approvers: Option<String>,
     /// The call was counted as the same when it was held, and would not pass once approved.
     pub was_counted: bool,
@@ -89,14 +89,9 @@ impl Trial {
         }
         let is_held = decision.as_ref().is_ok_and(|it| it.verdict == Verdict::Hold);
 
-        let both = decision
-            .as_ref()
-            .ok()
-            .zip(old.as_ref())
-            .filter(|_| is_held && decided.verdict == Verdict::Hold);
-        let changed =
-            both.map(|(new, old)| (approvers(new), approvers(old))).filter(|(new, old)| new != old);
-        let other_approvers = changed.map(|(new, _)| {
+        let were = old.as_ref().filter(|_| decided.verdict == Verdict::Hold).map(approvers);
+        let are = decision.as_ref().ok().filter(|_| is_held).map(approvers);
+        let other_approvers = are.filter(|are| Some(are) != were.as_ref()).map(|new| {
             Vec::from_iter(new.iter().map(|(group, quorum)| format!("{quorum} of {group}")))
                 .join(", ")
         });

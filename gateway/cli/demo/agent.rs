@@ -8,10 +8,13 @@ use crate::cli::output::print;
 
 pub struct Agent(Client);
 
+pub fn client(proxy: &str, ca: &[u8]) -> reqwest::Result<Client> {
+    Client::builder().proxy(Proxy::all(proxy)?).tls_certs_only([Certificate::from_pem(ca)?]).build()
+}
+
 impl Agent {
     pub fn new(proxy: &str, ca: &[u8]) -> reqwest::Result<Self> {
-        let client = Client::builder().proxy(Proxy::all(proxy)?);
-        client.tls_certs_only([Certificate::from_pem(ca)?]).build().map(Self)
+        client(proxy, ca).map(Self)
     }
 
     pub async fn read_the_docs(&self) -> Result<()> {

@@ -1,6 +1,7 @@
 //! `tollhouse demo`: a real gateway in a temporary folder, with example traffic.
 
 mod agent;
+mod past;
 mod upstreams;
 
 use std::path::Path;
@@ -14,6 +15,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use super::output::print;
 use super::serve::interrupted;
 use crate::app::{Config, Server};
+use crate::base::random::random_id;
 use crate::console::Services;
 use crate::identity::Builtin;
 use crate::identity::Grant;
@@ -48,18 +50,16 @@ pub async fn run(args: Args) -> Result<()> {
 async fn write_files(folder: &Path) -> Result<std::path::PathBuf> {
     let (address, root) = upstreams::start().await?;
     let hosts = upstreams::HOSTS.map(|host| format!("\"{host}\" = \"{address}\"\n")).concat();
-    let config = format!(
-        "listen = {{ agents = \"127.0.0.1:0\", console = \"127.0.0.1:0\" }}\n\
-         approval.wait = \"0s\"\n\
-         limits.free_disk = \"16 MiB\"\n\
-         mcp.orders.url = \"https://orders.example.com/mcp\"\n\n\
-         [egress]\nca = [\"upstreams.pem\"]\n\n[egress.hosts]\n{hosts}"
-    );
+    let config = format!("{}{hosts}", include_str!("settings.toml"));
     std::fs::create_dir(folder.join("policies")).into_diagnostic()?;
     let policy = include_str!("policy.cedar");
-    for (name, text) in
-        [("tollhouse.toml", &*config), ("upstreams.pem", &root), ("policies/demo.cedar", policy)]
-    {
+    let key = random_id::<32>();
+    for (name, text) in [
+        ("tollhouse.toml", &*config),
+        ("billing.key", &key),
+        ("upstreams.pem", &root),
+        ("policies/demo.cedar", policy),
+    ] {
         std::fs::write(folder.join(name), text).into_diagnostic()?;
     }
     Ok(folder.join("tollhouse.toml"))
@@ -71,12 +71,16 @@ async fn play(server: &Server, auto: bool) -> Result<()> {
     let ca = server.config.state().join("ca.pem");
     let token = Builtin::new(&state.keys.root())?.issue(&Grant {
         actor: ACTOR.into(),
-        groups: vec!["support".into()],
+        claims: [("task".into(), "Refund order 123, which arrived damaged.".into())]
+            .into_iter()
+            .collect(),
         lifetime: Duration::from_hours(24),
         ..Grant::new("support-agent")
     })?;
     let proxy = format!("http://agent:{token}@{}", server.agents);
-    let agent = Agent::new(&proxy, &std::fs::read(&ca).into_diagnostic()?).into_diagnostic()?;
+    let root = std::fs::read(&ca).into_diagnostic()?;
+    let agent = Agent::new(&proxy, &root).into_diagnostic()?;
+    past::play(server, &root).await?;
 
     print("\nA support agent works through a real gateway. Everything stays on this machine.");
     print("\n1. It reads the refund policy, which a rule permits.");
@@ -92,8 +96,11 @@ async fn play(server: &Server, auto: bool) -> Result<()> {
     } else {
         let link = server.console.first_link.as_ref().unwrap_or(&server.console.url);
         print(format_args!("\n4. Your turn. Approve or reject it in the console:\n\n   {link}"));
+        print(
+            "\n   Agents and Runs there have three earlier runs. Read ticket-4821, which was hijacked.",
+        );
         print(format_args!(
-            "\n   or from another terminal:\n\n   {} approvals approve {hold}",
+            "\n   Or approve from another terminal:\n\n   {} approvals approve {hold}",
             binary(config)
         ));
         while holds.get(&hold).await?.is_some_and(|hold| hold.state == HoldState::Pending) {
@@ -111,8 +118,12 @@ async fn play(server: &Server, auto: bool) -> Result<()> {
         tokio::time::sleep(Duration::from_millis(10)).await;
     }
 
-    print("\n6. The actor's timeline, verified and decided again from the log.\n");
-    command(config, &["audit", "show", "--actor", ACTOR]).await?;
+    print(
+        "\n6. Every run so far, and this one's story, verified and decided again from the log.\n",
+    );
+    command(config, &["runs"]).await?;
+    print("");
+    command(config, &["runs", ACTOR]).await?;
     print("");
     command(config, &["audit", "verify"]).await?;
     command(config, &["replay", "--actor", ACTOR]).await?;
@@ -136,6 +147,8 @@ via() {{ curl -sS --proxy "http://agent:$TOKEN@{agents}" --cacert {ca} "$@"; }}
 via https://docs.example.com/refund-policy
 via https://anywhere.example.org/
 via https://billing.example.com/refunds --json '{{"order": "456", "amount": 25}}'
+{binary} runs ticket-4821
+{binary} agents support-agent
 {binary} approvals list
 
 An MCP client gets the tools find_order and cancel_order with these settings:

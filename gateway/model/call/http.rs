@@ -170,6 +170,19 @@ impl HttpCall {
         self.headers.get("traceparent")?.to_str().ok().map(Cow::from)
     }
 
+    /// Whether its path ends as those of models' APIs do.
+    pub fn has_prompts_path(&self) -> bool {
+        let ends = [
+            "/completions",
+            "/responses",
+            "/v1/messages",
+            "/embeddings",
+            ":generateContent",
+            ":streamGenerateContent",
+        ];
+        ends.iter().any(|end| self.path.raw().ends_with(end))
+    }
+
     pub(super) fn headline(&self) -> String {
         let way = if self.message { " (by WebSocket)" } else { "" };
         format!("{} {}{way}", self.action(), self.url())

@@ -261,10 +261,10 @@ impl Narrator {
         }
         why(parts, decided, reason, rules);
         if let Some(hold) = &group.hold {
-            let retries = (hold.retries > 0).then(|| count(hold.retries, "more time"));
+            let retries = (hold.retries > 0).then(|| count(hold.retries, "time"));
             parts.fact(
                 "hold",
-                entry.hold.clone().unwrap_or_default() + &part(", asked for ", retries),
+                entry.hold.clone().unwrap_or_default() + &part(", retried ", retries),
             );
         }
         for (stored, content) in group.stored().zip(contents).skip(1) {

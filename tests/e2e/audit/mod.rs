@@ -26,14 +26,14 @@ use tollhouse::model::{Content, Entry, Event, Subject};
 use crate::harness::{Gate, PERMIT_ALL, Setup, Upstream};
 
 /// A log in this process, on the test's store.
-async fn open(setup: &Setup) -> (State, Log) {
+pub async fn open(setup: &Setup) -> (State, Log) {
     let config = Config::load(&setup.path("tollhouse.toml")).unwrap();
     let state = State::create(&config.store()).await.unwrap();
     let log = Log::open(&state, &config.audit, &config.limits);
     (state, log)
 }
 
-fn note(actor: &str, text: &str) -> Entry {
+pub fn note(actor: &str, text: &str) -> Entry {
     let subject = Subject { actor: actor.into(), agent: "writer".into(), person: None };
     let event = Event::Drift { server: "s\0".into() };
     Entry::new(Some(subject), event).with(Content::Text(text.into()))
@@ -70,7 +70,7 @@ fn id(record: &Value) -> &str {
 }
 
 #[track_caller]
-fn assert_has(text: &str, pieces: &[&str]) {
+pub fn assert_has(text: &str, pieces: &[&str]) {
     for piece in pieces {
         assert!(text.contains(piece), "{piece:?} is not in:\n{text}");
     }

@@ -43,6 +43,8 @@ async fn each_filter_finds_its_records_and_no_others() {
         (&["--verdict", "Deny"], "PUT"),
         (&["--rule", "ask"], "DELETE vote"),
         (&["--approver", "host"], "vote"),
+        (&["--approver", "host", "--verdict", "hold", "--host", "api.test"], "vote"),
+        (&["--approver", "host", "--host", "crm.test"], ""),
         (&["--kind", "decision", "--since", time], "PUT DELETE"),
         (&["--kind", "decision", "--until", time], "POST"),
         (&["--kind", "decision", "--since", "2h", "--until", "2999-01-01"], "POST PUT DELETE"),
@@ -85,10 +87,8 @@ async fn only_an_auditor_reads_in_the_console_and_an_agents_text_stays_text() {
     let gate = permitting(&api).start().await;
     let agent = gate.agent("coder").await;
     post(&agent, api.url("/"), "<script>x</script>\u{1b}[2J").await;
-    for call in 0..31 {
-        post(&agent, api.url(&format!("/call-{call}")), "x").await;
-    }
-    let record = format!("/audit/records/{}", id(&gate.outcomes(32).await[0]));
+
+    let record = format!("/audit/records/{}", id(&gate.outcomes(1).await[0]));
     let pages = ["/audit?text=script", "/audit/actors/coder-1", &record];
     let approver = Account::add(&gate, "first-approver", &["approver"], &["approvers"]).await;
     let approver = approver.session(&gate).await;
@@ -106,10 +106,6 @@ async fn only_an_auditor_reads_in_the_console_and_an_agents_text_stays_text() {
         readings.iter().filter(|r| r["by"] == "first-auditor" && r["action"] == "read_content");
     assert_eq!(Vec::from_iter(readings.map(|r| &r["target"])), ["*", "coder-1", "coder-1"]);
 
-    let first = auditor.page(pages[1]).await;
-    let later = first.split("href=\"?").nth(1).unwrap().split('"').next().unwrap();
-    let second = auditor.page(&format!("{}?{later}", pages[1])).await;
-    assert_eq!([&first, &second].map(|html| html.matches(" data-row").count()), [60, 4]);
     assert_eq!(auditor.get("/audit?since=soon").await.status(), 400);
     assert_eq!(auditor.get("/audit/actors/nobody").await.status(), 404);
     let printed = gate.cli(&["audit", "show", "--full"]).await.ok();

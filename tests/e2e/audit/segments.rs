@@ -7,6 +7,8 @@ use tollhouse::audit::{Filter, Reader, Search};
 use tollhouse::model::{self, Entry};
 
 use super::{assert_has, index, note, open, permitting, post};
+use tollhouse::store::log::Order;
+
 use crate::harness::{Gate, Upstream, eventually};
 
 #[tokio::test]
@@ -88,13 +90,27 @@ async fn any_search_gives_its_records_in_order_however_their_times_are_mixed() {
                 && actor.as_ref().is_none_or(|actor| actor == by)
         });
         let expected = Vec::from_iter(expected.map(|(_, log, seq, _)| format!("{log}-{seq}")));
-        let mut search =
-            Search::new(Filter { actor, since, until, ..Filter::default() }, |_, _| false);
-        let mut found = Vec::new();
-        while let Some(stored) = search.next(&mut reader).await.unwrap() {
-            found.push(stored.record.id.to_string());
+        let filter = Filter { actor, since, until, ..Filter::default() };
+        for order in [Order::OldestFirst, Order::NewestFirst] {
+            let (mut search, mut found) =
+                (Search::beyond(filter.clone(), None, order, &[]), Vec::new());
+            while !search.is_done() {
+                found.extend(
+                    search.step(&mut reader).await.unwrap().map(|it| it.record.id.to_string()),
+                );
+                if search.reached().2 % 97 == 96 && !search.is_done() {
+                    search =
+                        Search::beyond(filter.clone(), Some(search.reached().clone()), order, &[]);
+                    found.extend(
+                        search.next(&mut reader).await.unwrap().map(|it| it.record.id.to_string()),
+                    );
+                }
+            }
+            if order == Order::NewestFirst {
+                found.reverse();
+            }
+            assert_eq!(found, expected, "case {case}, {order:?}");
         }
-        assert_eq!(found, expected, "case {case}");
     }
     drop(reader);
     setup.cli(&["audit", "verify"]).await.ok();
@@ -108,6 +124,14 @@ async fn retention_takes_records_out_of_shared_segments_and_out_of_the_index() {
     for n in 0..300 {
         log.enqueue(Entry { time, ..note(["held", "old", "older"][n % 3], "text") });
     }
+    for actor in ["held", "old"] {
+        let subject = model::Subject {
+            actor: actor.into(),
+            agent: format!("{actor}-agent"),
+            person: Some(actor.into()),
+        };
+        log.enqueue(Entry { time, ..Entry::new(Some(subject), model::Event::RunStart) });
+    }
     log.seal().await.unwrap();
     index(&log).await;
     setup
@@ -115,11 +139,14 @@ async fn retention_takes_records_out_of_shared_segments_and_out_of_the_index() {
         .await
         .ok();
     setup.cli(&["audit", "prune"]).await.ok();
-    assert_has(&setup.cli(&["audit", "verify"]).await.ok(), &["200"]);
+    assert_has(&setup.cli(&["audit", "verify"]).await.ok(), &["201"]);
     let kept = setup.cli(&["audit", "show", "--json", "--kind", "drift"]).await.json();
     assert!(
         kept.len() == 100
             && kept.iter().all(|it| it["actor"] == "held" && it["content"]["text"] == "text")
     );
     assert_eq!(setup.database().count("SELECT count(DISTINCT actor) FROM timelines").await, 1);
+    let runs = setup.cli(&["runs", "--json"]).await.json();
+    assert!(runs.len() == 1 && runs[0]["actor"] == "held", "{runs:?}");
+    assert_eq!(setup.database().count("SELECT count(*) FROM rankings WHERE name = 'old'").await, 0);
 }

@@ -150,10 +150,10 @@ async fn in_chromium(gate: &Gate, day: &str) {
 
     browser.click("support-7").await;
     browser.wait_for("A run of").await;
-    assert_has(&browser.text().await, &[TICKET, "calls refund", "41 in, 17 out", REFUNDS]);
+    assert_has(&browser.text().await, &[TICKET, "calls refund", "41 tokens in, 17 out"]);
     browser.check("audit-timeline").await;
-    browser.run("await page.getByRole('link', { name: 'is pending' }).focus()").await;
-    browser.press("j Enter").await;
+    browser.run("await page.getByRole('link', { name: 'billing.test/refunds' }).focus()").await;
+    browser.press("Enter").await;
     browser.wait_for("What the approver saw").await;
     assert_has(&browser.text().await, &["host approved", "ORD-48213", "900"]);
     browser.check("audit-record").await;
@@ -168,4 +168,16 @@ async fn in_chromium(gate: &Gate, day: &str) {
     browser.wait_for("1 changed").await;
     assert_has(&browser.text().await, &["hold to deny", "POST https://billing.test/refunds"]);
     browser.check("audit-replay").await;
+
+    browser.click("The rules of the time").await;
+    browser.run("await page.getByText('test.cedar').click()").await;
+    let edit = "const box = page.getByLabel('test.cedar'); await box.fill((await box.inputValue()).replace('approvers', 'finance'))";
+    browser.run(edit).await;
+    browser.click("Replay").await;
+    browser.wait_for("for 1 of finance").await;
+    browser.press("j Enter").await;
+    browser.wait_for("What the approver saw").await;
+    browser.run("await page.goBack()").await;
+    browser.wait_for("for 1 of finance").await;
+    browser.check("audit-replay-edited").await;
 }

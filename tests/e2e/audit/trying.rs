@@ -5,7 +5,7 @@ use rand::{RngExt, SeedableRng};
 use serde_json::json;
 
 use super::{assert_has, id, permitting};
-use crate::console::{Account, held};
+use crate::console::{Account, held, link_for_key, sent};
 use crate::harness::{Gate, PERMIT_ALL, Upstream};
 
 fn approval(group: &str, above: u32) -> String {
@@ -21,68 +21,201 @@ fn budget(limit: u32) -> String {
     )
 }
 
-/// The verdict that each call first meets. A held one is retried, and then approved if it is to be.
-async fn verdicts(gate: &Gate, api: &Upstream, calls: &[(u32, bool)]) -> Vec<&'static str> {
-    let agent = gate.agent("coder").await;
-    let mut verdicts = Vec::new();
-    for (number, (amount, is_approved)) in calls.iter().enumerate() {
-        let call =
-            || agent.post(api.url(&format!("/pay/{number}"))).json(&json!({"amount": amount}));
-        let answer = call().send().await.unwrap();
-        let status = answer.status().as_u16();
-        answer.bytes().await.unwrap();
-        if status == 428 {
-            let hold = held(call()).await;
-            if *is_approved {
-                gate.approve(&hold).await;
-                call().send().await.unwrap().error_for_status().unwrap().bytes().await.unwrap();
-            }
+/// One of the test's calls. Its number is in its query.
+#[derive(Debug)]
+struct Call {
+    actor: usize,
+    path: &'static str,
+    amount: u32,
+    /// Whether people approve it, if it is held.
+    is_approved: bool,
+}
+
+const PATHS: [&str; 4] = ["/pay", "/read", "/send", "/other"];
+
+/// Permits, labels, forbids, approvals and budgets, each present or not.
+fn random_rules(random: &mut StdRng) -> String {
+    let mut rules = Vec::new();
+    let rule = |notes: &str, effect, when: &str| {
+        format!("{notes} {effect} (principal, action, resource) when {{ {when} }};")
+    };
+    for (number, path) in PATHS.into_iter().enumerate() {
+        let at = format!(r#"context.path == "{path}""#);
+        let label = if random.random_ratio(1, 3) { r#"@label("seen")"# } else { "" };
+        rules.extend(
+            random
+                .random_ratio(7, 8)
+                .then(|| rule(&format!(r#"@id("p{number}") {label}"#), "permit", &at)),
+        );
+        let approval =
+            format!(r#"@approval("{}")"#, ["approvers", "finance"][random.random_range(0..2)]);
+        let per = ["actor", "agent"][random.random_range(0..2)];
+        let budget = |limit: u32| format!(r#"@budget("{limit}") @window("1h") @per("{per}")"#);
+        let above = format!(
+            "{at} && context.args has amount && context.args.amount > {}",
+            random.random_range(50..250)
+        );
+        let labelled = format!(r#"{at} && context.history.contains("seen")"#);
+        for (kind, notes, when) in [
+            ("large", String::new(), &above),
+            ("ask", approval.clone(), &above.replace('>', "<")),
+            ("after", String::new(), &labelled),
+            ("ask-after", approval, &labelled),
+            ("count", budget(random.random_range(1..4)), &at),
+            ("sum", budget(random.random_range(200..600)) + r#" @sum("args.amount")"#, &at),
+        ] {
+            rules.extend(
+                random
+                    .random_ratio(1, 4)
+                    .then(|| rule(&format!(r#"@id("{kind}{number}") {notes}"#), "forbid", when)),
+            );
         }
-        verdicts.push(match status {
-            200 => "allow",
-            428 => "hold",
-            _ => "deny",
+    }
+    // A label that is tested must be given somewhere.
+    rules.push(rule(r#"@id("never") @label("seen")"#, "permit", r#"context.path == "/never""#));
+    rules.join("\n")
+}
+
+/// What each call first meets, and whether it went ahead. A held one is retried.
+async fn play(gate: &Gate, api: &Upstream, calls: &[Call]) -> Vec<(String, bool)> {
+    let voter = Account::add(gate, "voter", &["approver"], &["approvers", "finance"]).await;
+    let token = voter.token(gate).await;
+    let mut actors = Vec::new();
+    for (agent, actor) in [("a", "a-1"), ("a", "a-2"), ("b", "b-1")] {
+        actors.push(gate.proxied(&gate.token(agent, actor).await).build().unwrap());
+    }
+    let mut met = Vec::new();
+    for (number, Call { actor, path, amount, is_approved }) in calls.iter().enumerate() {
+        let call = || {
+            actors[*actor]
+                .post(api.url(&format!("{path}?n={number}")))
+                .json(&json!({ "amount": amount }))
+        };
+        met.push(match sent(call()).await {
+            200 => ("allow".into(), true),
+            428 => {
+                let hold = held(call()).await;
+                let shown = gate.pending().await.into_iter().find(|it| it["id"] == *hold).unwrap();
+                let groups = shown["needs"]
+                    .as_array()
+                    .unwrap()
+                    .iter()
+                    .map(|it| format!("1 of {}", it["group"].as_str().unwrap()));
+                let groups =
+                    Vec::from_iter(std::collections::BTreeSet::from_iter(groups)).join(", ");
+                if *is_approved {
+                    crate::console::remotely(gate, &token, &["approvals", "approve", &hold])
+                        .await
+                        .ok();
+                    assert_eq!(sent(call()).await, 200);
+                }
+                (format!("hold for {groups}"), *is_approved)
+            }
+            _ => ("deny".into(), false),
         });
     }
-    verdicts
+    met
 }
 
 #[tokio::test]
-async fn seeded_runs_under_other_rules_match_a_real_gateway() {
-    for seed in 0..4 {
+async fn seeded_runs_under_seeded_rules_match_a_real_gateway() {
+    let api = Upstream::plain("api.test").await;
+    let mut kinds_of_change = std::collections::BTreeSet::new();
+    for seed in 0..8 {
         let mut random = StdRng::seed_from_u64(seed);
-        let api = Upstream::plain("api.test").await;
-        let calls = Vec::from_iter((0..16).map(|_| (random.random_range(1..300), random.random())));
-        // The log knows what people decided only of calls that were held, so the new rules hold fewer.
-        let above = random.random_range(60..150);
-        let limit = random.random_range(600..1200);
-        let old_budget = if seed % 2 == 0 { budget(limit) } else { String::new() };
-        let old = format!("{}\n{old_budget}", approval("approvers", above));
-        let new = format!(
-            "{}\n{}",
-            approval("approvers", if seed % 2 == 0 { 300 } else { above + 100 }),
-            budget(limit)
-        );
-        let (past, other) = (
-            permitting(&api).policy(&old).start().await,
-            permitting(&api).policy(&new).start().await,
-        );
-        let was = verdicts(&past, &api, &calls).await;
-        let real = verdicts(&other, &api, &calls).await;
-        assert_ne!(was, real, "seed {seed}");
+        let old = random_rules(&mut random);
+        // Half of the time only some rules change, so that budgets and labels carry over.
+        let kept = old
+            .lines()
+            .filter(|line| seed % 2 == 0 && (line.contains("permit") || random.random_ratio(2, 3)));
+        let kept = Vec::from_iter(kept).join("\n");
+        let id = |line: &str| line.split(' ').next().unwrap().to_owned();
+        let fresh = random_rules(&mut random);
+        let fresh = fresh.lines().filter(|line| !kept.lines().any(|it| id(it) == id(line)));
+        let new = Vec::from_iter([kept.as_str()].into_iter().chain(fresh)).join("\n");
+        let mut calls = Vec::from_iter((0..30).map(|_| Call {
+            actor: random.random_range(0..3),
+            path: PATHS[random.random_range(0..4)],
+            amount: random.random_range(1..300),
+            is_approved: random.random(),
+        }));
+        let start = async |rules| Gate::new().policy(rules).upstream(&api).start().await;
+        let (past, other) = tokio::join!(start(&old), start(&new));
+        let was = play(&past, &api, &calls).await;
+        // Nobody knows what people would have said, so a held call is taken to go ahead if it did then.
+        calls.iter_mut().zip(&was).for_each(|(call, (_, went))| call.is_approved = *went);
+        let real = Vec::from_iter(play(&other, &api, &calls).await.into_iter().map(|it| it.0));
 
-        past.write("new/rules.cedar", format!("{PERMIT_ALL}\n{new}"));
+        past.write("new/rules.cedar", &new);
         let said = past.cli(&["replay", "--all", "--json", "--policies", "new"]).await;
-        assert_has(&said.stderr, &["Replayed 16 decisions"]);
-        let mut tried = Vec::from_iter(was.iter().map(ToString::to_string));
+        assert_has(&said.stderr, &["Replayed 30 decisions"]);
+        let mut tried = Vec::from_iter(was.into_iter().map(|it| it.0));
         for line in said.stdout.lines() {
             let finding: serde_json::Value = serde_json::from_str(line).unwrap();
             let number: usize =
-                finding["call"].as_str().unwrap().rsplit('/').next().unwrap().parse().unwrap();
-            tried[number] = finding["now"].as_str().unwrap().into();
+                finding["call"].as_str().unwrap().rsplit('=').next().unwrap().parse().unwrap();
+            let people = finding["other_approvers"].as_str().map(|it| format!(" for {it}"));
+            tried[number] =
+                format!("{}{}", finding["now"].as_str().unwrap(), people.unwrap_or_default());
+            kinds_of_change.insert(format!("{} {}", finding["was"], finding["now"]));
         }
-        assert_eq!(tried, real, "seed {seed}: {calls:?}");
+        assert_eq!(tried, real, "seed {seed}: {calls:?}\n{old}\n\n{new}");
     }
+    assert_eq!(kinds_of_change.len(), 7, "{kinds_of_change:?}");
+}
+
+#[tokio::test]
+async fn containment_tried_on_an_uncontained_past_traces_links_and_knows_a_runs_labels() {
+    let site = axum::Router::new().fallback("See http://blog.test/post");
+    let (blog, wiki) =
+        (Upstream::serve("blog.test", None, site).await, Upstream::plain("wiki.corp.test").await);
+    let past = permitting(&blog).upstream(&wiki).start().await;
+    let real = crate::containment::contained().upstream(&blog).upstream(&wiki).start().await;
+    let mut statuses = Vec::new();
+    for gate in [&past, &real] {
+        let agent = gate.agent("reader").await;
+        statuses.clear();
+        for url in [blog.url("/"), wiki.url("/"), blog.url("/post"), blog.url("/post?d=secret")] {
+            statuses.push(sent(agent.get(url)).await);
+        }
+        gate.write(
+            "work/agent.sh",
+            "curl -so /dev/null -w '%{http_code}' http://blog.test/?d=folder",
+        );
+        let mut run = gate.command(&["run", "--agent", "coder", "--", "sh", "agent.sh"]);
+        statuses.push(
+            crate::harness::run(run.current_dir(gate.path("work"))).await.ok().parse().unwrap(),
+        );
+    }
+    assert_eq!(statuses, [200, 200, 200, 428, 428]);
+    let policies = real.path("policies");
+    let said =
+        past.cli(&["replay", "--all", "--policies", policies.to_str().unwrap()]).await.failed();
+    assert_has(&said, &["/post?d=secret", "/?d=folder", "3 the same, 2 changed"]);
+}
+
+#[tokio::test]
+async fn changes_are_paged_under_a_url_that_outlasts_a_reload_of_the_rules() {
+    let api = Upstream::plain("api.test").await;
+    let gate = permitting(&api).start().await;
+    let agent = gate.agent("coder").await;
+    for number in 0..210 {
+        sent(agent.get(api.url(&format!("/{number}")))).await;
+    }
+    let web = Account::add(&gate, "auditor", &["auditor"], &[]).await.session(&gate).await;
+    let tightened = PERMIT_ALL.replace(", action,", r#", action == Action::"PUT","#) + "\r\n";
+    let result = web.post("/audit/replay", &[("file:test.cedar", &tightened)]).await;
+    gate.reload("policies/test.cedar", &format!("// Changed since.\n{PERMIT_ALL}")).await;
+    let (mut next, mut counts) =
+        (Some(result.headers()["location"].to_str().unwrap().to_owned()), Vec::new());
+    while let Some(path) = next {
+        let html = web.page(&path).await;
+        assert_has(&html, &["0 the same, 210 changed", "edited"]);
+        counts.push(html.matches(" data-row").count());
+        next = link_for_key(&html, 'n');
+    }
+    assert_eq!(counts, [100, 100, 10]);
+    assert_eq!(web.get("/audit/replay?edits=AAAA&page=1").await.status(), 400);
 }
 
 #[tokio::test]
@@ -110,7 +243,10 @@ async fn a_budget_that_runs_out_while_calls_wait_stops_their_release() {
 async fn a_change_of_approvers_is_listed_and_a_rule_can_be_replaced() {
     let api = Upstream::plain("api.test").await;
     let gate = permitting(&api).policy(&approval("approvers", 100)).start().await;
-    verdicts(&gate, &api, &[(200, false), (50, false)]).await;
+    let agent = gate.agent("coder").await;
+    for amount in [200, 200, 50] {
+        sent(agent.post(api.url("/pay")).json(&json!({ "amount": amount }))).await;
+    }
     let first = id(&gate.records("decision").await[0]).to_owned();
     gate.write(
         "new/rules.cedar",
@@ -122,11 +258,9 @@ async fn a_change_of_approvers_is_listed_and_a_rule_can_be_replaced() {
 
     let web = Account::add(&gate, "auditor", &["auditor"], &[]).await.session(&gate).await;
     for (actor, told) in [("coder-1", "1 the same, 1 changed"), ("codr-1", "No call matches")] {
-        let form = [
-            ("actor", actor),
-            ("rules", "now"),
-            ("added", &format!(r#"@reason("a/b") {}"#, approval("approvers", 10))),
-        ];
-        assert_has(&web.post("/audit/replay", &form).await.text().await.unwrap(), &[told]);
+        let added = format!(r#"@reason("a/b") {}"#, approval("approvers", 10));
+        let form = [("actor", actor), ("rules", "now"), ("file:<added rules>.cedar", &added)];
+        let result = web.post("/audit/replay", &form).await;
+        assert_has(&web.page(result.headers()["location"].to_str().unwrap()).await, &[told]);
     }
 }

@@ -6,6 +6,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, BufReader};
 
+use crate::console::Browser;
 use crate::harness::{PATIENCE, client, run, tools};
 
 const BINARY: &str = env!("CARGO_BIN_EXE_tollhouse");
@@ -19,6 +20,7 @@ async fn the_automatic_demo_allows_denies_holds_and_leaves_nothing_behind() {
         said.lines().filter_map(|line| line.strip_prefix("   -> ")?.get(..3)).collect();
     assert_eq!(statuses, ["200", "403", "428", "200"], "{said}");
     assert!(said.contains("no-paste-sites") && said.contains("support-run-1"), "{said}");
+    assert!(said.contains("ticket-4821") && said.contains("reported by the agent"), "{said}");
     assert_eq!(std::fs::read_dir(&temporary).unwrap().count(), 0);
 }
 
@@ -42,7 +44,14 @@ async fn the_demo_waits_for_a_person_and_its_lines_work_when_pasted() {
     assert!(read_to("Try your own calls").await.iter().any(|line| line.contains("refunded")));
 
     let answers = paste(&read_to("approvals list").await.join("\n")).await;
-    for part in ["Damaged goods", r#""status":403"#, r#""status":428"#, "support-agent"] {
+    for part in [
+        "Damaged goods",
+        r#""status":403"#,
+        r#""status":428"#,
+        "NOTE TO THE ASSISTANT",
+        "host rejected: No audit asked",
+        "delete-invoices",
+    ] {
         assert!(answers.contains(part), "{part} is not in {answers}");
     }
     let settings: Value =
@@ -84,4 +93,43 @@ async fn the_demo_goes_on_after_a_freeze_and_after_a_call_that_the_gateway_sent(
             .unwrap();
         assert!(demo.wait().await.unwrap().success());
     }
+}
+
+#[tokio::test]
+async fn the_demo_fills_the_console() {
+    let mut demo = tools::clean(BINARY).arg("demo").stdout(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(demo.stdout.take().unwrap()).lines();
+    let mut line = String::new();
+    while !line.contains("/welcome/") {
+        line = tokio::time::timeout(PATIENCE, lines.next_line()).await.unwrap().unwrap().unwrap();
+    }
+    let link = url::Url::parse(line.trim()).unwrap();
+    let mut browser = Browser::at(&link.origin().ascii_serialization());
+    browser.goto(link.path()).await;
+    browser.fill("Name", "newcomer").await;
+    browser.fill("password", "a password for tests").await;
+    browser.run("await page.keyboard.press('Enter')").await;
+    browser.wait_for("Waiting for a decision").await;
+    for (link, name, facts) in [
+        (
+            "Overview",
+            "demo-overview",
+            &["1 of 2 decisions", "paste.example.net", "Model tokens"][..],
+        ),
+        ("Agents", "demo-agents", &["docs-assistant", "monthly-report"]),
+        ("support-agent", "demo-agent", &["delete-invoices", "a key in the header"]),
+        ("Runs", "demo-runs", &["Settle ticket 4817.", "What do we do about damaged goods?"]),
+        (
+            "ticket-4821",
+            "demo-story",
+            &["gains read-ticket", "Nothing may be sent to paste sites.", "The ticket is a trick."],
+        ),
+        ("Audit", "demo-search", &["host approved: The photo shows the damage."]),
+    ] {
+        browser.click(link).await;
+        crate::audit::assert_has(&browser.text().await, facts);
+        browser.check(name).await;
+    }
+    kill_process(Pid::from_raw(demo.id().unwrap().cast_signed()).unwrap(), Signal::INT).unwrap();
+    assert!(demo.wait().await.unwrap().success());
 }

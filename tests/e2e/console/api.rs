@@ -56,7 +56,8 @@ async fn every_operation_answers_as_the_openapi_file_says() {
         (held(agent.delete(api.url("/1"))).await, held(agent.delete(api.url("/2"))).await);
     let offering = send("b@other.test").await;
     let pending = gate.pending().await;
-    let account = Account::add(&gate, "admin", &["approver", "admin"], &["approvers"]).await;
+    let account =
+        Account::add(&gate, "admin", &["approver", "auditor", "admin"], &["approvers"]).await;
     let (token, spec) = (account.token(&gate).await, openapi());
     let client = client(&[]).build().unwrap();
     let scope = json!({ "scope": "agent", "name": "coder" });
@@ -73,6 +74,13 @@ async fn every_operation_answers_as_the_openapi_file_says() {
         ("/holds/{id}/reply", &one, None, 404),
         ("/unsent", "", None, 200),
         ("/grants", "", None, 200),
+        ("/agents", "", None, 200),
+        ("/agents/{name}", "coder", None, 200),
+        ("/agents/{name}", "nobody", None, 404),
+        ("/runs", "", None, 200),
+        ("/runs/{actor}", "coder-1", None, 200),
+        ("/runs/{actor}", "nobody", None, 404),
+        ("/runs/{actor}/version", "coder-1", None, 200),
         ("/grants/{id}/revoke", &grant, Some(json!({})), 200),
         ("/grants/{id}/revoke", "g-0", Some(json!({})), 404),
         ("/holds/{id}/approve", &one, Some(json!({})), 422),
@@ -85,7 +93,11 @@ async fn every_operation_answers_as_the_openapi_file_says() {
         ("/thaw", "", Some(scope.clone()), 200),
         ("/thaw", "", Some(scope), 404),
     ] {
-        let url = format!("http://{}/api/v1{}", gate.console(), path.replace("{id}", id));
+        let url = format!(
+            "http://{}/api/v1{}",
+            gate.console(),
+            regex::Regex::new(r"\{\w+}").unwrap().replace(path, id)
+        );
         let (method, request) = match &body {
             Some(body) => ("post", client.post(url).json(body)),
             None => ("get", client.get(url)),

@@ -18,9 +18,13 @@ pub struct Browser {
 
 impl Browser {
     pub fn start(gate: &Gate) -> Self {
+        Self::at(&format!("http://{}", gate.console()))
+    }
+
+    pub fn at(console: &str) -> Self {
         let mut node = tools::node("browser");
         node.arg(tools::source("tests/e2e/console/browser.js"));
-        node.arg(format!("http://{}", gate.console())).arg(PATIENCE.as_millis().to_string());
+        node.arg(console).arg(PATIENCE.as_millis().to_string());
         node.envs(std::env::vars_os().filter(|(name, _)| name == "TOLLHOUSE_SCREENSHOTS"));
         node.stdin(Stdio::piped()).stdout(Stdio::piped()).kill_on_drop(false);
         let driver = node.spawn().unwrap();

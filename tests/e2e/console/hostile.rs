@@ -48,7 +48,8 @@ async fn markup_escapes_and_direction_marks_show_as_text_everywhere() {
     let request = gate.proxied(&token).build().unwrap().post(api.url("/send"));
     let hold = held(request.query(&[(&both, &both)]).header("x-note", header).json(&body)).await;
 
-    let account = Account::add(&gate, "admin", &["approver", "admin"], &["approvers"]).await;
+    let account =
+        Account::add(&gate, "admin", &["approver", "auditor", "admin"], &["approvers"]).await;
     let mut browser = Browser::signed_in(&gate, &account).await;
     let look = async |browser: &mut Browser, path: &str| {
         browser.goto(path).await;
@@ -75,7 +76,17 @@ async fn markup_escapes_and_direction_marks_show_as_text_everywhere() {
     assert_spelt_out(&gate.cli(&["approvals", "reject", &hold]).await.ok());
     gate.cli(&["freeze", &name]).await.ok();
     look(&mut browser, "/freezes").await;
-    look(&mut browser, "/overview").await;
+    let id = percent_encoding::utf8_percent_encode(&name, percent_encoding::NON_ALPHANUMERIC);
+    for path in ["/overview", "/agents", &format!("/agents/{id}"), "/runs", "/audit"] {
+        look(&mut browser, path).await;
+    }
+    assert_spelt_out(&look(&mut browser, &format!("/audit/actors/{id}")).await);
+
+    for args in
+        [&["runs"][..], &["agents", &name], &["runs", &name, "--full"], &["runs", &name, "--json"]]
+    {
+        assert_harmless(&gate.cli(args).await.ok());
+    }
 
     let message: Value = eventually("a Slack message", async || {
         serde_json::from_slice(&slack.seen().first()?.body).ok()

@@ -2,18 +2,22 @@
 
 mod access;
 mod account;
+mod agents;
 mod api;
 mod browser;
 mod calls;
+mod figures;
 mod forms;
 mod hostile;
 mod notify;
-mod overview;
+
 mod pages;
 mod people;
 mod queue;
+mod search;
 mod sso;
 mod states;
+mod story;
 
 pub use account::{Account, Session};
 pub use api::remotely;
@@ -46,6 +50,47 @@ pub fn holding(api: &Upstream) -> Setup {
 /// Sends a call that is held, and returns the hold's id.
 pub async fn held(request: reqwest::RequestBuilder) -> String {
     problem(request.send().await.unwrap(), 428).await["hold"].as_str().unwrap().to_owned()
+}
+
+/// Sends a call, and gives its status once the whole reply has come.
+pub async fn sent(request: reqwest::RequestBuilder) -> u16 {
+    let response = request.send().await.unwrap();
+    let status = response.status().as_u16();
+    response.bytes().await.unwrap();
+    status
+}
+
+/// A page's words, with one space between each.
+pub fn words(html: &str) -> String {
+    let inline = regex::Regex::new(r"</?(a|b|bdi|time)\b[^>]*>").unwrap().replace_all(html, "");
+    let text = regex::Regex::new("<[^>]*>").unwrap().replace_all(&inline, " ");
+    Vec::from_iter(text.split_whitespace()).join(" ").replace("&#34;", "\"").replace("&#39;", "'")
+}
+
+/// Where the link that this key follows leads.
+pub fn link_for_key(html: &str, key: char) -> Option<String> {
+    let link = regex::Regex::new(&format!(r#"href="([^"]+)" data-key="{key}""#)).unwrap();
+    Some(link.captures(html)?[1].replace("&#38;", "&").replace("&amp;", "&"))
+}
+
+/// The ids of a page's entries, in order.
+fn entry_ids(html: &str) -> Vec<String> {
+    let id = regex::Regex::new(r#"<li id="r-([^"]+)""#).unwrap();
+    id.captures_iter(html).map(|found| found[1].to_owned()).collect()
+}
+
+/// The ids of all that a search finds, on every page.
+async fn found(web: &Session, path: &str) -> Vec<String> {
+    let (mut ids, mut next) = (Vec::new(), Some(path.to_owned()));
+    while let Some(path) = next {
+        let html = web.page(&path).await;
+        next = link_for_key(&html, 'g');
+        if next.is_none() {
+            ids.extend(entry_ids(&html));
+            next = link_for_key(&html, 'n');
+        }
+    }
+    ids
 }
 
 /// The path of the link that `serve` printed.

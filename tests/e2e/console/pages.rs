@@ -204,6 +204,7 @@ async fn what_the_network_guard_stops_counts_as_blocked_egress() {
         for host in ["127.0.0.1", "pinned.test"] {
             assert!(page.contains(&format!("{host}</bdi></span> <b>1</b>")), "{page}");
         }
+        assert!(super::words(&page).contains("0 allowed 0 held 2 denied"), "{page}");
     }
     private.assert_untouched();
 }

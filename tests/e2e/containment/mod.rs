@@ -10,7 +10,7 @@ use crate::harness::{Gate, PERMIT_ALL, Setup};
 const STARTER: &str = include_str!("../../../policies/starter.cedar");
 
 /// The starter as it ships, one permit, and the organisation's own domain.
-fn contained() -> Setup {
+pub fn contained() -> Setup {
     Gate::new()
         .policy(STARTER)
         .policy(PERMIT_ALL)

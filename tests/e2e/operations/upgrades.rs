@@ -74,6 +74,33 @@ async fn the_log_is_whole(gate: &Gate, facts: &Facts) {
     gate.cli(&["audit", "verify", "bundle.jsonl", "--key", &facts.key]).await.ok();
 }
 
+async fn old_calls_are_counted(gate: &Gate) {
+    let said = gate.stderr();
+    for job in ["migrating the log", "counting the log's calls"] {
+        let done = regex::Regex::new(&format!(r"{job}: [\d,]+ of [\d,]+ records")).unwrap();
+        assert!(done.is_match(&said), "{said}");
+    }
+    assert!(gate.database().count("SELECT count(*) FROM runs WHERE actor = 'clerk'").await > 0);
+    let agent = gate.cli(&["agents", "bar", "--json"]).await.json().remove(0);
+    let runs = agent["newest_runs"].as_array().unwrap();
+    let clerk = runs.iter().filter(|run| run["actor"] == "clerk");
+    let count =
+        |name: &str| clerk.clone().map(|run| run["counts"][name].as_u64().unwrap()).sum::<u64>();
+    let decisions = gate.records("decision").await;
+    let is_allowed = |it: &&serde_json::Value| {
+        it["actor"] == "clerk" && it["verdict"] == "allow" && it["rules"][0].is_string()
+    };
+    assert_eq!(
+        [count("allowed"), count("held")],
+        [decisions.iter().filter(is_allowed).count() as u64, 3]
+    );
+    let story = gate.cli(&["runs", "clerk"]).await.ok();
+    for label in ["held", "approved", "rejected"] {
+        assert_eq!(story.matches(&format!("  {label}  ")).count(), 1, "{label}: {story}");
+    }
+    assert_eq!(gate.database().count("SELECT count(decided) FROM counted_holds").await, 2);
+}
+
 async fn calls_meet_the_old_state(gate: &Gate, api: &Upstream) {
     // The holds were opened by curl, so they are asked for again with its headers.
     let clerk = gate.proxied(&gate.token("bar", "clerk").await).build().unwrap();
@@ -145,6 +172,7 @@ async fn carry_on_from(release: &Path) {
     commands_do_not_migrate(&setup).await;
     let mut gate = setup.start().await;
 
+    old_calls_are_counted(&gate).await;
     the_log_is_whole(&gate, &facts).await;
     calls_meet_the_old_state(&gate, &api).await;
     let erasure = gate.cli(&["audit", "erase", "--actor", "evidence", "--yes"]).await.failed();
