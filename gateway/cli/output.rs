@@ -69,6 +69,17 @@ pub fn json(value: &impl Serialize) -> Result<()> {
     Ok(())
 }
 
+/// The same for a listing's object that has its id under another name.
+pub fn json_with_id<T: Serialize>(id: &str, value: &T) -> Result<()> {
+    #[derive(Serialize)]
+    struct Listed<'a, T> {
+        id: &'a str,
+        #[serde(flatten)]
+        value: &'a T,
+    }
+    json(&Listed { id, value })
+}
+
 /// A line of JSON, with its hidden characters as `\u` escapes.
 pub fn escape_hidden(json: &str) -> String {
     let mut line = String::new();

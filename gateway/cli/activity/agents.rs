@@ -37,7 +37,7 @@ pub async fn run(source: &Source, Args { name, period, json }: Args) -> Result<(
         next = page.next;
     }
     match json {
-        true => return agents.iter().try_for_each(output::json),
+        true => return agents.iter().try_for_each(|it| output::json_with_id(&it.known.name, it)),
         false if agents.is_empty() => print("No agent is configured, and none has been seen."),
         false => print_agents(&agents, period),
     }

@@ -68,7 +68,7 @@ pub async fn run(source: &Source, args: Args) -> Result<()> {
     };
     runs.truncate(limit);
     match args.json {
-        true => runs.iter().try_for_each(output::json)?,
+        true => runs.iter().try_for_each(|it| output::json_with_id(&it.run.subject.actor, it))?,
         false if runs.is_empty() => print("No run matches."),
         false => print_runs(&runs),
     }

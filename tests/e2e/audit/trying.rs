@@ -128,7 +128,7 @@ async fn seeded_runs_under_seeded_rules_match_a_real_gateway() {
         let kept = old
             .lines()
             .filter(|line| seed % 2 == 0 && (line.contains("permit") || random.random_ratio(2, 3)));
-        let kept = Vec::from_iter(kept).join("\n");
+        let kept = Vec::from_iter(kept).join("\n").replace("finance", "approvers");
         let id = |line: &str| line.split(' ').next().unwrap().to_owned();
         let fresh = random_rules(&mut random);
         let fresh = fresh.lines().filter(|line| !kept.lines().any(|it| id(it) == id(line)));
