@@ -8,7 +8,7 @@ RUN --mount=type=cache,target=/usr/local/cargo/registry \
 
 FROM debian:trixie-slim
 RUN apt-get update \
- && apt-get install -y --no-install-recommends bubblewrap ca-certificates \
+ && apt-get install -y --no-install-recommends bubblewrap ca-certificates cvc5 \
  && rm -rf /var/lib/apt/lists/* \
  && groupadd --gid 10001 tollhouse \
  && useradd --uid 10001 --gid 10001 --home-dir /var/lib/tollhouse --shell /usr/sbin/nologin tollhouse \

@@ -12,8 +12,7 @@ use toml::Spanned;
 use crate::base::config::{ConfigFile, FilePath, Name, Template};
 use crate::base::limits::Limits;
 use crate::model::memory::MemoryBudget;
-use crate::pipeline::Operator;
-use crate::pipeline::RuleSource;
+use crate::pipeline::{Operator, RuleFiles, RuleSource};
 use crate::policy::reach::Resource;
 use crate::present::agents::{CredentialUse, Inventory};
 use crate::secrets::{self, Secrets};
@@ -26,6 +25,7 @@ use crate::{approval, audit, console, identity, net, policy, sandbox, store, wor
 pub struct Config {
     state: Option<FilePath>,
     policies: Option<FilePath>,
+    ceiling: Option<FilePath>,
     database: Option<Spanned<Template>>,
     pub listen: Listen,
     pub issuer: Vec<Spanned<identity::IssuerConfig>>,
@@ -80,6 +80,11 @@ impl Config {
         self.policies.as_ref().map_or(default, |path| self.file.resolve(path))
     }
 
+    /// The folder of rules that those in force must be proved to stay within.
+    pub fn ceiling(&self) -> Option<PathBuf> {
+        self.ceiling.as_ref().map(|path| self.file.resolve(path))
+    }
+
     pub fn store(&self) -> store::Settings {
         store::Settings {
             file: self.file.clone(),
@@ -105,28 +110,50 @@ impl Config {
 
     /// The rules in `folder`, with this config's effects and limits.
     pub fn snapshot(&self, folder: &Path) -> Result<policy::Snapshot> {
+        policy::Snapshot::read(folder, self.policy_settings()?, &self.pack)
+    }
+
+    pub fn policy_settings(&self) -> Result<policy::Settings> {
         let with_credentials =
             self.credential.iter().map(|entry| entry.get_ref().host().to_string());
         let private_hosts =
             with_credentials.chain(self.egress.reach.iter().filter_map(|it| it.name())).collect();
-        let settings = policy::Settings {
+        Ok(policy::Settings {
             private_hosts,
             ..policy::Settings::new(self.effects()?, &self.limits)
-        };
-        policy::Snapshot::read(folder, settings, &self.pack)
+        })
+    }
+
+    pub fn rule_files(&self) -> Result<RuleFiles> {
+        let policies = self.policies();
+        let ceiling = self.ceiling().map(|folder| {
+            let [own, outer] = [&folder, &policies].map(|it| it.canonicalize().ok());
+            miette::ensure!(
+                !own.zip(outer).is_some_and(|(own, outer)| own.starts_with(outer)),
+                help = "Move it to a place that those who edit the rules cannot write.",
+                "the ceiling {} lies in the policies folder",
+                folder.display()
+            );
+            self.snapshot(&folder)
+        });
+        Ok(RuleFiles { ceiling: ceiling.transpose()?, rules: self.snapshot(&policies)? })
     }
 
     /// Of the config itself, only `[[effect]]` and `[pack]` take effect without a restart.
     pub fn rule_source(&self) -> RuleSource {
-        let file = self.file.clone();
-        let folder = self.policies();
+        let (file, folder, ceiling) = (self.file.clone(), self.policies(), self.ceiling());
         Arc::new(move |in_force| {
             let config = Self::load(file.path())?;
             let mut settings = in_force.settings.clone();
             if !config.effect.iter().map(Spanned::get_ref).eq(&settings.effects) {
                 settings.effects = config.effects()?;
             }
-            policy::Snapshot::read(&folder, settings, &config.pack)
+            let read =
+                |folder: &Path| policy::Snapshot::read(folder, settings.clone(), &config.pack);
+            Ok(RuleFiles {
+                rules: read(&folder)?,
+                ceiling: ceiling.as_deref().map(read).transpose()?,
+            })
         })
     }
 
@@ -162,6 +189,7 @@ impl Config {
                     place,
                     agents: entry.agents.clone(),
                     description: entry.describe(),
+                    host: Some(entry.host().to_string()),
                 },
             ));
         }
@@ -171,6 +199,7 @@ impl Config {
                     place: Resource::Server(name.as_str().into()),
                     agents: None,
                     description,
+                    host: None,
                 },
             ));
         }

@@ -176,9 +176,9 @@ impl Core {
 
 async fn start_services(config: &Config, log: &Log, shutdown: &Shutdown) -> Result<Services> {
     let state = log.state();
-    let snapshot = config.snapshot(&config.policies())?;
+    let files = config.rule_files()?;
     let sinks = CheckpointSinks::new(&config.audit, &config.network())?;
-    let rules = LiveRules::start(snapshot, config.rule_source(), log, shutdown).await?;
+    let rules = LiveRules::start(files, config.rule_source(), log, shutdown).await?;
     let exported = sinks.last_commits(&mut Reader::open(state).await?).await?;
     rollback::compare_with_exported(log, exported).await?;
     snapshots::encrypt_clear(log).await?;

@@ -158,12 +158,16 @@ impl Filter {
     pub fn describes(&self, event: &Event) -> bool {
         let decided = event.decided();
         let (rules, approver) = match event {
-            Event::Decision(decided) => ([&decided.rules[..], &decided.permits], None),
-            Event::Vote { rules, approver, .. } => ([&rules[..], &[]], Some(approver)),
-            _ => ([&[][..]; 2], None),
+            Event::Decision(decided) => {
+                ([&decided.rules[..], &decided.permits, &decided.grants], None)
+            }
+            Event::Vote { rules, approver, .. } => ([&rules[..], &[], &[]], Some(approver)),
+            _ => ([&[][..]; 3], None),
         };
         let is_tool = |action: &str, name: &str| {
-            action == name || action.split_once('/').is_some_and(|(_, tool)| tool == name)
+            action.split_once('/').map_or(action.eq_ignore_ascii_case(name), |(_, tool)| {
+                [action, tool].contains(&name)
+            })
         };
         self.host_name().is_none_or(|h| event.resource().is_some_and(|r| r.eq_ignore_ascii_case(h)))
             && is(self.tool.as_ref(), |name| decided.is_some_and(|d| is_tool(&d.action, name)))

@@ -37,11 +37,7 @@ pub fn run(file: &Path, args: Args) -> Result<()> {
     let starter = policy::packs::starter_files(&args.pack)?;
     let named = args.from.as_ref().and_then(|files| files.first()).map(PathBuf::as_path);
     let clients = args.from.as_ref().map(|_| import::read(named)).transpose()?;
-    write_new(file, TEMPLATE)?;
-    let policies = Config::load(file)?.policies();
-    for (name, content) in starter {
-        write_new(&policies.join(name), content)?;
-    }
+    let policies = write_start(file, "", starter)?;
     if let Some(clients) = clients {
         add_servers(file, &clients, named.is_some(), &args)?;
     }
@@ -52,6 +48,16 @@ pub fn run(file: &Path, args: Args) -> Result<()> {
         shown(&policies).display()
     ));
     Ok(())
+}
+
+/// The config, with `more` at its end, and these files in its policies folder. Gives that folder.
+pub fn write_start(file: &Path, more: &str, starter: Vec<(String, &str)>) -> Result<PathBuf> {
+    write_new(file, &format!("{TEMPLATE}{more}"))?;
+    let policies = Config::load(file)?.policies();
+    for (name, content) in starter {
+        write_new(&policies.join(name), content)?;
+    }
+    Ok(policies)
 }
 
 fn add_servers(file: &Path, clients: &[ClientFile], is_named: bool, args: &Args) -> Result<()> {
@@ -119,7 +125,7 @@ fn write_new(path: &Path, content: &str) -> Result<()> {
     Ok(())
 }
 
-fn shown(path: &Path) -> PathBuf {
+pub fn shown(path: &Path) -> PathBuf {
     let here = std::env::current_dir().unwrap_or_default();
     path.strip_prefix(here).unwrap_or(path).to_owned()
 }

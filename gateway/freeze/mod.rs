@@ -158,8 +158,12 @@ pub async fn freeze(log: &Log, holds: &Holds, scope: &Scope, by: &str) -> store:
 
     let store = &log.state().store;
     let has_run = async |filter: RunFilter<'_>| {
-        activity::update(store).await?;
-        store::Result::Ok(!filter.newest(&mut *store.connection().await?, 1).await?.is_empty())
+        let look = async {
+            activity::update(store).await?;
+            store::Result::Ok(!filter.newest(&mut *store.connection().await?, 1).await?.is_empty())
+        };
+        // A long recount must not keep the answer waiting.
+        tokio::time::timeout(std::time::Duration::from_secs(2), look).await.unwrap_or(Ok(true))
     };
     let is_seen = match scope {
         Scope::Actor(actor) => has_run(RunFilter { actor, ..RunFilter::default() }).await,

@@ -61,7 +61,7 @@ pub use permit::Permit;
 pub use playback::{Played, Recording};
 use record::Step;
 use refused::RefusalCounts;
-pub use reload::{LiveRules, RuleSource};
+pub use reload::{LiveRules, RuleFiles, RuleSource};
 pub use server_output::ServerOutput;
 use tokio::sync::Semaphore;
 

@@ -1,5 +1,6 @@
 //! How far a forwarded call has got. Its ending follows from that alone, whichever door it took.
 
+use crate::base::heavy;
 use http::HeaderMap;
 use jiff::Timestamp;
 
@@ -115,7 +116,13 @@ fn abandoned(stage: Stage) -> Refusal {
 
 /// `end` is the reply's last bytes as they were sent.
 pub(super) fn tokens(reply: &Reply, end: &[u8]) -> Option<Tokens> {
-    let reading = Reading::new(&reply.headers, &reply.body.kept.0, MAX_DECODED);
-    let is_needed = !reply.body.is_whole() && !reading.is_decompressed();
-    Tokens::in_reply(reading.bytes(), if is_needed { end } else { &[] })
+    let kept = &reply.body.kept.0;
+    let is_coded = reply.headers.contains_key(http::header::CONTENT_ENCODING);
+    // A stream of events shrinks to about a twentieth. The work must stay in proportion to the reply.
+    let limit = (kept.len() * if is_coded { 100 } else { 1 }).min(MAX_DECODED);
+    heavy::off_worker(limit, || {
+        let reading = Reading::new(&reply.headers, kept, limit);
+        let is_needed = !reply.body.is_whole() && !reading.is_decompressed();
+        Tokens::in_reply(reading.bytes(), if is_needed { end } else { &[] })
+    })
 }

@@ -62,7 +62,8 @@ impl Gateway {
         // The request may not have been inspected, so its host may spell a secret.
         let holds_secret =
             |host: &str| self.parts.secrets.mask(host.to_owned().into()) != host.as_bytes();
-        if refusal.code != Code::Leak && resource.is_some_and(holds_secret) {
+        let is_secret = resource.is_some_and(holds_secret);
+        if refusal.code != Code::Leak && is_secret {
             refusal = Refusal::new(Code::Leak, "The request's host holds a credential.");
         }
         let code = refusal.code;
@@ -74,7 +75,7 @@ impl Gateway {
                 1;
             return refusal;
         }
-        let resource = resource.filter(|_| code != Code::Leak).map(str::to_owned);
+        let resource = resource.filter(|_| !is_secret).map(str::to_owned);
         let reason = Content::Text(text::shorten(&refusal.reason, 1000).into_owned());
         let event = Event::Refused { door, code, resource, count: 1 };
         match self.parts.log.append(Entry::new(subject, event).with(reason)).await {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use miette::{IntoDiagnostic, Result};
+use miette::{IntoDiagnostic, Result, WrapErr};
 use parking_lot::Mutex;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::watch;
@@ -22,7 +22,14 @@ const POLL: Duration = Duration::from_secs(1);
 const SETTLE: Duration = Duration::from_millis(300);
 
 /// Reads the rules from disk again, given those in force.
-pub type RuleSource = Arc<dyn Fn(&Snapshot) -> Result<Snapshot> + Send + Sync>;
+pub type RuleSource = Arc<dyn Fn(&Snapshot) -> Result<RuleFiles> + Send + Sync>;
+
+#[derive(Clone, PartialEq)]
+pub struct RuleFiles {
+    pub rules: Snapshot,
+    /// What the rules must be proved to stay within.
+    pub ceiling: Option<Snapshot>,
+}
 
 #[derive(Clone)]
 pub struct LiveRules {
@@ -35,23 +42,26 @@ struct Watcher {
     log: Log,
     current: watch::Sender<Arc<Rules>>,
     error: Arc<Mutex<Option<String>>>,
+    /// The one that the rules in force were proved against.
+    ceiling: Option<Snapshot>,
     /// What was on disk when it was last found to be wrong.
     rejected: Option<OnDisk>,
 }
 
 /// The files, or why they cannot be read.
-type OnDisk = Result<Snapshot, String>;
+type OnDisk = Result<RuleFiles, String>;
 
 impl LiveRules {
     /// Loads the rules, records them, and starts watching their files.
     pub async fn start(
-        snapshot: Snapshot,
+        files: RuleFiles,
         source: RuleSource,
         log: &Log,
         shutdown: &Shutdown,
     ) -> Result<Self> {
         let hangups = signal(SignalKind::hangup()).into_diagnostic()?;
-        let rules = load(snapshot)?;
+        let ceiling = files.ceiling.clone();
+        let rules = spawn_blocking(|| load(files)).await.into_diagnostic()??;
         log.record_rules(&rules).await?;
         let (sender, current) = watch::channel(rules);
         let error = Arc::<Mutex<_>>::default();
@@ -60,6 +70,7 @@ impl LiveRules {
             log: log.clone(),
             current: sender,
             error: error.clone(),
+            ceiling,
             rejected: None,
         };
         shutdown.spawn_loop(watcher.run(hangups, shutdown.clone()));
@@ -90,7 +101,10 @@ impl Watcher {
                 goes_on = shutdown.pause(POLL) => if goes_on { false } else { return },
             };
             let found = self.read().await;
-            if found.as_ref() == Ok(self.current.borrow().snapshot()) {
+            let is_in_force = |it: &RuleFiles| {
+                it.rules == *self.current.borrow().snapshot() && it.ceiling == self.ceiling
+            };
+            if found.as_ref().is_ok_and(is_in_force) {
                 self.rejected = None;
                 if self.error.lock().take().is_some() || asked {
                     tracing::info!("rules reloaded, and unchanged");
@@ -115,7 +129,7 @@ impl Watcher {
 
     async fn reload(&mut self, found: OnDisk) {
         let compiled = match found.clone() {
-            Ok(snapshot) => off_thread(|| load(snapshot)).await,
+            Ok(files) => off_thread(|| load(files)).await,
             Err(error) => Err(error),
         };
         let rules = match compiled {
@@ -137,13 +151,17 @@ impl Watcher {
         let hash = rules.hash().to_owned();
         let count = rules.count();
         self.current.send_replace(rules);
+        self.ceiling = found.ok().and_then(|files| files.ceiling);
         (self.rejected, *self.error.lock()) = (None, None);
         tracing::info!(rules = count, snapshot = hash, "rules reloaded");
     }
 }
 
-fn load(snapshot: Snapshot) -> Result<Arc<Rules>> {
-    let rules = Rules::load(snapshot)?;
+fn load(files: RuleFiles) -> Result<Arc<Rules>> {
+    let rules = Rules::load(files.rules)?;
+    if let Some(ceiling) = files.ceiling {
+        rules.check_within(&Rules::load(ceiling).wrap_err("the ceiling does not load")?)?;
+    }
     for Problem { id, message, remedy, .. } in rules.warnings() {
         tracing::warn!("{}", text::line(&format!("{id}: {message}. {remedy}")));
     }

@@ -12,7 +12,7 @@ use crate::identity::Actor;
 use crate::model::flow::ResultKind;
 use crate::model::run::{Denial, FileChange, FileSummary, HoldNotice, RunAccount, RunReport};
 use crate::model::{
-    Code, Content, Decided, Disposition, Door, Entry, Event, HoldState, Refusal, Verdict,
+    Code, Content, Decided, Disposition, Entry, Event, HoldState, RecordId, Refusal, Verdict,
 };
 use crate::policy::packs;
 use crate::store::holds::work;
@@ -129,7 +129,7 @@ impl Gateway {
     /// It reads no content, and so discloses none.
     async fn account(&self, actor: &Actor, files: FileSummary) -> store::Result<RunAccount> {
         let mut account = RunAccount { files, ..RunAccount::default() };
-        let mut denials = BTreeMap::<_, u64>::new();
+        let mut denials = BTreeMap::<_, (u64, RecordId)>::new();
         let mut holds = BTreeSet::new();
         let mut reader = Reader::open(self.parts.log.state()).await?;
         let mut search = Search::of_actor(&actor.id);
@@ -137,25 +137,25 @@ impl Gateway {
             let event = &stored.record.event;
             holds.extend(event.hold().map(str::to_owned));
             let (count, denial) = match event {
-                Event::Decision(decided) if !decided.unattended => (1, denial(actor, decided)),
+                Event::Decision(decided) if !decided.unattended => (1, denial(decided)),
                 Event::Refused { code, resource, count, .. } => {
                     let call = resource.as_deref().unwrap_or("a request").to_owned();
-                    (*count, Some((call, remedy_for(*code))))
+                    (*count, Some((call, Remedy::Told(remedy_for(*code)))))
                 }
                 _ => continue,
             };
             account.calls += count;
             if let Some(denial) = denial {
                 account.denied += count;
-                *denials.entry(denial).or_default() += count;
+                denials.entry(denial).or_insert((0, stored.record.id.clone())).0 += count;
             }
         }
         drop(reader);
         let denials = denials.into_iter();
-        account.denials.extend(denials.map(|((call, remedy), count)| Denial {
+        account.denials.extend(denials.map(|((call, remedy), (count, first))| Denial {
             count,
             call,
-            remedy,
+            remedy: remedy.words(&first),
         }));
         account.denials.sort_by_key(|denial| std::cmp::Reverse(denial.count));
         account.denials.truncate(MAX_DENIALS);
@@ -169,25 +169,37 @@ impl Gateway {
     }
 }
 
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Remedy {
+    /// With the pack that has rules for its host, if there is one.
+    Permit(Option<&'static str>),
+    Told(String),
+}
+
+impl Remedy {
+    fn words(self, record: &RecordId) -> String {
+        match self {
+            Self::Permit(None) => format!("To permit it: tollhouse policy allow {record}"),
+            Self::Permit(Some(pack)) => {
+                format!("To permit it: tollhouse policy allow {record}  # or see the pack {pack}")
+            }
+            Self::Told(words) => words,
+        }
+    }
+}
+
 /// The call and what would let it through, if it was refused.
-fn denial(actor: &Actor, decided: &Decided) -> Option<(String, String)> {
+fn denial(decided: &Decided) -> Option<(String, Remedy)> {
     let Decided { action, resource, rules, .. } = decided;
     let remedy = match decided.disposition {
-        Disposition::Rejected => "An approver rejected it.".into(),
+        Disposition::Rejected => Remedy::Told("An approver rejected it.".into()),
         Disposition::Refused if decided.verdict != Verdict::Deny => {
-            "It needs an approval, and no more holds could be opened.".into()
+            Remedy::Told("It needs an approval, and no more holds could be opened.".into())
         }
-        Disposition::Refused if rules.is_empty() => {
-            let kind = if decided.door == Door::Mcp { "Server" } else { "Host" };
-            let pack = packs::naming(resource).map(|name| format!(" // Or see the pack {name}."));
-            format!(
-                "To permit it: permit (principal == Agent::{:?}, action == Action::{action:?}, \
-                 resource == {kind}::{resource:?});{}",
-                actor.agent,
-                pack.unwrap_or_default()
-            )
+        Disposition::Refused if rules.is_empty() => Remedy::Permit(packs::naming(resource)),
+        Disposition::Refused => {
+            Remedy::Told(format!("To permit it, change the rule {}.", rules.join(", ")))
         }
-        Disposition::Refused => format!("To permit it, change the rule {}.", rules.join(", ")),
         Disposition::Forwarded
         | Disposition::Quiet
         | Disposition::Pending

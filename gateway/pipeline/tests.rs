@@ -66,7 +66,8 @@ impl Fixture {
         let shutdown = Shutdown::default();
         let files = [("test.cedar".to_owned(), rules.to_owned())].into();
         let snapshot = Snapshot { files, settings: Settings::default() };
-        let unchanged: RuleSource = Arc::new(|in_force| Ok(in_force.clone()));
+        let unchanged: RuleSource =
+            Arc::new(|in_force| Ok(RuleFiles { rules: in_force.clone(), ceiling: None }));
         let secrets = secrets::Settings {
             server_keys: Vec::new(),
             credentials: &[],
@@ -76,7 +77,14 @@ impl Fixture {
         };
         let parts = Parts {
             identity: Identity::new(state.keys.clone(), Vec::new(), Default::default()),
-            rules: LiveRules::start(snapshot, unchanged, &log, &shutdown).await.unwrap(),
+            rules: LiveRules::start(
+                RuleFiles { rules: snapshot, ceiling: None },
+                unchanged,
+                &log,
+                &shutdown,
+            )
+            .await
+            .unwrap(),
             holds: Holds::new(&state, &log, &approval, &limits),
             freezes: Freezes::watch(&state.store, limits.commit.0, &shutdown).await.unwrap(),
             secrets: Secrets::load(&secrets).unwrap(),

@@ -67,7 +67,7 @@ impl Rules {
         let positions = positions(&rules).map_err(report)?;
         rule::check_agreement(&rules).and_then(|()| check_labels(&rules)).map_err(report)?;
         let hash = snapshot.hash();
-        let slices = Slices::new(&rules);
+        let slices = Slices::new(&rules, &effects.operation_names().chain([""]).collect());
         Ok(Self {
             snapshot,
             hash,

@@ -13,7 +13,10 @@ pub const MAX_DESTINATIONS: usize = 10_000;
 /// What stands for the readers of a tool's call that does not say where it goes.
 pub const UNKNOWN: &str = "unknown";
 
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+/// A label that no rule or list is expected to have.
+pub const UNNAMED: &str = "any-other";
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Destination {
     /// An email address, in lower case.
     Address(String),
@@ -134,6 +137,17 @@ impl Known {
             destination => self.exact.extend(destination),
         }
         Some(())
+    }
+
+    /// One destination for each entry.
+    pub fn samples(&self) -> impl Iterator<Item = Destination> {
+        let below = self.domains.iter().flat_map(|domain| {
+            let host = format!("{UNNAMED}.{domain}");
+            [Destination::Address(format!("someone@{host}")), Destination::Host(host)]
+        });
+        let named =
+            self.prefixes.iter().map(|start| Destination::Name(format!("{start}{UNNAMED}")));
+        self.exact.iter().cloned().chain(below).chain(named)
     }
 
     pub fn covers(&self, destination: &Destination) -> bool {

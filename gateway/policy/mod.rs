@@ -16,9 +16,11 @@ mod grants;
 pub mod history;
 mod instance;
 mod links;
+pub mod openapi;
 pub mod packs;
 mod pattern;
 pub mod pins;
+pub mod proof;
 pub mod reach;
 mod reasons;
 mod rule;
@@ -207,7 +209,7 @@ impl Rules {
     }
 
     /// Public sites have names, under endings that the internet has.
-    fn is_private(&self, host: &str) -> bool {
+    pub fn is_private(&self, host: &str) -> bool {
         let ending = host.rsplit_once('.').map(|(_, ending)| ending);
         let is_local = ending.is_none_or(|it| {
             LOCAL_ENDINGS.contains(&it) || it.ends_with(|c: char| !c.is_alphabetic())
@@ -266,7 +268,7 @@ impl Rules {
         actor: &Principal,
         call: &Call,
     ) -> impl Iterator<Item = &'a Rule> + use<'a> {
-        let slice = self.slices.get(actor, call);
+        let slice = self.slices.get(actor, call, self.effects.operation(call).ok());
         (0..slice.len()).filter_map(move |at| self.rules.get(*slice.get(at)?))
     }
 }

@@ -1,5 +1,6 @@
 //! The path patterns of `[[effect]]` entries: `{name}` is one segment, and `*` is any text.
 
+use std::cmp::Reverse;
 use std::sync::OnceLock;
 
 use percent_encoding::{CONTROLS, utf8_percent_encode};
@@ -8,6 +9,9 @@ use regex::Regex;
 use super::rule::{RuleError, check_path};
 
 pub(super) struct PathPattern {
+    pub text: String,
+    /// For each segment: whether it has a `*`, whether it has a `{name}`, and how much fixed text.
+    pub looseness: Vec<(bool, bool, Reverse<usize>)>,
     /// What every match starts with.
     prefix: String,
     expression: String,
@@ -84,13 +88,25 @@ impl PathPattern {
             }
         }
         let prefix = text.split(['{', '*']).next().unwrap_or_default().to_owned();
+        let looseness = text.split('/').map(|segment| {
+            let parts = placeholders(segment).unwrap_or_default();
+            let fixed = parts.iter().map(|(literal, _)| literal.len()).sum();
+            (segment.contains('*'), parts.len() > 1, Reverse(fixed))
+        });
         Ok(Self {
+            text: text.into(),
+            looseness: looseness.collect(),
             prefix,
             expression: expression + "$",
             names,
             regex: OnceLock::new(),
             lenient: None,
         })
+    }
+
+    /// With no capitals and no trailing slash.
+    pub fn plainest(&self) -> &Self {
+        self.lenient.as_deref().unwrap_or(self)
     }
 
     pub fn has(&self, name: &str) -> bool {

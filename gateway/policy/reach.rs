@@ -69,15 +69,21 @@ impl std::fmt::Display for Resource {
 impl Rules {
     /// The agents that permits name.
     pub fn agents_named(&self) -> BTreeSet<String> {
-        let mut agents = BTreeSet::new();
-        for rule in self.permits() {
-            if let PrincipalScope::Agent(name) = &rule.scope.principal {
-                agents.insert(name.clone());
-            }
-            let named = rule.condition.entities().into_iter();
-            agents.extend(named.filter(|(ty, _)| ty == "Agent").map(|(_, name)| name));
+        self.permits().flat_map(Rule::agents_named).collect()
+    }
+
+    pub fn groups_named(&self) -> BTreeSet<String> {
+        let in_conditions = self.rules.iter().flat_map(|rule| rule.condition.entities());
+        let in_conditions = in_conditions.filter(|(ty, _)| ty == "Group").map(|(_, name)| name);
+        self.rules.iter().filter_map(|rule| self.group_of(&rule.id)).chain(in_conditions).collect()
+    }
+
+    /// The group that a rule is for.
+    pub fn group_of(&self, id: &str) -> Option<String> {
+        match &self.rules.get(*self.positions.get(id)?)?.scope.principal {
+            PrincipalScope::Group(name) => Some(name.clone()),
+            PrincipalScope::Any | PrincipalScope::Agent(_) => None,
         }
-        agents
     }
 
     pub fn permits_for(&self, actor: &Principal) -> Vec<Permit<'_>> {

@@ -1,5 +1,6 @@
 //! Says why a call is denied or held, in words that a model can act on.
 
+use super::Rules;
 use std::rc::Rc;
 
 use super::rule::{Role, Rule, Type};
@@ -63,6 +64,21 @@ pub(super) fn alias(cause: AliasCause, alias: &Call) -> String {
         AliasCause::UnreadableBody => {
             format!(" The body cannot be read, so it may override the method to {method}.")
         }
+    }
+}
+
+/// A sentence to follow the lack of a permit, on a host whose operations are known.
+pub(super) fn operation(rules: &Rules, call: &Call) -> String {
+    let is_described = || {
+        let host = call.host().filter(|_| rules.effects.has_operations());
+        let entries =
+            host.map(|host| rules.effects.at(host, &call.action(), call.is_opaque(), None));
+        entries.iter().flatten().any(|entry| entry.operation.is_some())
+    };
+    match rules.effects.operation(call) {
+        Ok("") if is_described() => " Its path is not one of this API's known operations.".into(),
+        Ok("") | Err(_) => String::new(),
+        Ok(name) => format!(" It is the operation {name}."),
     }
 }
 

@@ -208,6 +208,32 @@ fn in_order(value: &Value) -> Value {
     }
 }
 
+/// A small value that a schema is likely to take, with only the members that it requires.
+pub fn sample_of(schema: &Value) -> Value {
+    let first = |key: &str| schema.get(key).and_then(|all| all.get(0));
+    if let Some(given) = schema.get("const").or(first("enum")).or(first("examples")) {
+        return given.clone();
+    }
+    if let Some(option) = first("anyOf").or(first("oneOf")).filter(|_| schema.get("type").is_none())
+    {
+        return sample_of(option);
+    }
+    match first("type").or(schema.get("type")).and_then(Value::as_str) {
+        Some("boolean") => false.into(),
+        Some("number" | "integer") => schema.get("minimum").cloned().unwrap_or(1.into()),
+        Some("array") => Value::Array(schema.get("items").map(sample_of).into_iter().collect()),
+        Some("object") => {
+            let required = schema.get("required").and_then(Value::as_array).into_iter().flatten();
+            let member = |name: &str| schema.get("properties")?.get(name).map(sample_of);
+            let members = required
+                .filter_map(Value::as_str)
+                .map(|name| (name, member(name).unwrap_or("x".into())));
+            members.collect()
+        }
+        _ => "x".into(),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

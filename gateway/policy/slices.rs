@@ -1,11 +1,11 @@
 //! Finds the rules whose scope holds a call, without looking at the others.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use moka::sync::Cache;
 
-use super::rule::{PrincipalScope, Resource, Rule, action_groups};
+use super::rule::{PrincipalScope, Resource, Role, Rule, Source, action_groups, matching};
 use crate::model::{Call, Principal};
 
 /// Agents choose the hosts that they ask for, so the cache is bounded.
@@ -18,11 +18,22 @@ type ByAction = HashMap<Option<String>, HashMap<PrincipalScope, Vec<usize>>>;
 
 pub(super) struct Slices {
     index: HashMap<Resource, ByAction>,
+    /// For each permit that only some operations can get, their names.
+    operations: HashMap<usize, BTreeSet<String>>,
     cache: Cache<String, Arc<[usize]>>,
 }
 
 impl Slices {
-    pub fn new(rules: &[Rule]) -> Self {
+    /// `names` are those of all operations.
+    pub fn new(rules: &[Rule], names: &BTreeSet<&str>) -> Self {
+        let operations = rules.iter().enumerate().filter_map(|(position, rule)| {
+            // Other rules count where they fail, too.
+            let is_plain = matches!(rule.role, Role::Permit { label: None });
+            let patterns = rule.condition.requires(Source::Operation).filter(|_| is_plain)?;
+            let matched = patterns.iter().flat_map(|pattern| matching(pattern, names));
+            Some((position, matched.map(String::from).collect()))
+        });
+        let operations = operations.collect();
         let mut index: HashMap<_, ByAction> = HashMap::new();
         for (position, Rule { scope, .. }) in rules.iter().enumerate() {
             let by_action = index.entry(scope.resource.clone()).or_default();
@@ -35,14 +46,19 @@ impl Slices {
         let weight = |key: &String, slice: &Arc<[usize]>| {
             u32::try_from(ENTRY_BYTES + key.len() + size_of_val(&**slice)).unwrap_or(u32::MAX)
         };
-        Self { index, cache: Cache::builder().max_capacity(CACHE_BYTES).weigher(weight).build() }
+        Self {
+            index,
+            operations,
+            cache: Cache::builder().max_capacity(CACHE_BYTES).weigher(weight).build(),
+        }
     }
 
-    /// The positions of the rules that apply, in order.
-    pub fn get(&self, actor: &Principal, call: &Call) -> Arc<[usize]> {
+    /// The positions of the rules that apply, in order. `None` stands for any operation.
+    pub fn get(&self, actor: &Principal, call: &Call, operation: Option<&str>) -> Arc<[usize]> {
         let action = call.action();
         let mut key = String::with_capacity(128);
-        for name in [&action, call.resource(), &actor.agent]
+        key.push(if operation.is_some() { '+' } else { '-' });
+        for name in [&action, call.resource(), operation.unwrap_or_default(), &actor.agent]
             .into_iter()
             .chain(actor.groups.iter().map(|g| &**g))
         {
@@ -50,10 +66,16 @@ impl Slices {
             key.extend([0, 7, 14, 21].map(|shift| char::from((name.len() >> shift) as u8 & 0x7f)));
             key.push_str(name);
         }
-        self.cache.get_with_by_ref(key.as_str(), || self.find(actor, action, call))
+        self.cache.get_with_by_ref(key.as_str(), || {
+            let mut slice = self.find(actor, action, call);
+            if let Some(name) = operation {
+                slice.retain(|at| self.operations.get(at).is_none_or(|names| names.contains(name)));
+            }
+            slice.into()
+        })
     }
 
-    fn find(&self, actor: &Principal, action: String, call: &Call) -> Arc<[usize]> {
+    fn find(&self, actor: &Principal, action: String, call: &Call) -> Vec<usize> {
         let name = call.resource().to_owned();
         let host = call.host();
         let mut resources = match host {
@@ -76,6 +98,6 @@ impl Slices {
             .collect();
         slice.sort_unstable();
         slice.dedup();
-        slice.into()
+        slice
     }
 }

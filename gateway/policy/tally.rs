@@ -184,7 +184,8 @@ impl<'a> Tally<'a> {
             !rule.condition.tests_of_scope().any(|test| matches!(facts.holds(test), Ok(false)))
         });
         let PolicyRequest { actor, call, .. } = facts.question;
-        Err(Denial::new(reasons::no_permit(actor, call, &missed)))
+        let reason = reasons::no_permit(actor, call, &missed);
+        Err(Denial::new(reason + &reasons::operation(facts.rules, call)))
     }
 
     pub fn permits(&self) -> &[&'a Rule] {

@@ -34,8 +34,8 @@ pub(super) struct Tool {
     /// The top-level arguments that its schema declares, each with its own schema.
     pub declared: BTreeMap<String, Value>,
     /// Whether its schema expressly allows arguments that it does not name.
-    is_open: bool,
-    schema: Value,
+    pub is_open: bool,
+    pub schema: Value,
     /// Built at first use.
     checker: OnceLock<Checker>,
 }

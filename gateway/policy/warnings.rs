@@ -1,11 +1,15 @@
 //! Rules that load, but let through more or less than they seem to.
 
+use std::collections::BTreeSet;
+
 use serde::Serialize;
 
 use super::Rules;
 use super::effects::Entry;
 use super::packs::PackFile;
-use super::rule::{Field, Role, Rule, omittable_thresholds};
+use super::rule::{
+    Field, Role, Rule, Source, Test, matching, omittable_thresholds, pattern_text, suggest,
+};
 use crate::model::Effect;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -31,7 +35,8 @@ impl Rules {
         let of_rules = self.with_shadow().flat_map(|rules| &rules.rules).flat_map(about_rule);
         let of_effects = self.effects.entries().iter().flat_map(about_effect);
         let of_packs = self.snapshot.files.iter().filter_map(|(path, text)| about_pack(path, text));
-        of_rules.chain(of_effects).chain(of_packs).collect()
+        let of_operations = self.with_shadow().flat_map(unknown_operations);
+        of_rules.chain(of_operations).chain(of_effects).chain(of_packs).collect()
     }
 }
 
@@ -43,6 +48,27 @@ fn about_pack(path: &str, text: &str) -> Option<Problem> {
     let today = PackFile::for_copy(path, text).filter(|today| today.is_newer_than(text))?;
     let message = format!("this edited copy lacks later fixes to the {} pack", today.pack);
     Some(warning(path, message, "`tollhouse policy upgrade` shows the difference.".into()))
+}
+
+fn unknown_operations(rules: &Rules) -> Vec<Problem> {
+    let names: BTreeSet<_> = rules.effects.operation_names().chain([""]).collect();
+    let mut problems = Vec::new();
+    for rule in &rules.rules {
+        let tests = rule.condition.tests().into_iter().map(|(test, _)| test);
+        let patterns =
+            tests.filter(|test| test.reads_only(Source::Operation)).filter_map(Test::patterns);
+        for pattern in patterns.flatten().filter(|it| matching(it, &names).is_empty()) {
+            let name = pattern_text(&pattern);
+            let remedy =
+                suggest(&name, names.iter().copied(), "Use a name from an effect's `operation`.");
+            problems.push(warning(
+                &rule.place(),
+                format!("there is no operation {name:?}"),
+                remedy,
+            ));
+        }
+    }
+    problems
 }
 
 fn about_rule(rule: &Rule) -> Vec<Problem> {

@@ -37,6 +37,8 @@ pub struct CredentialUse {
     /// `None` for all.
     pub agents: Option<Vec<String>>,
     pub description: String,
+    /// For a `[[credential]]`, which is listed under its host and under each MCP server there.
+    pub host: Option<String>,
 }
 
 /// What agents are looked up in. The caller has brought the counts up to date.
@@ -75,7 +77,7 @@ pub struct AgentDetail {
     pub agent: AgentView,
     #[serde(flatten)]
     pub figures: Figures,
-    /// From the config, and from the tokens of its newest runs.
+    /// From the config, the tokens of its newest runs, and the permits that it has used.
     pub groups: BTreeSet<String>,
     pub reach: Vec<Reach>,
     /// Its most frequent calls that were sent, of all time, and how many kinds there are.
@@ -88,6 +90,8 @@ pub struct AgentDetail {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Reach {
     pub place: String,
+    /// What the permits allow there, in a few words.
+    pub actions: String,
     pub permits: Vec<String>,
     pub credentials: Vec<String>,
 }
@@ -143,13 +147,24 @@ impl Directory<'_> {
 
         let mut groups =
             BTreeSet::from_iter(self.inventory.groups.get(name).cloned().unwrap_or_default());
+        let mut in_tokens = BTreeSet::new();
         for run in &newest {
             if let Some(Content::Call { actor, .. }) =
                 task::content(reader, run.first.call.as_ref()).await?
             {
-                groups.extend(actor.groups.iter().cloned());
+                in_tokens.extend(actor.groups.iter().cloned());
             }
+            in_tokens.extend(
+                task::last_token(reader, &run.subject.actor)
+                    .await?
+                    .iter()
+                    .flat_map(|it| it.groups.clone()),
+            );
         }
+        // A token is content, so only what the rules make of it is shown.
+        groups.extend(in_tokens.intersection(&self.rules.groups_named()).cloned());
+        // These outlast an erasure.
+        groups.extend(uses.iter().filter_map(|permit| self.rules.group_of(&permit.name)));
         let actor = Principal::imagined(name, groups.iter().cloned().collect(), Default::default());
         let permits = self.rules.permits_for(&actor);
         let uses = BTreeMap::from_iter(uses.iter().map(|it| (it.name.as_str(), it)));
@@ -225,13 +240,25 @@ impl Directory<'_> {
         let reach = |place: &Resource| {
             let own = credentials.iter().filter(|credential| credential.place == *place);
             let permits = permits.iter().filter(|permit| permit.reaches(place));
+            let (some, all): (Vec<_>, Vec<_>) = permits.clone().partition(|it| it.has_conditions());
+            let [all, some] = [all, some]
+                .map(|permits| BTreeSet::from_iter(permits.into_iter().flat_map(actions_of)));
+            let some = some.difference(&all).map(|action| format!("{action} under conditions"));
             Reach {
+                actions: Vec::from_iter(all.iter().cloned().chain(some)).join(", "),
                 place: place.to_string(),
                 permits: permits.map(|permit| permit.id().into()).collect(),
                 credentials: own.map(|credential| credential.description.clone()).collect(),
             }
         };
         places.into_iter().map(reach).filter(|reach| !reach.permits.is_empty()).collect()
+    }
+}
+
+fn actions_of(permit: &Permit) -> Vec<String> {
+    match permit.actions() {
+        [] => vec!["Anything".into()],
+        actions => actions.into(),
     }
 }
 
@@ -279,10 +306,7 @@ impl PermitUse {
     fn of(permit: &Permit, uses: Option<&Ranked>, unnamed: &[Ranked]) -> Self {
         let could_be_used =
             unnamed.iter().map(Used::of).any(|it| permit.could_cover(&it.action, &it.resource));
-        let actions = match permit.actions() {
-            [] => "Anything".into(),
-            actions => actions.join(", "),
-        };
+        let actions = actions_of(permit).join(", ");
         let places = Vec::from_iter(permit.places.iter().map(Resource::to_string)).join(", ");
         let conditions = if permit.has_conditions() { ", under conditions" } else { "" };
         Self {

@@ -7,6 +7,9 @@ use super::sections::{ContentSection, fields, named_fields};
 use crate::base::json::{Document, Kind, Value};
 use crate::model::Tokens;
 
+/// Further messages are joined to the last, as they were sent.
+const MAX_SECTIONS: usize = 20_000;
+
 /// The value at a path such as `/result/content`.
 fn find<'a>(json: Value<'a>, pointer: &str) -> Option<Value<'a>> {
     pointer.split('/').skip(1).try_fold(json, Value::get)
@@ -106,6 +109,9 @@ fn add_message(role: &str, json: Value, out: &mut Vec<ContentSection>) {
         |shown: &[&str], out: &mut _| add_other_fields(json, &[shown, &plumbing].concat(), out);
     match (json.kind(), text(json, "/type").as_deref()) {
         (Kind::Null, _) => {}
+        _ if out.len() >= MAX_SECTIONS => {
+            out.last_mut().into_iter().for_each(|last| last.text.extend(["\n", json.text()]));
+        }
         (Kind::String, _) if json.text() == r#""""# => {}
         (Kind::String, _) => out.push(ContentSection::new(role, json.to_text())),
         (Kind::List, _) => json.elements().for_each(|part| add_message(role, part, out)),

@@ -140,7 +140,7 @@ impl RunView {
         for run in runs {
             let mut task = None;
             if with_tasks {
-                task = Task::of_run(reader, &run.first, true).await?.pop();
+                task = Task::of_run(reader, &run, true).await?.pop();
             }
             views.push(Self { run, task });
         }

@@ -17,6 +17,9 @@ use crate::model::call::{MAX_DECODED, Reading};
 use crate::model::{Call, Captured, Content, Record};
 use crate::policy::Rules;
 
+/// Past about this many bytes of fields, JSON whose names would outweigh its values is shown as it is.
+const MAX_REPEATED_NAMES: usize = 1 << 20;
+
 /// One labelled piece of content. Both parts may hold an agent's text.
 #[derive(Debug, PartialEq, Eq)]
 pub struct ContentSection {
@@ -184,7 +187,9 @@ pub(super) fn named_fields<'a>(all: impl IntoIterator<Item = (Cow<'a, str>, Valu
     fn walk(json: Value, path: &str, out: &mut String) {
         let separator = |mark| if path.is_empty() { "" } else { mark };
         // A long name above many values would otherwise be repeated for each.
-        let is_short = path.len() < 200;
+        let values = json.members().count() + json.elements().count();
+        let room = json.text().len() + MAX_REPEATED_NAMES.saturating_sub(out.len());
+        let is_short = path.len() < 200 && path.len() * values <= room;
         let holds_text = |element: Value| matches!(element.kind(), Kind::Object | Kind::String);
         if is_short && json.members().next().is_some() {
             for (key, value) in json.members() {
@@ -217,8 +222,10 @@ pub fn mentions(content: &Content, wanted: &str) -> bool {
         holds(text) || holds(&percent_decode_str(&text.replace('+', " ")).decode_utf8_lossy())
     };
     let in_head = match content {
-        Content::Call { call, .. } => {
-            as_form(&call.headline()) || call.as_mcp().is_some_and(|mcp| holds(mcp.params.get()))
+        Content::Call { actor, call, .. } => {
+            actor.claims.get("task").and_then(|task| task.as_str()).is_some_and(holds)
+                || as_form(&call.headline())
+                || call.as_mcp().is_some_and(|mcp| holds(mcp.params.get()))
         }
         Content::Outcome(outcome) => outcome.detail.as_deref().is_some_and(holds),
         Content::Text(_) | Content::Held(_) => false,

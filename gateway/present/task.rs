@@ -1,19 +1,26 @@
 //! What a run was asked to do, and whose word that is.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
 use super::hold::Tone;
 use super::{conversation, run};
-use crate::audit::Reader;
+use crate::audit::{Damage, Filter, Reader, Search};
 use crate::base::heavy;
 use crate::base::text::shorten;
-use crate::model::call::MAX_DECODED;
+
 use crate::model::run::Run;
 use crate::model::{Call, Content, HttpCall, Principal, RecordId};
-use crate::store::activity::runs::FirstRecords;
+use crate::store::activity::runs;
+use crate::store::log::Order;
 use crate::store::{Error, Result};
 
 const MAX_CHARS: usize = 1000;
+/// A list reads a prompt for each of its runs.
+const MAX_PROMPT_BYTES: usize = 4 << 20;
+/// How many of a run's last records are looked at for a call.
+const LOOKBACK: usize = 5;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Task {
@@ -55,12 +62,8 @@ impl Task {
     }
 
     /// The person's word first. With `only_one`, the first that says more than a program's name.
-    pub async fn of_run(
-        reader: &mut Reader,
-        first: &FirstRecords,
-        only_one: bool,
-    ) -> Result<Vec<Self>> {
-        let mut tasks = Vec::new();
+    pub async fn of_run(reader: &mut Reader, run: &runs::Run, only_one: bool) -> Result<Vec<Self>> {
+        let (mut tasks, first) = (Vec::new(), &run.first);
         let mut prompt = first.long_prompt.as_ref().or(first.prompt.as_ref());
         if let Some(Content::Call { actor, call, .. }) =
             content(reader, first.call.as_ref()).await?
@@ -71,6 +74,9 @@ impl Task {
                 .call
                 .as_ref()
                 .filter(|_| call.as_http().is_some_and(HttpCall::has_prompts_path)));
+        } else if let Some(actor) = last_token(reader, &run.subject.actor).await? {
+            // Its first call was erased or removed.
+            tasks.extend(Self::in_token(&actor));
         }
         if let Some(Content::Run(started)) = content(reader, first.start.as_ref()).await? {
             tasks.push(Self::on_command_line(&started));
@@ -111,6 +117,25 @@ impl Task {
     }
 }
 
+/// Who made the last call of a run.
+pub(super) async fn last_token(reader: &mut Reader, actor: &str) -> Result<Option<Arc<Principal>>> {
+    let mut search = Search::beyond(Filter::actor(actor), None, Order::NewestFirst, &[]);
+    let mut seen = 0;
+    while !search.is_done() && seen < LOOKBACK {
+        let Some(stored) = Damage::default().tolerate(search.step(reader).await)? else { continue };
+        seen += 1;
+        if stored.record.event.decided().is_some() {
+            let Some(Content::Call { actor, .. }) =
+                content(reader, Some(&stored.record.id)).await?
+            else {
+                break;
+            };
+            return Ok(Some(actor));
+        }
+    }
+    Ok(None)
+}
+
 /// One damaged record must not hide a list. The run's own page names it.
 pub(super) async fn content(reader: &mut Reader, id: Option<&RecordId>) -> Result<Option<Content>> {
     let Some(id) = id else { return Ok(None) };
@@ -124,14 +149,16 @@ pub(super) async fn content(reader: &mut Reader, id: Option<&RecordId>) -> Resul
     }
 }
 
-/// `None` unless it is a prompt. Agents put their own reminders in tags, and those are left out.
+/// `None` unless it is a prompt. Agents put their own reminders in tags, which count only if there is nothing else.
 pub(super) fn user_turns(call: &Call) -> Option<Vec<String>> {
-    let http = call.as_http()?;
+    let http = call.as_http().filter(|http| !http.path.raw().ends_with("/embeddings"))?;
     let sections = heavy::off_worker(call.weight(), || {
-        conversation::prompt(http.read_body(MAX_DECODED).json().ok()?.shallow_root()?)
+        let reading = http.read_body(MAX_PROMPT_BYTES);
+        reading.whole(MAX_PROMPT_BYTES).ok()?;
+        conversation::prompt(reading.json().ok()?.shallow_root()?)
     });
-    let is_said = |it: &super::sections::ContentSection| {
-        it.label == "user" && !it.text.trim_start().starts_with('<')
-    };
-    Some(sections?.into_iter().filter(is_said).map(|section| section.text).collect())
+    let turns = sections?.into_iter().filter(|it| it.label == "user").map(|section| section.text);
+    let (tagged, said): (Vec<_>, Vec<_>) =
+        turns.partition(|text| text.trim_start().starts_with('<'));
+    Some(if said.is_empty() { tagged } else { said })
 }

@@ -42,7 +42,7 @@ CREATE TABLE runs (
     blocked BIGINT NOT NULL,
     tokens_in BIGINT NOT NULL,
     tokens_out BIGINT NOT NULL,
-    -- The first of each kind. Their content says what the run's task was.
+    -- The time and the id of the first of each kind. Their content says what the run's task was.
     start_record TEXT COLLATE "C",
     call_record TEXT COLLATE "C",
     prompt_record TEXT COLLATE "C",

@@ -42,7 +42,7 @@ CREATE TABLE runs (
     blocked INTEGER NOT NULL,
     tokens_in INTEGER NOT NULL,
     tokens_out INTEGER NOT NULL,
-    -- The first of each kind. Their content says what the run's task was.
+    -- The time and the id of the first of each kind. Their content says what the run's task was.
     start_record TEXT,
     call_record TEXT,
     prompt_record TEXT,

@@ -81,8 +81,10 @@ fn print_detail(detail: &AgentDetail, period: Period) {
     }
     let reach = detail.reach.iter();
     section(
-        ["CAN REACH", "CREDENTIALS", "BY THE PERMITS"],
-        reach.map(|it| [it.place.clone(), it.credentials.join("; "), it.permits.join(", ")]),
+        ["CAN REACH", "WITH", "CREDENTIALS", "BY THE PERMITS"],
+        reach.map(|it| {
+            [it.place.clone(), it.actions.clone(), it.credentials.join("; "), it.permits.join(", ")]
+        }),
     );
     let used = detail.used.iter().map(|it| [it.name(), thousands(it.calls), ago(it.latest)]);
     section(["HAS USED", "CALLS", "LAST"], used);
@@ -102,8 +104,9 @@ fn print_detail(detail: &AgentDetail, period: Period) {
     }
 }
 
-fn section(titles: [&str; 3], rows: impl ExactSizeIterator<Item = [String; 3]>) {
-    let none = (rows.len() == 0).then(|| ["none".into(), String::new(), String::new()]);
+fn section<const N: usize>(titles: [&str; N], rows: impl ExactSizeIterator<Item = [String; N]>) {
+    let none = (rows.len() == 0)
+        .then(|| std::array::from_fn(|at| if at == 0 { "none" } else { "" }.into()));
     print("");
     table(titles, rows.chain(none));
 }

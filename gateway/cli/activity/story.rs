@@ -99,6 +99,7 @@ fn print_head(story: &Story) {
         ));
     }
     story.erasure.iter().for_each(|erasure| print(line(&erasure.to_string())));
+    story.is_cut.then(|| print(Story::CUT));
     for task in &story.task {
         print_passage("", &format!("Its task ({})", task.source.label().1), &task.text);
     }

@@ -10,7 +10,7 @@ use crate::base::config::Name;
 use crate::base::text;
 use crate::cli::output::{json, print};
 use crate::keys::State;
-use crate::policy::{Problem, Severity};
+use crate::policy::{Problem, Rules, Severity, proof};
 use crate::store::people;
 
 #[derive(clap::Args)]
@@ -35,7 +35,22 @@ pub async fn run(config: &Config, args: Args) -> Result<bool> {
         return Ok(true);
     }
     let servers: Vec<_> = config.mcp.keys().map(Name::as_str).collect();
-    let problems = rules.check(&args.folder.path(config), &servers, &approvers(config).await)?;
+    let mut problems =
+        rules.check(&args.folder.path(config), &servers, &approvers(config).await)?;
+    match proof::has_solver() {
+        true => problems.extend(rules.lint()?),
+        false => eprintln!(
+            "tollhouse: dead and shadowed rules were not looked for, since that needs the solver cvc5. {}",
+            proof::HOW_TO_INSTALL
+        ),
+    }
+    if let Some(ceiling) = config.ceiling()
+        && let Err(error) = rules.check_within(&Rules::load(config.snapshot(&ceiling)?)?)
+    {
+        let message = error.to_string().lines().next().unwrap_or_default().into();
+        let remedy = error.help().map(|help| help.to_string()).unwrap_or_default();
+        problems.push(Problem { id: "ceiling".into(), severity: Severity::Error, message, remedy });
+    }
     let errors = problems.iter().filter(|problem| problem.severity == Severity::Error).count();
     if args.json {
         problems.iter().try_for_each(json)?;

@@ -6,13 +6,13 @@ use jiff::Timestamp;
 use miette::{Result, miette};
 use serde_json::{Value, json};
 
-use super::{Folder, reader, simulator};
+use super::{Folder, recorded_decision, simulator};
 use crate::app::Config;
-use crate::audit::Reader;
+
 use crate::base::text;
 use crate::cli::output::{OutputFormat, json, print, table};
-use crate::keys::State;
-use crate::model::{Call, Content, History, RecordId};
+
+use crate::model::{Call, Content, History};
 use crate::policy::Decision;
 use crate::policy::author::{Explanation, Json, Reach, TestCase};
 
@@ -115,20 +115,13 @@ impl Args {
 async fn recorded(config: &Config, args: &Args) -> Result<()> {
     let id = args.call.join(" ");
     let help = "`tollhouse audit show` lists records. To imagine a call, give --agent.";
-    let record: RecordId = id.parse().map_err(|why| miette!(help = help, "{why}"))?;
-    let state = State::existing(&config.store()).await?;
-    let stored = Reader::open(&state).await?.record(&record).await?;
-    let stored = stored.ok_or_else(|| miette!(help = help, "there is no record {id:?}"))?;
-    let decided = stored.record.event.decided();
-    let decided = decided.ok_or_else(|| miette!(help = help, "{id} is not a policy decision"))?;
-    let actor = stored.record.subject.as_ref().map(|subject| subject.actor.clone());
-    let mut reader = reader(config, &state, actor.as_slice()).await?;
+    let (mut reader, stored) = recorded_decision(config, &id, help).await?;
     let Some(Content::Call { actor, call, history, .. }) = reader.content(&stored).await? else {
         return Err(miette!("the content of {id} was erased"));
     };
     let rules = match args.folder.policies {
         Some(_) => Arc::new(args.folder.rules(config)?),
-        None => reader.rules(&decided.snapshot).await?,
+        None => reader.rules(stored.record.event.decided().map_or("", |it| &it.snapshot)).await?,
     };
     let whole = reader.with_body(&stored, &call).await?;
     let explain = |call| rules.explain(&history, &actor, call, stored.record.time);

@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
-use miette::{IntoDiagnostic, Result, WrapErr, miette};
+use miette::{Result, miette};
 
-use super::{Folder, count, reader, simulator};
+use super::{Folder, check_empty, count, reader, simulator, write_files};
 use crate::app::Config;
 use crate::audit::{Filter, Search};
 use crate::cli::output::print;
@@ -31,9 +31,7 @@ pub struct Args {
 pub async fn run(config: &Config, args: Args) -> Result<()> {
     let rules = args.folder.rules(config)?;
     let out = &args.out;
-    if out.read_dir().is_ok_and(|mut entries| entries.next().is_some()) {
-        return Err(miette!(help = "Name another with --out.", "{} is not empty", out.display()));
-    }
+    check_empty(out)?;
     let mut reader = reader(config, &State::existing(&config.store()).await?, &args.actors).await?;
     let mut learner = Learner::default();
     for id in &args.actors {
@@ -63,13 +61,7 @@ pub async fn run(config: &Config, args: Args) -> Result<()> {
     // A candidate in the shadow folder shares the live pins, lists and effects.
     let shadow = std::path::absolute(args.folder.path(config).join("shadow")).ok();
     let is_shadow = std::path::absolute(out).ok() == shadow;
-    for (path, text) in draft.files.iter().filter(|(path, _)| !is_shadow || Draft::is_learned(path))
-    {
-        let file = out.join(path);
-        let written = std::fs::create_dir_all(file.parent().unwrap_or(out))
-            .and_then(|()| std::fs::write(&file, text));
-        written.into_diagnostic().wrap_err_with(|| format!("cannot write {}", file.display()))?;
-    }
+    write_files(out, draft.files.iter().filter(|(path, _)| !is_shadow || Draft::is_learned(path)))?;
     print(format_args!(
         "Wrote {}, and their tests, to {}.",
         count(draft.permits, "permit"),

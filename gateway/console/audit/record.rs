@@ -12,9 +12,9 @@ use crate::console::page::{Layout, Page, Problem, render};
 use crate::console::reading::{self, Turn};
 use crate::console::session::{Auditor, SignedIn};
 use crate::console::{App, show};
-use crate::model::{Content, Event, RecordId};
+use crate::model::{Content, Event, RecordId, Verdict};
 use crate::present::sections;
-use crate::present::story::{Depth, Entry, EntryKind, Erasure, Group, Narrator, Place};
+use crate::present::story::{Depth, Entry, Erasure, Group, Narrator, Place};
 
 #[derive(Template)]
 #[template(path = "audit_record.html")]
@@ -30,6 +30,8 @@ struct RecordPage {
     /// Where the run's story goes on from it.
     place: Place,
     leaves: String,
+    /// It was denied for lack of a permit, and one can be drafted from it.
+    lacks_permit: bool,
 }
 
 #[derive(Template)]
@@ -65,10 +67,8 @@ pub async fn page(State(app): State<App>, user: SignedIn<Auditor>, Path(id): Pat
     let group = narrator.damage.tolerate(group)?.unwrap_or(Group::alone(stored));
     let entry = narrator.entry(&mut reader, &group).await?;
     let call_view = match narrator.damage.tolerate(reader.content(&group.first).await)? {
-        // A conversation is laid out better by its turns.
-        Some(Content::Call { call, .. })
-            if entry.kind != EntryKind::Turn || entry.hold.is_some() =>
-        {
+        // A prompt's turns leave out ids, signatures and images, in which anything could be sent.
+        Some(Content::Call { call, .. }) => {
             Some(heavy::off_worker(call.weight(), || CallView::of(&call)))
         }
         _ => None,
@@ -85,6 +85,10 @@ pub async fn page(State(app): State<App>, user: SignedIn<Auditor>, Path(id): Pat
     render(&RecordPage {
         layout: user.layout(format!("Record {id}")),
         raw: raw.collect(),
+        lacks_permit: group.first.has_content()
+            && group.first.record.event.decided().is_some_and(|it| {
+                it.verdict == Verdict::Deny && it.rules.is_empty() && !it.is_routine()
+            }),
         entry,
         damage: narrator.damage,
         erasure,

@@ -62,6 +62,8 @@ struct Start {
     /// With their candidate, if that is what was chosen.
     stored: Arc<Rules>,
     is_shadow: bool,
+    /// They were today's when the address was made.
+    is_outdated: bool,
     /// For those of the past: the time of the first call that matches.
     time: Option<Timestamp>,
 }
@@ -104,7 +106,8 @@ impl Start {
         if is_shadow && stored.shadow().is_none() {
             return Err(Problem::bad_request("There is no shadow policy."));
         }
-        Ok(Self { stored, is_shadow, time })
+        let is_outdated = time.is_none() && stored.hash() != app.services.rules.current().hash();
+        Ok(Self { stored, is_shadow, is_outdated, time })
     }
 
     fn rules(&self) -> &Rules {

@@ -16,6 +16,7 @@ use crate::base::json::Strict;
 use crate::model::{Body, HttpCall, Payload};
 
 const API: &str = "api.github.com";
+pub const HOSTS: [&str; 3] = ["github.com", API, "uploads.github.com"];
 /// GitHub looks up no more at once.
 const MAX_IDS: usize = 100;
 const MAX_ID_BYTES: usize = 200;
@@ -49,7 +50,7 @@ pub fn is_name(name: &str) -> bool {
 }
 
 pub fn is_github(call: &HttpCall) -> bool {
-    ["github.com", API, "uploads.github.com"].contains(&call.host.as_str())
+    HOSTS.contains(&call.host.as_str())
 }
 
 /// Each as `owner/name` in lower case. Empty if any is unknown.

@@ -8,6 +8,11 @@ use crate::policy::tally::Tally;
 impl Rules {
     /// The conditions, as Cedar, of each permit that the call relies on. Empty if it has no permit.
     pub(super) fn basis(&self, question: PolicyRequest) -> Vec<String> {
+        self.permits_needed(question).iter().map(|permit| self.conditions(permit)).collect()
+    }
+
+    /// The first that matches, for each reading of the call. None if some reading has no permit.
+    pub(super) fn permits_needed(&self, question: PolicyRequest) -> Vec<&Rule> {
         let buffers = Buffers::default();
         let mut facts = self.facts(question, &buffers);
         let applying: Vec<_> = self.applying(question.actor, question.call).collect();
@@ -15,7 +20,8 @@ impl Rules {
         if tally.add_permits(&applying, &mut facts).is_err() {
             return Vec::new();
         }
-        tally.permits().iter().map(|permit| self.conditions(permit)).collect()
+        let positions = tally.permits().iter().filter_map(|permit| self.positions.get(&permit.id));
+        positions.filter_map(|at| self.rules.get(*at)).collect()
     }
 
     /// A learned permit's scope names the agent, which need not be in the permit's group.

@@ -1,6 +1,6 @@
 //! `policy test`: the cases in `tests.toml` files.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::Path;
 
 use jiff::Timestamp;
@@ -113,8 +113,11 @@ fn run_case(
         let simulated = simulator.simulate(&step)?;
         let (actor, call) = (&simulated.actor, &simulated.call);
         time = step.time.unwrap_or(time);
-        let received = step.received.iter().flatten().filter_map(|link| spelling(link));
-        let first_seen = Some(received.map(|link| (link, FirstSeen::Reply)).collect());
+        let first_seen = Some(step.first_seen());
+        past.labels
+            .entry(actor.id.clone())
+            .or_default()
+            .extend(step.labels.iter().flatten().cloned());
         let history = History { first_seen, ..past.history(rules, actor, call, time) };
         let explained = simulated.explain(rules, &history, time)?;
         reached.extend(explained.reached().cloned());
@@ -143,11 +146,17 @@ impl From<Verdict> for Expected {
 }
 
 impl TestCase {
+    pub(super) fn first_seen(&self) -> BTreeMap<String, FirstSeen> {
+        let received = self.received.iter().flatten().filter_map(|link| spelling(link));
+        received.map(|link| (link, FirstSeen::Reply)).collect()
+    }
+
     /// Takes who calls from `outer`, where it does not say.
     fn within(mut self, outer: &Self) -> Self {
         self.agent = self.agent.or_else(|| outer.agent.clone());
         self.actor = self.actor.or_else(|| outer.actor.clone());
         self.groups = self.groups.or_else(|| outer.groups.clone());
+        self.labels = self.labels.or_else(|| outer.labels.clone());
         self.claims = self.claims.or_else(|| outer.claims.clone());
         self
     }

@@ -45,7 +45,9 @@ impl Rules {
             checker.pins();
             problems = checker.problems;
         }
-        let read_elsewhere = |path: &str| path.ends_with(".md") || path.ends_with(".cedarschema");
+        let read_elsewhere = |path: &str| {
+            [".md", ".cedarschema", "/import.toml"].iter().any(|end| path.ends_with(end))
+        };
         for path in snapshot::list(folder)? {
             if FileKind::of(&path) == FileKind::Other && !read_elsewhere(&path) {
                 problems.push(Problem {

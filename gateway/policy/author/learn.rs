@@ -22,7 +22,7 @@ const POLICY: &str = "learned.cedar";
 const TESTS: &str = "learned.tests.toml";
 
 /// Stands for a path's own `*` beside the wildcards. No path has a `?` in it.
-const STAR: &str = "?";
+pub(super) const STAR: &str = "?";
 
 /// Past this many patterns for one method on one host, they are shortened.
 const MAX_PATTERNS: usize = 8;
@@ -75,7 +75,7 @@ fn folders(call: &McpCall) -> BTreeMap<String, Vec<String>> {
 }
 
 /// A path with its numbers, hashes and UUIDs replaced by `*`, since they differ from run to run.
-fn generalise(path: &str) -> String {
+pub(super) fn generalise(path: &str) -> String {
     let is_id = |segment: &str| {
         let hex = segment.len() >= 16 && segment.chars().all(|c| c.is_ascii_hexdigit() || c == '-');
         hex || (!segment.is_empty() && segment.chars().all(|c| c.is_ascii_digit()))
@@ -112,10 +112,7 @@ impl Learner {
         history: &History,
         time: Timestamp,
     ) {
-        let aliases = rules.aliases(call).unwrap_or_default().into_iter();
-        let overrides = aliases
-            .filter(|alias| !matches!(alias.cause, AliasCause::Upgrade | AliasCause::Unredacted));
-        for call in [call.clone()].into_iter().chain(overrides.map(|alias| Arc::new(alias.call))) {
+        for call in as_each_method(rules, call) {
             let basis = rules.basis(PolicyRequest { actor, call: &call, time, history });
             if basis.is_empty() {
                 self.add_action(rules, actor, &call, None);
@@ -134,23 +131,10 @@ impl Learner {
         call: &Arc<Call>,
         basis: Option<String>,
     ) {
-        let action = call.action();
-        let usable = match &**call {
-            Call::Http(http) => {
-                Shape::Path.fits(http.path.raw())
-                    && http.path.raw().is_ascii()
-                    && (http.websocket || !action.contains(char::is_lowercase))
-            }
-            Call::Mcp(McpCall { action: McpAction::Housekeeping, .. }) => false,
-            Call::Mcp(McpCall { action: McpAction::Tool { .. }, .. }) => {
-                rules.tools.of(call).is_some()
-            }
-            _ => true,
-        };
-        if !usable || Kind::of_action(&action).is_empty() || action.contains('*') {
+        if !can_be_permitted(rules, call) {
             return;
         }
-        let key = (actor.agent.clone(), call.resource().to_owned(), action);
+        let key = (actor.agent.clone(), call.resource().to_owned(), call.action());
         let used = self.uses.entry(key).or_default().entry(basis).or_insert_with(|| Usage {
             actor: actor.clone(),
             sample: call.clone(),
@@ -204,7 +188,7 @@ impl Learner {
         };
         let mut cases = Vec::new();
         for used in self.uses.values().flat_map(ByBasis::values) {
-            let case = used.case();
+            let case = bare_case(&used.actor, &used.sample);
             let simplified = simulator.simulate(&case).ok();
             let simplified = simplified.and_then(|one| verdict(&one.actor, &one.call));
             // The case has no query, body or claims, which some rule may have needed.
@@ -250,7 +234,7 @@ impl Draft {
     }
 }
 
-fn updates(http: &HttpCall) -> Vec<git::Update> {
+pub(super) fn updates(http: &HttpCall) -> Vec<git::Update> {
     git::read(http).ok().flatten().map(|git| git.commands.updates).unwrap_or_default()
 }
 
@@ -344,41 +328,65 @@ impl Usage {
              resource == {kind}::{resource:?}){conditions};\n"
         )
     }
+}
 
-    fn case(&self) -> TestCase {
-        let call = &*self.sample;
-        let mut case = TestCase {
-            agent: Some(self.actor.agent.clone()),
-            groups: Some(self.actor.groups.clone()).filter(|groups| !groups.is_empty()),
-            ..TestCase::default()
-        };
-        match call {
-            Call::Http(http) => {
-                let url = HttpCall { query: None, ..http.clone() }.url();
-                case.request = Some(format!("{} {url}", call.action()));
-                let refs = updates(http)
-                    .into_iter()
-                    .map(|one| if one.deletes() { format!(":{}", one.name) } else { one.name });
-                case.push = http.path.raw().ends_with("/git-receive-pack").then(|| refs.collect());
-            }
-            Call::Tunnel(_) => case.request = Some(call.headline()),
-            Call::Mcp(mcp @ McpCall { action: McpAction::Tool { .. }, .. }) => {
-                case.tool = Some(call.action());
-                let arguments =
-                    mcp.arguments().map(|json| json.text()).filter(|json| json.len() < 2000);
-                case.args = arguments.map(|json| Json::Text(json.into()));
-            }
-            Call::Mcp(mcp) => {
-                case.request = Some(format!(
-                    "{} {} {}",
-                    call.action(),
-                    mcp.server,
-                    target(mcp).unwrap_or_default()
-                ));
-            }
+/// A test for the call, with no query, body or claims.
+pub(super) fn bare_case(actor: &Principal, call: &Call) -> TestCase {
+    let mut case = TestCase {
+        agent: Some(actor.agent.clone()),
+        groups: Some(actor.groups.clone()).filter(|groups| !groups.is_empty()),
+        ..TestCase::default()
+    };
+    match call {
+        Call::Http(http) => {
+            let url = HttpCall { query: None, ..http.clone() }.url();
+            case.request = Some(format!("{} {url}", call.action()));
+            let refs = updates(http)
+                .into_iter()
+                .map(|one| if one.deletes() { format!(":{}", one.name) } else { one.name });
+            case.push = http.path.raw().ends_with("/git-receive-pack").then(|| refs.collect());
         }
-        case
+        Call::Tunnel(_) => case.request = Some(call.headline()),
+        Call::Mcp(mcp @ McpCall { action: McpAction::Tool { .. }, .. }) => {
+            case.tool = Some(call.action());
+            let arguments =
+                mcp.arguments().map(|json| json.text()).filter(|json| json.len() < 2000);
+            case.args = arguments.map(|json| Json::Text(json.into()));
+        }
+        Call::Mcp(mcp) => {
+            case.request = Some(format!(
+                "{} {} {}",
+                call.action(),
+                mcp.server,
+                target(mcp).unwrap_or_default()
+            ));
+        }
     }
+    case
+}
+
+/// Whether a permit could name the call.
+pub(super) fn can_be_permitted(rules: &Rules, call: &Call) -> bool {
+    let action = call.action();
+    let usable = match call {
+        Call::Http(http) => {
+            Shape::Path.fits(http.path.raw())
+                && http.path.raw().is_ascii()
+                && (http.websocket || !action.contains(char::is_lowercase))
+        }
+        Call::Mcp(McpCall { action: McpAction::Housekeeping, .. }) => false,
+        Call::Mcp(McpCall { action: McpAction::Tool { .. }, .. }) => rules.tools.of(call).is_some(),
+        _ => true,
+    };
+    usable && !Kind::of_action(&action).is_empty() && !action.contains('*')
+}
+
+/// The call under each method that it needs a permit for.
+pub(super) fn as_each_method(rules: &Rules, call: &Arc<Call>) -> Vec<Arc<Call>> {
+    let aliases = rules.aliases(call).unwrap_or_default().into_iter();
+    let overrides = aliases
+        .filter(|alias| !matches!(alias.cause, AliasCause::Upgrade | AliasCause::Unredacted));
+    [call.clone()].into_iter().chain(overrides.map(|alias| Arc::new(alias.call))).collect()
 }
 
 fn target(call: &McpCall) -> Option<&str> {

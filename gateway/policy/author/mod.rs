@@ -1,5 +1,6 @@
 //! The policy author's tools. They ask the same [`super::Rules`] that live calls do.
 
+mod allow;
 mod basis;
 mod cases;
 mod check;
@@ -7,9 +8,12 @@ mod explain;
 mod learn;
 mod simulator;
 mod test_case;
+mod unused;
 
+pub use allow::{Allowance, Denied};
 pub use cases::{Outcome, TestReport, run_tests};
 pub use explain::{Explanation, Reach};
 pub use learn::{Draft, Learner};
-pub use simulator::Simulator;
+pub use simulator::{Simulated, Simulator};
 pub use test_case::{Json, TestCase};
+pub use unused::Needs;

@@ -28,25 +28,25 @@ pub struct Simulated {
 
 impl Simulator {
     pub fn actor(&self, case: &TestCase) -> Result<Principal, String> {
-        Ok(principal(&self.identify(case)?, case))
+        Ok(principal(&identify(case, &self.groups)?, case))
     }
 
     pub fn simulate(&self, case: &TestCase) -> Result<Simulated, String> {
-        let actor = self.identify(case)?;
+        let actor = identify(case, &self.groups)?;
         let mut call = case.call()?;
         let leak = self.secrets.inspect(&actor, &mut call).err();
         Ok(Simulated { actor: principal(&actor, case), call, leak })
     }
+}
 
-    /// The actor of the token that `tollhouse token` would issue.
-    fn identify(&self, case: &TestCase) -> Result<Actor, String> {
-        let mut grant = Grant::new(case.agent.as_deref().unwrap_or("agent"));
-        // The steps of a case share an actor, and `:` is kept for outside issuers' ids.
-        grant.actor = case.actor.as_ref().unwrap_or(&grant.agent).replace(':', "-");
-        grant.groups = case.groups.clone().unwrap_or_default();
-        self.groups.add(&grant.agent, &mut grant.groups);
-        Builtin::imagine(&grant).map_err(|error| error.to_string())
-    }
+/// The actor of the token that `tollhouse token` would issue.
+fn identify(case: &TestCase, groups: &AgentGroups) -> Result<Actor, String> {
+    let mut grant = Grant::new(case.agent.as_deref().unwrap_or("agent"));
+    // The steps of a case share an actor, and `:` is kept for outside issuers' ids.
+    grant.actor = case.actor.as_ref().unwrap_or(&grant.agent).replace(':', "-");
+    grant.groups = case.groups.clone().unwrap_or_default();
+    groups.add(&grant.agent, &mut grant.groups);
+    Builtin::imagine(&grant).map_err(|error| error.to_string())
 }
 
 /// The case's claims lie over the standard ones, or replace them if they name another issuer.
@@ -61,6 +61,22 @@ fn principal(actor: &Actor, case: &TestCase) -> Principal {
 }
 
 impl Simulated {
+    /// With only the groups and findings that the case gives.
+    pub fn as_given(case: &TestCase) -> Result<Self, String> {
+        let actor = principal(&identify(case, &AgentGroups::default())?, case);
+        Ok(Self { actor, call: case.call()?, leak: None })
+    }
+
+    /// For the first call of its actor, but for the labels and links that the case gives.
+    pub fn decide(&self, rules: &Rules, case: &TestCase) -> Option<Decision> {
+        let time = case.time.unwrap_or_else(Timestamp::now);
+        let labels = case.labels.clone().unwrap_or_default();
+        let history = History { labels, first_seen: Some(case.first_seen()), ..History::default() };
+        rules
+            .decide_after(&self.with_task(rules, history, time), &self.actor, &self.call, time)
+            .ok()
+    }
+
     /// Adds what the gateway would find in the token's `task`.
     fn with_task(&self, rules: &Rules, mut history: History, time: Timestamp) -> History {
         let first_seen = history.first_seen.take();

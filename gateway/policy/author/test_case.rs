@@ -36,11 +36,14 @@ pub struct TestCase {
     pub graphql: Option<String>,
     /// Refs, with `:` before those that are deleted.
     pub push: Option<Vec<String>>,
+    pub push_options: Option<Vec<String>>,
     pub findings: Option<BTreeSet<String>>,
     pub redacted: Option<BTreeSet<String>>,
     /// What GitHub would say of the ids in a GraphQL mutation.
     pub repositories: Option<BTreeSet<String>>,
 
+    /// Those that the actor already has.
+    pub labels: Option<BTreeSet<String>>,
     /// The links and addresses that first appeared in a reply. Others are the agent's own.
     pub received: Option<BTreeSet<String>>,
 
@@ -93,17 +96,27 @@ fn instant<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Timestamp>, D::E
     text.parse::<Timestamp>().map(Some).map_err(wrong)
 }
 
-fn push_body(refs: &[String]) -> String {
+fn push_body(refs: &[String], options: &[String]) -> String {
+    let packet = |line: &String| format!("{:04x}{line}", line.len() + 4);
     let lines = refs.iter().enumerate().map(|(position, name)| {
         let (name, new) = name.strip_prefix(':').map_or((name.as_str(), "2"), |name| (name, "0"));
-        let abilities = if position == 0 { "\0report-status" } else { "" };
-        let line = format!("{} {} {name}{abilities}", "1".repeat(40), new.repeat(40));
-        format!("{:04x}{line}", line.len() + 4)
+        let abilities = match (position, options) {
+            (0, []) => "\0report-status",
+            (0, _) => "\0report-status push-options",
+            _ => "",
+        };
+        packet(&format!("{} {} {name}{abilities}", "1".repeat(40), new.repeat(40)))
     });
-    lines.collect::<String>() + "0000"
+    let ending = if options.is_empty() { "" } else { "0000" };
+    lines.collect::<String>() + "0000" + &options.iter().map(packet).collect::<String>() + ending
 }
 
 impl TestCase {
+    /// As it stands in a `tests.toml`.
+    pub fn to_toml(&self) -> String {
+        toml::to_string(&BTreeMap::from([("case", [self])])).unwrap_or_default()
+    }
+
     pub fn call(&self) -> Result<Call, String> {
         let words: Vec<_> = self.request.iter().flat_map(|line| line.split_whitespace()).collect();
         match (self.tool.as_deref(), words.as_slice()) {
@@ -166,9 +179,12 @@ impl TestCase {
             self.json.as_ref().map(|json| (JSON, json.text())),
             self.graphql.as_ref().map(|query| (JSON, json!({ "query": query }).to_string())),
             self.form.clone().map(|form| (Some("application/x-www-form-urlencoded"), form)),
-            self.push
-                .as_ref()
-                .map(|refs| (Some("application/x-git-receive-pack-request"), push_body(refs))),
+            self.push.as_ref().map(|refs| {
+                (
+                    Some("application/x-git-receive-pack-request"),
+                    push_body(refs, self.push_options.as_deref().unwrap_or_default()),
+                )
+            }),
             self.body.clone().map(|body| (None, body)),
         ];
         let mut bodies = bodies.into_iter().flatten();

@@ -69,6 +69,40 @@ impl<'a, 'c: 'a> Facts<'a, 'c> {
         Ok(values.map(|value| value.strings().filter(|text| text.text() != "\"\"").count()).sum())
     }
 
+    /// The top-level members of the arguments or the query that are neither lists nor objects.
+    pub fn single_values(&mut self, source: Source) -> Vec<(String, serde_json::Value)> {
+        match self.root(source).ok().flatten().map(|root| self.tree.node(root)) {
+            Some(Node::Json(json)) => {
+                let single = json
+                    .members()
+                    .filter(|(_, it)| !matches!(it.kind(), Kind::List | Kind::Object));
+                single
+                    .filter_map(|(name, it)| {
+                        Some((name.to_text().into(), serde_json::from_str(it.text()).ok()?))
+                    })
+                    .collect()
+            }
+            Some(Node::Form(pairs)) => {
+                let single = pairs.iter().filter(|pair| pair.path.len() == 1);
+                single.map(|pair| (pair.path.concat(), pair.value.as_ref().into())).collect()
+            }
+            _ => Vec::new(),
+        }
+    }
+
+    /// The operation and the name of each top-level field of a GraphQL request.
+    pub fn graphql_selections(&mut self) -> Known<Vec<(String, String)>> {
+        let Some(Node::Json(json)) = self.root(Source::Graphql)?.map(|root| self.tree.node(root))
+        else {
+            return Ok(Vec::new());
+        };
+        let each = json.get("each").into_iter().flat_map(|all| all.elements());
+        let pairs = each.filter_map(|it| {
+            Some((it.get("operation")?.to_text().into(), it.get("field")?.to_text().into()))
+        });
+        Ok(Vec::from_iter(BTreeSet::from_iter(pairs)))
+    }
+
     /// The path of each value in the body, the arguments and the query. `None` past `most` of them.
     pub fn argument_names(&mut self, most: usize) -> Option<BTreeSet<String>> {
         let mut names = BTreeSet::new();

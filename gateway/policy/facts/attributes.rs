@@ -19,6 +19,12 @@ impl<'a, 'c: 'a> Facts<'a, 'c> {
         value
     }
 
+    pub fn operation(&mut self) -> Known<&'a str> {
+        self.operation
+            .get_or_insert_with(|| self.rules.effects.operation(self.question.call))
+            .clone()
+    }
+
     fn compute(&mut self, source: Source) -> Known<Option<Value>> {
         let PolicyRequest { call, time, history, .. } = self.question;
         let http = call.as_http();
@@ -31,6 +37,7 @@ impl<'a, 'c: 'a> Facts<'a, 'c> {
             Source::Path => {
                 Some(http.map(|http| http.path.normal()).unwrap_or_default().as_ref().into())
             }
+            Source::Operation => Some(self.operation()?.into()),
             Source::Port => call.address().map(|(_, port)| i64::from(port).into()),
             _ if self.hypothetical => return Err(Unknown::Pending),
             Source::Time => construct("datetime", &format!("{time:.3}")),

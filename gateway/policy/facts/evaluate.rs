@@ -36,7 +36,7 @@ fn uid(ty: &'static str, id: &str) -> EntityUID {
     EntityUID::from_components(TYPES.get(ty).expect("a listed type").clone(), Eid::new(id), None)
 }
 
-pub(super) fn effect(effect: Effect) -> Value {
+pub fn effect(effect: Effect) -> Value {
     uid("Effect", effect.as_str()).into()
 }
 
@@ -77,7 +77,7 @@ impl RequestEntities {
         Ok(Self { uids, entities: entities.map_err(|_| failed("principal", "cannot be built"))? })
     }
 
-    fn evaluate(&self, test: &Test, context: Context) -> Option<bool> {
+    pub fn evaluate(&self, test: &Test, context: Context) -> Option<bool> {
         let [principal, action, resource] = self.uids.clone();
         let request = Request::new_unchecked(principal, action, resource, Some(context));
         let evaluator = Evaluator::new(request, &self.entities, Extensions::all_available());

@@ -33,7 +33,7 @@ use super::rule::{Field, Source, Step, Type};
 use crate::base::json::{Document, Json};
 use crate::model::call::Reading;
 use crate::model::{Call, Effect, History, Principal};
-pub use evaluate::RequestEntities;
+pub use evaluate::{RequestEntities, effect as effect_value};
 pub use flow::{Flow, spelling};
 use names::Spelling;
 use node::{Flaw, Node, NodeId, Tree, Typed};
@@ -74,7 +74,7 @@ pub struct PolicyRequest<'c> {
 
 pub struct Facts<'a, 'c> {
     pub question: PolicyRequest<'c>,
-    rules: &'a Rules,
+    pub rules: &'a Rules,
     buffers: &'a Buffers<'c>,
     pub effect: Known<Effect>,
     pub flow: Known<Flow<'a>>,
@@ -85,6 +85,7 @@ pub struct Facts<'a, 'c> {
     /// Whether anything has depended on the history.
     pub consulted: bool,
     pub read_labels: bool,
+    operation: Option<Known<&'a str>>,
     tree: Tree<'a>,
     roots: Vec<(Source, Known<Option<NodeId>>)>,
     /// The body's fields, once a rule on the query has asked whether it is a form.
@@ -127,6 +128,7 @@ impl<'a, 'c: 'a> Facts<'a, 'c> {
             hypothetical: false,
             consulted: false,
             read_labels: false,
+            operation: None,
             tree: Tree::default(),
             roots: Vec::new(),
             form: None,

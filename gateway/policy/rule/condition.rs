@@ -6,10 +6,12 @@
 
 use std::collections::BTreeMap;
 
-use cedar_policy_core::ast::{Expr, ExprKind, UnaryOp, Var};
+use cedar_policy_core::ast::{
+    BinaryOp, Expr, ExprKind, Literal, Pattern, PatternElem, UnaryOp, Var,
+};
 
 use super::infer::links;
-use super::{Field, RuleError, Shape, Type, lenient};
+use super::{Field, RuleError, Shape, Source, Type, lenient};
 
 pub enum Condition {
     All(Vec<Condition>),
@@ -50,23 +52,38 @@ impl Condition {
         matches!(self, Self::All(parts) if parts.is_empty())
     }
 
+    /// Each test, with whether it counts as it is (`true`), negated (`false`), or both ways.
+    pub fn tests(&self) -> Vec<(&Test, Option<bool>)> {
+        let turned = |part, turn: fn(bool) -> Option<bool>| {
+            Self::tests(part).into_iter().map(move |(test, sign)| (test, sign.and_then(turn)))
+        };
+        match self {
+            Self::All(parts) | Self::Any(parts) => parts.iter().flat_map(Self::tests).collect(),
+            Self::If(parts) => {
+                let [test, then, otherwise] = &**parts;
+                turned(test, |_| None).chain(then.tests()).chain(otherwise.tests()).collect()
+            }
+            Self::Not(inner) => turned(inner, |sign| Some(!sign)).collect(),
+            Self::Has(_) => Vec::new(),
+            Self::Test(test) => vec![(test, Some(true))],
+        }
+    }
+
     /// The type and the id of each entity that it names.
     pub fn entities(&self) -> Vec<(String, String)> {
+        self.tests().into_iter().flat_map(|(test, _)| test.entities()).collect()
+    }
+
+    /// Patterns of which `source` must match one, if the condition cannot hold otherwise.
+    pub fn requires(&self, source: Source) -> Option<Vec<Pattern>> {
         match self {
-            Self::All(parts) | Self::Any(parts) => parts.iter().flat_map(Self::entities).collect(),
-            Self::If(parts) => parts.iter().flat_map(Self::entities).collect(),
-            Self::Not(inner) => inner.entities(),
-            Self::Has(_) => Vec::new(),
-            Self::Test(test) => {
-                let entity = |expr: &Expr| match expr.expr_kind() {
-                    ExprKind::Lit(cedar_policy_core::ast::Literal::EntityUID(uid)) => Some((
-                        uid.entity_type().to_string(),
-                        AsRef::<str>::as_ref(uid.eid()).into(),
-                    )),
-                    _ => None,
-                };
-                test.expr.subexpressions().filter_map(entity).collect()
+            Self::All(parts) => parts.iter().find_map(|part| part.requires(source)),
+            Self::Any(parts) => {
+                let each: Option<Vec<_>> = parts.iter().map(|it| it.requires(source)).collect();
+                each.map(|patterns| patterns.concat())
             }
+            Self::Test(test) if test.reads_only(source) => test.patterns(),
+            _ => None,
         }
     }
 
@@ -95,6 +112,42 @@ impl Condition {
 }
 
 impl Test {
+    pub fn entities(&self) -> impl Iterator<Item = (String, String)> {
+        self.expr.subexpressions().filter_map(|expr| match expr.expr_kind() {
+            ExprKind::Lit(Literal::EntityUID(uid)) => {
+                Some((uid.entity_type().to_string(), AsRef::<str>::as_ref(uid.eid()).into()))
+            }
+            _ => None,
+        })
+    }
+
+    pub fn reads_only(&self, source: Source) -> bool {
+        matches!(self.inputs.as_slice(), [input] if input.field.source == source)
+    }
+
+    /// If it compares one field with fixed text: it passes just when one of these matches.
+    pub fn patterns(&self) -> Option<Vec<Pattern>> {
+        let is_field = |expr: &Expr| matches!(expr.expr_kind(), ExprKind::GetAttr { .. });
+        let exactly = |expr: &Expr| match expr.expr_kind() {
+            ExprKind::Lit(Literal::String(text)) => {
+                Some(text.chars().map(PatternElem::Char).collect::<Pattern>())
+            }
+            _ => None,
+        };
+        match self.expr.expr_kind() {
+            ExprKind::Like { expr, pattern } if is_field(expr) => Some(vec![pattern.clone()]),
+            ExprKind::BinaryApp { op, arg1, arg2 } => match (op, arg1.expr_kind()) {
+                (BinaryOp::Eq, _) if is_field(arg1) => Some(vec![exactly(arg2)?]),
+                (BinaryOp::Eq, _) if is_field(arg2) => Some(vec![exactly(arg1)?]),
+                (BinaryOp::Contains, ExprKind::Set(items)) if is_field(arg2) => {
+                    items.iter().map(exactly).collect()
+                }
+                _ => None,
+            },
+            _ => None,
+        }
+    }
+
     fn compile(expr: &Expr, types: &BTreeMap<Field, Type>) -> Result<Self, RuleError> {
         let lenient = lenient::respelt(expr).map(|respelt| Self::compile(&respelt, types));
         let mut rewriter = Rewriter { types, inputs: Vec::new(), uses_entities: false };

@@ -21,6 +21,7 @@ pub enum Source {
     Scheme,
     Port,
     Path,
+    Operation,
     Uri,
     Name,
     Findings,
@@ -35,7 +36,7 @@ pub enum Source {
     HasCardNumber,
 }
 
-const CONTEXT: [(&str, Source); 23] = [
+const CONTEXT: [(&str, Source); 24] = [
     ("args", Source::Args),
     ("query", Source::Query),
     ("headers", Source::Headers),
@@ -47,6 +48,7 @@ const CONTEXT: [(&str, Source); 23] = [
     ("scheme", Source::Scheme),
     ("port", Source::Port),
     ("path", Source::Path),
+    ("operation", Source::Operation),
     ("uri", Source::Uri),
     ("name", Source::Name),
     ("findings", Source::Findings),
@@ -223,7 +225,7 @@ impl Field {
             (Time, []) => Type::Datetime,
             (Port, []) => Type::Long,
             (Git, ["deletion"]) | (HasCardNumber, []) => Type::Bool,
-            (Scheme | Path | Uri | Name, [])
+            (Scheme | Path | Operation | Uri | Name, [])
             | (Git, ["operation" | "repository" | "ref"])
             | (Github, ["repository"])
             | (Graphql, ["operation" | "field"]) => Type::String,

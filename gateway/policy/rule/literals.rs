@@ -1,5 +1,7 @@
 //! Finds names and text in a rule that no call can ever have.
 
+use std::collections::BTreeSet;
+
 use cedar_policy_core::ast::{
     BinaryOp, EntityUID, Expr, ExprKind, Literal, Pattern, PatternElem, Var,
 };
@@ -30,7 +32,7 @@ pub(super) fn check(condition: &Expr) -> Result<Found, RuleError> {
 }
 
 /// The text of a string literal, or of each one in a set literal.
-pub(super) fn strings(expr: &Expr) -> Vec<&str> {
+pub fn strings(expr: &Expr) -> Vec<&str> {
     match expr.expr_kind() {
         ExprKind::Lit(Literal::String(text)) => vec![text],
         ExprKind::Set(items) => items.iter().flat_map(strings).collect(),
@@ -39,7 +41,7 @@ pub(super) fn strings(expr: &Expr) -> Vec<&str> {
 }
 
 /// A pattern with nothing escaped.
-pub(super) fn pattern_text(pattern: &Pattern) -> String {
+pub fn pattern_text(pattern: &Pattern) -> String {
     let spelt = pattern.iter().map(|element| match element {
         PatternElem::Char(c) => *c,
         PatternElem::Wildcard => '*',
@@ -190,4 +192,12 @@ pub(super) fn check_entity(uid: &EntityUID) -> Result<(), RuleError> {
         _ => suggest(&ty, TYPES, format!("The types are {}.", TYPES.join(", "))),
     };
     never(format!("`{uid}`"), remedy).map_err(|mistake| mistake.at(uid.loc()))
+}
+
+/// Those of `names` that the pattern matches.
+pub fn matching<'n>(pattern: &Pattern, names: &BTreeSet<&'n str>) -> Vec<&'n str> {
+    match pattern.iter().any(|element| *element == PatternElem::Wildcard) {
+        true => names.iter().copied().filter(|name| pattern.wildcard_match(name)).collect(),
+        false => Vec::from_iter(names.get(&*pattern_text(pattern)).copied()),
+    }
 }

@@ -27,7 +27,7 @@ use crate::model::ApprovalRequirement;
 pub use condition::{Condition, Input, Test};
 use dead::DeadTest;
 pub use field::{Field, Source, Step, Type};
-pub use literals::check_path;
+pub use literals::{check_path, matching, pattern_text, strings};
 pub use scope::{Kind, METHODS, OTHER_ACTIONS, PrincipalScope, Resource, Scope, action_groups};
 pub use shape::Shape;
 pub use thresholds::omittable_thresholds;
@@ -129,6 +129,15 @@ impl Rule {
         self.scope.actions.iter().chain(&self.actions_tested).filter(|id| id.contains('/'))
     }
 
+    pub fn agents_named(&self) -> impl Iterator<Item = String> + use<> {
+        let in_scope = match &self.scope.principal {
+            PrincipalScope::Agent(name) => Some(name.clone()),
+            PrincipalScope::Any | PrincipalScope::Group(_) => None,
+        };
+        let entities = self.condition.entities().into_iter();
+        entities.filter(|(ty, _)| ty == "Agent").map(|(_, name)| name).chain(in_scope)
+    }
+
     pub fn mistake(&self, message: impl Into<String>, remedy: impl Into<String>) -> RuleError {
         RuleError { span: Some(self.span.clone()), ..RuleError::new(message, remedy) }
     }
@@ -153,6 +162,15 @@ pub fn ids(text: &str) -> Vec<String> {
     let parsed = parse_policyset_and_also_return_policy_text(text, Some(PARSE_DEPTH));
     let templates = parsed.iter().flat_map(|(_, set)| set.all_templates());
     templates.filter_map(|it| Some(annotations::read(it, String::new).ok()?.0)).collect()
+}
+
+/// Where each rule stands in Cedar text, in order.
+pub fn spans(text: &str) -> Vec<Range<usize>> {
+    let parsed = parse_policyset_and_also_return_policy_text(text, Some(PARSE_DEPTH));
+    let places = parsed.iter().flat_map(|(_, set)| set.all_templates()).filter_map(Template::loc);
+    let mut spans = Vec::from_iter(places.map(|place| place.start()..place.end()));
+    spans.sort_by_key(|span| span.start);
+    spans
 }
 
 fn syntax_mistake(error: &dyn Diagnostic, text: &str) -> RuleError {

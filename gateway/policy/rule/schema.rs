@@ -60,6 +60,7 @@ fn context(kind: Kind, fields: &Fields) -> String {
         "effect: Effect, time: datetime, findings: Names, history: Names, destinations: Names, \
          redacted: Names, strangers: Names, outsiders: Names, named: Names, received: Names, \
          composed: Names, has_card_number: Bool, git?: Git, github?: Github, graphql?: Graphql, path: String, \
+         operation: String, \
          args: {args}, \
          query: {query}, headers: {headers}{own}"
     )
@@ -76,7 +77,7 @@ fn record(fields: &Fields, source: Source, at: &[String]) -> String {
     format!("{{{}}}", members.collect::<Vec<_>>().join(", "))
 }
 
-fn cedar_type(ty: &Type) -> String {
+pub fn cedar_type(ty: &Type) -> String {
     match ty {
         Type::Bool => "Bool".into(),
         Type::Long => "Long".into(),

@@ -16,7 +16,7 @@ use crate::present::hold::Tone;
 use crate::present::sections::{self, ContentSection};
 use crate::present::timeline::{self, part};
 use crate::present::turns::{self, Seen};
-use crate::store::Result;
+use crate::store::{Result, grants};
 
 /// How much of a call's content is shown. What is cut is counted.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -188,7 +188,20 @@ impl Narrator {
             }
         }
         let weight = contents.iter().flatten().map(Content::weight).sum();
-        Ok(heavy::off_worker(weight, || self.word(group, &contents, rules.as_deref())))
+        let mut entry = heavy::off_worker(weight, || self.word(group, &contents, rules.as_deref()));
+        for id in group.records().filter_map(|it| it.event.decided()).flat_map(|it| &it.grants) {
+            let Some(grant) = grants::get(reader.db().await?.get(), id).await? else { continue };
+            let approvers =
+                Vec::from_iter(grant.votes.iter().map(|vote| &*vote.approver)).join(", ");
+            let text = format!("{id}, given by {approvers} on the hold {}", grant.hold);
+            entry.parts.push(Part {
+                kind: PartKind::Fact,
+                label: "grant".into(),
+                text,
+                time: None,
+            });
+        }
+        Ok(entry)
     }
 
     fn word(
@@ -255,6 +268,11 @@ impl Narrator {
             }
             let is_prompt = decided.prompt || rules.is_some_and(|rules| rules.is_prompt(call));
             self.request(entry, parts, content, contents, is_prompt);
+            // Only its path says so, and any host can have such a path.
+            if entry.kind == EntryKind::Turn && rules.is_some_and(|it| it.model_api(call).is_none())
+            {
+                entry.title += &format!(" at {}", decided.resource);
+            }
             let again = rules.filter(|_| decided.verdict != Verdict::Allow);
             let again = again.and_then(|it| it.decide_after(history, actor, call, entry.time).ok());
             reason = again.filter(|again| again.verdict == decided.verdict).map(|it| it.reason);

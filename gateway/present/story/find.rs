@@ -171,8 +171,13 @@ impl Query {
     async fn is_anchor(&self, reader: &mut Reader, stored: &Stored) -> Result<bool> {
         let record = &stored.record;
         Ok(match (self.anchor(), &record.event) {
-            (Anchor::Vote, Event::Vote { approver, .. }) => {
-                self.filter.approver.as_ref().is_some_and(|it| it.eq_ignore_ascii_case(approver))
+            (Anchor::Vote, Event::Vote { approver, approve, .. }) => {
+                self.wanted_vote().is_none_or(|wanted| wanted == *approve)
+                    && self
+                        .filter
+                        .approver
+                        .as_ref()
+                        .is_some_and(|it| it.eq_ignore_ascii_case(approver))
             }
             (Anchor::Ruling, Event::Hold { state, .. }) => {
                 matches!(state, HoldState::Approved | HoldState::Rejected)
@@ -195,6 +200,15 @@ impl Query {
         let Some(text) = &self.filter.text else { return Ok(true) };
         let Some(content) = reader.content(stored).await? else { return Ok(false) };
         Ok(crate::base::heavy::off_worker(content.weight(), || mentions(&content, text)))
+    }
+
+    /// Beside an approver, `approved` and `rejected` are that person's vote, whatever became of the hold.
+    fn wanted_vote(&self) -> Option<bool> {
+        match self.wanted.filter(|_| self.filter.approver.is_some())? {
+            Wanted::Approved => Some(true),
+            Wanted::Rejected => Some(false),
+            _ => None,
+        }
     }
 
     fn has_destination(&self) -> bool {
@@ -231,7 +245,7 @@ impl Query {
         self.shows(first)
             && self.filter.hold.as_ref().is_none_or(|hold| first.hold() == Some(hold))
             && group.records().any(|record| self.describes(record))
-            && self.wanted.is_none_or(|wanted| wanted.is_met_by(group))
+            && (self.wanted_vote().is_some() || self.wanted.is_none_or(|it| it.is_met_by(group)))
             && self.waited.as_ref().is_none_or(|range| waited.is_some_and(|it| range.contains(&it)))
     }
 }

@@ -38,6 +38,8 @@ pub struct Story {
     pub runs: Vec<Run>,
     pub task: Vec<Task>,
     pub erasure: Option<Erasure>,
+    /// Retention has removed its first records, which its counts still include.
+    pub is_cut: bool,
     pub entries: Vec<Entry>,
     pub damage: Damage,
     /// The `before` of the page before, and the `after` of the next.
@@ -84,6 +86,8 @@ impl PageQuery {
 }
 
 impl Story {
+    pub const CUT: &str = "Its first records were removed for their age. Its counts include them.";
+
     /// The caller has brought the counts up to date, and recorded the reading.
     pub async fn load(
         reader: &mut Reader,
@@ -96,7 +100,11 @@ impl Story {
             filter.page(reader.db().await?.get(), None, Order::OldestFirst, MAX_SUBJECTS).await?;
         runs.retain(|run| run.subject.actor == actor);
         let Some(first) = runs.first() else { return Ok(None) };
-        let task = Task::of_run(reader, &first.first, false).await?;
+        let task = Task::of_run(reader, first, false).await?;
+        let is_cut = match &first.first.call {
+            Some(call) => matches!(reader.record(call).await, Ok(None)),
+            None => false,
+        };
 
         let mut narrator = Narrator::new(depth);
         let mut pager =
@@ -132,6 +140,7 @@ impl Story {
             runs,
             task,
             erasure: Erasure::of(reader, actor).await?,
+            is_cut,
             entries: entries.split_off(earlier_prompts.len()),
             damage: narrator.damage,
             earlier: earlier.map(|place| place.to_string()),
@@ -178,7 +187,10 @@ impl std::fmt::Display for Erasure {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let (by, time) =
             (part(" by ", self.by.as_ref()), self.time.strftime("%Y-%m-%d %H:%M:%S UTC"));
-        write!(f, "This run's content was erased{by} at {time}. Its records remain.")
+        write!(
+            f,
+            "This run's content was erased{by} at {time}. Its records remain, as does any later content."
+        )
     }
 }
 
@@ -206,5 +218,11 @@ pub async fn version(reader: &mut Reader, actor: &str) -> Result<String> {
             seen += 1;
         }
     }
+    let (filter, mut db) = (RunFilter { actor, ..RunFilter::default() }, reader.db().await?);
+    let states = Vec::from_iter(
+        filter.newest(db.get(), MAX_SUBJECTS).await?.into_iter().map(|run| run.states),
+    );
+    let notes = holds::related(db.get(), About::Actor, actor).await?.len();
+    hasher.update(format!("{states:?} {notes}").as_bytes());
     Ok(hasher.finalize().to_hex().chars().take(16).collect())
 }

@@ -118,7 +118,8 @@ impl Run {
 
     fn read(row: &AnyRow) -> Result<Self> {
         let record = |name| {
-            Result::Ok(row.try_get::<Option<String>, _>(name)?.and_then(|it| it.parse().ok()))
+            let timed = row.try_get::<Option<String>, _>(name)?;
+            Result::Ok(timed.and_then(|it| it.split_once(' ')?.1.parse().ok()))
         };
         let mut states = Vec::new();
         for (column, state) in (COUNT_COLUMNS.len()..).zip(RunState::ALL) {

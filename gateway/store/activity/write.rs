@@ -50,6 +50,7 @@ pub(super) async fn commit(
 #[derive(Clone, Copy)]
 enum Merge {
     Add,
+    /// Of those that are not null.
     Least,
     Greatest,
     /// The stored one stays, if there is one.
@@ -66,7 +67,7 @@ fn upsert(table: &str, key: &str, columns: &[(&[&str], Merge)]) -> (String, Stri
         let new_if = |test| format!("CASE WHEN {test} THEN {new} ELSE {old} END");
         let value = match merge {
             Merge::Add => format!("{old} + {new}"),
-            Merge::Least => new_if(format!("{new} < {old}")),
+            Merge::Least => new_if(format!("{old} IS NULL OR {new} < {old}")),
             Merge::Greatest => new_if(format!("{new} > {old}")),
             Merge::Keep => format!("coalesce({old}, {new})"),
             Merge::WithEarlier(time) => {
@@ -91,6 +92,11 @@ fn bind_bucket(query: Statement, (span, since, agent): &Bucket) -> Statement {
 
 fn record_of(first: &First) -> Option<String> {
     first.as_ref().map(|(_, id)| storable(&id.to_string()))
+}
+
+/// Replicas' logs are counted in any order. In this form, the earliest record is the least text.
+fn with_time(first: &First) -> Option<String> {
+    first.as_ref().map(|(time, id)| storable(&format!("{time:015} {id}")))
 }
 
 async fn add_counts(db: &mut Connection, dialect: Dialect, tally: &Tally) -> Result<()> {
@@ -148,7 +154,7 @@ async fn add_runs(db: &mut Connection, dialect: Dialect, tally: &Tally) -> Resul
         (&["began"][..], Merge::Least),
         (&["latest", "ended"], Merge::Greatest),
         (&COUNT_COLUMNS, Merge::Add),
-        (&["start_record", "call_record", "prompt_record", "long_prompt_record"], Merge::Keep),
+        (&["start_record", "call_record", "prompt_record", "long_prompt_record"], Merge::Least),
     ];
     let (into, end) = upsert("runs", "agent, actor, person", &columns);
     insert_all(db, dialect, &into, &end, &tally.runs, |query, (subject, run)| {
@@ -156,7 +162,7 @@ async fn add_runs(db: &mut Connection, dialect: Dialect, tally: &Tally) -> Resul
         let query = names.map(storable).into_iter().fold(query, Statement::bind);
         let query =
             bind_counts(query.bind(run.began).bind(run.latest).bind(run.ended), &run.counts);
-        let records = [&run.start, &run.call, &run.prompt, &run.long_prompt].map(record_of);
+        let records = [&run.start, &run.call, &run.prompt, &run.long_prompt].map(with_time);
         records.into_iter().fold(query, Statement::bind)
     })
     .await
@@ -191,7 +197,12 @@ pub async fn forget_before(store: &Store, before: i64) -> Result<()> {
     let kept_holds = "(SELECT id FROM counted_holds)";
     let deletes = [
         "counts WHERE since + span <= $1".into(),
-        "rankings WHERE latest < $1".into(),
+        // What an agent under a legal hold has used is not to be shown as never used.
+        format!(
+            "rankings WHERE latest < $1 AND NOT (span = 0 AND EXISTS (
+                 SELECT 1 FROM runs WHERE runs.agent = rankings.agent AND actor IN {EXEMPT_ACTORS}
+                 AND (kind <> 'person' OR person = name)))"
+        ),
         format!("runs WHERE latest < $1 AND actor NOT IN {EXEMPT_ACTORS}"),
         format!("counted_holds WHERE coalesce(opened, 0) < $1 AND actor NOT IN {EXEMPT_ACTORS}"),
         format!("related WHERE time < $1 AND kind = 'hold' AND about NOT IN {kept_holds}"),

@@ -130,13 +130,19 @@ async fn seeded_runs_under_seeded_rules_match_a_real_gateway() {
             .filter(|line| seed % 2 == 0 && (line.contains("permit") || random.random_ratio(2, 3)));
         let kept = Vec::from_iter(kept).join("\n").replace("finance", "approvers");
         let id = |line: &str| line.split(' ').next().unwrap().to_owned();
+        // Other people are asked about some of the same calls.
+        let asked = r#"@id("asked") @approval("finance") forbid (principal, action, resource) when { context.args has amount && context.args.amount == 7 };"#;
+        let (old, kept) = (
+            format!("{old}\n{asked}"),
+            format!("{kept}\n{}", asked.replace("finance", "approvers")),
+        );
         let fresh = random_rules(&mut random);
         let fresh = fresh.lines().filter(|line| !kept.lines().any(|it| id(it) == id(line)));
         let new = Vec::from_iter([kept.as_str()].into_iter().chain(fresh)).join("\n");
         let mut calls = Vec::from_iter((0..30).map(|_| Call {
             actor: random.random_range(0..3),
             path: PATHS[random.random_range(0..4)],
-            amount: random.random_range(1..300),
+            amount: if random.random_ratio(1, 8) { 7 } else { random.random_range(1..300) },
             is_approved: random.random(),
         }));
         let start = async |rules| Gate::new().policy(rules).upstream(&api).start().await;

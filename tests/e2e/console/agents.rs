@@ -186,7 +186,12 @@ async fn runs_are_found_by_agent_person_time_and_state_and_paged_both_ways() {
 
     let web = Account::add(&gate, "auditor", &["auditor"], &[]).await.session(&gate).await;
     let ids = |html: &str| {
-        Vec::from_iter(words(html.split_once("<ol").unwrap().1).split(' ').filter(|it| it.starts_with("m-")).map(str::to_owned))
+        Vec::from_iter(
+            words(html.split_once("<ol").unwrap().1)
+                .split(' ')
+                .filter(|it| it.starts_with("m-"))
+                .map(str::to_owned),
+        )
     };
     let first = web.page("/runs?agent=monitor").await;
     let second = web.page(&format!("/runs{}", link_for_key(&first, 'n').unwrap())).await;

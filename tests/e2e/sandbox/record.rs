@@ -138,7 +138,7 @@ async fn secrets_in_a_diff_are_masked_and_names_stay_text() {
 }
 
 #[tokio::test]
-async fn its_account_gives_a_rule_that_permits_what_was_denied() {
+async fn its_account_gives_a_command_that_permits_what_was_denied() {
     let (api, docs) = (Upstream::tls("api.test").await, Upstream::tls("docs.test").await);
     let permit = r#"permit (principal, action, resource == Host::"api.test");"#;
     let gate = Gate::new().policy(permit).policy(HOLD_IRREVERSIBLE).upstream(&api).upstream(&docs);
@@ -151,8 +151,10 @@ async fn its_account_gives_a_rule_that_permits_what_was_denied() {
     assert!([totals, &hold, "deleted readme"].iter().all(|it| said.contains(it)), "{said}");
     assert!(gate.cli(&["audit", "show"]).await.ok().contains(totals));
 
-    let rule = said.lines().find_map(|line| line.trim().strip_prefix("To permit it: ")).unwrap();
-    gate.reload("policies/more.cedar", rule).await;
+    let command =
+        said.lines().find_map(|line| line.trim().strip_prefix("To permit it: tollhouse ")).unwrap();
+    gate.cli(&Vec::from_iter(command.split(' ').chain(["--yes"]))).await.ok();
+    gate.reload("policies/more.cedar", "").await;
     assert_eq!(inside_of(&gate, "app", "curl -s https://docs.test/a").await.ok(), "ok GET /a");
 }
 

@@ -1,5 +1,8 @@
 //! `[[effect]]` entries, which say what an HTTP request does.
 
+mod index;
+mod operation;
+
 use std::collections::{BTreeSet, HashMap};
 
 use serde::{Deserialize, Serialize};
@@ -14,6 +17,8 @@ use crate::model::call::ModelApi;
 use crate::model::call::git;
 use crate::model::flow::{Audience, ResultKind};
 use crate::model::{Call, Effect, Host};
+use index::PathIndex;
+pub(super) use operation::by_precedence;
 
 /// `[[effect]]`, in the config or in an `effects.toml` file.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -35,6 +40,9 @@ pub struct EffectEntry {
     audience: Option<Audience>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     result: Option<BTreeSet<ResultKind>>,
+    /// What `context.operation` calls the request.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    operation: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -54,24 +62,26 @@ pub(super) struct EffectsFile {
 pub(super) struct Entry {
     /// Its file and line, or `[[effect]]` for one in the config.
     pub place: String,
-    actions: Vec<String>,
+    pub actions: Vec<String>,
     pub paths: Vec<PathPattern>,
     pub when: Option<Rule>,
     /// `None` leaves the effect to other entries.
     pub is: Option<Effect>,
     pub summaries: Vec<Template>,
     pub destinations: Vec<Field>,
-    audience: Option<Audience>,
-    result: Option<BTreeSet<ResultKind>>,
+    pub audience: Option<Audience>,
+    pub result: Option<BTreeSet<ResultKind>>,
     model: Option<ModelApi>,
+    pub operation: Option<String>,
 }
 
 #[derive(Default)]
 pub(super) struct Effects {
     entries: Vec<Entry>,
-    hosts: HashMap<String, Vec<usize>>,
-    domains: HashMap<String, Vec<usize>>,
+    hosts: HashMap<String, PathIndex>,
+    domains: HashMap<String, PathIndex>,
     has_models: bool,
+    has_operations: bool,
 }
 
 /// An empty list would read as "any", so it is refused.
@@ -104,12 +114,13 @@ fn condition(when: &str, validator: &mut Validator) -> Result<Rule, RuleError> {
     let parsed = rule::parse("when", &text, validator);
     let rules =
         parsed.map_err(|why| RuleError::new(format!("in `when`: {}", why.message), why.remedy))?;
-    let circular = [&[Source::Effect, Source::History][..], &Source::DESTINATIONS].concat();
+    let circular =
+        [&[Source::Effect, Source::History, Source::Operation][..], &Source::DESTINATIONS].concat();
     match <[Rule; 1]>::try_from(rules) {
         Ok([rule]) if !circular.iter().any(|source| rule.reads(*source)) => Ok(rule),
         _ => Err(RuleError::new(
             "`when` must be one Cedar condition about the request itself",
-            "It cannot read the effect, the history or the destinations.",
+            "It cannot read the effect, the operation, the history or the destinations.",
         )),
     }
 }
@@ -121,6 +132,8 @@ impl Effects {
         place: String,
         validator: &mut Validator,
     ) -> Result<(), RuleError> {
+        let paths = items("path", entry.path.as_ref())?.iter().map(|path| PathPattern::parse(path));
+        let paths = paths.collect::<Result<Vec<_>, _>>()?;
         for name in items("host", Some(&entry.host))? {
             let (index, bare) = match name.strip_prefix("*.") {
                 Some(domain) => (&mut self.domains, domain),
@@ -129,16 +142,26 @@ impl Effects {
             let remedy = "Write a bare name, or *.example.com for a name and all below it.";
             let host =
                 bare.parse::<Host>().map_err(|why| RuleError::new(why.to_string(), remedy))?;
-            index.entry(host.to_string()).or_default().push(self.entries.len());
+            index.entry(host.to_string()).or_default().add(self.entries.len(), &paths);
         }
-        let paths = items("path", entry.path.as_ref())?.iter().map(|path| PathPattern::parse(path));
-        let paths = paths.collect::<Result<Vec<_>, _>>()?;
+
         let summaries = items("summary", entry.summary.as_ref())?.iter();
         let actions = items("method", entry.method.as_ref())?.iter();
         if entry.model.is_some() && entry.when.is_some() {
             let remedy =
                 "Whether a request is a prompt follows from its host, method and path alone.";
             return Err(RuleError::new("`model` cannot go with `when`", remedy));
+        }
+        if let Some(name) = &entry.operation
+            && (name.is_empty()
+                || entry.when.is_some()
+                || paths.is_empty()
+                || entry.method.is_none())
+        {
+            return Err(RuleError::new(
+                "`operation` needs a name, a `method` and a `path`, and cannot go with `when`",
+                "Put the `when` in an entry of its own.",
+            ));
         }
         if entry.is.is_none() && entry.audience.is_none() && entry.result.is_none() {
             let remedy = "Add `is = \"read\"`, `\"write\"` or `\"irreversible\"`.";
@@ -148,8 +171,10 @@ impl Effects {
         let for_prompts = entry.model.map(|_| (Audience::Own, BTreeSet::new()));
         let (audience, result) = for_prompts.unzip();
         self.has_models |= entry.model.is_some();
+        self.has_operations |= entry.operation.is_some();
         self.entries.push(Entry {
             model: entry.model,
+            operation: entry.operation.clone(),
             audience: entry.audience.or(audience),
             result: entry.result.clone().or(result),
             actions: actions.map(|method| action(method)).collect::<Result<_, _>>()?,
@@ -169,24 +194,45 @@ impl Effects {
         &self.entries
     }
 
-    /// The entries for this call's host and method, in the order written.
+    /// The names in `host`. Those of whole domains come with `true`.
+    pub fn hosts(&self) -> impl Iterator<Item = (&str, bool)> {
+        let domains = self.domains.keys().map(|name| (name.as_str(), true));
+        self.hosts.keys().map(|name| (name.as_str(), false)).chain(domains)
+    }
+
+    /// The entries that could match this call, in the order written.
     pub fn candidates(&self, call: &Call) -> Vec<&Entry> {
         self.candidates_as(call, &call.action(), call.is_opaque())
     }
 
     fn candidates_as(&self, call: &Call, method: &str, is_opaque: bool) -> Vec<&Entry> {
-        let Some(host) = call.host() else { return Vec::new() };
-        if self.entries.is_empty() {
+        let Some(host) = call.host().filter(|_| !self.entries.is_empty()) else {
             return Vec::new();
-        }
+        };
+        let path = call.as_http().map(|http| http.path.normal());
+        self.at(host, method, is_opaque, path.as_deref())
+    }
+
+    /// With no `path`, the entries for every path.
+    pub fn at(
+        &self,
+        host: &Host,
+        method: &str,
+        is_opaque: bool,
+        path: Option<&str>,
+    ) -> Vec<&Entry> {
         let domains = host.domains().filter_map(|domain| self.domains.get(domain));
-        let mut indexes: Vec<_> = domains.chain(self.hosts.get(host.as_str())).flatten().collect();
-        indexes.sort_unstable();
+        let mut positions = Vec::new();
+        for index in domains.chain(self.hosts.get(host.as_str())) {
+            index.find(path, &mut positions);
+        }
+        positions.sort_unstable();
+        positions.dedup();
         let applies = |entry: &&Entry| match entry.actions.as_slice() {
             [] => !is_opaque,
             actions => actions.iter().any(|action| action == method),
         };
-        indexes.into_iter().filter_map(|index| self.entries.get(*index)).filter(applies).collect()
+        positions.into_iter().filter_map(|at| self.entries.get(at)).filter(applies).collect()
     }
 
     pub fn model_api(&self, call: &Call) -> Option<ModelApi> {
@@ -292,7 +338,16 @@ impl Entry {
         self.names_method() || self.is.is_none_or(|is| is >= mildest)
     }
 
+    /// The entry of an operation speaks for that one alone, although its path may fit others.
     pub fn matches<'a>(&'a self, facts: &mut Facts<'a, '_>) -> Known<bool> {
+        match (self.matches_request(facts), &self.operation) {
+            (Ok(false), _) => Ok(false),
+            (_, Some(own)) if facts.operation()? != own => Ok(false),
+            (matches, _) => matches,
+        }
+    }
+
+    fn matches_request<'a>(&'a self, facts: &mut Facts<'a, '_>) -> Known<bool> {
         let Some(http) = facts.question.call.as_http() else {
             return Ok(self.paths.is_empty() && self.when.is_none());
         };

@@ -1,0 +1,114 @@
+//! Looks for a call on which a formula holds: first for its path, and then for the rest.
+
+use std::cell::RefCell;
+
+use foldhash::HashSet;
+use miette::Result;
+
+use super::atoms::{Atom, Atoms};
+use super::formula::{FALSE, Formula, Formulas, Node};
+use super::paths::{Paths, Spelling};
+use super::places::Lists;
+use super::solver::{Model, Solver};
+use crate::policy::Rules;
+
+/// The most remainders in one question to the solver.
+const MAX_BATCH: usize = 64;
+
+pub struct Prover<'a> {
+    pub atoms: Atoms<'a>,
+    pub paths: Paths<'a>,
+    pub lists: Lists<'a>,
+    /// The first is the one that may be wider.
+    pub sides: [&'a Rules; 2],
+    solver: RefCell<Solver>,
+    impossible: RefCell<HashSet<(Formula, Calls)>>,
+}
+
+/// Which calls to look among.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Calls {
+    /// With readable fields of the right types, and a path as people write it.
+    Tidy,
+    /// The same with any path.
+    Usual,
+    All,
+}
+
+pub struct Witness {
+    pub path: String,
+    pub model: Model,
+}
+
+impl<'a> Prover<'a> {
+    pub fn new(formulas: &'a Formulas, sides: [&'a Rules; 2]) -> Result<Self> {
+        Ok(Self {
+            atoms: Atoms::new(formulas),
+            paths: Paths::new(formulas),
+            lists: Lists::new(sides),
+            sides,
+            solver: Solver::new()?.into(),
+            impossible: RefCell::default(),
+        })
+    }
+
+    /// An error says why it cannot be told whether there is one.
+    pub fn find(&self, formula: Formula, calls: Calls) -> Result<Option<Witness>, String> {
+        let f = self.atoms.formulas;
+        let is_impossible = |formula| self.impossible.borrow().contains(&(formula, calls));
+        if formula == FALSE || is_impossible(formula) {
+            return Ok(None);
+        }
+        let untidy =
+            ["*//*", "*;*", "*/.", "*/..", "*/./*", "*/../*", "/*/"].map(|it| self.paths.like(it));
+        let is_tidied = calls == Calls::Tidy && f.next_bytes(formula).is_some();
+        let mut search =
+            self.paths.search(if is_tidied { f.all([formula, !f.any(untidy)]) } else { formula });
+        let mut size = 1;
+        loop {
+            let open = search
+                .by_ref()
+                .filter(|it| !it.as_ref().is_ok_and(|(left, _)| is_impossible(*left)));
+            let batch: Result<Vec<_>, _> = open.take(size).collect();
+            let batch = batch.map_err(|_| "its path patterns combine in too many ways")?;
+            if batch.is_empty() {
+                self.impossible.borrow_mut().insert((formula, calls));
+                return Ok(None);
+            }
+            let question =
+                self.atoms.with_axioms(f.any(batch.iter().map(|it| it.0)), calls != Calls::All);
+            if let Some(mut model) = self.solver.borrow_mut().solve(&self.atoms, question)? {
+                self.drop_needless_facts(question, &mut model);
+                let first = batch
+                    .iter()
+                    .find(|(left, _)| f.holds(*left, &model.true_atoms))
+                    .or(batch.first());
+                return Ok(first.map(|(_, path)| Witness { path: path.clone(), model }));
+            }
+            self.impossible.borrow_mut().extend(batch.iter().map(|(left, _)| (*left, calls)));
+            size = MAX_BATCH.min(size * 4);
+        }
+    }
+
+    fn drop_needless_facts(&self, question: Formula, model: &mut Model) {
+        let f = self.atoms.formulas;
+        let is_fact = |at: &Formula| matches!(f.node(*at), Node::Atom(atom) if matches!(*atom, Atom::Fact(_)));
+        let mut facts = Vec::from_iter(model.true_atoms.iter().copied().filter(is_fact));
+        facts.sort_unstable();
+        for fact in facts.into_iter().rev() {
+            model.true_atoms.remove(&fact);
+            if !f.holds(question, &model.true_atoms) {
+                model.true_atoms.insert(fact);
+            }
+        }
+    }
+
+    /// That a path matches each of the formula's patterns that this one does.
+    pub fn like_path(&self, formula: Formula, path: &str) -> Formula {
+        let f = self.atoms.formulas;
+        let globs = f.below([formula]).into_iter().filter_map(|(at, node)| {
+            matches!(node, Node::Path(glob) if glob.spelling == Spelling::AsSent).then_some(at)
+        });
+        f.all(globs.filter(|glob| self.paths.on(*glob, path) != FALSE))
+    }
+}
