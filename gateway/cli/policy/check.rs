@@ -38,7 +38,12 @@ pub async fn run(config: &Config, args: Args) -> Result<bool> {
     let mut problems =
         rules.check(&args.folder.path(config), &servers, &approvers(config).await)?;
     match proof::has_solver() {
-        true => problems.extend(rules.lint()?),
+        true => {
+            let mut more = rules.lint()?;
+            // Such a rule is often dead for the reason that is already given.
+            more.retain(|new| problems.iter().all(|known| known.id != new.id));
+            problems.extend(more);
+        }
         false => eprintln!(
             "tollhouse: dead and shadowed rules were not looked for, since that needs the solver cvc5. {}",
             proof::HOW_TO_INSTALL

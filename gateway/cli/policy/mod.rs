@@ -22,7 +22,7 @@ use miette::{IntoDiagnostic, Result, ensure, miette};
 use crate::app::Config;
 use crate::approval::Voter;
 use crate::audit::{Filter, Reader, Stored};
-use crate::base::files::replace_file;
+use crate::base::files::{replace_file, write_public};
 use crate::base::text::count;
 use crate::cli::own_log::with_log;
 use crate::keys::State;
@@ -124,8 +124,9 @@ fn write_files<'a>(
 ) -> Result<()> {
     files.into_iter().try_for_each(|(path, text)| {
         let file = folder.join(path);
+        let write = if file.exists() { replace_file } else { write_public };
         std::fs::create_dir_all(file.parent().unwrap_or(folder))
-            .and_then(|()| replace_file(&file, text.as_bytes()))
+            .and_then(|()| write(&file, text.as_bytes()))
             .map_err(|error| miette!("cannot write {}: {error}", file.display()))
     })
 }

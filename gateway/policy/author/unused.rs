@@ -152,8 +152,10 @@ impl<'a> Needs<'a> {
 fn with_comments(text: &str, span: std::ops::Range<usize>) -> std::ops::Range<usize> {
     let (before, after) =
         (text.get(..span.start).unwrap_or_default(), text.get(span.end..).unwrap_or_default());
-    let comments =
-        before.split_inclusive('\n').rev().take_while(|line| line.trim_start().starts_with("//"));
+    let is_comment = |line: &&str| {
+        line.trim_start().starts_with("//") || !line.ends_with('\n') && line.trim().is_empty()
+    };
+    let comments = before.split_inclusive('\n').rev().take_while(is_comment);
     let length: usize = comments.map(str::len).sum();
     // Those at the top are the file's own.
     let start = if length == before.len() { span.start } else { span.start - length };

@@ -280,6 +280,11 @@ impl Builder<'_> {
                 let is_list = self.filler(field).is_array();
                 *self.place(&Slot::new(field, 0)) = if is_list { json!([id]) } else { id.into() };
             }
+            NamedIn::Text
+                if self.target.call.as_mcp().is_some_and(|it| it.action.uri().is_some()) =>
+            {
+                self.values.entry(Slot::root(Source::Uri)).or_insert(text.as_str().into());
+            }
             NamedIn::Text => self.add_text(&text),
             NamedIn::Url => {}
         }
@@ -344,7 +349,10 @@ impl Builder<'_> {
         if self.path.ends_with("/git-receive-pack") && self.target.action == "POST" {
             let named =
                 self.set(Source::Git, "refs").into_iter().filter(|it| it.starts_with("refs/"));
-            let all = Vec::from_iter(refs.into_iter().chain(named));
+            // A push that names a ref twice is refused.
+            let mut seen = BTreeSet::new();
+            let is_new = |name: &String| seen.insert(name.trim_start_matches(':').to_owned());
+            let all = Vec::from_iter(refs.into_iter().chain(named).filter(is_new));
             self.case.push_options = filled(self.set(Source::Git, "options"))
                 .map(|all| all.into_iter().map(|it| filled(it).unwrap_or("x".into())).collect());
             self.case.push.get_or_insert(all);

@@ -161,7 +161,11 @@ impl Solver {
             None => {
                 let mut command = Command::new(&self.program);
                 let limit = format!("--tlimit-per={}", TIME_LIMIT.as_millis());
-                command.args(["--lang", "smt", &limit]).env_clear().kill_on_drop(true);
+                // Debian's cvc5 takes some patterns only with `--strings-exp`.
+                command
+                    .args(["--lang", "smt", "--strings-exp", &limit])
+                    .env_clear()
+                    .kill_on_drop(true);
                 command.envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
                 CedarSymCompiler::new(LocalSolver::from_command(&mut command)?)?
             }

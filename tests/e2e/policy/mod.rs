@@ -1,10 +1,13 @@
 //! Policy through the real gateway, and the policy author's commands.
 
 mod agreement;
+mod allowing;
 mod attacks;
 mod authoring;
 mod history;
+mod importing;
 mod learning;
+mod proving;
 mod requests;
 mod rules;
 

@@ -11,7 +11,13 @@ const ALL: &str = "permit (principal, action, resource);";
 const STARTER: &str = include_str!("../../../../policies/starter.cedar");
 
 fn try_rules(files: &[(&str, &str)]) -> miette::Result<Rules> {
-    let files = files.iter().map(|(path, text)| ((*path).into(), (*text).into())).collect();
+    // A rule with no id is named by its line.
+    let apart = |text: &str| {
+        text.replace("; permit", ";\npermit")
+            .replace("; forbid", ";\nforbid")
+            .replace("; @", ";\n@")
+    };
+    let files = files.iter().map(|(path, text)| ((*path).into(), apart(text))).collect();
     Rules::load(Snapshot { files, settings: Settings::default() })
 }
 
@@ -258,12 +264,9 @@ fn each_side_has_its_own_effects_lists_and_pins() {
         &Widening::Unheld,
         "labels",
     );
-    assert_wider(
-        &with("lists/own.txt", "a.test\n*.b.test"),
-        &with("lists/own.txt", "a.test"),
-        &Widening::Unheld,
-        "b.test",
-    );
+    let [more, fewer] = ["a.test\n*.b.test", "a.test"].map(|it| with("lists/own.txt", it));
+    let found = said(&more.beyond(&fewer).unwrap());
+    assert!(found.contains("OPTIONS on other hosts in b.test") && !found.contains('?'), "{found}");
     let pin = |effect: &str, audience: &str| {
         let schema = r#"{"type":"object","properties":{"to":{"type":"string"}},"required":["to"]}"#;
         let tool = format!(
