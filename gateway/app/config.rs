@@ -11,6 +11,7 @@ use toml::Spanned;
 
 use crate::base::config::{ConfigFile, FilePath, Name, Template};
 use crate::base::limits::Limits;
+use crate::keys::State;
 use crate::model::memory::MemoryBudget;
 use crate::pipeline::{Operator, RuleFiles, RuleSource};
 use crate::policy::reach::Resource;
@@ -184,14 +185,15 @@ impl Config {
             };
             let servers = self.mcp.iter().filter(|(_, server)| is_behind(server.get_ref()));
             let servers = servers.map(|(name, _)| Resource::Server(name.as_str().into()));
-            credentials.extend(servers.chain([Resource::Host(entry.host().to_string())]).map(
-                |place| CredentialUse {
+            let place = if entry.covers_domain() { Resource::Domain } else { Resource::Host };
+            credentials.extend(servers.chain([place(entry.host().to_string())]).map(|place| {
+                CredentialUse {
                     place,
                     agents: entry.agents.clone(),
                     description: entry.describe(),
                     host: Some(entry.host().to_string()),
-                },
-            ));
+                }
+            }));
         }
         for (name, server) in &self.mcp {
             credentials.extend(server.get_ref().describe_credentials().into_iter().map(
@@ -222,20 +224,37 @@ impl Config {
         })
     }
 
+    pub fn needs_assertions(&self) -> bool {
+        self.credential.iter().any(|entry| entry.get_ref().needs_assertion())
+    }
+
+    /// Their issuer is the console, which serves the public key.
+    pub async fn assertions(&self, state: &State) -> Result<secrets::Assertions> {
+        secrets::Assertions::open(
+            state,
+            self.console.url(self.listen.console).trim_end_matches('/').into(),
+        )
+        .await
+    }
+
     /// `own` lists the gateway's listeners, which are never dialled.
     pub fn upstreams(&self, secrets: Arc<Secrets>, own: &[SocketAddr]) -> Result<Arc<Upstreams>> {
         Upstreams::new(self.network(), &self.mcp, secrets, own)
     }
 
     /// One MCP server, for a command that reaches it with no gateway running.
-    pub fn server(&self, name: &str) -> Result<Arc<mcp::Server>> {
+    pub async fn server(&self, name: &str) -> Result<Arc<mcp::Server>> {
         let Some(entry) = self.mcp.get(name) else {
             let known = Vec::from_iter(self.mcp.keys().map(Name::as_str)).join(", ");
             let help = format!("Add an [mcp.{name}] section. The config has: {known}.");
             miette::bail!(help = help, "there is no MCP server named {name:?}");
         };
-        let upstreams =
-            self.upstreams(self.secrets()?, &[self.listen.agents, self.listen.console])?;
+        let secrets = self.secrets()?;
+        if self.needs_assertions() {
+            secrets
+                .assert_with(self.assertions(&State::current_or_new(&self.store()).await?).await?);
+        }
+        let upstreams = self.upstreams(secrets, &[self.listen.agents, self.listen.console])?;
         let (memory, storage) =
             (MemoryBudget::new(&self.limits), mcp::Storage::new(self.store(), None));
         mcp::Server::new(
@@ -246,7 +265,7 @@ impl Config {
     }
 
     pub async fn survey(&self, operator: &Operator, server: &str) -> Result<Survey> {
-        Survey::take(operator, &self.server(server)?).await
+        Survey::take(operator, &self.server(server).await?).await
     }
 
     pub fn sandbox(&self) -> sandbox::Settings {
@@ -267,6 +286,11 @@ impl Config {
             agent_mounts: mounts.cloned().collect(),
             gateway: self.listen.agents,
             egress: self.egress.clone(),
+            placeholders: self
+                .credential
+                .iter()
+                .flat_map(|entry| entry.get_ref().placeholders())
+                .collect(),
         }
     }
 }

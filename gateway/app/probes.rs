@@ -1,17 +1,19 @@
-//! `/healthz`, `/readyz` and `/metrics`, which need no sign-in.
+//! `/healthz`, `/readyz`, `/metrics` and the public key of assertions, which need no sign-in.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
-use axum::Router;
 use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::routing::get;
+use axum::{Json, Router};
 use opentelemetry::KeyValue;
+use serde_json::json;
 
 use crate::console::Services;
 use crate::pipeline::Gateway;
+use crate::secrets::Assertions;
 use crate::store;
 use crate::telemetry::Telemetry;
 
@@ -31,6 +33,22 @@ pub fn routes(gateway: &Arc<Gateway>, telemetry: &Arc<Telemetry>, services: &Ser
         .route("/healthz", get("ok\n"))
         .route("/readyz", get(ready))
         .route("/metrics", get(metrics))
+        .merge(gateway.secrets().assertions().map(discovery).unwrap_or_default())
+}
+
+/// What a token endpoint needs to verify the gateway's assertions.
+fn discovery(Assertions { issuer, key_set, .. }: &Assertions) -> Router {
+    const KEYS: &str = "/.well-known/jwks.json";
+    let configuration = json!({
+        "issuer": issuer,
+        "jwks_uri": format!("{issuer}{KEYS}"),
+        "response_types_supported": ["id_token"],
+        "subject_types_supported": ["public"],
+        "id_token_signing_alg_values_supported": ["ES256"],
+    });
+    Router::new()
+        .route(KEYS, get(Json(key_set.clone())))
+        .route("/.well-known/openid-configuration", get(Json(configuration)))
 }
 
 fn gauges(gateway: &Arc<Gateway>, telemetry: &Telemetry, services: &Services) {

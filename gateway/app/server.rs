@@ -94,6 +94,9 @@ impl Core {
         let issuers = config.issuers()?;
         let telemetry = Telemetry::start()?;
         let state = State::create(&config.store()).await?;
+        if config.needs_assertions() {
+            secrets.assert_with(config.assertions(&state).await?);
+        }
         let log = Log::open(&state, &config.audit, &config.limits);
         let shutdown = Shutdown::default();
         let started = async {

@@ -34,7 +34,8 @@ mod tests {
     #[test]
     fn the_actor_the_agent_and_the_person_each_count() {
         let key = hmac::Key::new(hmac::HMAC_SHA256, b"key");
-        let call = Call::Tunnel(TunnelCall { host: "a.test".parse().unwrap(), port: 443 });
+        let call =
+            Call::Tunnel(TunnelCall { host: "a.test".parse().unwrap(), port: 443, tcp: false });
         let of = |actor: &str, agent: &str, person: Option<&str>| {
             let person = person.map(Into::into);
             digest(&key, &Subject { actor: actor.into(), agent: agent.into(), person }, &call, &[])

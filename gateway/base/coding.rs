@@ -7,6 +7,8 @@ use http::HeaderMap;
 use http::header::CONTENT_ENCODING;
 use zstd::stream::raw::{self, DParameter, Operation};
 
+use super::aws_chunked::Chunks;
+
 const PIECE: usize = 32 << 10;
 
 /// Far more than any real encoder writes without output.
@@ -19,13 +21,15 @@ pub enum Coding {
     Deflate,
     Brotli,
     Zstd,
+    /// Only of requests. S3 may name it for a reply that does not have it.
+    AwsChunked,
 }
 
 /// All that a message's `Content-Encoding` headers say.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Encoding {
     Plain(Coding),
-    /// S3's signed chunks leave the bytes in each as they are. They can be scanned, but not parsed.
+    /// Only S3 undoes this framing, so such a body is scanned but not parsed.
     AwsChunked,
     /// An unknown coding, or one on top of another.
     Unsupported,
@@ -65,6 +69,7 @@ pub struct Decoder {
     /// `None` before, between and after the frames of the stream.
     frame: Option<Frame>,
     frames_begun: u64,
+    chunks: Chunks,
     input: Bytes,
     buffer: Vec<u8>,
     /// The last piece filled the buffer, so more may be waiting inside the frame.
@@ -141,7 +146,10 @@ pub fn decode(encoding: Encoding, sent: &Bytes, limit: usize) -> Decoded {
     let fault = match encoding {
         Encoding::Plain(Coding::Identity) => None,
         Encoding::Plain(coding) => return decompress(coding, sent, limit),
-        Encoding::AwsChunked => Some(Fault::AwsChunked),
+        Encoding::AwsChunked => match decompress(Coding::AwsChunked, sent, usize::MAX) {
+            Decoded { fault: Some(Fault::Damaged), .. } => Some(Fault::AwsChunked),
+            Decoded { bytes, .. } => return Decoded { bytes, fault: Some(Fault::AwsChunked) },
+        },
         Encoding::Unsupported => Some(Fault::Unsupported),
     };
     Decoded { bytes: sent.clone(), fault }
@@ -171,6 +179,7 @@ impl Decoder {
             coding,
             frame: None,
             frames_begun: 0,
+            chunks: Chunks::default(),
             input: Bytes::new(),
             buffer: Vec::new(),
             output_pending: false,
@@ -189,6 +198,12 @@ impl Decoder {
         if self.coding == Coding::Identity {
             self.accounted += self.input.len() as u64;
             return Ok(Some(std::mem::take(&mut self.input)).filter(|piece| !piece.is_empty()));
+        }
+        if self.coding == Coding::AwsChunked {
+            let before = self.input.len();
+            let piece = self.chunks.pull(&mut self.input)?;
+            self.accounted += (before - self.input.len()) as u64;
+            return Ok(piece);
         }
         self.buffer.resize(PIECE, 0);
         while self.output_pending || !self.input.is_empty() {
@@ -228,14 +243,14 @@ impl Decoder {
 
     /// Whether the stream may end here.
     pub fn is_complete(&self) -> bool {
-        self.frame.is_none()
+        self.frame.is_none() && (self.coding != Coding::AwsChunked || self.chunks.has_ended())
     }
 }
 
 impl Frame {
     fn new(coding: Coding) -> Result<Self, Damaged> {
         Ok(match coding {
-            Coding::Identity => return Err(Damaged),
+            Coding::Identity | Coding::AwsChunked => return Err(Damaged),
             Coding::Gzip => Self::Flate(Decompress::new_gzip(15)),
             Coding::Deflate => Self::Flate(Decompress::new(true)),
             // The strict form keeps to the standard's window of 16 MiB.

@@ -1,5 +1,6 @@
 //! Plumbing that knows nothing about calls: config values, text, JSON, codings and shutdown.
 
+mod aws_chunked;
 pub mod coding;
 pub mod config;
 pub mod diff;

@@ -81,7 +81,7 @@ pub async fn run(args: Args) -> Result<()> {
 
 fn bind_capture(more: &[u16]) -> Result<Capture> {
     let ports = BTreeSet::from_iter(WEB_PORTS.iter().chain(more).copied());
-    Capture::bind(POD_ADDRESS, &Vec::from_iter(ports)).map_err(|error| {
+    Capture::bind(ports.into_iter().map(|port| (POD_ADDRESS, port).into())).map_err(|error| {
         let help = "Give the pod the sysctl net.ipv4.ip_unprivileged_port_start=0.";
         miette!(help = help, "cannot listen for captured traffic: {error}")
     })

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::Delivery;
-use super::call::ModelApi;
+use super::call::{ModelApi, aws};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -122,7 +122,7 @@ impl std::ops::Deref for Refusal {
     }
 }
 
-/// What a client expects in the `error` field of a refusal.
+/// What a client expects of a refusal: mostly, of its `error` field.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum ErrorShape {
     Model(ModelApi),
@@ -130,6 +130,19 @@ pub enum ErrorShape {
     Object,
     /// As npm and its kin print it.
     Text,
+    /// The whole is a `Status`, whose `message` kubectl prints.
+    Kubernetes,
+    Aws(aws::ErrorFormat),
+}
+
+impl ErrorShape {
+    pub fn media_type(self) -> &'static str {
+        match self {
+            Self::Object | Self::Text => "application/problem+json",
+            Self::Model(_) | Self::Kubernetes => "application/json",
+            Self::Aws(format) => format.media_type(),
+        }
+    }
 }
 
 impl Refusal {
@@ -282,6 +295,17 @@ impl Refusal {
             ErrorShape::Model(api) => self.model_error(api, status, message),
             ErrorShape::Object => json!({ "message": message, "code": self.code }),
             ErrorShape::Text => message.as_str().into(),
+            ErrorShape::Aws(format) => {
+                return format.body(&format!("Tollhouse{:?}", self.code), message).into();
+            }
+            ErrorShape::Kubernetes => {
+                // With one of its own reasons, kubectl would print words of its own or try again.
+                let reason = format!("Tollhouse{:?}", self.code);
+                let status = json!({
+                    "kind": "Status", "apiVersion": "v1", "status": "Failure", "code": status, "reason": reason, "message": message,
+                });
+                return status.to_string().into();
+            }
         };
         let r#type = (shape == ErrorShape::Model(ModelApi::Anthropic)).then_some("error");
         let problem =

@@ -4,7 +4,7 @@
 //! which host was meant. The stub never asks anyone, so no name leaves by DNS.
 
 use std::io;
-use std::net::{Ipv4Addr, TcpListener, UdpSocket};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener, UdpSocket};
 use std::os::fd::OwnedFd;
 
 use hickory_resolver::proto::op::{Message, MessageType};
@@ -26,9 +26,8 @@ pub struct Capture {
 }
 
 impl Capture {
-    pub fn bind(address: Ipv4Addr, ports: &[u16]) -> io::Result<Self> {
-        let listen = |port: &u16| TcpListener::bind((address, *port));
-        let listeners = ports.iter().map(listen).collect::<io::Result<_>>()?;
+    pub fn bind(addresses: impl IntoIterator<Item = SocketAddr>) -> io::Result<Self> {
+        let listeners = addresses.into_iter().map(TcpListener::bind).collect::<io::Result<_>>()?;
         Ok(Self { resolver: UdpSocket::bind((RESOLVER, 53))?, listeners })
     }
 

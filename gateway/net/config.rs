@@ -10,7 +10,9 @@ use toml::Spanned;
 use url::Url;
 
 use super::address::{Authority, Origin, Pattern, known_addresses, not_public};
-use crate::base::config::{ConfigFile, FilePath, Template};
+use super::cluster::Cluster;
+use super::tcp::TcpPort;
+use crate::base::config::{ConfigFile, FilePath, Name, Template};
 use crate::base::limits::Limits;
 use crate::model::{Host, Path};
 
@@ -32,6 +34,9 @@ pub struct Config {
     pub ca: Vec<Spanned<FilePath>>,
     /// Hosts whose TLS is not intercepted.
     pub tunnel: Vec<Pattern>,
+    /// Hosts and ports to which any protocol is carried.
+    pub tcp: Vec<TcpPort>,
+    pub kubernetes: BTreeMap<Name, Cluster>,
     /// What is dialled in place of a name.
     pub hosts: BTreeMap<Host, StandIn>,
     /// The agents' listener's certificate.
@@ -87,7 +92,7 @@ pub struct RouteConfig {
 pub struct Base {
     pub origin: Origin,
     pub path: Path,
-    url: url::Url,
+    pub url: url::Url,
 }
 
 impl Config {
@@ -153,10 +158,10 @@ impl TryFrom<url::Url> for Base {
 
     fn try_from(url: url::Url) -> Result<Self, String> {
         if !url.username().is_empty() || url.password().is_some() {
-            return Err("a route's URL takes no user or password: use a [[credential]]".into());
+            return Err("this URL takes no user or password: use a [[credential]]".into());
         }
         if url.query().is_some() || url.fragment().is_some() {
-            return Err("a route's URL takes no query or fragment".into());
+            return Err("this URL takes no query or fragment".into());
         }
         let path = url.path().parse().map_err(|error| format!("{error}"))?;
         Ok(Self { origin: Origin::of(&url)?, path, url })

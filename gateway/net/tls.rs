@@ -17,6 +17,7 @@ use toml::Spanned;
 
 use super::Settings;
 use super::address::{Origin, Pattern};
+use super::cluster::Cluster;
 use super::config::KeyFiles;
 use crate::base::config::{ConfigFile, FilePath};
 
@@ -36,6 +37,7 @@ static SYSTEM_ROOTS: LazyLock<RootCertStore> = LazyLock::new(|| {
 pub struct Clients {
     anonymous: Arc<ClientConfig>,
     identified: Vec<(Pattern, Arc<ClientConfig>)>,
+    clusters: Vec<(Origin, Arc<ClientConfig>)>,
 }
 
 impl Clients {
@@ -48,7 +50,14 @@ impl Clients {
             client.client_auth_cert_resolver = Arc::new(SingleCertAndKey::from(key));
             identified.push((entry.host.clone(), Arc::new(client)));
         }
-        Ok(Self { anonymous: Arc::new(client(roots)?), identified })
+        let clusters = network.egress.kubernetes.values().map(|cluster| {
+            Ok((
+                cluster.url.origin.clone(),
+                Arc::new(cluster_client(&network.file, cluster, &roots)?),
+            ))
+        });
+        let clusters = clusters.collect::<Result<_>>()?;
+        Ok(Self { anonymous: Arc::new(client(roots)?), identified, clusters })
     }
 
     pub fn anonymous(&self) -> &Arc<ClientConfig> {
@@ -56,10 +65,37 @@ impl Clients {
     }
 
     pub fn to(&self, origin: &Origin) -> &Arc<ClientConfig> {
+        if let Some((_, client)) = self.clusters.iter().find(|(own, _)| own == origin) {
+            return client;
+        }
         let mut entries = self.identified.iter();
         let entry = entries.find(|(hosts, _)| hosts.matches(&origin.host, origin.port));
         entry.map_or(&self.anonymous, |(_, client)| client)
     }
+}
+
+fn cluster_client(
+    config: &ConfigFile,
+    cluster: &Cluster,
+    usual: &Arc<RootCertStore>,
+) -> Result<ClientConfig> {
+    let own = cluster.ca.as_ref().map(|file| with_roots(RootCertStore::empty(), config, [file]));
+    let mut client = client(own.unwrap_or_else(|| Ok(usual.clone()))?)?;
+    match (&cluster.cert, &cluster.key) {
+        (Some(cert), Some(key)) => {
+            client.client_auth_cert_resolver =
+                Arc::new(SingleCertAndKey::from(certified_key(config, cert, key)?));
+        }
+        (Some(one), None) | (None, Some(one)) => {
+            return Err(config.error(
+                one.span(),
+                "a cluster's `cert` and `key` go together",
+                "Give both, or neither.",
+            ));
+        }
+        (None, None) => {}
+    }
+    Ok(client)
 }
 
 /// What a listener speaks. Its certificate is read again as the files are renewed.
@@ -116,9 +152,15 @@ pub(super) fn client(roots: Arc<RootCertStore>) -> Result<ClientConfig> {
 }
 
 pub(super) fn roots(network: &Settings) -> Result<Arc<RootCertStore>> {
-    let config = &network.file;
-    let mut roots = SYSTEM_ROOTS.clone();
-    for file in &network.egress.ca {
+    with_roots(SYSTEM_ROOTS.clone(), &network.file, &network.egress.ca)
+}
+
+fn with_roots<'a>(
+    mut roots: RootCertStore,
+    config: &ConfigFile,
+    files: impl IntoIterator<Item = &'a Spanned<FilePath>>,
+) -> Result<Arc<RootCertStore>> {
+    for file in files {
         for certificate in certificates(config, file)? {
             roots.add(certificate).map_err(|error| unusable(config, file, error))?;
         }

@@ -170,7 +170,7 @@ impl Gateway {
             return Box::pin(self.play(&**recording, actor, call, caller)).await;
         }
         self.confirm_identity(actor, &call).await?;
-        let call = self.whole_if_prompt(actor, call, caller).await?;
+        let call = self.whole_if_needed(actor, call, caller).await?;
         // One turn covers both steps, so that a body is decoded once and then let go.
         let (mut call, mut turn) = self.describe(actor, call).await?;
         let mut has_waited = false;
@@ -236,14 +236,16 @@ impl Gateway {
         inspected
     }
 
-    /// Nothing can be taken out of a body that streams past.
-    async fn whole_if_prompt(
+    /// Nothing can be taken out of a prompt that streams past, and no such body can be signed.
+    async fn whole_if_needed(
         &self,
         actor: &Actor,
         call: Call,
         caller: &mut impl Caller,
     ) -> Result<Call, Refusal> {
-        match call.is_streamed() && self.rules().model_api(&call).is_some() {
+        let is_needed =
+            || self.rules().model_api(&call).is_some() || self.secrets().signs_body(actor, &call);
+        match call.is_streamed() && is_needed() {
             true => Box::pin(self.read_whole(actor, &call, caller)).await,
             false => Ok(call),
         }

@@ -28,7 +28,7 @@ impl Gateway {
         call: Call,
         caller: &mut impl Caller,
     ) -> Result<Admitted, Refusal> {
-        let mut call = self.whole_if_prompt(actor, call, caller).await?;
+        let mut call = self.whole_if_needed(actor, call, caller).await?;
         loop {
             // The recorded call had its placeholders and secrets removed in the same way.
             self.inspect(actor, &mut call)?;

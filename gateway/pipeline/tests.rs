@@ -49,6 +49,7 @@ fn call(method: Method) -> Call {
         reading: Default::default(),
         redacted: Default::default(),
         message: false,
+        api: None,
     })
 }
 

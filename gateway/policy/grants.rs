@@ -92,17 +92,20 @@ fn scope_of_read(
     http: &HttpCall,
     labels: &BTreeSet<String>,
 ) -> Option<GrantScope> {
-    (http.method == Method::GET && http.body.bytes().is_empty()).then(|| GrantScope {
-        subject: Subject::from(actor),
-        operation: format!(
-            "GET {}://{} with any path and query",
-            http.scheme.as_str(),
-            http.authority()
-        ),
-        effect: Effect::Read,
-        destinations: [http.host.to_string()].into(),
-        arguments: header_names(http).collect(),
-        labels: labels.clone(),
+    // On one host of AWS or a cluster, the path says whose data it is.
+    (http.method == Method::GET && http.body.bytes().is_empty() && http.api.is_none()).then(|| {
+        GrantScope {
+            subject: Subject::from(actor),
+            operation: format!(
+                "GET {}://{} with any path and query",
+                http.scheme.as_str(),
+                http.authority()
+            ),
+            effect: Effect::Read,
+            destinations: [http.host.to_string()].into(),
+            arguments: header_names(http).collect(),
+            labels: labels.clone(),
+        }
     })
 }
 
@@ -118,6 +121,10 @@ fn operation(facts: &mut Facts, call: &Call) -> Option<String> {
     let Some(http) = call.as_http() else { return Some(format!("the tool {}", call.action())) };
     let (scheme, authority, path) = (http.scheme.as_str(), http.authority(), http.path.raw());
     let request = format!("{} {scheme}://{authority}{path}", http.method);
+    // Many operations of AWS share one path.
+    if let Some(aws) = http.aws() {
+        return (!aws.operation.is_empty()).then(|| format!("{request} ({})", aws.operation));
+    }
     match graphql::is_request(http) {
         true => Some(format!("{request} ({})", facts.shown(GRAPHQL_FIELDS.as_ref()?)?)),
         false => Some(request),

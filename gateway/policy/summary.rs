@@ -170,7 +170,7 @@ fn plain_summary(call: &Call) -> String {
         .as_http()
         .and_then(|http| git::read(http).ok()?)
         .filter(|git| !git.commands.updates.is_empty());
-    let Some(git) = git else { return call.headline() };
+    let Some(git) = git.filter(|_| call.api().is_none()) else { return call.headline() };
     let each = git.commands.updates.iter().take(MAX_REFS).map(|update| {
         format!("{} {}", if update.deletes() { "delete" } else { "push" }, update.name)
     });

@@ -101,6 +101,7 @@ impl<'a> Server<'a> {
             headers,
             body: Body::Whole(Payload(body.into())),
             findings: BTreeSet::new(),
+            api: None,
             reading: Default::default(),
             ..self.push.clone()
         })

@@ -1,9 +1,10 @@
 //! A sandbox's first process. It sets up what bubblewrap cannot, gives up the privileges that
 //! this took, and becomes the command.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::io::{self, Read};
-use std::net::{Ipv4Addr, TcpListener};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
@@ -22,7 +23,7 @@ use serde::{Deserialize, Serialize};
 
 use super::RUNTIME_FOLDER;
 use super::handover::{SOCKET, Sockets};
-use crate::net::capture::{Capture, SANDBOX_ADDRESS};
+use crate::net::capture::Capture;
 
 /// The command's variables come under this prefix, so that none of them, such as
 /// `LD_PRELOAD`, acts on bubblewrap or on this process.
@@ -32,7 +33,7 @@ pub(super) const GIT_COPIES: &str = "/run/tollhouse/git";
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Setup {
     pub(super) port: u16,
-    pub(super) captured_ports: Vec<u16>,
+    pub(super) captured: BTreeSet<SocketAddr>,
     /// Each is covered by a link to its namesake, by number, in [`GIT_COPIES`].
     pub(super) git_configs: Vec<PathBuf>,
     /// The only Unix sockets of the host that may be connected to. `None` leaves that to mounts.
@@ -59,9 +60,14 @@ impl Setup {
         }
         // The namespace has only loopback, so this is every loopback address.
         let proxy = TcpListener::bind(("0.0.0.0", self.port))?;
-        add_to_loopback(SANDBOX_ADDRESS)?;
-        let sockets =
-            Sockets { proxy, capture: Capture::bind(SANDBOX_ADDRESS, &self.captured_ports)? };
+        for address in BTreeSet::from_iter(self.captured.iter().map(SocketAddr::ip)) {
+            if let IpAddr::V4(address) = address
+                && !address.is_loopback()
+            {
+                add_to_loopback(address)?;
+            }
+        }
+        let sockets = Sockets { proxy, capture: Capture::bind(self.captured.iter().copied())? };
         let mut outside = UnixStream::connect(format!("{RUNTIME_FOLDER}/{SOCKET}"))?;
         drop_capabilities()?;
         self.home.reset()?;

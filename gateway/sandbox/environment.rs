@@ -3,10 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};
 use std::fs;
+use std::net::{IpAddr, SocketAddr};
 
 use super::handover::MAX_SOCKETS;
-use super::{RUNTIME_FOLDER, Settings};
+use super::{RUNTIME_FOLDER, Settings, kubeconfig};
 use crate::net::address::Pattern;
+use crate::net::tcp::TcpPort;
 use crate::net::{capture, trust_stores};
 use crate::workspace::git;
 
@@ -19,6 +21,7 @@ pub fn steady_variables() -> Variables {
 }
 
 const CA_FILE: &str = "ca.pem";
+const KUBECONFIG: &str = "kubeconfig";
 
 /// Where systems keep their roots.
 const SYSTEM_BUNDLES: [&str; 3] =
@@ -88,12 +91,46 @@ pub fn git_identity(settings: &git::Settings) -> Variables {
     variables
 }
 
-/// The web's ports, and those that the config names for some host.
-pub(super) fn captured_ports(config: &Settings) -> Vec<u16> {
+/// The web's ports, those that the config names for some host, and each in `egress.tcp`.
+pub(super) fn captured(config: &Settings) -> miette::Result<BTreeSet<SocketAddr>> {
+    const MOST: usize = MAX_SOCKETS - 2;
     let egress = &config.egress;
+    let mut all = BTreeSet::from_iter(egress.tcp.iter().filter_map(TcpPort::in_sandbox));
+    // A name that has an address of its own may be a web server's too.
+    let own = named_addresses(config)
+        .map(|(address, _)| address)
+        .chain([capture::SANDBOX_ADDRESS.into()]);
+    all.extend(
+        own.flat_map(|address| capture::WEB_PORTS.map(|port| SocketAddr::new(address, port))),
+    );
+    miette::ensure!(
+        all.len() <= MOST,
+        "a sandbox has room for about {} entries of egress.tcp",
+        MOST / 3
+    );
     let named = egress.reach.iter().chain(&egress.tunnel).filter_map(Pattern::named_port);
-    let ports = BTreeSet::from_iter(capture::WEB_PORTS.into_iter().chain(named));
-    ports.into_iter().filter(|it| *it != port(config)).take(MAX_SOCKETS - 2).collect()
+    let named = BTreeSet::from_iter(named.filter(|it| *it != port(config)));
+    let room = MOST - all.len();
+    all.extend(
+        named.into_iter().take(room).map(|port| SocketAddr::from((capture::SANDBOX_ADDRESS, port))),
+    );
+    Ok(all)
+}
+
+fn named_addresses(config: &Settings) -> impl Iterator<Item = (IpAddr, &str)> {
+    let named = config.egress.tcp.iter().filter(|it| it.host.ip().is_none());
+    let named = named.filter_map(|it| Some((it.in_sandbox()?.ip(), it.host.as_str())));
+    named.filter(|(address, _)| !address.is_loopback())
+}
+
+/// A grant's own variables win.
+pub(super) fn add_placeholders(variables: &mut Variables, config: &Settings) {
+    let has_clusters = !config.egress.kubernetes.is_empty();
+    let kubeconfig = has_clusters.then(|| ("KUBECONFIG", format!("{RUNTIME_FOLDER}/{KUBECONFIG}")));
+    let address = gateway_url(config).replace("http://", "");
+    for (name, value) in config.placeholders.iter().cloned().chain(kubeconfig) {
+        variables.entry(name.into()).or_insert(value.replace("{gateway}", &address).into());
+    }
 }
 
 /// Adds to the lists among `variables`, where a grant's own entries stay.
@@ -132,7 +169,7 @@ pub(super) fn routing(config: &Settings) -> Vec<(&'static str, String)> {
     variables
 }
 
-pub(super) fn files(config: &Settings) -> [OwnFile; 7] {
+pub(super) fn files(config: &Settings) -> [OwnFile; 8] {
     // `tools pin` runs servers before any gateway has made a CA.
     let own = fs::read(config.state.join("ca.pem")).unwrap_or_default();
     let mut roots = own.clone();
@@ -142,6 +179,13 @@ pub(super) fn files(config: &Settings) -> [OwnFile; 7] {
             .extend(SYSTEM_BUNDLES.iter().find_map(|file| fs::read(file).ok()).unwrap_or_default());
     }
     let file = |name, bytes, places| OwnFile { name, bytes, places };
+    let listed: String =
+        named_addresses(config).map(|(address, name)| format!("{address} {name}\n")).collect();
+    let clusters = kubeconfig::text(
+        &config.egress,
+        &gateway_url(config),
+        &format!("{RUNTIME_FOLDER}/{CA_FILE}"),
+    );
     let lookups =
         "passwd: files\ngroup: files\nhosts: files dns\nprotocols: files\nservices: files\n";
     [
@@ -149,7 +193,12 @@ pub(super) fn files(config: &Settings) -> [OwnFile; 7] {
         file(trust_stores::CHROMIUM_FILE, trust_stores::for_chromium(&own), &BROWSER_POLICIES),
         file(CA_FILE, roots, &SYSTEM_BUNDLES),
         file("python/sitecustomize.py", include_bytes!("sitecustomize.py").into(), &[]),
-        file("hosts", "127.0.0.1 localhost sandbox\n::1 localhost\n".into(), &["/etc/hosts"]),
+        file(
+            "hosts",
+            format!("127.0.0.1 localhost sandbox\n::1 localhost\n{listed}").into(),
+            &["/etc/hosts"],
+        ),
+        file(KUBECONFIG, clusters.into(), &[]),
         file(
             "resolv.conf",
             format!("nameserver {}\n", capture::RESOLVER).into(),

@@ -12,6 +12,7 @@ mod grants;
 pub mod handover;
 mod home;
 mod host_files;
+mod kubeconfig;
 mod manifest;
 mod mounts;
 mod needs;
@@ -90,6 +91,8 @@ pub struct Settings {
     /// The agents' listener.
     pub gateway: SocketAddr,
     pub egress: net::Config,
+    /// Variables that SDKs want before they make a call to which the gateway adds the credential.
+    pub placeholders: Vec<(&'static str, String)>,
 }
 
 /// An MCP server. One that is reached over HTTP has no command.
@@ -149,7 +152,7 @@ impl Plan {
         let (tree, masks) = mounts::arrange(config, &self, !restricts_sockets)?;
         let setup = enter::Setup {
             port: environment::port(config),
-            captured_ports: environment::captured_ports(config),
+            captured: environment::captured(config)?,
             git_configs: self.protection.git_configs.clone(),
             sockets: restricts_sockets.then(|| mounts::granted_sockets(&self)),
             home: self.home.clone(),
@@ -171,6 +174,7 @@ impl Plan {
 
         let mut variables = self.variables;
         environment::add_trust(&mut variables);
+        environment::add_placeholders(&mut variables, config);
         variables.extend(
             environment::routing(config)
                 .into_iter()

@@ -90,29 +90,70 @@ impl Client {
             .chain(self.basic().map(|it| it.trim_end_matches('=').into()))
     }
 
-    /// Fields with no value are left out.
     pub fn request(
         &self,
         url: &Url,
         fields: &[(&str, &str)],
     ) -> Result<Request<Vec<u8>>, GrantError> {
-        let mut form = form_urlencoded::Serializer::new(String::new());
-        form.extend_pairs(fields.iter().filter(|(_, value)| !value.is_empty()));
-        let mut request = Request::post(url.as_str())
-            .header(ACCEPT, "application/json")
-            .header(CONTENT_TYPE, "application/x-www-form-urlencoded");
-        match (self.auth, self.basic()) {
-            (ClientAuth::Basic, Some(pair)) => {
-                request = request.header(AUTHORIZATION, format!("Basic {pair}"))
-            }
-            _ => {
-                form.append_pair("client_id", &self.id);
-                form.extend_pairs(self.secret.iter().map(|secret| ("client_secret", secret)));
-            }
+        request(Some(self), url, fields)
+    }
+}
+
+/// Fields with no value are left out. Some grants need no client.
+pub fn request(
+    client: Option<&Client>,
+    url: &Url,
+    fields: &[(&str, &str)],
+) -> Result<Request<Vec<u8>>, GrantError> {
+    let mut form = form_urlencoded::Serializer::new(String::new());
+    form.extend_pairs(fields.iter().filter(|(_, value)| !value.is_empty()));
+    let mut request = Request::post(url.as_str())
+        .header(ACCEPT, "application/json")
+        .header(CONTENT_TYPE, "application/x-www-form-urlencoded");
+    match client.map(|it| (it, it.auth, it.basic())) {
+        Some((_, ClientAuth::Basic, Some(pair))) => {
+            request = request.header(AUTHORIZATION, format!("Basic {pair}"))
         }
-        request
-            .body(form.finish().into_bytes())
-            .map_err(|error| GrantError::Unreachable(error.to_string()))
+        Some((client, ..)) => {
+            form.append_pair("client_id", &client.id);
+            form.extend_pairs(client.secret.iter().map(|secret| ("client_secret", secret)));
+        }
+        None => {}
+    }
+    request
+        .body(form.finish().into_bytes())
+        .map_err(|error| GrantError::Unreachable(error.to_string()))
+}
+
+/// Reads little more than `limit` bytes of the answer.
+async fn send(
+    http: &reqwest::Client,
+    mut request: reqwest::Request,
+    limit: usize,
+) -> Result<Response<Vec<u8>>, GrantError> {
+    *request.timeout_mut() = Some(TIMEOUT);
+    let mut sent = http.execute(request).await?;
+    let mut response = Response::new(Vec::new());
+    *response.status_mut() = sent.status();
+    while response.body().len() <= limit
+        && let Some(chunk) = sent.chunk().await?
+    {
+        response.body_mut().extend(chunk);
+    }
+    Ok(response)
+}
+
+/// For a token endpoint with a format of its own.
+pub(super) async fn successful_body(
+    request: reqwest::RequestBuilder,
+) -> Result<Vec<u8>, GrantError> {
+    // GitHub describes each repository that a token is for.
+    const MAX_BYTES: usize = 8 << 20;
+    let (http, request) = request.build_split();
+    let response = send(&http, request?, MAX_BYTES).await?;
+    match response.status() {
+        status if status.is_success() => Ok(response.into_body()),
+        status => Err(GrantError::Status(status)),
     }
 }
 
@@ -149,17 +190,7 @@ impl Grant {
         http: &reqwest::Client,
         request: Request<Vec<u8>>,
     ) -> Result<Self, GrantError> {
-        let mut request = reqwest::Request::try_from(request)?;
-        *request.timeout_mut() = Some(TIMEOUT);
-        let mut sent = http.execute(request).await?;
-        let mut response = Response::new(Vec::new());
-        *response.status_mut() = sent.status();
-        while response.body().len() <= MAX_VALUE_LENGTH
-            && let Some(chunk) = sent.chunk().await?
-        {
-            response.body_mut().extend(chunk);
-        }
-        Self::read(&response)
+        Self::read(&send(http, request.try_into()?, MAX_VALUE_LENGTH).await?)
     }
 }
 

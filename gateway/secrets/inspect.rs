@@ -8,7 +8,7 @@ use super::own_token::OwnToken;
 use super::scan::{Leak, Scanner};
 use super::tokens::is_for_gateway;
 use super::{Destination, Filter, Secrets, is_text};
-use crate::base::coding::Coding;
+use crate::base::coding::{Coding, Encoding};
 use crate::identity::Actor;
 use crate::model::call::{Coverage, basic_credentials};
 use crate::model::{Call, Code, HttpCall, Refusal};
@@ -42,6 +42,7 @@ impl Secrets {
     pub fn inspect(&self, actor: &Actor, call: &mut Call) -> Result<(), Refusal> {
         let mut scanner = self.scanner(actor).with_formats();
         if let Call::Http(http) = call {
+            self.read_api(actor, http)?;
             self.remove_placeholders(actor, http);
         }
         let coverage = call.scan(self.max_decoded, |part| {
@@ -56,6 +57,21 @@ impl Secrets {
     /// It fails before a match leaves.
     pub fn request_filter(&self, actor: &Actor, call: &Call) -> Filter {
         match call.as_http().filter(|http| http.websocket || http.body.is_streamed()) {
+            // A secret may lie across two chunks. And SDKs take an object's type from its file's name.
+            Some(http) if http.aws().is_some() => {
+                let is_chunked = Encoding::of(&http.headers) == Encoding::AwsChunked;
+                let coding = if is_chunked {
+                    Coding::AwsChunked
+                } else {
+                    coding(&http.headers, &http.findings)
+                };
+                Filter::upload(
+                    &http.headers,
+                    coding,
+                    self.scanner(actor).with_formats(),
+                    http.findings.clone(),
+                )
+            }
             Some(http) => self.upload_filter(actor, &http.headers, &http.findings),
             None => Filter::default(),
         }
@@ -67,10 +83,9 @@ impl Secrets {
         headers: &HeaderMap,
         findings: &BTreeSet<String>,
     ) -> Filter {
-        let coding = Coding::of(headers).filter(|_| !findings.contains(UNREADABLE));
         let scanner = self.scanner(actor);
         let scanner = if is_text(headers) { scanner.with_formats() } else { scanner };
-        Filter::upload(headers, coding.unwrap_or(Coding::Identity), scanner, findings.clone())
+        Filter::upload(headers, coding(headers, findings), scanner, findings.clone())
     }
 
     fn scanner(&self, actor: &Actor) -> Scanner {
@@ -80,20 +95,13 @@ impl Secrets {
 
     /// An SDK wants some API key, so it is given a placeholder or the agent's token.
     fn remove_placeholders(&self, actor: &Actor, http: &mut HttpCall) {
-        let HttpCall { scheme, host, port, path, route, headers, .. } = http;
-        let configured = route.is_some();
-        let to = Destination {
-            scheme: *scheme,
-            host,
-            port: *port,
-            path,
-            configured,
-            actor: Some(actor),
-        };
         let lent = self.loans.to(Some(actor));
-        for credential in self.with_lent(&lent).filter(|credential| credential.covers(&to)) {
-            headers.remove(credential.header());
+        for credential in self.with_lent(&lent) {
+            if credential.covers(&Destination::of(http, actor)) {
+                http.headers.remove(credential.header());
+            }
         }
+        let headers = &mut http.headers;
         let own = actor.token().map(str::as_bytes);
         let is_token = |word: &[u8]| own == Some(word) || is_for_gateway(word, &actor.claims);
         let carriers = headers.iter().filter(|(_, value)| is_just(value, &is_token));
@@ -101,6 +109,10 @@ impl Secrets {
             headers.remove(name);
         }
     }
+}
+
+fn coding(headers: &HeaderMap, findings: &BTreeSet<String>) -> Coding {
+    Coding::of(headers).filter(|_| !findings.contains(UNREADABLE)).unwrap_or(Coding::Identity)
 }
 
 /// Whether the value is a token alone, after a scheme such as `Bearer`, or half of a Basic pair.

@@ -35,7 +35,10 @@ impl SecretMatcher {
     /// `None` if no secret is long enough to look for.
     pub fn new<'a>(secrets: impl IntoIterator<Item = &'a str>) -> Option<Self> {
         let secrets = secrets.into_iter().filter(|secret| secret.len() >= MIN_SECRET_LENGTH);
-        let distinct: BTreeSet<_> = secrets.flat_map(spellings).collect();
+        Self::of_spellings(secrets.flat_map(spellings).collect())
+    }
+
+    pub fn of_spellings(distinct: BTreeSet<String>) -> Option<Self> {
         let mut all: Vec<_> = distinct.into_iter().map(Spelling::new).collect();
         let longest = all.iter().map(|spelling| spelling.bytes.len()).max()?;
         // Leftmost matching gets the SIMD prefilter, and a DFA of long tokens would take megabytes.

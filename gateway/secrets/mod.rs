@@ -1,5 +1,7 @@
 //! Upstream credentials: attached on the way out, masked on the way back, and kept from leaking.
 
+mod apis;
+mod aws;
 mod config;
 mod content_type;
 mod credential;
@@ -9,16 +11,17 @@ mod formats;
 pub mod grant;
 mod holdback;
 mod inspect;
+mod issued;
 mod loans;
 mod looks;
 mod mask;
 mod matcher;
-mod oauth;
 mod own_token;
 mod private_key;
 mod redact;
 mod scan;
 mod scanned_stream;
+mod scope;
 mod server_keys;
 mod sign_in;
 mod source;
@@ -29,7 +32,7 @@ mod tokens;
 mod vault;
 pub mod websocket;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use http::header::{
@@ -40,7 +43,7 @@ use http::{HeaderMap, HeaderValue};
 
 use crate::base::coding::Coding;
 use crate::identity::Actor;
-use crate::model::{Host, Path, Refusal, Scheme};
+use crate::model::{Host, HttpCall, Path, Refusal, Scheme};
 use crate::net;
 pub use config::CredentialConfig;
 use content_type::framing;
@@ -52,6 +55,7 @@ use filter::unreadable_reply;
 pub use formats::whole_secrets;
 use holdback::{Holdback, OnPause};
 pub use inspect::finding_kinds;
+pub use issued::assertion::Assertions;
 pub use loans::Loan;
 pub use looks::looks_secret;
 use mask::{Masker, masked};
@@ -67,6 +71,9 @@ use vault::{Owner, Vault};
 
 pub struct Secrets {
     credentials: Vec<Credential>,
+    signers: Vec<aws::Signer>,
+    /// Set once the store is open, if a credential needs them.
+    assertions: Arc<OnceLock<Assertions>>,
     loans: loans::Loans,
     server_keys: Vec<ServerKey>,
     network: Arc<net::Settings>,
@@ -99,22 +106,47 @@ pub struct Destination<'a> {
     pub actor: Option<&'a Actor>,
 }
 
+impl<'a> Destination<'a> {
+    fn of(call: &'a HttpCall, actor: &'a Actor) -> Self {
+        let HttpCall { scheme, host, port, path, route, .. } = call;
+        Self {
+            scheme: *scheme,
+            host,
+            port: *port,
+            path,
+            configured: route.is_some(),
+            actor: Some(actor),
+        }
+    }
+}
+
 impl Secrets {
     pub fn load(config: &Settings) -> miette::Result<Arc<Self>> {
         let vault = Arc::new(Vault::default());
         vault.learn(Owner::McpServers, config.of_servers.clone());
-        let entries = config.credentials.iter().enumerate();
-        let credentials = entries.map(|(at, entry)| Credential::load(config, at, entry, &vault));
-
-        Ok(Arc::new(Self {
-            credentials: credentials.collect::<Result<_, _>>()?,
+        let mut secrets = Self {
+            credentials: Vec::new(),
+            signers: Vec::new(),
+            assertions: Arc::default(),
             loans: loans::Loans::default(),
             server_keys: config.server_keys.clone(),
             network: config.network.clone(),
             tokens: own_token::TokenCaches::new(),
             max_decoded: config.network.limits.body.0,
             vault,
-        }))
+        };
+        for (index, entry) in config.credentials.iter().enumerate() {
+            secrets.add(config, index, entry)?;
+        }
+        Ok(Arc::new(secrets))
+    }
+
+    pub fn assert_with(&self, assertions: Assertions) {
+        self.assertions.get_or_init(|| assertions);
+    }
+
+    pub fn assertions(&self) -> Option<&Assertions> {
+        self.assertions.get()
     }
 
     /// For scanning calls where the gateway's own secrets are not at hand.
@@ -142,7 +174,7 @@ impl Secrets {
             if attached.contains(&credential.header()) {
                 continue;
             }
-            headers.insert(credential.header(), credential.value().await?);
+            headers.insert(credential.header(), credential.value(to).await?);
             attached.push(credential.header());
             // An echo that is fetched a few bytes at a time would match nothing.
             if !credential.allows_ranges() {
@@ -215,10 +247,15 @@ impl Secrets {
         // RFC 6750's word for an access token that was revoked.
         let challenge = headers.get(WWW_AUTHENTICATE).and_then(|value| value.to_str().ok());
         if challenge.is_some_and(|challenge| challenge.contains("invalid_token")) {
-            self.credentials.iter().filter(|one| one.covers(from)).for_each(Credential::rejected);
+            self.credentials
+                .iter()
+                .filter(|one| one.covers(from))
+                .for_each(|one| one.rejected(from.actor));
         }
         let lent = self.loans.to(from.actor);
-        let has_credential = self.with_lent(&lent).any(|one| one.host() == from.host)
+        let is_from_aws = self.signer(from).is_some();
+        let has_credential = is_from_aws
+            || self.with_lent(&lent).any(|one| one.host() == from.host)
             || self.keys_for(from).next().is_some();
         // A host with a credential may pause inside an echo of it.
         let on_pause = if has_credential { OnPause::Keep } else { OnPause::Release };
@@ -231,7 +268,8 @@ impl Secrets {
             Some(coding) if is_partial || !has_credential => {
                 Ok(self.scanning(Side::OtherReply, coding, holdback))
             }
-            Some(_) if is_text(headers) => self.decoding_filter(headers),
+            // An SDK checks an object's bytes against their checksum.
+            Some(_) if is_text(headers) && !is_from_aws => self.decoding_filter(headers),
             Some(coding) => Ok(self.scanning(Side::CredentialedReply, coding, holdback)),
         }
     }

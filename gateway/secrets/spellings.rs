@@ -8,6 +8,14 @@ use super::holdback::BASE64_LINE;
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 const RESERVED_IN_PATH: &AsciiSet = &RESERVED.remove(b'/');
 
+/// As it is sent, in a URL, and in JSON.
+pub fn common_spellings(secret: &str) -> Vec<String> {
+    [secret.to_owned(), utf8_percent_encode(secret, RESERVED).collect()]
+        .into_iter()
+        .chain(in_json(secret))
+        .collect()
+}
+
 pub fn spellings(secret: &str) -> Vec<String> {
     let hex = hex::encode(secret);
     let mut all = vec![

@@ -85,6 +85,7 @@ impl Upstreams {
             query: url.url.query(),
             length: Some(body.len() as u64),
             versions: Versions::Either,
+            to_sign: None,
         };
         let (mut exchange, mut writer) = self.open(&request, headers).await?;
         writer.push(body);

@@ -65,6 +65,7 @@ impl Upstreams {
             query: call.query.as_deref(),
             length,
             versions,
+            to_sign: call.aws().map(|_| call),
         };
         let (exchange, writer) = self.open(&request, headers).await?;
         let upload = Upload::new(&self.secrets, permit, call, writer);

@@ -187,10 +187,12 @@ impl Guard {
     }
 
     /// Whether the operator named this destination, so that any address and port will do.
-    fn is_configured(&self, Target { door, origin, .. }: &Target) -> bool {
+    fn is_configured(&self, Target { door, origin, path }: &Target) -> bool {
         let egress = &self.config.egress;
         *door != Door::Proxy
             || egress.hosts.contains_key(&origin.host)
+            || egress.kubernetes.values().any(|cluster| cluster.url.origin == *origin)
+            || (path.is_none() && egress.lists_tcp(&origin.host, origin.port))
             || egress.reach.iter().any(|entry| entry.matches(&origin.host, origin.port))
     }
 

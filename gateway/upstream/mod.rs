@@ -21,7 +21,7 @@ use http::header::{AUTHORIZATION, CONTENT_LENGTH, TE};
 use http::uri::PathAndQuery;
 use http::{HeaderMap, HeaderValue, Method};
 
-use crate::model::{Call, Code, Door, Path, Refusal};
+use crate::model::{Call, Code, Door, HttpCall, Path, Refusal};
 use crate::net;
 use crate::net::address::Origin;
 use crate::net::body_writer::BodyWriter;
@@ -56,6 +56,7 @@ struct Outgoing<'a> {
     /// The body's length, if it is known.
     length: Option<u64>,
     versions: Versions,
+    to_sign: Option<&'a HttpCall>,
 }
 
 impl Upstreams {
@@ -87,7 +88,8 @@ impl Upstreams {
         request: &Outgoing<'_>,
         mut headers: HeaderMap,
     ) -> Result<(Exchange, BodyWriter), Refusal> {
-        let Outgoing { authority, door, origin, method, path, query, length, versions } = request;
+        let Outgoing { authority, door, origin, method, path, query, length, versions, to_sign } =
+            request;
         let filled = query.and_then(|query| self.secrets.fill_query(&request.destination(), query));
         let uri = match filled.as_deref().or(*query) {
             Some(query) => format!("{}?{query}", path.raw()),
@@ -102,6 +104,11 @@ impl Upstreams {
         self.secrets.attach(&request.destination(), &mut headers).await?;
         if let Some(token) = signed_in {
             headers.insert(AUTHORIZATION, token);
+        }
+
+        if let Some(call) = to_sign {
+            Box::pin(self.secrets.sign(&request.destination(), call, uri.as_str(), &mut headers))
+                .await?;
         }
 
         let expects_body = matches!(*method, Method::POST | Method::PUT | Method::PATCH);

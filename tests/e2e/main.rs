@@ -11,6 +11,7 @@
 mod agents;
 mod approvals;
 mod audit;
+mod cloud;
 mod cluster;
 mod commands;
 mod console;

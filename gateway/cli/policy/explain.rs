@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use super::{Folder, recorded_decision, simulator};
 use crate::app::Config;
+use crate::policy::author::Reading;
 
 use crate::base::text;
 use crate::cli::output::{OutputFormat, json, print, table};
@@ -52,6 +53,9 @@ pub struct Args {
     /// Where GitHub would say that a GraphQL mutation's ids lie; they are not looked up (repeatable)
     #[arg(long = "repository", value_name = "OWNER/NAME", requires = "agent")]
     repositories: Vec<String>,
+    /// The request is signed for this service of AWS
+    #[arg(long, value_name = "SERVICE", requires = "agent")]
+    aws: Option<String>,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -102,6 +106,7 @@ impl Args {
             headers: (!self.headers.is_empty()).then(|| self.headers.iter().cloned().collect()),
             form: self.form.clone(),
             repositories: Some(self.repositories.iter().cloned().collect()),
+            aws: self.aws.clone().map(Reading::For),
             request,
             tool,
             json,

@@ -20,8 +20,8 @@ use crate::upstream::mcp::{Callback, Consent, OAuth};
 
 const TIME_TO_SIGN_IN: Duration = Duration::from_mins(15);
 
-fn sign_in_of(config: &Config, name: &str) -> Result<Arc<OAuth>> {
-    let oauth = config.server(name)?.oauth.clone();
+async fn sign_in_of(config: &Config, name: &str) -> Result<Arc<OAuth>> {
+    let oauth = config.server(name).await?.oauth.clone();
     oauth.ok_or_else(|| {
         miette!(
             help = "Give it its keys in `env`.",
@@ -31,7 +31,7 @@ fn sign_in_of(config: &Config, name: &str) -> Result<Arc<OAuth>> {
 }
 
 pub async fn login(operator: &Operator, config: &Config, name: &str) -> Result<()> {
-    let oauth = sign_in_of(config, name)?;
+    let oauth = sign_in_of(config, name).await?;
     if !oauth.needs_person() {
         bail!(
             help = format!("Try it with `tollhouse tools list {name}`."),
@@ -106,7 +106,7 @@ async fn answer(listener: TcpListener, consent: &Consent) -> Result<Callback> {
 }
 
 pub async fn logout(config: &Config, name: &str, person: Option<&str>) -> Result<()> {
-    let oauth = sign_in_of(config, name)?;
+    let oauth = sign_in_of(config, name).await?;
     let state = State::current(&config.store()).await?;
     let whose = person.map(str::to_lowercase).unwrap_or_default();
     let ended = with_log(config, &state, async |log| oauth.disconnect(log, &whose, None).await);

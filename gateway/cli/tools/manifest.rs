@@ -16,7 +16,7 @@ pub async fn run(operator: &Operator, mut config: Config, name: &str) -> Result<
         bail!("{name} is a remote server, which runs in no sandbox of the gateway's");
     }
     config.mcp.get_mut(name).into_iter().for_each(|entry| entry.get_mut().confine_for_trial());
-    let server = config.server(name)?;
+    let server = config.server(name).await?;
     let trial = Survey::take(operator, &server).await;
     let Some(entry) = config.mcp.get(name).map(|entry| entry.get_ref()) else { return Ok(()) };
     let grants = entry.grants().cloned().unwrap_or_default();

@@ -4,6 +4,7 @@ mod context;
 mod conversation;
 mod github;
 mod holds;
+mod kubernetes;
 mod relay;
 pub mod request;
 mod stream;
@@ -16,7 +17,7 @@ use std::sync::Arc;
 use crate::identity::Actor;
 use crate::model::call::git;
 use crate::model::call::github::is_github;
-use crate::model::{Call, Code, Refusal, Reply};
+use crate::model::{Call, Code, ErrorShape, Refusal, Reply};
 use crate::net::address::Origin;
 use crate::pipeline::{Admitted, Gateway};
 use crate::upstream::Upstreams;
@@ -79,6 +80,12 @@ impl HttpDoor {
             Box::pin(context.agent.discard_body()).await;
             return self.respond(context, Ok(Admitted::Stored(reply))).await;
         }
+        if let Err(refusal) = &admitted
+            && kubernetes::is_remote_command(context.agent)
+            && Box::pin(kubernetes::refuse_remote_command(context.agent, refusal)).await.is_some()
+        {
+            return;
+        }
         match (admitted, played_socket) {
             (Ok(Admitted::Stored(reply)), Some(opening)) if reply.status == 101 => {
                 Box::pin(self.play_conversation(context.agent, actor, &opening, reply)).await;
@@ -95,6 +102,10 @@ impl HttpDoor {
     ) -> Result<Call, Refusal> {
         let mut call = Call::Http(request::call(caller.agent.request(), to)?);
         caller.agent.model_api = self.gateway.rules().model_api(&call);
+        caller.agent.error_shape = self.gateway.secrets().error_shape(actor, &call);
+        if caller.agent.error_shape == Some(ErrorShape::Kubernetes) {
+            kubernetes::check_upgrade(caller.agent)?;
+        }
         self.upstreams.check_address(&call)?;
         if let Call::Http(http) = &mut call {
             let limits = self.gateway.limits();

@@ -12,6 +12,7 @@ use memchr::memmem;
 use tokio::time::{Instant, timeout_at};
 
 use crate::base::config::Size;
+use crate::model::call::aws;
 
 use super::Destination;
 use crate::model::call::git::is_push_path;
@@ -77,6 +78,7 @@ pub fn call(request: &Parts, to: &Destination) -> Result<HttpCall, Refusal> {
         reading: Default::default(),
         redacted: Default::default(),
         message: false,
+        api: None,
         findings: Default::default(),
     })
 }
@@ -121,7 +123,7 @@ pub async fn first_bytes(
             let enough = match is_push_path(call) {
                 // The ref updates end where the pack begins.
                 true => memmem::find(&body, b"0000PACK").is_some(),
-                false => is_large || is_binary(),
+                false => is_large || is_binary() || is_large_s3_upload(call),
             };
             if enough {
                 break;
@@ -131,6 +133,17 @@ pub async fn first_bytes(
         }
     }
     Ok(Body::Streamed(Payload(body.into())))
+}
+
+/// SDKs send ten parts of 8 MiB at once, and state each one's length in a header of their own.
+fn is_large_s3_upload(call: &HttpCall) -> bool {
+    const LARGE: u64 = 1 << 20;
+    let stated = call.headers.get("x-amz-decoded-content-length");
+    let length =
+        stated.and_then(|it| it.to_str().ok()?.parse().ok()).or(content_length(&call.headers));
+    call.method == Method::PUT
+        && call.headers.contains_key(aws::CONTENT_HASH)
+        && length > Some(LARGE)
 }
 
 pub fn malformed(reason: impl Into<String>) -> Refusal {

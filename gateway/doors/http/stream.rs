@@ -110,6 +110,10 @@ async fn carry(
         match direction {
             Direction::ToUpstream => {
                 permit.check_labels().await?;
+                // Nothing tells a request from a reply here, so a budget counts both ways.
+                if permit.call().is_tcp() {
+                    permit.charge(bytes.len()).await?;
+                }
                 permit.record_request(&bytes);
             }
             Direction::ToAgent => permit.release(&bytes).await?,

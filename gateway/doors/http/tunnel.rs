@@ -1,4 +1,4 @@
-//! A tunnel to a host in `egress.tunnel`, whose TLS is not intercepted.
+//! A connection that is not read: TLS to a host in `egress.tunnel`, or anything to one in `egress.tcp`.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -16,7 +16,7 @@ use crate::model::{Call, Code, Door, Refusal, TunnelCall};
 use crate::net::address::Origin;
 use crate::net::hello::server_name;
 use crate::net::wire::Wire;
-use crate::pipeline::{Admitted, NoCaller, Permit};
+use crate::pipeline::{Admitted, Caller, Permit, Presence, Waiting};
 
 pub const ESTABLISHED: &[u8] = b"HTTP/1.1 200 Connection established\r\n\r\n";
 /// How long a shutdown waits for a ClientHello that may be on its way.
@@ -29,15 +29,32 @@ pub enum Tunnelled {
     Established,
 }
 
+/// A connection that can be told nothing, since its protocol is unknown.
+struct Captured<'a>(&'a Wire, Waiting);
+
+impl Caller for Captured<'_> {
+    fn waiting(&self) -> Waiting {
+        self.1
+    }
+
+    async fn stay(&mut self, _: &str, over: impl Future<Output = ()> + Send) -> Presence {
+        tokio::select! {
+            biased;
+            () = self.0.closed() => Presence::Gone,
+            () = over => Presence::Listening,
+        }
+    }
+}
+
 impl HttpDoor {
     pub async fn tunnel(
         &self,
         mut context: RequestContext<'_>,
         wire: &Wire,
         actor: &Arc<Actor>,
-        origin: Origin,
+        call: TunnelCall,
     ) -> Tunnelled {
-        let call = Call::Tunnel(TunnelCall { host: origin.host, port: origin.port });
+        let call = Call::Tunnel(call);
         if let Err(refusal) = self.upstreams.check_address(&call) {
             context
                 .record_refusal(&self.gateway, Some(actor), Some(call.resource()), refusal)
@@ -73,16 +90,19 @@ impl HttpDoor {
         &self,
         wire: &Wire,
         actor: &Arc<Actor>,
-        origin: &Origin,
+        call: TunnelCall,
     ) -> Result<(), Refusal> {
-        let call = Call::Tunnel(TunnelCall { host: origin.host.clone(), port: origin.port });
+        let call = Call::Tunnel(call);
         if let Err(refusal) = self.upstreams.check_address(&call) {
             return Err(self
                 .gateway
                 .refuse(Door::Proxy, Some(actor), Some(call.resource()), refusal)
                 .await);
         }
-        let Admitted::Forward(permit) = self.gateway.admit(actor, call, &mut NoCaller).await?
+        // A client's TLS would time out, where one of another protocol waits for its server.
+        let waiting = if call.is_tcp() { Waiting::Plain } else { Waiting::Never };
+        let Admitted::Forward(permit) =
+            self.gateway.admit(actor, call, &mut Captured(wire, waiting)).await?
         else {
             return Err(answer_not_kept());
         };
@@ -95,7 +115,6 @@ impl HttpDoor {
         if state == Tunnelled::Refused { Err(refusal) } else { Ok(()) }
     }
 
-    /// Dials only once the agent's TLS has named the host that policy permitted.
     async fn carry_tunnel(
         &self,
         permit: &Permit,
@@ -104,25 +123,39 @@ impl HttpDoor {
         state: &mut Tunnelled,
     ) -> Result<(), Refusal> {
         let tunnel = self.upstreams.tunnel(permit).await?;
-        agent.queue(&[answer]);
-        *state = Tunnelled::Established;
-        // If that fails, so does reading the hello.
-        let _ = agent.send().await;
+        let mut establish = async || {
+            agent.queue(&[answer]);
+            *state = Tunnelled::Established;
+            // If that fails, so does the next read.
+            let _ = agent.send().await;
+        };
+        let upstream = if permit.call().is_tcp() {
+            let upstream = tunnel.connect().await?;
+            establish().await;
+            upstream
+        } else {
+            establish().await;
+            self.check_hello(&agent, tunnel.origin()).await?;
+            tunnel.connect().await?
+        };
+        permit.begin_opaque_stream(StatusCode::OK, HeaderMap::new());
+        let [agent, upstream] = [agent, upstream].map(|wire| End { wire, filter: Ok });
+        self.carry_both_ways(permit, agent, upstream).await
+    }
 
+    /// The agent's TLS must name the host that policy permitted.
+    async fn check_hello(&self, agent: &Wire, origin: &Origin) -> Result<(), Refusal> {
         let limit = self.gateway.limits().tls;
-        let hello = timeout(limit.0, server_name(&agent));
+        let hello = timeout(limit.0, server_name(agent));
         let hello = self.gateway.shutdown().unless_draining(HELLO_AT_SHUTDOWN, hello).await;
         let hello = hello.ok_or_else(|| Refusal::new(Code::Unavailable, "The gateway stopped."))?;
         let named = hello.map_err(|_| slow_handshake(limit))??;
-        let origin = tunnel.origin();
         if named.as_ref() != Some(&origin.host).filter(|host| host.ip().is_none()) {
             let reason =
                 format!("The tunnel leads to {origin}, and its TLS names another host or none.");
             return Err(Refusal::new(Code::Misdirected, reason));
         }
-        let upstream = End { wire: tunnel.connect().await?, filter: Ok };
-        permit.begin_opaque_stream(StatusCode::OK, HeaderMap::new());
-        self.carry_both_ways(permit, End { wire: agent, filter: Ok }, upstream).await
+        Ok(())
     }
 }
 

@@ -1,6 +1,7 @@
-//! CONNECT: a tunnel that is intercepted, or one to a host in `egress.tunnel` that is not.
+//! CONNECT: a tunnel that is intercepted, or one to a host in `egress.tunnel` or `egress.tcp` that is not.
 
 use std::io;
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use http::{HeaderMap, StatusCode};
@@ -12,7 +13,7 @@ use super::connection::{
 };
 use crate::doors::http::{ESTABLISHED, OWN_HOST, RequestContext, Tunnelled, slow_handshake};
 use crate::identity::Actor;
-use crate::model::{Code, Door, Host, Refusal, Scheme};
+use crate::model::{Code, Door, Host, Refusal, Scheme, TunnelCall};
 use crate::net::address::{Authority, Origin};
 use crate::net::hello::{HANDSHAKE, server_name};
 use crate::net::pingora::Downstream;
@@ -48,8 +49,10 @@ impl Listener {
         };
 
         let redirected = self.gateway.identity().is_redirected(&actor);
-        if !redirected && self.is_tunnelled(&origin) {
-            let tunnelled = Box::pin(self.http.tunnel(context, wire, &actor, origin)).await;
+        let tcp = self.network.egress.lists_tcp(&origin.host, origin.port);
+        if tcp || (!redirected && self.is_tunnelled(&origin)) {
+            let call = TunnelCall { host: origin.host, port: origin.port, tcp };
+            let tunnelled = Box::pin(self.http.tunnel(context, wire, &actor, call)).await;
             return (tunnelled == Tunnelled::Established).then_some(Next::Close);
         }
 
@@ -79,14 +82,23 @@ impl Listener {
         self.network.egress.tunnel.iter().any(|entry| entry.matches(&origin.host, origin.port))
     }
 
-    /// Takes a connection that was captured on `port` as if a CONNECT had opened it. `None` if
+    /// Takes a connection that was captured at `address` as if a CONNECT had opened it. `None` if
     /// nothing is left to serve.
     pub(super) async fn enter_captured(
         &self,
         mut wire: Wire,
         actor: &Arc<Actor>,
-        port: u16,
+        address: SocketAddr,
     ) -> Option<(Wire, Tunnel)> {
+        let port = address.port();
+        if let Some(listed) =
+            self.network.egress.tcp.iter().find(|it| it.in_sandbox() == Some(address))
+        {
+            let call = TunnelCall { host: listed.host.clone(), port, tcp: true };
+            // A refusal is on record, and its client sees the connection close.
+            let _ = self.http.captured_tunnel(&wire, actor, call).await;
+            return None;
+        }
         let shutdown = self.gateway.shutdown();
         // With plain HTTP, each request names the host.
         let mut origin = Origin { scheme: Scheme::Http, host: OWN_HOST.parse().ok()?, port };
@@ -96,8 +108,9 @@ impl Listener {
                 .unless_draining(HEAD_AT_SHUTDOWN, self.host_in_hello(&wire, actor))
                 .await??;
             origin = Origin { scheme: Scheme::Https, host, port };
+            let call = TunnelCall { host: origin.host.clone(), port, tcp: false };
             let refusal = match self.is_tunnelled(&origin) {
-                true => Some(self.http.captured_tunnel(&wire, actor, &origin).await.err()?),
+                true => Some(self.http.captured_tunnel(&wire, actor, call).await.err()?),
                 false => None,
             };
             wire = shutdown

@@ -3,6 +3,7 @@
 mod ca;
 mod connect;
 mod connection;
+mod google;
 mod limiter;
 mod router;
 mod sandboxes;
@@ -10,6 +11,7 @@ mod target;
 mod token;
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -50,8 +52,8 @@ enum Entrance {
     Public(Option<TlsAcceptor>),
     /// The proxy port of this actor's sandbox.
     Sandbox(Arc<Actor>),
-    /// A port on which its sandbox catches programs that ignore the proxy.
-    Captured(Arc<Actor>, u16),
+    /// An address at which its sandbox catches programs that ignore the proxy.
+    Captured(Arc<Actor>, SocketAddr),
 }
 
 /// What the agents' listener speaks, if `egress.tls` is set.
@@ -163,14 +165,15 @@ impl Listener {
         match entrance {
             Entrance::Public(_) => {}
             Entrance::Sandbox(actor) => connection.actor = Some(actor),
-            Entrance::Captured(actor, port) => {
+            Entrance::Captured(actor, address) => {
                 // A tunnel may begin before any request is read, so it is counted now.
                 if let Err(refusal) = connection.slot.claim(&actor.id) {
                     return drop(
                         self.gateway.refuse(Door::Proxy, Some(&actor), None, refusal).await,
                     );
                 }
-                let Some((inner, tunnel)) = Box::pin(self.enter_captured(wire, &actor, port)).await
+                let Some((inner, tunnel)) =
+                    Box::pin(self.enter_captured(wire, &actor, address)).await
                 else {
                     return;
                 };

@@ -7,7 +7,7 @@ use http::{HeaderMap, HeaderValue, StatusCode};
 
 use super::connection::ConnectionContext;
 use super::target::{RequestTarget, split_segment, under};
-use super::{Listener, token};
+use super::{Listener, google, token};
 use crate::doors::http::{Destination, OWN_HOST, RequestContext};
 use crate::identity::Actor;
 use crate::model::{Code, Door, Refusal};
@@ -68,6 +68,9 @@ impl Listener {
             return Box::pin(self.mcp.serve_metadata(context.agent)).await;
         } else if target == "/ca.pem" {
             return Box::pin(self.serve_ca(context.agent)).await;
+        } else if matches!(first, "" | "computeMetadata") && google::is_for_metadata(context.agent)
+        {
+            return Box::pin(google::serve_metadata(context.agent, target)).await;
         }
         context.door = if first == "mcp" { Door::Mcp } else { Door::Route };
         let actor = match self.identify(&mut context, connection).await {

@@ -135,7 +135,7 @@ impl Listener {
         let actor = Arc::new(actor);
         let mut entrances = vec![(into_async(proxy)?, Entrance::Sandbox(actor.clone()))];
         for socket in capture.listeners {
-            let entrance = Entrance::Captured(actor.clone(), socket.local_addr()?.port());
+            let entrance = Entrance::Captured(actor.clone(), socket.local_addr()?);
             entrances.push((into_async(socket)?, entrance));
         }
         let accepting =

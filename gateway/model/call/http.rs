@@ -14,8 +14,8 @@ use serde::{Deserialize, Serialize};
 
 use super::identity::{self, Identity, is_routine_header};
 use super::{
-    ContentType, Coverage, Door, Format, Host, MAX_DECODED, Path, Reading, ReadingCache, ScanPart,
-    git,
+    Api, ContentType, Coverage, Door, Format, Host, MAX_DECODED, Path, Reading, ReadingCache,
+    ScanPart, aws, git,
 };
 use crate::base::coding::Fault;
 use crate::base::form;
@@ -57,6 +57,9 @@ pub struct HttpCall {
     /// Where GitHub said that the ids of a GraphQL mutation lie. Empty if it knew one of none.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub repositories: BTreeSet<String>,
+    /// What it asks of AWS or of a cluster. The gateway signs for AWS only what has this.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub api: Option<Arc<Api>>,
     #[serde(skip)]
     pub reading: ReadingCache,
 }
@@ -129,6 +132,10 @@ impl HttpCall {
         format!("{}://{}{}", self.scheme.as_str(), self.authority(), self.path_and_query())
     }
 
+    pub fn aws(&self) -> Option<&aws::Request> {
+        if let Some(Api::Aws(request)) = self.api.as_deref() { Some(request) } else { None }
+    }
+
     pub fn content_type(&self) -> ContentType<'_> {
         ContentType(&self.headers)
     }
@@ -185,7 +192,8 @@ impl HttpCall {
 
     pub(super) fn headline(&self) -> String {
         let way = if self.message { " (by WebSocket)" } else { "" };
-        format!("{} {}{way}", self.action(), self.url())
+        let request = format!("{} {}{way}", self.action(), self.url());
+        self.api.as_ref().map_or(request.clone(), |api| format!("{} ({request})", api.headline()))
     }
 
     pub(super) fn transcript(&self) -> String {
@@ -259,7 +267,9 @@ impl HttpCall {
             return Ok(Coverage::Complete);
         }
         let reading = self.read_body(limit);
-        let decompressed = reading.is_decompressed().then(|| reading.bytes());
+        let is_decoded =
+            reading.is_decompressed() || reading.bytes().len() != self.body.bytes().len();
+        let decompressed = is_decoded.then(|| reading.bytes());
         for bytes in [self.body.bytes()].into_iter().chain(decompressed) {
             let part = ScanPart { place: "body", bytes };
             if self.content_type().mentions("urlencoded") {

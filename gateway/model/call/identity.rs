@@ -21,6 +21,8 @@ const ROUTINE_HEADERS: &[&str] = &[
     // The client and its clock
     "date",
     "user-agent",
+    "kubectl-command",
+    "kubectl-session",
     "x-amz-date",
     "x-amz-user-agent",
     "x-goog-api-client",

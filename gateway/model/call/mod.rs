@@ -5,6 +5,8 @@
 //! own, and this one only dispatches.
 
 mod aliases;
+mod api;
+pub mod aws;
 mod content_type;
 pub mod git;
 pub mod github;
@@ -12,6 +14,7 @@ pub mod graphql;
 mod host;
 mod http;
 mod identity;
+pub mod kubernetes;
 mod mcp;
 pub mod overrides;
 mod path;
@@ -30,6 +33,7 @@ use crate::base::heavy;
 
 pub use self::http::{Body, HttpCall, Scheme, basic_credentials};
 pub use aliases::{Alias, AliasCause};
+pub use api::Api;
 pub use content_type::{ContentType, Format};
 pub use host::{BadHost, Host};
 pub use identity::{Identity, is_routine_header};
@@ -86,6 +90,15 @@ impl Call {
         if let Self::Mcp(mcp) = self { Some(mcp) } else { None }
     }
 
+    pub fn api(&self) -> Option<&Api> {
+        self.as_http()?.api.as_deref()
+    }
+
+    /// Whether it opens a connection that may carry any protocol.
+    pub fn is_tcp(&self) -> bool {
+        matches!(self, Self::Tunnel(tunnel) if tunnel.tcp)
+    }
+
     pub fn door(&self) -> Door {
         match self {
             Self::Http(http) => http.door(),
@@ -98,7 +111,7 @@ impl Call {
     pub fn action(&self) -> String {
         match self {
             Self::Http(http) => http.action().to_owned(),
-            Self::Tunnel(_) => TunnelCall::ACTION.to_owned(),
+            Self::Tunnel(tunnel) => tunnel.action().to_owned(),
             Self::Mcp(mcp) => mcp.action_id(),
         }
     }

@@ -44,6 +44,10 @@ pub enum BadOverride {
 
 /// Decodes the body to at most `limit` bytes.
 pub fn read(call: &HttpCall, limit: usize) -> Result<Overrides, BadOverride> {
+    // AWS has none, and an object that is uploaded may hold any text.
+    if call.aws().is_some() {
+        return Ok(Overrides::default());
+    }
     let mut values = Vec::new();
     for (_, value) in call.headers.iter().filter(|(name, _)| is_override_header(name.as_str())) {
         let listed = value.as_bytes().split(|byte| *byte == b',');
@@ -192,7 +196,10 @@ impl OverrideWatch {
     /// that the decision already found unreadable.
     pub fn for_call(call: &HttpCall) -> Option<Self> {
         // What is unreadable under a limit of zero was so under the decision's limit too.
-        if !call.body.is_streamed() || body_values(call, 0).is_ok_and(|body| body.may_hide_more) {
+        if !call.body.is_streamed()
+            || call.aws().is_some()
+            || body_values(call, 0).is_ok_and(|body| body.may_hide_more)
+        {
             return None;
         }
         let detectors = || syntaxes(call).map(Detector::new).collect::<Vec<_>>();

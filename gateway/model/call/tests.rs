@@ -32,6 +32,7 @@ fn post(media_type: &str, body: impl Into<Vec<u8>>) -> HttpCall {
         reading: Default::default(),
         redacted: Default::default(),
         message: false,
+        api: None,
     };
     if media_type.is_empty() { call } else { with(call, "content-type", media_type) }
 }

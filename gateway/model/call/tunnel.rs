@@ -1,4 +1,4 @@
-//! TLS that passes through without interception.
+//! A connection whose bytes are not read: TLS that is not intercepted, or plain TCP.
 
 use serde::{Deserialize, Serialize};
 
@@ -9,13 +9,18 @@ use super::{Host, ScanPart};
 pub struct TunnelCall {
     pub host: Host,
     pub port: u16,
+    /// It need not start with TLS.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub tcp: bool,
 }
 
 impl TunnelCall {
-    pub(super) const ACTION: &str = "tunnel";
+    pub fn action(&self) -> &'static str {
+        if self.tcp { "tcp" } else { "tunnel" }
+    }
 
     pub(super) fn headline(&self) -> String {
-        format!("tunnel {}:{}", self.host, self.port)
+        format!("{} {}:{}", self.action(), self.host, self.port)
     }
 
     pub(super) fn transcript(&self) -> String {

@@ -34,6 +34,8 @@ pub struct Downstream {
     idle: Period,
     /// Set by the door if this is a prompt, whose refusal then takes that API's shape.
     pub model_api: Option<ModelApi>,
+    /// How its client expects a refusal, if that is known from where it is addressed.
+    pub error_shape: Option<ErrorShape>,
     /// Added to whichever response is sent.
     pub more_headers: Option<Box<HeaderMap>>,
     reason_phrase: Option<String>,
@@ -79,6 +81,7 @@ impl Downstream {
             wire: Some(wire.clone()),
             idle,
             model_api: None,
+            error_shape: None,
             more_headers: None,
             reason_phrase: None,
         })
@@ -86,7 +89,15 @@ impl Downstream {
 
     pub(super) fn http2(mut session: ServerSession, idle: Period) -> Self {
         session.set_write_timeout(Some(idle.0));
-        Self { session, wire: None, idle, model_api: None, more_headers: None, reason_phrase: None }
+        Self {
+            session,
+            wire: None,
+            idle,
+            model_api: None,
+            error_shape: None,
+            more_headers: None,
+            reason_phrase: None,
+        }
     }
 
     pub fn request(&self) -> &Parts {
@@ -285,18 +296,16 @@ impl Downstream {
         written
     }
 
-    /// Answers with `application/problem+json`, or as a model's API would.
+    /// Answers with `application/problem+json`, or as the API that was asked would.
     pub async fn refuse(&mut self, refusal: &Refusal, status: StatusCode, mut headers: HeaderMap) {
         let client = self.headers().get(http::header::USER_AGENT).and_then(|it| it.to_str().ok());
-        let shape = match self.model_api {
-            Some(api) => ErrorShape::Model(api),
+        let shape = match self.error_shape.or(self.model_api.map(ErrorShape::Model)) {
+            Some(shape) => shape,
             // Yarn and pnpm name npm too.
             None if client.is_some_and(|it| it.contains("npm/")) => ErrorShape::Text,
             None => ErrorShape::Object,
         };
-        let kind =
-            if self.model_api.is_some() { "application/json" } else { "application/problem+json" };
-        headers.insert(CONTENT_TYPE, HeaderValue::from_static(kind));
+        headers.insert(CONTENT_TYPE, HeaderValue::from_static(shape.media_type()));
         self.reason_phrase = Some(reason_phrase(status, refusal));
         headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
         if let Some(seconds) = refusal.retry_after() {

@@ -132,6 +132,19 @@ fn conditions(
             }
             _ => format!("context.path == {}", quoted(&path)),
         });
+        if let Some(api) = call.api() {
+            let name = api.name();
+            let members = api
+                .members()
+                .into_iter()
+                .filter(|(member, _)| !(is_wide && ["key", "name"].contains(member)));
+            all.extend(members.map(|(member, value)| {
+                format!(
+                    "context has {name}.{member} && context.{name}.{member} == {}",
+                    quoted(value)
+                )
+            }));
+        }
         let updates = updates(http);
         if !updates.is_empty() {
             let deletion = if updates.iter().any(|it| it.deletes()) {

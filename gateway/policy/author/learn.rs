@@ -341,6 +341,7 @@ pub(super) fn bare_case(actor: &Principal, call: &Call) -> TestCase {
         Call::Http(http) => {
             let url = HttpCall { query: None, ..http.clone() }.url();
             case.request = Some(format!("{} {url}", call.action()));
+            call.api().into_iter().for_each(|api| case.set_api(api.clone()));
             let refs = updates(http)
                 .into_iter()
                 .map(|one| if one.deletes() { format!(":{}", one.name) } else { one.name });

@@ -15,5 +15,5 @@ pub use cases::{Outcome, TestReport, run_tests};
 pub use explain::{Explanation, Reach};
 pub use learn::{Draft, Learner};
 pub use simulator::{Simulated, Simulator};
-pub use test_case::{Json, TestCase};
+pub use test_case::{Json, Reading, TestCase};
 pub use unused::Needs;

@@ -8,6 +8,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Value, json};
 
+use crate::model::call::{Api, aws, kubernetes};
 use crate::model::{
     Body, Call, Claims, Effect, HttpCall, McpAction, McpCall, Path, Payload, Scheme, TunnelCall,
 };
@@ -41,6 +42,10 @@ pub struct TestCase {
     pub redacted: Option<BTreeSet<String>>,
     /// What GitHub would say of the ids in a GraphQL mutation.
     pub repositories: Option<BTreeSet<String>>,
+    /// The service that it is signed for, or all of `context.aws`.
+    pub aws: Option<Reading<aws::Request>>,
+    /// The name of the cluster that it goes to, or all of `context.kubernetes`.
+    pub kubernetes: Option<Reading<kubernetes::Request>>,
 
     /// Those that the actor already has.
     pub labels: Option<BTreeSet<String>>,
@@ -66,6 +71,15 @@ pub enum Expected {
     Deny,
     /// Allowed, but its reply goes over a byte budget.
     Cut,
+}
+
+/// How a request to a known API is read.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(untagged, expecting = "expected a name, or a table of what rules read")]
+pub enum Reading<T> {
+    /// As the gateway does, for this service or cluster.
+    For(String),
+    Given(T),
 }
 
 /// JSON as its exact text, or as a TOML value.
@@ -125,13 +139,17 @@ impl TestCase {
                 self.mcp(server, McpAction::Tool { name: name.into() })
             }
             (Some(_), _) => Err("give either `request` or `tool`".into()),
-            (None, ["tunnel", target]) => {
-                let (host, port) = target.rsplit_once(':').ok_or("write tunnel HOST:PORT")?;
+            (None, [action @ ("tunnel" | "tcp"), target]) => {
+                let (host, port) =
+                    target.rsplit_once(':').ok_or(format!("write {action} HOST:PORT"))?;
                 let host = host.parse().map_err(|error| format!("{error}"))?;
                 let port = port.parse().map_err(|_| format!("{port:?} is not a port"))?;
-                Ok(Call::Tunnel(TunnelCall { host, port }))
+                Ok(Call::Tunnel(TunnelCall { host, port, tcp: *action == "tcp" }))
             }
-            (None, [method, url]) if url.contains("://") => self.http(method, url).map(Call::Http),
+            (None, [method, url]) if url.contains("://") => {
+                let http = self.http(method, url)?;
+                Ok(Call::Http(HttpCall { api: self.api(&http)?.map(Into::into), ..http }))
+            }
             (None, [action, server, rest @ ..]) => {
                 let action = match (*action, rest.join(" ")) {
                     ("read_resource", uri) => McpAction::ReadResource { uri },
@@ -148,6 +166,35 @@ impl TestCase {
             (None, _) => {
                 Err("give a request such as \"GET https://example.com/\", or a tool".into())
             }
+        }
+    }
+
+    fn api(&self, call: &HttpCall) -> Result<Option<Api>, String> {
+        let api = match (&self.aws, &self.kubernetes) {
+            (None, None) => return Ok(None),
+            (Some(Reading::Given(request)), None) => Ok(Api::Aws(request.clone())),
+            (None, Some(Reading::Given(request))) => Ok(Api::Kubernetes(request.clone())),
+            (Some(Reading::For(service)), None) => {
+                let own =
+                    aws::DOMAINS.iter().find_map(|domain| aws::Endpoint::of(&call.host, domain));
+                let endpoint =
+                    own.unwrap_or(aws::Endpoint { service: service.clone(), ..Default::default() });
+                let region = endpoint.region.clone().unwrap_or("us-east-1".into());
+                aws::Request::read(call, endpoint, aws::Scope { region, service: service.clone() })
+                    .map(Api::Aws)
+            }
+            (None, Some(Reading::For(cluster))) => {
+                kubernetes::Request::read(cluster, call, call.path.raw()).map(Api::Kubernetes)
+            }
+            _ => return Err("give only one of `aws` and `kubernetes`".into()),
+        };
+        api.map(Some).map_err(|why| format!("it is refused before policy. {why}"))
+    }
+
+    pub(in crate::policy) fn set_api(&mut self, api: Api) {
+        match api {
+            Api::Aws(request) => self.aws = Some(Reading::Given(request)),
+            Api::Kubernetes(request) => self.kubernetes = Some(Reading::Given(request)),
         }
     }
 
@@ -231,6 +278,7 @@ impl TestCase {
             reading: Default::default(),
             redacted: self.redacted.clone().unwrap_or_default(),
             message: false,
+            api: None,
             findings: self.findings.clone().unwrap_or_default(),
         })
     }

@@ -80,6 +80,8 @@ pub(super) struct Effects {
     entries: Vec<Entry>,
     hosts: HashMap<String, PathIndex>,
     domains: HashMap<String, PathIndex>,
+    /// Those whose `host` is `*`.
+    everywhere: PathIndex,
     has_models: bool,
     has_operations: bool,
 }
@@ -101,9 +103,10 @@ pub(super) fn destination_fields(names: &[String]) -> Result<Vec<Field>, RuleErr
 }
 
 fn action(method: &str) -> Result<String, RuleError> {
-    let known = METHODS.into_iter().chain(["websocket", "tunnel"]);
+    let known = METHODS.into_iter().chain(["websocket", "tunnel", "tcp"]);
     known.clone().find(|name| name.eq_ignore_ascii_case(method)).map(Into::into).ok_or_else(|| {
-        let remedy = rule::suggest(method, known, "Write an HTTP method, websocket or tunnel.");
+        let remedy =
+            rule::suggest(method, known, "Write an HTTP method, websocket, tunnel or tcp.");
         RuleError::new(format!("{method:?} is not a method"), remedy)
     })
 }
@@ -135,6 +138,16 @@ impl Effects {
         let paths = items("path", entry.path.as_ref())?.iter().map(|path| PathPattern::parse(path));
         let paths = paths.collect::<Result<Vec<_>, _>>()?;
         for name in items("host", Some(&entry.host))? {
+            if name == "*" {
+                if entry.when.is_none() {
+                    return Err(RuleError::new(
+                        "an entry for every host needs `when`",
+                        "Name its hosts, or add a condition such as `context has aws`.",
+                    ));
+                }
+                self.everywhere.add(self.entries.len(), &paths);
+                continue;
+            }
             let (index, bare) = match name.strip_prefix("*.") {
                 Some(domain) => (&mut self.domains, domain),
                 None => (&mut self.hosts, name.as_str()),
@@ -223,7 +236,7 @@ impl Effects {
     ) -> Vec<&Entry> {
         let domains = host.domains().filter_map(|domain| self.domains.get(domain));
         let mut positions = Vec::new();
-        for index in domains.chain(self.hosts.get(host.as_str())) {
+        for index in domains.chain(self.hosts.get(host.as_str())).chain([&self.everywhere]) {
             index.find(path, &mut positions);
         }
         positions.sort_unstable();

@@ -61,6 +61,7 @@ pub struct Buffers<'c> {
     git: OnceCell<Json>,
     github: OnceCell<Json>,
     graphql: OnceCell<Json>,
+    api: OnceCell<Json>,
 }
 
 /// What is being decided.
@@ -164,7 +165,7 @@ impl<'a, 'c: 'a> Facts<'a, 'c> {
     pub fn has(&mut self, field: &'a Field) -> Known<bool> {
         match field.source {
             _ if !field.steps.is_empty() => Ok(self.find(field)?.is_some()),
-            Source::Git | Source::Github | Source::Graphql => {
+            Source::Git | Source::Github | Source::Graphql | Source::Aws | Source::Kubernetes => {
                 Ok(self.root(field.source)?.is_some())
             }
             Source::Scheme | Source::Port | Source::Uri | Source::Name => {

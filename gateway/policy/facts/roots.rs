@@ -1,4 +1,4 @@
-//! Opens the attributes that have members: the body, the query, headers, claims, git, GitHub and GraphQL.
+//! Opens the attributes that have members: the body, the query, headers, claims, git, GitHub, GraphQL, AWS and Kubernetes.
 
 use std::borrow::Cow;
 use std::cell::OnceCell;
@@ -20,6 +20,7 @@ pub(super) fn route(field: &Field) -> impl Iterator<Item = &str> {
         (field.source, field.steps.first().map(String::as_str)),
         (Source::Git, Some("ref" | "deletion"))
             | (Source::Github, Some("repository"))
+            | (Source::Aws, Some("account"))
             | (Source::Graphql, Some("operation" | "field"))
     );
     each.then_some("each[]").into_iter().chain(field.steps.iter().map(String::as_str))
@@ -74,6 +75,10 @@ impl<'a, 'c: 'a> Facts<'a, 'c> {
                 let facts = self.graphql(http)?;
                 Some(keep(&buffers.graphql, &facts))
             }
+            (Source::Aws | Source::Kubernetes, call) => call
+                .api()
+                .filter(|api| api.name() == source.name())
+                .map(|api| keep(&buffers.api, &api.facts())),
             _ => None,
         })
     }

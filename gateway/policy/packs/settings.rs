@@ -21,7 +21,7 @@ const SHARED_BRANCHES: [&str; 6] = ["main", "master", "trunk", "develop", "gh-pa
 /// A test such as `context.git.ref like "refs/heads/{branches}"`.
 static LIST_TEST: LazyLock<Regex> = LazyLock::new(|| {
     regex(
-        r#"(context has [\w.]+ && |)(context[\w.]+\s+like\s+"[^"{]*)\{(repositories|branches)\}([^"]*")"#,
+        r#"(context has [\w.]+ && |)(context[\w.]+\s+like\s+"[^"{]*)\{(repositories|branches|accounts|buckets)\}([^"]*")"#,
     )
 });
 static PERMIT: LazyLock<Regex> = LazyLock::new(|| regex(r"(?m)^[^/\n]*\bpermit\s*\("));
@@ -38,6 +38,8 @@ struct Section {
     group: Option<String>,
     repositories: Option<Vec<Repository>>,
     branches: Option<Vec<Branch>>,
+    accounts: Option<Vec<Account>>,
+    buckets: Option<Vec<Bucket>>,
 }
 
 #[derive(Debug, Clone, Deserialize)]
@@ -47,6 +49,14 @@ struct Repository(String);
 #[derive(Debug, Clone, Deserialize)]
 #[serde(try_from = "String")]
 struct Branch(String);
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(try_from = "String")]
+struct Account(String);
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(try_from = "String")]
+struct Bucket(String);
 
 #[expect(clippy::expect_used, reason = "the patterns are fixed, and tested")]
 fn regex(pattern: &str) -> Regex {
@@ -61,10 +71,21 @@ impl TryFrom<BTreeMap<String, Section>> for PackSettings {
             if !names().contains(&name.as_str()) {
                 return Err(format!("there is no pack {name:?}, only {}", names().join(", ")));
             }
-            if !FORGES.contains(&name.as_str())
-                && (section.repositories.is_some() || section.branches.is_some())
-            {
-                return Err(format!("the only setting of [pack.{name}] is `group`"));
+            let is_for_forge = section.repositories.is_some() || section.branches.is_some();
+            let is_for_aws = section.accounts.is_some() || section.buckets.is_some();
+            let (is_wrong, own) = match name.as_str() {
+                "aws" => (
+                    is_for_forge,
+                    "settings of [pack.aws] are `group`, `accounts` and `buckets`".into(),
+                ),
+                _ if FORGES.contains(&name.as_str()) => (
+                    is_for_aws,
+                    format!("settings of [pack.{name}] are `group`, `repositories` and `branches`"),
+                ),
+                _ => (is_for_forge || is_for_aws, format!("setting of [pack.{name}] is `group`")),
+            };
+            if is_wrong {
+                return Err(format!("the only {own}"));
             }
         }
         Ok(Self(sections))
@@ -96,6 +117,34 @@ impl TryFrom<String> for Branch {
             return Err(format!("{text:?} is not a branch: write \"main\" or \"release/*\""));
         }
         Ok(Self(name.into()))
+    }
+}
+
+impl TryFrom<String> for Account {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        // AWS's console shows it in groups of four.
+        let digits = text.trim().replace('-', "");
+        match digits.len() == 12 && digits.bytes().all(|c| c.is_ascii_digit()) {
+            true => Ok(Self(digits)),
+            false => Err(format!("{text:?} is not an account: write its twelve digits")),
+        }
+    }
+}
+
+impl TryFrom<String> for Bucket {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let name =
+            text.trim().trim_start_matches("s3://").trim_end_matches('/').to_ascii_lowercase();
+        match crate::model::call::github::is_name(&name) {
+            true => Ok(Self(name)),
+            false => Err(format!(
+                "{text:?} is not one bucket's name. Anyone can make a bucket that fits a pattern"
+            )),
+        }
     }
 }
 
@@ -140,9 +189,10 @@ impl PackSettings {
                 "[pack.{forge}] sets `{name}`, which the edited {path} does not use"
             );
         }
-        let text = section.fill_lists(forge, &text);
-        if let Some(left) =
-            ["{repositories}\"", "{branches}\""].iter().find(|it| text.contains(**it))
+        let text = section.fill_lists(forge, self.0.get("aws").unwrap_or(&unset), &text);
+        if let Some(left) = ["{repositories}\"", "{branches}\"", "{accounts}\"", "{buckets}\""]
+            .iter()
+            .find(|it| text.contains(**it))
         {
             bail!(
                 help = "Write it as in `context.git.ref like \"refs/heads/{{branches}}\"`.",
@@ -166,7 +216,7 @@ impl PackSettings {
 }
 
 impl Section {
-    fn fill_lists(&self, forge: &str, text: &str) -> String {
+    fn fill_lists(&self, forge: &str, aws: &Self, text: &str) -> String {
         let filled = |found: &Captures| {
             let (_, [has, before, name, after]) = found.extract();
             let test = |one| match before.split_once(" like ") {
@@ -175,7 +225,8 @@ impl Section {
                 }
                 _ => format!("{before}{one}{after}"),
             };
-            let tests = self.list(name).into_iter().map(test);
+            let section = if ["accounts", "buckets"].contains(&name) { aws } else { self };
+            let tests = section.list(name).into_iter().map(test);
             // With nothing to compare, the field is not read, and so not looked up.
             let any = tests.reduce(|tests, next| format!("{tests} || {next}"));
             any.map_or("false".into(), |any| format!("{has}({any})"))
@@ -189,6 +240,8 @@ impl Section {
                 .into_iter()
                 .chain(self.branches.iter().flatten().map(|it| &*it.0))
                 .collect(),
+            "accounts" => self.accounts.iter().flatten().map(|it| &*it.0).collect(),
+            "buckets" => self.buckets.iter().flatten().map(|it| &*it.0).collect(),
             _ => self.repositories.iter().flatten().map(|it| &*it.0).collect(),
         }
     }

@@ -95,6 +95,7 @@ pub fn has_readings(field: &Field) -> bool {
     match (field.source, field.steps.first().map(String::as_str)) {
         (Source::Git, Some("ref" | "deletion"))
         | (Source::Graphql, Some("operation" | "field"))
+        | (Source::Aws, Some("account"))
         | (Source::Github | Source::Query, Some(_)) => true,
         _ => field.steps.iter().any(|step| Step::of(step).each),
     }

@@ -171,7 +171,6 @@ impl Pair<'_> {
         let simulated = Simulated::as_given(&case).ok()?;
         let [wider, narrower] = self.sides.map(|rules| simulated.decide(rules, &case));
         let (wider, narrower) = (wider?, narrower?);
-
         let operation = self.sides.first()?.effects.operation(&simulated.call).ok();
         Some(Difference {
             widening: goal.shown_by(&wider, &narrower)?,

@@ -11,6 +11,7 @@ use super::formula::Node;
 use super::places::{NamedIn, Origin, Place};
 use super::search::Witness;
 use super::targets::{self, Target};
+use crate::model::call::{Api, aws, kubernetes};
 use crate::policy::Rules;
 use crate::policy::author::{Json, TestCase};
 use crate::policy::destinations::Destination;
@@ -421,6 +422,47 @@ impl Builder<'_> {
         }
     }
 
+    fn add_api(&mut self) {
+        let is_present = |slot| self.facts.contains(&Fact::Present(slot));
+        let text = |source, name| self.text(source, name, 0).unwrap_or_default();
+        let optional = |name, reading| {
+            let slot = Slot { reading, ..Slot::named(Source::Aws, name) };
+            is_present(slot).then(|| self.text(Source::Aws, name, reading).unwrap_or("x".into()))
+        };
+        let api = if is_present(Slot::root(Source::Aws)) {
+            let [service, operation, region] =
+                aws::Request::MEMBERS.map(|name| text(Source::Aws, name));
+            let [bucket, key, source_bucket] =
+                ["bucket", "key", "source_bucket"].map(|name| optional(name, 0));
+            let accounts = (0..8).filter_map(|reading| optional("account", reading)).collect();
+            Api::Aws(aws::Request {
+                service,
+                operation,
+                region,
+                bucket,
+                key,
+                source_bucket,
+                accounts,
+                ..Default::default()
+            })
+        } else if is_present(Slot::root(Source::Kubernetes)) {
+            let [cluster, verb, group, resource, subresource, namespace, name] =
+                kubernetes::Request::MEMBERS.map(|name| text(Source::Kubernetes, name));
+            Api::Kubernetes(kubernetes::Request {
+                cluster,
+                verb,
+                group,
+                resource,
+                subresource,
+                namespace,
+                name,
+            })
+        } else {
+            return;
+        };
+        self.case.set_api(api);
+    }
+
     fn add_required_arguments(&mut self) {
         let Some(tool) = self.sides.iter().find_map(|side| side.tools.of(&self.target.call)) else {
             return;
@@ -450,6 +492,7 @@ impl Builder<'_> {
         self.add_git();
         if self.target.call.as_http().is_some() {
             self.add_graphql();
+            self.add_api();
         }
         self.add_required_arguments();
         let mut take = |source| self.open.remove(&source).filter(|value| *value != json!({}));

@@ -3,6 +3,7 @@
 use super::atoms::{Fact, Slot, Variable};
 use super::formula::{FALSE, Formula, TRUE};
 use super::side::Side;
+use crate::model::call::aws;
 use crate::policy::rule::{Input, Shape, Source, Step, Type, pattern_text};
 
 /// Text that is no plain path has one of these.
@@ -36,7 +37,11 @@ impl Side<'_> {
                 }
                 (Source::Graphql, Some("GET" | "HEAD")) => fact(),
                 (Source::Graphql, Some(_)) => f.any([either("*/graphql", "*/graphql/*"), fact()]),
-                (Source::Git | Source::Graphql, _) => FALSE,
+                (Source::Aws, Some(_)) => fact(),
+                (Source::Kubernetes, Some(_)) => {
+                    f.all([fact(), !self.is_present(&Slot::root(Source::Aws))])
+                }
+                (Source::Git | Source::Graphql | Source::Aws | Source::Kubernetes, _) => FALSE,
                 (Source::Github, _) => self.target.is_github().into(),
                 (Source::Query | Source::Headers | Source::Scheme, method) => {
                     method.is_some().into()
@@ -52,7 +57,8 @@ impl Side<'_> {
             (Source::Git, Some("ref")) => {
                 f.all([(self.method() == Some("POST")).into(), self.is_git_push(), fact()])
             }
-            (Source::Git | Source::Graphql, _) => TRUE,
+            (Source::Git | Source::Graphql | Source::Kubernetes, _) => TRUE,
+            (Source::Aws, Some(name)) if aws::Request::MEMBERS.contains(&name) => TRUE,
             // The pin refuses such a call before any rule sees it.
             (Source::Args, Some(first)) if self.pin_refuses(Step::of(first).name) => FALSE,
             _ => fact(),

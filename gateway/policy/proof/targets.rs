@@ -69,7 +69,7 @@ pub fn case(
             };
             let own_port = port.filter(|port| *port != if scheme == "http" { 80 } else { 443 });
             match action {
-                "tunnel" => format!("tunnel {host}:{}", port.unwrap_or(443)),
+                "tunnel" | "tcp" => format!("{action} {host}:{}", port.unwrap_or(443)),
                 _ => {
                     let port = own_port.map(|port| format!(":{port}")).unwrap_or_default();
                     format!("{action} {scheme}://{host}{port}{rest}")
@@ -147,7 +147,7 @@ pub fn all(sides: [&Rules; 2], lists: &Lists) -> Vec<Target> {
     let (rare, mut unnamed): (Vec<_>, Vec<_>) = rare.partition(|it| named.actions.contains(*it));
     unnamed.push("OTHER");
     unnamed.truncate(1);
-    let on_hosts = [&COMMON_METHODS[..], &rare, &unnamed, &["websocket", "tunnel"]].concat();
+    let on_hosts = [&COMMON_METHODS[..], &rare, &unnamed, &["websocket", "tunnel", "tcp"]].concat();
     let mut pairs = Vec::new();
     for host in named.hosts(sides, lists) {
         pairs.extend(on_hosts.iter().map(|action| (*action, Resource::Host(host.clone()))));

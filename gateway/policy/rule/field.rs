@@ -5,6 +5,7 @@ use std::fmt;
 use cedar_policy_core::ast::{Expr, ExprKind, Var};
 
 use super::{RuleError, suggest};
+use crate::model::call::{aws, kubernetes};
 
 /// An attribute of `context`, or `principal.claims`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -16,6 +17,8 @@ pub enum Source {
     Git,
     Github,
     Graphql,
+    Aws,
+    Kubernetes,
     Effect,
     Time,
     Scheme,
@@ -36,13 +39,15 @@ pub enum Source {
     HasCardNumber,
 }
 
-const CONTEXT: [(&str, Source); 24] = [
+const CONTEXT: [(&str, Source); 26] = [
     ("args", Source::Args),
     ("query", Source::Query),
     ("headers", Source::Headers),
     ("git", Source::Git),
     ("github", Source::Github),
     ("graphql", Source::Graphql),
+    ("aws", Source::Aws),
+    ("kubernetes", Source::Kubernetes),
     ("effect", Source::Effect),
     ("time", Source::Time),
     ("scheme", Source::Scheme),
@@ -120,6 +125,15 @@ impl Source {
 
     pub fn name(self) -> &'static str {
         CONTEXT.iter().find(|(_, source)| *source == self).map_or("claims", |(name, _)| name)
+    }
+
+    /// For `aws` and `kubernetes`. Each is text.
+    pub fn api_members(self) -> Vec<&'static str> {
+        match self {
+            Self::Aws => [&aws::Request::MEMBERS[..], &aws::Request::OPTIONAL_MEMBERS].concat(),
+            Self::Kubernetes => kubernetes::Request::MEMBERS.into(),
+            _ => Vec::new(),
+        }
     }
 
     /// Whether the rules, not the gateway, say what is in it.
@@ -208,6 +222,9 @@ impl Field {
                     "It has operation, repository, refs, options, ref and deletion.".into(),
                 );
             }
+            (Source::Aws | Source::Kubernetes, _) => {
+                return never(format!("It has {}.", source.api_members().join(", ")));
+            }
             (Source::Github, _) => return never("It has repository.".into()),
             (Source::Graphql, _) => return never("It has operation, fields and field.".into()),
             _ => return never(format!("`context.{}` has no attributes.", source.name())),
@@ -220,7 +237,10 @@ impl Field {
         use Source::*;
         let steps: Vec<_> = self.steps.iter().map(String::as_str).collect();
         Some(match (self.source, steps.as_slice()) {
-            (Args | Query | Headers | Claims | Git | Github | Graphql, []) => Type::Record,
+            (Args | Query | Headers | Claims | Git | Github | Graphql | Aws | Kubernetes, []) => {
+                Type::Record
+            }
+            (source, [name]) if source.api_members().contains(name) => Type::String,
             (Effect, []) => Type::Entity,
             (Time, []) => Type::Datetime,
             (Port, []) => Type::Long,

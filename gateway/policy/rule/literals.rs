@@ -111,6 +111,42 @@ fn check_text(field: &Field, text: &str) -> Result<(), RuleError> {
         {
             never(what, "Write it in lower case, with no / before it and no .git after it.")
         }
+        (Source::Kubernetes, Some("verb")) => one_of(&[
+            "get",
+            "list",
+            "watch",
+            "create",
+            "update",
+            "patch",
+            "delete",
+            "deletecollection",
+            "proxy",
+            "head",
+            "post",
+            "put",
+            "options",
+            "",
+        ]),
+        (Source::Kubernetes, Some("resource"))
+            if text.contains(|c: char| c.is_ascii_uppercase() || c == '/') =>
+        {
+            never(
+                what,
+                "Write its plural in lower case, such as \"pods\", and test `subresource` apart.",
+            )
+        }
+        (Source::Aws, Some("operation"))
+            if text.contains([':', '-', '_'])
+                || text.starts_with(|c: char| c.is_ascii_lowercase()) =>
+        {
+            never(
+                what,
+                "Write it as the API names it, such as \"DeleteBucket\", and test `service` apart.",
+            )
+        }
+        (Source::Aws, Some("service" | "bucket")) if text.contains([':', '/']) => {
+            never(what, "Write its bare name.")
+        }
         (Source::Findings | Source::Redacted, _) => one_of(&finding_kinds()),
         (source, _) if Source::DESTINATIONS.contains(&source) => match Destination::parse(text) {
             Some(normal) if normal.text() != text => never(

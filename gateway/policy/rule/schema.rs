@@ -60,7 +60,7 @@ fn context(kind: Kind, fields: &Fields) -> String {
         "effect: Effect, time: datetime, findings: Names, history: Names, destinations: Names, \
          redacted: Names, strangers: Names, outsiders: Names, named: Names, received: Names, \
          composed: Names, has_card_number: Bool, git?: Git, github?: Github, graphql?: Graphql, path: String, \
-         operation: String, \
+         operation: String, aws?: Aws, kubernetes?: Kubernetes, \
          args: {args}, \
          query: {query}, headers: {headers}{own}"
     )

@@ -37,9 +37,10 @@ pub const METHODS: [&str; 20] = [
     "MERGE",
 ];
 
-pub const OTHER_ACTIONS: [(&str, Kind); 9] = [
+pub const OTHER_ACTIONS: [(&str, Kind); 10] = [
     ("websocket", Kind::Websocket),
     ("tunnel", Kind::Tunnel),
+    ("tcp", Kind::Tunnel),
     ("read_resource", Kind::Resource),
     ("subscribe_resource", Kind::Resource),
     ("get_prompt", Kind::Prompt),

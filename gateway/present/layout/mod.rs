@@ -1,6 +1,7 @@
 //! A call laid out for its kind. The layout only arranges: it drops nothing without saying so.
 
 mod fields;
+mod kubernetes;
 mod mail;
 mod notable;
 
@@ -9,6 +10,7 @@ use std::collections::BTreeSet;
 use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 
 use super::lookalikes::has_disguise;
+use crate::base::coding::Fault;
 use crate::base::diff::{self, Row};
 use crate::base::json::Value;
 use crate::base::text::{self, thousands};
@@ -55,9 +57,10 @@ impl CallLayout {
             Call::Http(http) => all.http(http),
             Call::Mcp(mcp) => all.mcp(mcp),
             Call::Tunnel(tunnel) => {
-                all.verb = "TUNNEL".into();
+                all.verb = tunnel.action().to_uppercase();
                 all.rest = format!(":{}", tunnel.port);
-                all.warn("The gateway cannot see what passes through a tunnel.");
+                let what = if tunnel.tcp { "this connection" } else { "a tunnel" };
+                all.warn(format!("The gateway cannot see what passes through {what}."));
             }
         }
         all.shorten();
@@ -73,6 +76,21 @@ impl CallLayout {
             self.warn("The host is an international name, which may imitate another.");
         }
         self.warn_of_overrides(call);
+        if let Some(api) = &call.api {
+            self.section(if call.aws().is_some() { "AWS" } else { "Kubernetes" }, |fields| {
+                let accounts = call
+                    .aws()
+                    .into_iter()
+                    .flat_map(|it| &it.accounts)
+                    .map(|it| ("account", it.as_str()));
+                for (name, value) in
+                    api.members().into_iter().chain(accounts).filter(|(_, value)| !value.is_empty())
+                {
+                    let place = fields.root(name);
+                    fields.add_text(&place, value);
+                }
+            });
+        }
         if let Some(query) = &call.query {
             self.section("Query", |fields| fields.add_form(query.as_bytes()));
         }
@@ -110,6 +128,7 @@ impl CallLayout {
         let reading = call.read_body(MAX_DECODED);
         let body = match reading.whole(MAX_DECODED) {
             Ok(body) => body,
+            Err(Fault::AwsChunked) if call.aws().is_some() => reading.bytes(),
             Err(why) => {
                 self.notable.has_opaque_part = true;
                 return self.warn(format!("The body {why}. Only the raw request shows it."));
@@ -127,6 +146,18 @@ impl CallLayout {
                 }
             }
             _ => {}
+        }
+        if call.api.is_some() && call.content_type().mentions("kubernetes.protobuf") {
+            let mut is_read = None;
+            self.section("Object", |fields| {
+                is_read = kubernetes::each_value(body, |name, value| {
+                    let place = fields.root(name);
+                    fields.add_text(&place, value);
+                });
+            });
+            if is_read.is_some() {
+                return;
+            }
         }
         if str::from_utf8(body).is_err() {
             let size = bytesize::ByteSize::b(body.len() as u64);

@@ -21,6 +21,7 @@ fn call(host: &str, query: &str, pairs: &[(&str, &str)], body: impl Into<Vec<u8>
         reading: Default::default(),
         redacted: Default::default(),
         message: false,
+        api: None,
         findings: BTreeSet::new(),
     })
 }

@@ -41,15 +41,21 @@ impl ApiServer {
         server
     }
 
-    async fn start() -> Self {
+    /// One of a test's own, with nothing installed.
+    pub async fn start() -> Self {
         let (ip, authority) = (Gate::new().agents().ip(), Authority::root());
         let (url, admin) =
             (format!("https://{ip}:6443"), tollhouse::base::random::random_id::<24>());
         let (folder, processes) = (TempDir::new().unwrap(), Vec::new());
         let mut server = Self { url: url.clone(), ca: authority.pem(), admin, processes, folder };
         server.write("ca.pem", &server.ca);
+        let audited = "{apiVersion: audit.k8s.io/v1, kind: Policy, rules: [{level: Metadata, users: [gateway]}]}";
+        server.write("audit.yaml", audited);
         server.write("server.pem", &authority.server(&ip.to_string()).both());
-        server.write("tokens.csv", &format!("{},admin,1,system:masters\n", server.admin));
+        server.write(
+            "tokens.csv",
+            &format!("{0},admin,1,system:masters\n{0}-2,gateway,2,system:masters\n", server.admin),
+        );
         server.write("accounts.key", &run(tools::clean("openssl").arg("genrsa")).await.ok());
         server.spawn(
             "etcd",
@@ -65,6 +71,7 @@ impl ApiServer {
                 "--etcd-servers=http://{ip}:2379 --bind-address={ip} --advertise-address={ip}
                  --secure-port=6443 --tls-cert-file=server.pem --tls-private-key-file=server.pem
                  --endpoint-reconciler-type=none --service-cluster-ip-range=10.96.0.0/16
+                 --audit-policy-file=audit.yaml --audit-log-path=audit.log
                  --token-auth-file=tokens.csv --authorization-mode=RBAC --profiling=false
                  --service-account-issuer=https://kubernetes.default.svc.cluster.local
                  --service-account-jwks-uri={url}/openid/v1/jwks
@@ -83,6 +90,18 @@ impl ApiServer {
         })
         .await;
         server
+    }
+
+    /// That of the user `gateway`, whose requests alone are in the audit log.
+    pub fn gateways_token(&self) -> String {
+        format!("{}-2", self.admin)
+    }
+
+    /// Each request as the server read it on arrival.
+    pub fn audit_log(&self) -> Vec<Value> {
+        let log = std::fs::read_to_string(self.folder.path().join("audit.log")).unwrap_or_default();
+        let events = log.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+        events.filter(|event| event["stage"] == "RequestReceived").collect()
     }
 
     fn spawn(&mut self, program: &str, args: &str) {

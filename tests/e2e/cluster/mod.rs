@@ -1,6 +1,6 @@
 //! Sandboxes in a cluster, and what `deploy/` holds.
 
-mod api_server;
+pub mod api_server;
 mod chart;
 mod kubernetes;
 mod packages;

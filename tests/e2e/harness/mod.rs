@@ -21,7 +21,7 @@ pub use gate::Gate;
 pub use outcomes::log_of;
 pub use process::{Ran, run};
 pub use setup::Setup;
-pub use upstream::{Seen, Upstream, authority_pem, server_pem, server_tls};
+pub use upstream::{Seen, Upstream, authority_pem, server_pem, server_pem_for, server_tls};
 
 pub const PERMIT_ALL: &str = r#"@id("all") permit (principal, action, resource);"#;
 

@@ -65,8 +65,14 @@ pub fn authority_pem() -> String {
 
 /// A certificate for this name and its key, both in PEM.
 pub fn server_pem(host: &str) -> String {
+    server_pem_for(&[host])
+}
+
+pub fn server_pem_for(hosts: &[&str]) -> String {
     let key = key();
-    let leaf = CertificateParams::new([host.to_owned()]).unwrap().signed_by(&key, &AUTHORITY);
+    let leaf = CertificateParams::new(Vec::from_iter(hosts.iter().map(ToString::to_string)))
+        .unwrap()
+        .signed_by(&key, &AUTHORITY);
     leaf.unwrap().pem() + &key.serialize_pem()
 }
 

@@ -20,7 +20,7 @@ fn routing_to(bank: &Upstream) -> Setup {
 }
 
 /// The most that the gateway has had resident, in MiB.
-fn peak_memory(gate: &Gate) -> usize {
+pub fn peak_memory(gate: &Gate) -> usize {
     let status =
         std::fs::read_to_string(format!("/proc/{}/status", gate.pid().as_raw_nonzero())).unwrap();
     let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();

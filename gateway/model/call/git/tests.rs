@@ -25,6 +25,7 @@ fn call(method: Method, target: &str, body: Vec<u8>) -> HttpCall {
         reading: Default::default(),
         redacted: Default::default(),
         message: false,
+        api: None,
         findings: Default::default(),
     }
 }
