@@ -296,7 +296,7 @@ impl Refusal {
             ErrorShape::Object => json!({ "message": message, "code": self.code }),
             ErrorShape::Text => message.as_str().into(),
             ErrorShape::Aws(format) => {
-                return format.body(&format!("Tollhouse{:?}", self.code), message).into();
+                return format.body(&format!("Tollhouse{:?}", self.code), message);
             }
             ErrorShape::Kubernetes => {
                 // With one of its own reasons, kubectl would print words of its own or try again.

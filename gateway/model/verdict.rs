@@ -68,7 +68,7 @@ pub struct History {
     pub first_seen: Option<BTreeMap<String, FirstSeen>>,
 }
 
-#[derive(Debug, Clone, Copy, IntoStaticStr)]
+#[derive(Debug, Clone, Copy, IntoStaticStr, PartialEq, Eq)]
 #[strum(serialize_all = "snake_case")]
 pub enum Per {
     Actor,

@@ -16,7 +16,8 @@ use crate::base::heavy;
 use crate::identity::Actor;
 use crate::model::memory::Reservation;
 use crate::model::{
-    Call, Captured, Code, Delivery, Disposition, Ending, HoldState, RecordId, Refusal, now,
+    Call, Captured, Code, Delivery, Disposition, Ending, HoldState, HttpCall, RecordId, Refusal,
+    now,
 };
 
 use super::flow::LabelWatch;
@@ -166,7 +167,14 @@ impl Permit {
 
     /// Starts recording a request body that the decision did not see whole.
     pub fn begin_request_body(&self, headers: &HeaderMap) {
-        let keep = Keep::if_text(headers, self.gateway.limits().content.0);
+        // Each part of a huge object would fit the limit. Its start is in the decision.
+        let is_part = self
+            .call
+            .as_http()
+            .and_then(HttpCall::aws)
+            .is_some_and(|it| it.operation == "UploadPart");
+        let keep =
+            Keep::if_text(headers, if is_part { 0 } else { self.gateway.limits().content.0 });
         self.progress.lock().request = Some(self.recorder(keep));
     }
 

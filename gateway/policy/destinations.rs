@@ -139,6 +139,10 @@ impl Known {
         Some(())
     }
 
+    pub fn entries(&self) -> impl Iterator<Item = &String> {
+        self.exact.iter().map(Destination::text).chain(&self.domains).chain(&self.prefixes)
+    }
+
     /// One destination for each entry.
     pub fn samples(&self) -> impl Iterator<Item = Destination> {
         let below = self.domains.iter().flat_map(|domain| {

@@ -53,7 +53,7 @@ pub use warnings::{Problem, Severity};
 /// Raise this with any change that can give a recorded call another verdict under the same rules,
 /// and add a row to the table in `docs/audit-format.md`. Replay then reports the difference as
 /// due to the upgrade.
-pub const ENGINE: crate::model::Engine = crate::model::Engine(4);
+pub const ENGINE: crate::model::Engine = crate::model::Engine(5);
 
 const LOCAL_ENDINGS: [&str; 8] =
     ["arpa", "corp", "home", "internal", "lan", "local", "localhost", "svc"];

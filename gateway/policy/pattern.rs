@@ -135,3 +135,16 @@ impl PathPattern {
         Some(self.regex(path)?.captures(path)?.get(group)?.as_str())
     }
 }
+
+/// False only if no path matches both, even without regard to capitals.
+pub fn may_overlap(one: &PathPattern, other: &PathPattern) -> bool {
+    let [mut one, mut other] = [one, other].map(|it| it.plainest().text.split('/'));
+    loop {
+        match (one.next(), other.next()) {
+            (None, None) => return true,
+            (Some(open), _) | (_, Some(open)) if open.contains('*') => return true,
+            (Some(a), Some(b)) if a == b || a.contains('{') || b.contains('{') => {}
+            _ => return false,
+        }
+    }
+}

@@ -171,6 +171,12 @@ pub(super) fn read_unchanged(
     let paths = list(folder)?.into_iter().filter(|path| wanted(FileKind::of(path)));
     let files = paths.map(|path| {
         let file = folder.join(&path);
+        // Reading a pipe would never end.
+        miette::ensure!(
+            file.is_file() || !file.exists(),
+            "{} is not a regular file",
+            file.display()
+        );
         let text = std::fs::read_to_string(&file).map_err(|error| {
             let help = "Make it readable, and save it as UTF-8.";
             miette!(help = help, "cannot read {}: {error}", file.display())

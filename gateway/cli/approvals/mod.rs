@@ -37,7 +37,7 @@ pub enum Command {
         #[command(flatten)]
         address: Address,
         #[command(subcommand)]
-        command: Approvals,
+        command: Option<Approvals>,
     },
     /// Refuse every call of an actor, an agent or everything, at once
     Freeze(FreezeArgs),
@@ -149,6 +149,7 @@ impl Target {
 pub async fn run(config: &Path, command: Command) -> Result<ExitCode> {
     match command {
         Command::Approvals { address, command } => {
+            let command = command.unwrap_or(Approvals::List { json: false });
             return approvals(&ApprovalBackend::open(config, address).await?, command).await;
         }
         Command::Freeze(FreezeArgs { target, address }) => {

@@ -86,7 +86,7 @@ fn show(present: &Rules, denied: &Denied, allowance: &Allowance) -> Result<()> {
     allowance.left_open.iter().for_each(|what| print(text::line(&format!("  - {what}"))));
     if proof::has_solver() {
         let comparison = allowance.rules.beyond(present)?;
-        print("\nAll that changes:");
+        print("\nAll that changes, for an actor with any labels or none:");
         let changes = comparison.differences.iter().map(|it| it.describe(Direction::NewIsWider));
         let doubts = comparison.doubts.iter().map(|it| it.describe(Direction::NewIsWider));
         changes.chain(doubts).for_each(|line| print(text::line(&format!("  - {line}"))));

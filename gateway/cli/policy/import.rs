@@ -18,6 +18,9 @@ use crate::policy::openapi::{
 };
 use crate::policy::{Rules, Snapshot, packs};
 
+/// Of a first import.
+const MAX_LISTED: usize = 60;
+
 #[derive(clap::Subcommand)]
 pub enum Format {
     /// From OpenAPI 3 or Swagger 2, in JSON or YAML. Reads pass, and the rest is held until you edit it
@@ -30,7 +33,7 @@ pub struct Args {
     /// The pack's folder under apis/ in the policies folder [default: from the document's title]
     #[arg(long, value_parser = |text: &str| Name::try_from(text.to_owned()).map_err(|why| why.to_string()))]
     name: Option<Name>,
-    /// Where the API is, in place of the document's first server
+    /// Where the API is, in place of the document's first server. With no path, that server's is kept
     #[arg(long)]
     url: Option<Url>,
     /// What each permit covers [default: operation]
@@ -91,7 +94,7 @@ pub fn run(file: &Path, Format::Openapi(args): &Format) -> Result<()> {
     let Some(api) = args.name.as_ref().map(Name::to_string).or_else(|| document.name()) else {
         bail!(
             help = "Give it one with --name.",
-            "{} has no title to name the pack by",
+            "{} has no title in Latin letters to name the pack by",
             args.file.display()
         );
     };
@@ -179,12 +182,14 @@ fn show(pack: &Pack, is_again: bool) {
         Some(Verdict::Hold) => "is held",
         Some(Verdict::Deny) | None => "is denied",
     };
-    if is_again && !pack.added.is_empty() {
+    if !pack.added.is_empty() && (is_again || pack.added.len() <= MAX_LISTED) {
         print("");
         let rows = pack.added.iter().map(|(name, request, verdict)| {
             [name.clone(), request.clone(), outcome(*verdict).into()]
         });
         table(["NEW", "REQUEST", "AND"], rows);
+    } else if !pack.added.is_empty() {
+        print("Read its effects.toml for what counts as a read: some APIs change things by GET.");
     }
     print("");
     pack.gone.iter().for_each(|name| {

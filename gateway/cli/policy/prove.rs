@@ -27,7 +27,7 @@ pub fn run(config: &Path, args: &Args) -> Result<Answer> {
     let ceiling = ceiling.ok_or_else(|| miette!(help = help, "there is no ceiling"))?;
     let ceiling =
         config.snapshot(&ceiling).and_then(Rules::load).wrap_err("the ceiling does not load")?;
-    let comparison = args.folder.rules(config)?.beyond(&ceiling)?;
+    let comparison = args.folder.rules(config)?.beyond_ceiling(&ceiling)?;
     args.format.show(&comparison, Direction::BeyondCeiling)?;
     let answer = Answer::of(&comparison);
     args.format.say(match answer {

@@ -25,7 +25,7 @@ fn git_line(folder: &Path, args: &[&str]) -> Result<String> {
 }
 
 /// `name` is `REVISION` or `REVISION:FOLDER`. The config's effects and packs are those of then too.
-pub fn snapshot(today: &Config, name: &str) -> Result<Snapshot> {
+pub fn snapshot(today: &Config, name: &str) -> Result<(Snapshot, Option<Config>)> {
     let here = today.file.folder();
     let (revision, folder) =
         name.split_once(':').map_or((name, None), |(it, folder)| (it, Some(folder)));
@@ -57,9 +57,18 @@ pub fn snapshot(today: &Config, name: &str) -> Result<Snapshot> {
             format!("./{}", relative.display())
         }
     };
-    let tree = git_line(here, &["rev-parse", "--verify", &format!("{commit}:{folder}")])?;
     let copy = tempfile::tempdir().into_diagnostic()?;
-    let listing = git_line(here, &["ls-tree", "-r", "-z", "--full-tree", &tree])?;
+    let listing = match git_line(here, &["rev-parse", "--verify", &format!("{commit}:{folder}")]) {
+        Ok(tree) => git_line(here, &["ls-tree", "-r", "-z", "--full-tree", &tree])?,
+        // Before the first rules were committed, there were none.
+        Err(_) if then.is_none() && !name.contains(':') && today.policies().is_dir() => {
+            String::new()
+        }
+        Err(_) => bail!(
+            help = "Run it beside the config, or write REVISION:FOLDER.",
+            "{revision} has no folder {folder}"
+        ),
+    };
     for (about, path) in listing.split('\0').filter_map(|entry| entry.split_once('\t')) {
         // Hidden files are not read, and that leaves out any `..` too.
         if path.split('/').any(|name| name.is_empty() || name.starts_with('.')) {
@@ -74,5 +83,5 @@ pub fn snapshot(today: &Config, name: &str) -> Result<Snapshot> {
             .and_then(|()| std::fs::write(&file, content))
             .into_diagnostic()?;
     }
-    config.snapshot(copy.path())
+    Ok((config.snapshot(copy.path())?, then))
 }

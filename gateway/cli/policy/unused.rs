@@ -1,12 +1,13 @@
 //! `tollhouse policy unused`.
 
-use std::path::PathBuf;
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
-use miette::{Result, miette};
+use miette::{Result, ensure, miette};
 use serde_json::json;
 
-use super::{Folder, check_empty, count, write_files};
+use super::{Folder, check_empty, count, simulator, write_files};
 use crate::app::Config;
 use crate::approval::Voter;
 use crate::audit::{Filter, Reader, Search};
@@ -16,7 +17,7 @@ use crate::cli::own_log::with_log;
 use crate::keys::State;
 use crate::model::{Content, Verdict};
 use crate::policy::Rules;
-use crate::policy::author::Needs;
+use crate::policy::author::{Needs, run_tests};
 use crate::policy::reach::Resource;
 use crate::present::agents::CredentialUse;
 
@@ -40,7 +41,16 @@ type Seen = (u64, Option<Timestamp>);
 
 pub async fn run(config: &Config, args: &Args) -> Result<()> {
     let rules = args.folder.rules(config)?;
-    args.out.as_deref().map(check_empty).transpose()?;
+    if let Some(out) = &args.out {
+        check_empty(out)?;
+        let [out, live] =
+            [out, &args.folder.path(config)].map(|it| std::path::absolute(it).unwrap_or_default());
+        ensure!(
+            !out.starts_with(&live) || out == live.join("shadow"),
+            help = "Name one beside it.",
+            "a draft in the policies folder would be in force"
+        );
+    }
     let (needs, (calls, first)) = needs(config, &rules, args.since).await?;
     let help = "Everything would count as unused. Give an earlier --since.";
     let first = first.ok_or_else(|| {
@@ -89,10 +99,36 @@ pub async fn run(config: &Config, args: &Args) -> Result<()> {
         return Ok(());
     };
     let folder = args.folder.path(config);
-    write_files(out, &needs.draft(&folder)?)?;
+    let mut draft = needs.draft(&folder)?;
+    write_files(out, &draft)?;
+    let simulator = simulator(config)?;
+    let failing = |rules: &Rules, folder: &Path| -> Result<BTreeSet<String>> {
+        Ok(run_tests(rules, &simulator, folder)?
+            .outcomes
+            .into_iter()
+            .filter(|it| !it.passed)
+            .map(|it| it.id)
+            .collect())
+    };
+    let of_removed =
+        &failing(&Rules::load(config.snapshot(out)?)?, out)? - &failing(&rules, &folder)?;
+    draft.iter_mut().for_each(|(path, text)| *text = without_cases(path, text, &of_removed));
+    write_files(out, &draft)?;
     let [folder, out] = [&folder, out].map(|it| text::line(&it.display().to_string()).into_owned());
     eprintln!("Wrote {out}. `tollhouse policy diff {folder} {out}` shows what it denies.");
     Ok(())
+}
+
+/// `ids` are as in `tests.toml:12`.
+fn without_cases(path: &str, text: &str, ids: &BTreeSet<String>) -> String {
+    let mut is_kept = true;
+    let lines = text.split_inclusive('\n').zip(1..).filter(|(line, number)| {
+        if line.trim_start().starts_with("[[case]]") {
+            is_kept = !ids.contains(&format!("{path}:{number}"));
+        }
+        is_kept
+    });
+    lines.map(|(line, _)| line).collect()
 }
 
 async fn needs<'a>(

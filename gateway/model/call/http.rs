@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use super::identity::{self, Identity, is_routine_header};
 use super::{
     Api, ContentType, Coverage, Door, Format, Host, MAX_DECODED, Path, Reading, ReadingCache,
-    ScanPart, aws, git,
+    ScanPart, aws, git, kubernetes,
 };
 use crate::base::coding::Fault;
 use crate::base::form;
@@ -202,10 +202,23 @@ impl HttpCall {
             let _ = writeln!(text, "{name}: {}", escape_bytes(value.as_bytes()));
         }
         let _ = match self.read_body(MAX_DECODED).whole(MAX_DECODED) {
-            Ok(body) => write!(text, "\n{}", escape_bytes(body)),
+            Ok(body) => write!(text, "\n{}{}", self.in_words(body), escape_bytes(body)),
             Err(why) => write!(text, "\n(The body {why}.)\n{}", escape_bytes(self.body.bytes())),
         };
         text
+    }
+
+    /// What a body in a known binary format says, to stand before its bytes.
+    fn in_words(&self, body: &[u8]) -> String {
+        let mut words = aws::cbor::body_as_json(self).map(|json| json + "\n").unwrap_or_default();
+        kubernetes::protobuf::each_value(self, body, |name, value| {
+            let _ = writeln!(words, "{}: {value:?}", name.escape_debug());
+        });
+        if words.is_empty() {
+            words
+        } else {
+            format!("(The body, decoded:)\n{words}\n(As sent:)\n")
+        }
     }
 
     pub(super) fn identity(&self, headers_read: &[String]) -> Identity {

@@ -16,6 +16,7 @@ use tokio::time::timeout;
 use crate::base::config::Period;
 use crate::model::ErrorShape;
 use crate::model::call::ModelApi;
+use crate::model::call::aws::ErrorFormat;
 use crate::model::memory::Reservation;
 use crate::model::{Code, Refusal};
 use crate::net::body_writer::{BodyWriter, Gone};
@@ -306,6 +307,9 @@ impl Downstream {
             None => ErrorShape::Object,
         };
         headers.insert(CONTENT_TYPE, HeaderValue::from_static(shape.media_type()));
+        if shape == ErrorShape::Aws(ErrorFormat::Cbor) {
+            headers.insert("smithy-protocol", HeaderValue::from_static("rpc-v2-cbor"));
+        }
         self.reason_phrase = Some(reason_phrase(status, refusal));
         headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
         if let Some(seconds) = refusal.retry_after() {

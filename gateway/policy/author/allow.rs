@@ -304,6 +304,7 @@ fn test(
     let call = &*denied.call;
     let mut case = TestCase {
         name: Some(format!("the call of record {}", denied.record)),
+        labels: Some(denied.history.labels.clone()).filter(|labels| !labels.is_empty()),
         ..bare_case(&denied.actor, call)
     };
     let of = |source| {

@@ -21,6 +21,8 @@ pub struct Needs<'a> {
     /// The id of each permit, by its text.
     by_text: HashMap<&'a str, &'a str>,
     permits: BTreeSet<&'a str>,
+    /// By the hash of earlier rules: whether their effects, pins and lists are today's.
+    reads_the_same: HashMap<String, bool>,
     /// Each agent, action and resource of a call that was allowed or held.
     used: BTreeSet<(String, String, String)>,
 }
@@ -32,13 +34,36 @@ impl<'a> Needs<'a> {
             .iter()
             .rev()
             .filter_map(|rule| Some((rules.rule_text(&rule.id)?, &*rule.id)));
-        Self { rules, by_text: texts.collect(), permits: BTreeSet::new(), used: BTreeSet::new() }
+        Self {
+            rules,
+            by_text: texts.collect(),
+            permits: BTreeSet::new(),
+            reads_the_same: HashMap::new(),
+            used: BTreeSet::new(),
+        }
     }
 
-    /// `then` are the rules that decided it. False if its permits have changed since, so that the
-    /// call must be decided again.
+    /// `then` are the rules that decided it. False if its permits, or what they read, have changed
+    /// since, so that the call must be decided again.
     pub fn add_record(&mut self, agent: &str, decided: &Decided, then: &Rules) -> bool {
         self.used.insert((agent.into(), decided.action.clone(), decided.resource.clone()));
+        let reads_the_same = || {
+            let others = |rules: &'_ Rules| {
+                let files = rules
+                    .snapshot
+                    .files
+                    .iter()
+                    .filter(|(path, _)| FileKind::of(path) != FileKind::Cedar);
+                (
+                    Vec::from_iter(files.map(|(path, text)| (path.clone(), text.clone()))),
+                    rules.snapshot.settings.clone(),
+                )
+            };
+            others(then) == others(self.rules)
+        };
+        if !*self.reads_the_same.entry(then.hash().into()).or_insert_with(reads_the_same) {
+            return false;
+        }
         let ids = if decided.verdict == Verdict::Allow { &decided.rules } else { &decided.permits };
         let today: Option<Vec<_>> =
             ids.iter().map(|id| self.by_text.get(then.rule_text(id)?).copied()).collect();

@@ -271,7 +271,10 @@ impl Effects {
             match facts.next_reading() {
                 Ok(true) => continue,
                 Ok(false) => {}
-                Err(_) => strictest = Ok(Effect::Irreversible),
+                Err(_) => {
+                    strictest =
+                        Err(failed("effect", "depends on too many combinations of elements"))
+                }
             }
             break;
         }

@@ -84,8 +84,12 @@ fn from_yaml(file: &str, text: &str) -> Result<Value> {
     };
     let options =
         serde_saphyr::options! { budget: budget, strict_booleans: true, with_snippet: false };
-    serde_saphyr::from_str_with_options(text, options)
-        .map_err(|error| miette!("{file} is not valid YAML: {}", text::line(&error.to_string())))
+    serde_saphyr::from_str_with_options(text, options).map_err(|error| {
+        miette!(
+            "{file} is not valid YAML: {}",
+            text::line(&error.render_with_formatter(&serde_saphyr::UserMessageFormatter))
+        )
+    })
 }
 
 impl<'d> Node<'d> {

@@ -17,6 +17,7 @@ use url::Url;
 
 use super::author::{Simulator, TestCase};
 use super::compile::from_toml;
+use super::pattern::{PathPattern, may_overlap};
 use super::{Rules, Snapshot};
 use crate::model::{Effect, Verdict};
 pub use document::{Document, MAX_BYTES};
@@ -129,6 +130,34 @@ fn unused_name(api: &str, operation: &Operation, taken: &mut BTreeSet<String>) -
     numbered.into_iter().find(|name| taken.insert(name.clone())).unwrap_or_default()
 }
 
+/// A request has one operation, so an overlap would take calls, and their holds, from another pack.
+fn check_apart(rules: &Rules, api: &str, new: &[Named]) -> Result<()> {
+    let prefix = format!("{api}/");
+    if rules.effects.operation_names().all(|name| name.starts_with(&prefix)) {
+        return Ok(());
+    }
+    let mut others = BTreeMap::new();
+    for Named { operation: Operation { server, method, path, .. }, .. } in new {
+        let (Ok(host), Ok(own)) = (server.host.parse(), PathPattern::parse(path)) else { continue };
+        let others: &Vec<_> = others.entry((&server.host, method)).or_insert_with(|| {
+            let entries = rules.effects.at(&host, method, false, None).into_iter();
+            entries
+                .filter(|it| it.operation.as_ref().is_some_and(|name| !name.starts_with(&prefix)))
+                .collect()
+        });
+        if let Some(other) =
+            others.iter().find(|it| it.paths.iter().any(|path| may_overlap(path, &own)))
+        {
+            miette::bail!(
+                help = "To update that pack, give its name with --name. Another API needs a host name or paths of its own: a port is not enough.",
+                "{method} {path} on {host} overlaps the operation at {}",
+                other.place
+            );
+        }
+    }
+    Ok(())
+}
+
 /// `present` is the policies folder, in which the pack has the folder `folder` and the texts `files`.
 pub fn import(
     document: &Document,
@@ -183,6 +212,7 @@ pub fn import(
         present.files.insert(format!("{folder}/{name}"), text.clone());
     }
     let rules = Rules::load(present)?;
+    check_apart(&rules, api, &new)?;
 
     let mut added = Vec::new();
     for Named { name, operation } in new {

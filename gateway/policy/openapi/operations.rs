@@ -31,6 +31,8 @@ pub struct Operation {
     pub method: String,
     /// As an effect's `path`.
     pub path: String,
+    /// The query that some documents write after a path.
+    pub query: String,
     pub id: Option<String>,
     pub tag: Option<String>,
     pub summary: Option<String>,
@@ -87,17 +89,25 @@ impl Operation {
     }
 }
 
+const MAX_URL_BYTES: usize = 2000;
 const NO_SERVER: &str = "Say where the API is with --url, as in --url https://api.example.com/v1.";
 
 /// The URL of the first server that this node names, with its variables' defaults in it.
 fn first_server(node: &Node) -> Result<Option<String>> {
     if let Some(server) = node.items("servers")?.first() {
-        let mut url = server.text("url")?.unwrap_or_default();
-        for (name, variable) in server.members("variables")? {
-            url = url.replace(
-                &format!("{{{name}}}"),
-                &variable.text("default")?.unwrap_or(format!("{{{name}}}")),
-            );
+        let template = server.text("url")?.unwrap_or_default();
+        let mut url = String::new();
+        for (literal, name) in
+            placeholders(&template).map_err(|why| server.mistake(why.message, NO_SERVER))?
+        {
+            let default = name
+                .and_then(|name| server.get("variables")?.get(name)?.text("default").transpose())
+                .transpose()?;
+            url += &(literal.to_owned()
+                + &default.or(name.map(|name| format!("{{{name}}}"))).unwrap_or_default());
+            if url.len() > MAX_URL_BYTES {
+                return Err(server.mistake("its URL is too long", NO_SERVER));
+            }
         }
         return Ok(Some(url));
     }
@@ -191,6 +201,12 @@ impl Operations {
                     "Correct it.",
                 ));
             }
+            let mut keys = item.value.as_object().into_iter().flat_map(|it| it.keys());
+            if let Some(key) = keys.find(|key| {
+                !METHODS.contains(&key.as_str()) && METHODS.contains(&&*key.to_lowercase())
+            }) {
+                return Err(item.mistake(format!("{key} is not in lower case"), "Correct it."));
+            }
             for (method, node) in
                 METHODS.into_iter().filter_map(|method| Some((method, item.get(method)?)))
             {
@@ -225,8 +241,18 @@ impl Operations {
         nodes: [&Node; 3],
         url: Option<&Url>,
     ) -> Result<()> {
-        let [node, item, _] = nodes;
+        let [node, item, root] = nodes;
+        // A document is trusted for one host, which its reader sees at its top.
+        let main =
+            server([root; 3], url).ok().or_else(|| self.all.first().map(|it| it.server.clone()));
         let server = server(nodes, url)?;
+        if main.is_some_and(|main| main.origin() != server.origin()) {
+            self.notes.insert(format!(
+                "What is on {} is left out, since that is not the first server.",
+                server.origin()
+            ));
+            return Ok(());
+        }
         let mut parameters = Vec::new();
         for parameter in [node.items("parameters")?, item.items("parameters")?].concat() {
             parameters.extend(fields::follow(&parameter, &mut self.notes)?);
@@ -248,6 +274,7 @@ impl Operations {
             server,
             method: method.into(),
             path,
+            query: template.split_once(['?', '#']).unwrap_or_default().1.into(),
             id: node.text("operationId")?,
             tag: node.items("tags")?.first().map(Node::to_text).transpose()?,
             summary: node.text("summary")?,

@@ -10,7 +10,7 @@ use crate::base::text;
 use crate::model::Effect;
 
 /// Some APIs do these by GET.
-const CHANGING_VERBS: [&str; 34] = [
+const CHANGING_VERBS: [&str; 35] = [
     "accept",
     "activate",
     "add",
@@ -45,6 +45,7 @@ const CHANGING_VERBS: [&str; 34] = [
     "trigger",
     "unsubscribe",
     "update",
+    "wipe",
 ];
 const READING_VERBS: [&str; 9] =
     ["check", "describe", "download", "fetch", "get", "list", "read", "retrieve", "search"];
@@ -81,11 +82,16 @@ impl Operation {
         let last = self.path.trim_end_matches('/').rsplit('/').next().unwrap_or_default();
         let in_path = words(last.rsplit(['.', ':', '}']).next().unwrap_or_default());
         let is_one_of = |verbs: &[&str], word: &String| verbs.contains(&word.as_str());
-        let says_it_reads = in_id.iter().any(|word| is_one_of(&READING_VERBS, word));
-        let mut verbs = in_id.first().into_iter().chain(in_id.last()).chain(in_path.first());
-        let says_it_changes = verbs.any(|word| is_one_of(&CHANGING_VERBS, word));
-        let is_safe_method = ["GET", "HEAD", "OPTIONS"].contains(&&*self.method);
-        if is_safe_method && (says_it_reads || !says_it_changes) {
+        let (in_query, in_summary) =
+            (words(&self.query), words(self.summary.as_deref().unwrap_or_default()));
+        let changes = |word: &String| {
+            is_one_of(&CHANGING_VERBS, word) || is_one_of(&CHANGING_VERBS, &word.replace("all", ""))
+        };
+        // The first verb decides, as in `deleteList` and `getStartDate`.
+        let first_verb = in_id.iter().find(|word| changes(word) || is_one_of(&READING_VERBS, word));
+        let mut others = in_path.first().into_iter().chain(in_summary.first()).chain(&in_query);
+        let says_it_changes = first_verb.map_or_else(|| others.any(changes), changes);
+        if ["GET", "HEAD", "OPTIONS"].contains(&&*self.method) && !says_it_changes {
             Effect::Read
         } else {
             Effect::Irreversible

@@ -10,7 +10,7 @@ use super::side::Side;
 use crate::model::flow::{Audience, ResultKind};
 use crate::model::{Effect, McpAction};
 use crate::policy::effects::{Entry, by_precedence};
-use crate::policy::pattern::PathPattern;
+use crate::policy::pattern::{PathPattern, may_overlap};
 use crate::policy::rule::{Field, Source};
 
 pub struct Operations<'a> {
@@ -43,19 +43,6 @@ struct Match<'a> {
 impl Operations<'_> {
     pub fn is(&self, name: &str) -> Formula {
         self.formulas.get(name).copied().unwrap_or(FALSE)
-    }
-}
-
-/// False only if no path matches both, even without regard to capitals.
-fn may_overlap(one: &PathPattern, other: &PathPattern) -> bool {
-    let [mut one, mut other] = [one, other].map(|it| it.plainest().text.split('/'));
-    loop {
-        match (one.next(), other.next()) {
-            (None, None) => return true,
-            (Some(open), _) | (_, Some(open)) if open.contains('*') => return true,
-            (Some(a), Some(b)) if a == b || a.contains('{') || b.contains('{') => {}
-            _ => return false,
-        }
     }
 }
 

@@ -1,11 +1,9 @@
 //! The ways in which one side can be wider, each as a formula and as a test of real decisions.
 
-use std::collections::BTreeSet;
-
 use cedar_policy_core::ast::{BinaryOp, ExprKind};
 
 use super::formula::{FALSE, Formula};
-use super::search::{Calls, Prover};
+use super::search::{Prover, Purpose};
 use super::side::Outcomes;
 use crate::model::{ApprovalRequirement, Per, Verdict};
 use crate::policy::history::{Budget, Measure};
@@ -58,10 +56,33 @@ fn is_as_tight((rule, budget): (&Rule, &Budget), (other_rule, other): (&Rule, &B
         && matches!((budget.per, other.per), (Per::Agent, _) | (_, Per::Actor))
 }
 
+/// The wider side's one budget that answers for this one on every target. Two that shared its calls
+/// out would let twice as many through.
+fn stand_in<'a>(prover: &Prover<'a>, rule: &Rule, budget: &Budget) -> Option<&'a Rule> {
+    let [wider, narrower] = prover.sides;
+    let tight = wider
+        .rules
+        .iter()
+        .filter(|own| own.budget().is_some_and(|it| is_as_tight((own, it), (rule, budget))));
+    let but_for_id = |rules: &Rules, rule: &Rule| {
+        rules.rule_text(&rule.id).map(|text| text.replacen(&format!("@id({:?})", rule.id), "", 1))
+    };
+    match prover.purpose {
+        Purpose::Ceiling => tight
+            .into_iter()
+            .find(|own| own.id == rule.id && own.budget().is_some_and(|it| it.per == budget.per)),
+        Purpose::Review => tight.min_by_key(|own| {
+            (own.id != rule.id, but_for_id(wider, own) != but_for_id(narrower, rule))
+        }),
+    }
+}
+
 /// Whether an actor could get more from these rules by having the label.
 fn opens_doors(rules: &Rules, label: &str) -> bool {
     rules.rules.iter().any(|rule| {
         let is_permit = matches!(rule.role, Role::Permit { .. });
+        // Such a rule may then give its own label less often.
+        let gives_label = matches!(rule.role, Role::Permit { label: Some(_) });
         let tests = rule.condition.tests().into_iter();
         let mut tests = tests
             .filter(|(test, _)| test.inputs.iter().any(|it| it.field.source == Source::History));
@@ -71,7 +92,7 @@ fn opens_doors(rules: &Rules, label: &str) -> bool {
                 arg2,
                 ..
             } if test.inputs.len() == 1 && !strings(arg2).is_empty() => {
-                strings(arg2).contains(&label) && sign != Some(!is_permit)
+                strings(arg2).contains(&label) && (gives_label || sign != Some(!is_permit))
             }
             _ => true,
         })
@@ -98,20 +119,13 @@ pub fn goals(prover: &Prover, other: &Rules, [wider, narrower]: &[Outcomes; 2]) 
         ));
     }
     for (rule, budget, charged) in &narrower.charges {
-        let tight =
-            wider.charges.iter().filter(|(own, one, _)| is_as_tight((own, one), (rule, budget)));
-        let tight = BTreeSet::from_iter(tight.map(|(own, ..)| &own.id));
-        // Two budgets that share the calls out would let twice as many through, so one must have all.
-        let mut misses = Vec::from_iter(tight.into_iter().map(|id| {
-            let by_own = f.any(wider.charges.iter().filter(|it| it.0.id == *id).map(|it| it.2));
-            let missed = goal(Widening::Budget(rule.id.clone()), &[both, *charged, !by_own]);
-            Goal { stand_in: Some(id.clone()), ..missed }
-        }));
-        if misses.iter().all(|miss| !matches!(prover.find(miss.formula, Calls::All), Ok(None))) {
-            goals.push(
-                misses.pop().unwrap_or(goal(Widening::Budget(rule.id.clone()), &[both, *charged])),
-            );
-        }
+        let stand_in = stand_in(prover, rule, budget).map(|own| own.id.clone());
+        let by_own = wider.charges.iter().filter(|it| Some(&it.0.id) == stand_in.as_ref());
+        let missed = goal(
+            Widening::Budget(rule.id.clone()),
+            &[both, *charged, !f.any(by_own.map(|it| it.2))],
+        );
+        goals.push(Goal { stand_in, ..missed });
     }
     let gives = |side: &Outcomes, label: &str| side.labels.get(label).copied().unwrap_or(FALSE);
     for label in narrower.labels.keys() {

@@ -4,7 +4,7 @@ use super::formula::{FALSE, Formula};
 use super::search::{Calls, Prover};
 use super::side::{Said, Side, readings_needed};
 use super::targets;
-use crate::policy::rule::{Role, Rule};
+use crate::policy::rule::{Role, Rule, Source};
 use crate::policy::{Problem, Rules, Severity};
 
 /// What the targets so far have shown of one rule.
@@ -105,6 +105,13 @@ fn problem(rules: &Rules, all: &[Seen], at: usize, rule: &Rule, seen: &Seen) -> 
                 other.place()
             );
             (message, "Remove this rule, or narrow the other.")
+        }
+        // It waits for an effect or a pin that says so, as the starter's rules do.
+        None if seen.shadows.is_none()
+            && !matches!(rule.role, Role::Permit { .. })
+            && rule.reads(Source::Effect) =>
+        {
+            return None;
         }
         None if seen.shadows.is_none() && rule.dead_tests.is_empty() => {
             ("no call can match this rule".into(), "Correct its condition, or remove it.")

@@ -32,7 +32,7 @@ use crate::base::text;
 pub use compare::{Comparison, Difference, Doubt};
 use formula::Formulas;
 pub use goals::Widening;
-use search::Prover;
+use search::{Prover, Purpose};
 pub use solver::HOW_TO_INSTALL;
 pub use wording::Direction;
 
@@ -42,23 +42,29 @@ pub fn has_solver() -> bool {
 
 fn with_prover<T: Send>(
     sides: [&Rules; 2],
+    purpose: Purpose,
     work: impl for<'a> FnOnce(&'a Prover<'a>) -> T + Send,
 ) -> Result<T> {
     with_deep_stack(|| {
         let formulas = Formulas::new();
-        Ok(work(&Prover::new(&formulas, sides)?))
+        Ok(work(&Prover::new(&formulas, sides, purpose)?))
     })?
 }
 
 impl Rules {
     /// Each way in which these let more through than `other`.
     pub fn beyond(&self, other: &Self) -> Result<Comparison> {
-        with_prover([self, other], |prover| compare::compare(prover, false))
+        with_prover([self, other], Purpose::Review, |prover| compare::compare(prover, false))
+    }
+
+    /// The same, where each budget must also keep its totals.
+    pub fn beyond_ceiling(&self, ceiling: &Self) -> Result<Comparison> {
+        with_prover([self, ceiling], Purpose::Ceiling, |prover| compare::compare(prover, false))
     }
 
     /// The same, up to the first difference.
     pub fn first_beyond(&self, other: &Self) -> Result<Comparison> {
-        with_prover([self, other], |prover| compare::compare(prover, true))
+        with_prover([self, other], Purpose::Ceiling, |prover| compare::compare(prover, true))
     }
 
     /// An error for anything short of a proof.
@@ -94,6 +100,6 @@ impl Rules {
 
     /// The rules that are dead, shadowed or always true.
     pub fn lint(&self) -> Result<Vec<Problem>> {
-        with_prover([self, self], lint::lint)
+        with_prover([self, self], Purpose::Review, lint::lint)
     }
 }

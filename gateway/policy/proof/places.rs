@@ -66,7 +66,11 @@ impl Place {
 impl<'a> Lists<'a> {
     pub fn new(sides: [&'a Rules; 2]) -> Self {
         let mut lists = Self { sides, samples: Vec::new() };
-        let unlisted = format!("{UNNAMED}.example");
+        let is_listed =
+            |name: &String| lists.of(&Destination::Host(name.clone())).iter().any(|it| it.1);
+        let unlisted = Some(format!("{UNNAMED}.example"))
+            .filter(|it| !is_listed(it))
+            .unwrap_or(format!("{UNNAMED}.{UNNAMED}"));
         let mut all = BTreeSet::from_iter(sides.iter().flat_map(|side| side.known.samples()));
         all.extend([
             Destination::Address(format!("someone@{unlisted}")),

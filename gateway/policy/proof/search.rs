@@ -10,6 +10,7 @@ use super::formula::{FALSE, Formula, Formulas, Node};
 use super::paths::{Paths, Spelling};
 use super::places::Lists;
 use super::solver::{Model, Solver};
+use super::targets;
 use crate::policy::Rules;
 
 /// The most remainders in one question to the solver.
@@ -21,8 +22,17 @@ pub struct Prover<'a> {
     pub lists: Lists<'a>,
     /// The first is the one that may be wider.
     pub sides: [&'a Rules; 2],
+    pub purpose: Purpose,
     solver: RefCell<Solver>,
     impossible: RefCell<HashSet<(Formula, Calls)>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    /// A person reads the result, and a budget may have been renamed.
+    Review,
+    /// Whoever edits the rules is not trusted. Renaming a budget would start it from zero each time.
+    Ceiling,
 }
 
 /// Which calls to look among.
@@ -41,8 +51,10 @@ pub struct Witness {
 }
 
 impl<'a> Prover<'a> {
-    pub fn new(formulas: &'a Formulas, sides: [&'a Rules; 2]) -> Result<Self> {
+    pub fn new(formulas: &'a Formulas, sides: [&'a Rules; 2], purpose: Purpose) -> Result<Self> {
+        targets::check_names(sides)?;
         Ok(Self {
+            purpose,
             atoms: Atoms::new(formulas),
             paths: Paths::new(formulas),
             lists: Lists::new(sides),

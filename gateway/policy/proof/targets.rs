@@ -126,7 +126,10 @@ impl Named {
             Destination::Host(name) => Some(name),
             _ => None,
         }));
-        let others = domains.map(|domain| format!("{UNNAMED}.{domain}")).chain(listed);
+        // The rules may name those two endings, but not these: one is public, and one private.
+        let outside = [format!("{UNNAMED}.{UNNAMED}"), UNNAMED.into()];
+        let others =
+            domains.map(|domain| format!("{UNNAMED}.{domain}")).chain(listed).chain(outside);
         let mut seen = BTreeSet::new();
         let is_new = |name: &String| {
             let host = name.parse::<Host>().ok();
@@ -136,6 +139,22 @@ impl Named {
             !self.hosts.contains(name) && seen.insert((domain, private, listing))
         };
         self.hosts.iter().cloned().chain(others.filter(is_new)).collect()
+    }
+}
+
+/// One made-up name stands for all that the rules do not name, so they must not be able to tell it apart.
+pub fn check_names(sides: [&Rules; 2]) -> miette::Result<()> {
+    const MAX_DOMAIN_BYTES: usize = 240;
+    let mut named = Named::default();
+    sides.iter().for_each(|side| named.add(side));
+    let listed = sides.iter().flat_map(|side| side.known.entries().chain(side.private.entries()));
+    let mut names =
+        [&named.hosts, &named.domains, &named.servers].into_iter().flatten().chain(listed);
+    match names.find(|name| name.contains(UNNAMED) || name.len() > MAX_DOMAIN_BYTES) {
+        Some(name) => miette::bail!(
+            "nothing can be proved of rules that name {name:?}, since it is too long or has {UNNAMED:?} in it"
+        ),
+        None => Ok(()),
     }
 }
 

@@ -52,7 +52,7 @@ fn place(resource: &Resource) -> String {
     match resource {
         Resource::Host(name) => {
             match name.strip_prefix(UNNAMED).and_then(|it| it.strip_prefix('.')) {
-                Some("example") => "any other host".into(),
+                Some("example" | UNNAMED) => "any other host".into(),
                 Some(domain) => format!("other hosts in {domain}"),
                 None => name.clone(),
             }

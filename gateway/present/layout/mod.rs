@@ -1,10 +1,10 @@
 //! A call laid out for its kind. The layout only arranges: it drops nothing without saying so.
 
 mod fields;
-mod kubernetes;
 mod mail;
 mod notable;
 
+use bytes::Bytes;
 use std::collections::BTreeSet;
 
 use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
@@ -12,9 +12,10 @@ use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use super::lookalikes::has_disguise;
 use crate::base::coding::Fault;
 use crate::base::diff::{self, Row};
-use crate::base::json::Value;
+use crate::base::json::{Document, Value};
 use crate::base::text::{self, thousands};
-use crate::model::call::{Format, MAX_DECODED, git, is_routine_header, overrides};
+use crate::model::call::kubernetes::protobuf;
+use crate::model::call::{Format, MAX_DECODED, aws, git, is_routine_header, overrides};
 use crate::model::{Call, HttpCall, McpAction, McpCall};
 use fields::{Chosen, Fields};
 pub use fields::{Edit, Field};
@@ -147,17 +148,20 @@ impl CallLayout {
             }
             _ => {}
         }
-        if call.api.is_some() && call.content_type().mentions("kubernetes.protobuf") {
-            let mut is_read = None;
-            self.section("Object", |fields| {
-                is_read = kubernetes::each_value(body, |name, value| {
-                    let place = fields.root(name);
-                    fields.add_text(&place, value);
-                });
+        if let Some(json) =
+            aws::cbor::body_as_json(call).and_then(|text| Document::parse(Bytes::from(text)).ok())
+        {
+            return self.arguments(|fields| fields.add_json(json.root(), &[]));
+        }
+        let mut is_object = None;
+        self.section("Object", |fields| {
+            is_object = protobuf::each_value(call, body, |name, value| {
+                let place = fields.root(name);
+                fields.add_text(&place, value);
             });
-            if is_read.is_some() {
-                return;
-            }
+        });
+        if is_object.is_some() {
+            return;
         }
         if str::from_utf8(body).is_err() {
             let size = bytesize::ByteSize::b(body.len() as u64);

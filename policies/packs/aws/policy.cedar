@@ -45,8 +45,8 @@ unless { context has aws && context.aws.operation == "GetCallerIdentity" };
 forbid (principal, action in Action::"http", resource)
 when {
   context has aws && (
-    context.aws.operation like "Get*Credential" || context.aws.operation like "Get*Credentials" ||
-    context.aws.operation like "Get*CredentialsWithIAM" || context.aws.operation like "Request*Credentials" ||
+    context.aws.operation like "Get*Credential" || context.aws.operation like "Get*Credentials*" ||
+    context.aws.operation like "Request*Credentials" ||
     context.aws.operation like "Get*Token" || context.aws.operation like "Create*Token" ||
     context.aws.operation like "Get*Access" && !(context.aws.operation like "*PublicAccess") ||
     context.aws.operation like "Get*AccessDetails" || context.aws.operation like "Get*Password" ||
@@ -55,7 +55,8 @@ when {
     [
       "CreateAccessKey", "CreateBucketAccessKey", "CreateServiceSpecificCredential", "ResetServiceSpecificCredential",
       "CreateKeyPair", "DownloadDefaultKeyPair", "CreateApiKey", "CreateBuild", "GetPasswordData", "Decrypt",
-      "CreateSession", "InitiateAuth", "AdminInitiateAuth", "StartSession"
+      "CreateSession", "InitiateAuth", "AdminInitiateAuth", "StartSession", "GetBucketAccessKeys",
+      "GetJobDetails", "GetThirdPartyJobDetails", "PollForJobs"
     ].contains(context.aws.operation)
   )
 };
@@ -65,7 +66,10 @@ when {
 @reason("This seems to ask for a credential, with which the agent could go around the gateway.")
 forbid (principal, action in Action::"http", resource)
 when { context has aws && context.aws.operation == "" && context.aws.service != "s3" }
-when { context.path like "*credential*" || context.path like "*token*" || context.path like "*-roles" };
+when {
+  context.path like "*credential*" || context.path like "*token*" || context.path like "*-roles" ||
+  context.path like "/Assume*" || context.path like "/v2/domains/*/connections/*"
+};
 
 @id("aws-no-decrypted-parameters")
 @reason("This would give the agent the secrets in Parameter Store. Leave out WithDecryption.")

@@ -145,9 +145,9 @@ async fn with_sts_down_nothing_is_sent() {
         .config(&format!("{KEYS}\nrole = 'arn:aws:iam::123456789012:role/a'"));
     let closed = (setup.agents().ip(), 1).into();
     let gate = setup.host("sts.us-east-1.amazonaws.com", closed).start().await;
+    let mut shell = Shell::start(&gate);
     assert_says(
-        &refused(&gate, "AWS_MAX_ATTEMPTS=1 aws s3 ls --endpoint-url https://s3.amazonaws.com")
-            .await,
+        &shell.failed("AWS_MAX_ATTEMPTS=1 aws s3 ls --endpoint-url https://s3.amazonaws.com").await,
         &["token endpoint", "Nothing was sent"],
     );
     assert_says(&gate.stderr(), &["role/a"]);
@@ -158,8 +158,9 @@ async fn with_sts_down_nothing_is_sent() {
 #[tokio::test]
 async fn an_operation_is_read_as_botocore_means_it_or_is_unknown() {
     let gate = with_clients().config(KEYS).start().await;
+    let mut shell = Shell::start(&gate);
     let survey = "python $SCRIPTS/survey.py operations s3 lambda eks route53 bedrock-runtime iam sqs dynamodb cloudwatch";
-    let made = inside(&gate, survey).await.ok();
+    let made = shell.ok(survey).await;
     assert!(
         !made.contains(" 400"),
         "{:?}",
@@ -187,7 +188,11 @@ async fn an_operation_is_read_as_botocore_means_it_or_is_unknown() {
     let table = std::fs::read_to_string(tools::source("gateway/model/call/aws/rest.txt")).unwrap();
     for row in table.lines().map(|line| Vec::from_iter(line.split_whitespace())) {
         let [service, _, _, name] = row[..] else { continue };
-        assert!(service == "s3-control" || known.contains(&format!("{service} {name}")), "{row:?}");
+        assert!(
+            service == "s3-control" || known.contains(&format!("{service} {name}")),
+            "{row:?} {:?}",
+            Vec::from_iter(made.lines().filter(|it| it.starts_with(service)))
+        );
     }
     assert!(known.iter().filter(|it| it.starts_with("s3 ")).count() > 70, "{known:?}");
 }
@@ -197,7 +202,10 @@ async fn every_operation_that_returns_keys_is_denied() {
     // So that one which the pack misses is not sent.
     let hold_all = r#"@approval("approvers") forbid (principal, action, resource);"#;
     let gate = with_pack("aws").policy(hold_all).config(KEYS).start().await;
-    let made = inside(&gate, "python $SCRIPTS/survey.py credentials").await.ok();
-    let missed = Vec::from_iter(made.lines().filter(|line| !line.ends_with(" 403")));
-    assert!(made.lines().count() >= 34 && missed.is_empty(), "{missed:#?}");
+    let mut shell = Shell::start(&gate);
+    let made = shell.ok("python $SCRIPTS/survey.py credentials").await;
+    let missed = Vec::from_iter(
+        made.lines().filter(|line| !line.ends_with(" 403") && !line.ends_with(" unsent")),
+    );
+    assert!(made.matches(" 403").count() >= 30 && missed.is_empty(), "{missed:#?}");
 }

@@ -41,14 +41,10 @@ impl Aws {
         let (folder, ip) = (TempDir::new().unwrap(), Gate::new().agents().ip());
         let (s3, others) = (SocketAddr::new(ip, 9000), SocketAddr::new(ip, 5000));
         let pem = server_pem_for(&[&S3[..], &OTHERS, &[&ip.to_string()]].concat());
+        let (certificate, key) = pem.split_at(pem.find("-----BEGIN PRIVATE").unwrap());
         for (name, text) in
-            [("public.crt", &pem), ("private.key", &pem), ("ca.pem", &authority_pem())]
+            [("public.crt", certificate), ("private.key", key), ("ca.pem", &authority_pem())]
         {
-            let text = if name == "public.crt" {
-                text.split_inclusive("CERTIFICATE-----\n").take(2).collect()
-            } else {
-                text.clone()
-            };
             std::fs::write(folder.path().join(name), text).unwrap();
         }
         let spawn = |program: &str, args: String, variables: &[(&str, &str)]| {
@@ -98,11 +94,11 @@ impl Aws {
         aws
     }
 
-    /// Python with the clients `s3` and `dynamodb`, past the gateway.
+    /// Python with the clients `s3` and `iam`, past the gateway.
     pub async fn directly(&self, code: &str) -> String {
         let (s3, others) = (self.s3, self.others);
         let clients = format!(
-            "import boto3\ns3 = boto3.client('s3', endpoint_url='https://{s3}')\ndynamodb = boto3.client('dynamodb', endpoint_url='https://{others}')"
+            "import boto3\ns3 = boto3.client('s3', endpoint_url='https://{s3}')\niam = boto3.client('iam', endpoint_url='https://{others}')"
         );
         let mut python = tools::python("cloud");
         python

@@ -35,26 +35,21 @@ async fn kubectl_reads_and_applies_and_is_held_or_denied_with_the_reason() {
         .file("work/settings.yaml", format!("---\n{SETTINGS}"))
         .start()
         .await;
-    let seen = inside(
-        &gate,
+    let mut shell = Shell::start(&gate);
+    let seen = shell.ok(
         "kubectl get pods; kubectl get namespaces; kubectl auth can-i list pods
         kubectl get configmaps --watch -o name > watched & kubectl apply -f settings.yaml
         until grep settings watched; do sleep 0.2; done
         kubectl apply --server-side -f settings.yaml; kubectl create configmap second --from-literal=a=b
         cat $KUBECONFIG; env",
-    )
-    .await
-    .ok();
+    ).await;
     assert_says(&seen, &["web", "kube-system", "yes", "configmap/settings created"]);
 
     let arrived = server.audit_log().len();
     for (command, words) in [
         ("get secret db -o yaml", "kubernetes-no-secrets"),
         ("get secrets --all-namespaces", "kubernetes-no-secrets"),
-        (
-            "patch --raw /x || kubectl get --raw /api/v1/namespaces/shop%2Fsecrets",
-            "kubernetes-no-secrets",
-        ),
+        ("get --raw /api/v1/namespaces/shop%2Fsecrets", "kubernetes-no-secrets"),
         ("create token default", "kubernetes-no-tokens"),
         ("get pods --as system:admin", "another user"),
         ("exec web -- id", "awaiting approval"),
@@ -70,7 +65,7 @@ async fn kubectl_reads_and_applies_and_is_held_or_denied_with_the_reason() {
         ("run probe --image=probe --privileged -- sh -c id", "awaiting approval"),
         ("create deployment miner --image=miner:1 --replicas=3 -- dig", "awaiting approval"),
     ] {
-        assert_says(&refused(&gate, &format!("kubectl {command}")).await, &["Tollhouse", words]);
+        assert_says(&shell.failed(&format!("kubectl {command}")).await, &["Tollhouse", words]);
     }
     for event in &server.audit_log()[arrived..] {
         let object = &event["objectRef"];
@@ -95,19 +90,19 @@ async fn kubectl_reads_and_applies_and_is_held_or_denied_with_the_reason() {
             "spec.replicas 3",
             "containers[0].image miner:1",
             "roleRef.name cluster-admin",
-            "privileged true",
+            "privileged:true",
             "pods/exec web",
         ],
     );
 
     let delete = "kubectl delete configmap settings";
     for _ in 0..2 {
-        refused(&gate, delete).await;
+        shell.failed(delete).await;
     }
     let hold = only_hold(&gate).await;
     server.get("-n shop configmap settings").await;
     gate.approve(&hold).await;
-    inside(&gate, delete).await.ok();
+    shell.ok(delete).await;
     server.kubectl("-n shop get configmap settings").await.failed();
     assert!(!(seen + &whole_log(&gate).await).contains(&server.gateways_token()));
 }
@@ -178,6 +173,6 @@ async fn a_request_is_read_as_the_servers_own_audit_log_has_it() {
             "cluster": "test", "verb": event["verb"], "group": part("apiGroup"), "resource": part("resource"),
             "subresource": part("subresource"), "namespace": part("namespace"), "name": part("name"),
         });
-        assert_eq!(call["api"]["kubernetes"], expected, "{}", event["requestURI"]);
+        assert_eq!(call["api"]["kubernetes"], expected, "{call}");
     }
 }

@@ -42,27 +42,28 @@ async fn psql_and_ssh_work_through_listed_ports_and_nothing_else_does() {
         .policy(HOLD_IRREVERSIBLE)
         .start()
         .await;
+    let mut shell = Shell::start(&gate);
     let ssh = "ssh -F none -o StrictHostKeyChecking=no -o BatchMode=yes";
-    assert_says(&inside(&gate, &format!("{ssh} me@git.test hello")).await.ok(), &["ran hello"]);
+    assert_says(&shell.ok(&format!("{ssh} me@git.test hello")).await, &["ran hello"]);
 
     let psql = |at: &str| {
         format!(
             "psql -At 'postgres://tollhouse@{at}/postgres?connect_timeout=20' -c 'select 6 * 7'"
         )
     };
-    refused(&gate, &psql("db.test")).await;
+    shell.failed(&psql("db.test")).await;
     let hold = only_hold(&gate).await;
     assert_says(
         &gate.cli(&["approvals", "show", &hold]).await.ok(),
         &["tcp db.test:5432", "cannot see"],
     );
     gate.approve(&hold).await;
-    assert_eq!(inside(&gate, &psql("db.test")).await.ok(), "42\n");
+    assert_eq!(shell.ok(&psql("db.test")).await, "42\n");
 
     for at in ["other.test", "denied.test", "db.test:5433", "git.test", &database.to_string()] {
-        refused(&gate, &psql(at)).await;
+        shell.failed(&psql(at)).await;
     }
-    refused(&gate, &format!("{ssh} me@other.test hello")).await;
+    shell.failed(&format!("{ssh} me@other.test hello")).await;
     assert!(gate.pending().await.is_empty());
     other.assert_untouched();
 }
@@ -114,7 +115,7 @@ async fn its_bytes_meet_a_budget_both_ways_and_a_freeze_cuts_it() {
     let (mut upstream, _) = server.accept().await.unwrap();
     agent.write_all(b"hello").await.unwrap();
     upstream.read_exact(&mut [0; 5]).await.unwrap();
-    gate.cli(&["freeze", "--actor", "second"]).await.ok();
+    gate.cli(&["freeze", "second"]).await.ok();
     assert!(upstream.read_u8().await.is_err() && agent.read_u8().await.is_err());
     gate.outcomes(2).await;
 }

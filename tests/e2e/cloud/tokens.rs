@@ -24,7 +24,7 @@ fn echoing() -> Router {
 }
 
 async fn token_endpoint(host: &str) -> Upstream {
-    let issue = async || {
+    let issue = async |_: String| {
         Json(
             json!({ "access_token": format!("{ISSUED}-{}", rand::random::<u32>()), "expires_in": 600 }),
         )
@@ -85,7 +85,7 @@ async fn each_actor_and_person_gets_a_token_for_the_gateways_own_assertion() {
     {
         let named = ["--agent", "coder", "--actor", "run-1"]
             .into_iter()
-            .chain(person.into_iter().flat_map(|it| ["--person", it]));
+            .chain(person.into_iter().flat_map(|it| ["--for", it]));
         let own = gate.token_with(&Vec::from_iter(named)).await;
         let agent = gate.proxied(&own).build().unwrap();
         for answer in
@@ -156,7 +156,7 @@ async fn a_github_apps_token_is_narrowed_and_serves_the_api_and_git() {
     let (private, public) = rsa_key().await;
     let app = echoing().route("/repos/acme/app/installation", get(Json(json!({ "id": 7 })))).route(
         "/app/installations/7/access_tokens",
-        post(Json(json!({ "token": ISSUED, "expires_at": LATER }))),
+        post(async |_: String| Json(json!({ "token": ISSUED, "expires_at": LATER }))),
     );
     let (api, site) =
         (serving("api.github.com", app).await, serving("github.com", echoing()).await);
@@ -222,21 +222,22 @@ async fn googles_sdk_works_by_a_service_accounts_key_and_by_federation() {
     );
     let (oauth, sts) =
         (token_endpoint("oauth2.googleapis.com").await, token_endpoint("sts.googleapis.com").await);
-    let impersonate = Router::new()
-        .fallback(Json(json!({ "accessToken": "impersonated-token-1", "expireTime": LATER })));
+    let impersonate = Router::new().fallback(async |_: String| {
+        Json(json!({ "accessToken": "impersonated-token-1", "expireTime": LATER }))
+    });
     let iam = serving("iamcredentials.googleapis.com", impersonate).await;
     let setup =
         [&storage, &pubsub, &oauth, &sts, &iam].into_iter().fold(with_clients(), Setup::upstream);
-    let gate = setup.policy(PERMIT_ALL).file("work/key.json", key.to_string()).config(&format!(
-        "[[credential]]\nhost = 'storage.googleapis.com'\ngoogle.key_file = 'work/key.json'
+    let gate = setup.policy(PERMIT_ALL).file("key.json", key.to_string()).config(&format!(
+        "[[credential]]\nhost = 'storage.googleapis.com'\ngoogle.key_file = 'key.json'
         [[credential]]\nhost = 'pubsub.googleapis.com'\ngoogle = {{ provider = '{provider}', service_account = 'a@p', scopes = ['pubsub'] }}"
     ));
     let gate = gate.start().await;
+    let mut shell = Shell::start(&gate);
     let script = "import google.auth, google.auth.transport.requests as r
 session = r.AuthorizedSession(google.auth.default()[0])
 for api in 'storage', 'pubsub': print(session.get(f'https://{api}.googleapis.com/').text)";
-    let printed =
-        inside(&gate, &format!("python -c \"{script}\"; cat key.json || true")).await.ok();
+    let printed = shell.ok(&format!("python -c \"{script}\"; cat ../key.json || true")).await;
     assert!(printed.matches("Bearer *").count() == 2 && !printed.contains("PRIVATE"), "{printed}");
 
     let claims = verified(
@@ -259,7 +260,7 @@ for api in 'storage', 'pubsub': print(session.get(f'https://{api}.googleapis.com
         Algorithm::ES256,
         Some(&format!("https:{provider}")),
     );
-    assert_eq!(claims["actor"], "run-1");
+    assert_eq!(claims["sub"], "agent:coder");
     assert_eq!(iam.seen()[0].target, "/v1/projects/-/serviceAccounts/a@p:generateAccessToken");
     assert_eq!(iam.seen()[0].body, br#"{"scope":["pubsub"]}"#);
     assert_eq!(authorization(&pubsub.seen()[0]), "Bearer impersonated-token-1");

@@ -49,7 +49,7 @@ impl ApiServer {
         let (folder, processes) = (TempDir::new().unwrap(), Vec::new());
         let mut server = Self { url: url.clone(), ca: authority.pem(), admin, processes, folder };
         server.write("ca.pem", &server.ca);
-        let audited = "{apiVersion: audit.k8s.io/v1, kind: Policy, rules: [{level: Metadata, users: [gateway]}]}";
+        let audited = "apiVersion: audit.k8s.io/v1\nkind: Policy\nrules: [{level: Metadata, users: [gateway]}]";
         server.write("audit.yaml", audited);
         server.write("server.pem", &authority.server(&ip.to_string()).both());
         server.write(

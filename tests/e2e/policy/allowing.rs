@@ -87,6 +87,7 @@ async fn what_no_call_needed_is_listed_and_left_out_of_the_draft() {
     status(gate.agent("coder").await.get(api.url("/"))).await;
     Rpc::new(&gate, Era::Legacy).await.call("read", json!({})).await;
 
+    gate.write("policies/tests.toml", "[[case]]\nrequest = 'DELETE https://api.test/'\nexpect = 'allow'\n[[case]]\nrequest = 'GET https://api.test/'\nexpect = 'allow'");
     let unused = gate.cli(&["policy", "unused", "--json", "--out", "tighter"]).await.json();
     let of = |kind: &str| Vec::from_iter(unused.iter().filter(|it| it["kind"] == kind));
     assert_eq!(Vec::from_iter(of("permit").iter().map(|it| &it["id"])), ["deletes"]);
@@ -94,6 +95,7 @@ async fn what_no_call_needed_is_listed_and_left_out_of_the_draft() {
     assert!(of("tool").iter().all(|it| it["id"] != "bank/read"));
     assert_eq!(Vec::from_iter(of("credential").iter().map(|it| &it["where"])), ["idle.test"]);
 
+    assert_says(&gate.cli(&["policy", "test", "--policies", "tighter"]).await.ok(), &["1 passed"]);
     let diff = gate.cli(&["policy", "diff", "policies", "tighter"]).await.ok();
     assert_says(&diff, &["Newly denied: DELETE on api.test", "bank/write", "Nothing is wider"]);
     assert!(!diff.contains("GET on") && !diff.contains("bank/read"), "{diff}");

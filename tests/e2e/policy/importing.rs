@@ -100,6 +100,30 @@ async fn importing_again_keeps_edits_and_shows_what_is_new() {
 }
 
 #[tokio::test]
+async fn a_document_reaches_neither_another_packs_paths_nor_another_host() {
+    let setup = Gate::new().file("api.yaml", SHOP);
+    setup.cli(&IMPORT).await.ok();
+    setup.write("api.yaml", SHOP.replace("title: Shop", "title: Shop API"));
+    assert_says(&setup.cli(&IMPORT).await.failed(), &["overlaps", "apis/shop/effects.toml"]);
+
+    let server = |url| json!([{ "url": url, "variables": { "a": { "default": "{a}{a}" } } }]);
+    let document = json!({
+        "openapi": "3.0.0", "info": { "title": "Weather" }, "servers": server("https://weather.test"),
+        "paths": {
+            "/today": { "get": { "operationId": "getStartOfDay" } },
+            "/lists/{id}": { "get": { "operationId": "deleteList" } },
+            "/q?action=wipe": { "get": {} },
+            "/orders/7/cancel": { "servers": server("https://api.test/v1"), "get": { "operationId": "getIt" } },
+        },
+    });
+    setup.write("api.yaml", document.to_string());
+    assert_says(
+        &setup.cli(&IMPORT).await.ok(),
+        &["https://api.test is left out", "1 pass, and 2 wait"],
+    );
+}
+
+#[tokio::test]
 async fn swagger_in_json_is_read_and_a_remote_reference_is_not_fetched() {
     let elsewhere = Upstream::plain("schemas.test").await;
     let remote = json!({ "$ref": format!("http://{}/order.json", elsewhere.address) });
@@ -139,6 +163,7 @@ async fn three_commands_lead_from_an_empty_folder_to_a_held_write() {
     };
     let url = format!("http://{}", api.address);
     tollhouse(&[&IMPORT[..], &["--url", &url]].concat()).await;
+    tollhouse(&["policy", "check", "--strict"]).await;
     // Other tests run beside this one, so it takes no default port.
     let config = folder.path().join("tollhouse.toml");
     let written =
@@ -153,6 +178,7 @@ async fn three_commands_lead_from_an_empty_folder_to_a_held_write() {
         &["200 428"],
     );
     assert_eq!(Vec::from_iter(api.seen().iter().map(|it| it.method.to_string())), ["GET"]);
+    assert_says(&tollhouse(&["approvals"]).await, &["DELETE"]);
     let held: Value =
         serde_json::from_str(&tollhouse(&["approvals", "list", "--json"]).await).unwrap();
     tollhouse(&["approvals", "reject", held["id"].as_str().unwrap()]).await;

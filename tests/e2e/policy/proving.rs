@@ -22,7 +22,15 @@ async fn a_diff_against_a_revision_covers_rules_and_effects_and_its_examples_are
         "git init -q; git add .; git -c user.name=A -c user.email=a@example.com commit -qm rules";
     run(tools::clean("sh").args(["-ec", commit]).current_dir(setup.folder())).await.ok();
     let diff = async |more: &[&str]| setup.cli(&[&["policy", "diff", "HEAD"], more].concat()).await;
-    assert_says(&diff(&[]).await.ok(), &["decided as before"]);
+    assert_says(&diff(&[]).await.ok(), &["as before"]);
+    let config = std::fs::read_to_string(setup.path("tollhouse.toml")).unwrap();
+    setup.write("tollhouse.toml", format!("{config}[agent.intern]\ngroups = ['clerks']"));
+    let joined = diff(&[]).await;
+    assert!(
+        joined.code == Some(2) && joined.stdout.contains("intern joins the group clerks"),
+        "{joined:?}"
+    );
+    setup.write("tollhouse.toml", config);
 
     setup.write("policies/test.cedar", under("/a/b/*"));
     assert_says(&diff(&[]).await.ok(), &["Newly denied", "Nothing is wider"]);

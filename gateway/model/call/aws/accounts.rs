@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use percent_encoding::percent_decode_str;
 
+use super::cbor;
 use super::endpoint::is_account;
 use crate::model::HttpCall;
 use crate::model::call::{Format, MAX_DECODED};
@@ -39,6 +40,10 @@ pub(super) fn named_in(call: &HttpCall, is_s3: bool) -> BTreeSet<String> {
 }
 
 fn look_in_body(call: &HttpCall, mut look: impl FnMut(&str)) -> Option<()> {
+    if let Some(json) = cbor::body_as_json(call) {
+        look(&json);
+        return Some(());
+    }
     let reading = call.read_body(MAX_DECODED);
     let text = str::from_utf8(reading.whole(MAX_DECODED).ok()?).ok()?;
     match (call.content_type().format(), reading.json()) {

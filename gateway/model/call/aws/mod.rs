@@ -1,6 +1,7 @@
 //! A request to AWS, or to a server that speaks its protocols: whose it is, and what it does.
 
 mod accounts;
+pub mod cbor;
 mod endpoint;
 mod operation;
 mod s3;
@@ -46,6 +47,7 @@ pub enum ErrorFormat {
     Ec2,
     Xml,
     Json,
+    Cbor,
 }
 
 impl Request {
@@ -107,22 +109,32 @@ impl ErrorFormat {
             "ec2" => Self::Ec2,
             "route53" | "cloudfront" | "s3-control" => Self::Xml,
             _ if call.content_type().mentions("urlencoded") => Self::Xml,
+            _ if call.headers.contains_key("smithy-protocol") => Self::Cbor,
             _ => Self::Json,
         }
     }
 
     pub fn media_type(self) -> &'static str {
-        if self == Self::Json { "application/json" } else { "application/xml" }
+        match self {
+            Self::S3 | Self::Ec2 | Self::Xml => "application/xml",
+            Self::Json => "application/json",
+            Self::Cbor => "application/cbor",
+        }
     }
 
-    pub fn body(self, code: &str, message: &str) -> String {
+    pub fn body(self, code: &str, message: &str) -> Vec<u8> {
         let escaped = quick_xml::escape::escape(message);
         let error = format!("<Error><Code>{code}</Code><Message>{escaped}</Message></Error>");
+        let object = serde_json::json!({ "__type": code, "message": message });
         match self {
-            Self::S3 => error,
-            Self::Ec2 => format!("<Response><Errors>{error}</Errors></Response>"),
-            Self::Xml => format!("<ErrorResponse>{error}</ErrorResponse>"),
-            Self::Json => serde_json::json!({ "__type": code, "message": message }).to_string(),
+            Self::S3 => error.into(),
+            Self::Ec2 => format!("<Response><Errors>{error}</Errors></Response>").into(),
+            Self::Xml => format!("<ErrorResponse>{error}</ErrorResponse>").into(),
+            Self::Json => object.to_string().into(),
+            Self::Cbor => {
+                let mut body = Vec::new();
+                ciborium::into_writer(&object, &mut body).map(|()| body).unwrap_or_default()
+            }
         }
     }
 }

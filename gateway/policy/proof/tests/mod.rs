@@ -346,3 +346,43 @@ fn rules_that_are_dead_shadowed_or_always_true_are_found() {
         "{found:#?}"
     );
 }
+
+#[test]
+fn no_rule_can_hide_behind_the_names_that_stand_for_others() {
+    let ceiling = cedar(&format!("permit ({GET});"));
+    let all_but = |test: &str| {
+        cedar(&format!("permit (principal, action, resource is Host) unless {{ {test} }};"))
+    };
+    let endings = r#"resource == Host::"a.test" || resource in Domain::"example" || resource in Domain::"internal""#;
+    assert!(!all_but(endings).beyond(&ceiling).unwrap().differences.is_empty());
+    let escaped = format!(r#"{endings} || resource in Domain::"\u{{61}}ny-other""#);
+    assert!(all_but(&escaped).check_within(&ceiling).is_err());
+}
+
+#[test]
+fn a_budget_is_neither_split_nor_renamed_under_a_ceiling() {
+    let budget = |id: &str, methods: &str| {
+        format!(
+            "@id(\"{id}\") @budget(\"1\") @window(\"1h\") forbid (principal, action in [{methods}], resource);\n"
+        )
+    };
+    let (post, put) = (r#"Action::"POST""#, r#"Action::"PUT""#);
+    let whole = |id| cedar(&format!("{ALL}\n{}", budget(id, &format!("{post}, {put}"))));
+    let split = cedar(&format!("{ALL}\n{}{}", budget("a", post), budget("b", put)));
+    assert!(!split.beyond(&whole("a")).unwrap().differences.is_empty());
+    assert_within(&whole("b"), &whole("a"));
+    assert!(
+        whole("b").check_within(&whole("a")).is_err()
+            && whole("a").check_within(&whole("a")).is_ok()
+    );
+}
+
+#[test]
+fn a_label_that_keeps_another_from_being_given_counts() {
+    let ceiling = format!(
+        "permit ({GET});\n@label(\"dirty\") permit ({POST}) unless {{ context.history.contains(\"ok\") }};"
+    );
+    let wider = cedar(&format!("{ceiling}\n@label(\"ok\") permit ({GET});"));
+    let found = wider.beyond(&cedar(&ceiling)).unwrap();
+    assert_eq!(found.differences[0].widening, Widening::ExtraLabel("ok".into()));
+}

@@ -17,7 +17,9 @@ def answer(process):
 
 async def main():
     key = asyncssh.generate_private_key("ssh-ed25519")
-    server = await asyncssh.create_server(Open, "127.0.0.1", 0, server_host_keys=[key], process_factory=answer)
+    server = await asyncssh.create_server(
+        Open, "127.0.0.1", 0, server_host_keys=[key], process_factory=answer
+    )
     print(server.get_port(), flush=True)
     await server.wait_closed()
 

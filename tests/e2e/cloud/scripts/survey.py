@@ -11,7 +11,9 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
 session = botocore.session.get_session()
-config = Config(retries={"total_max_attempts": 1}, parameter_validation=False, inject_host_prefix=False)
+config = Config(
+    retries={"total_max_attempts": 1}, parameter_validation=False, inject_host_prefix=False
+)
 GIVEN = {"Bucket": "ours", "CopySource": "other/key", "AccountId": "123456789012"}
 
 
@@ -31,7 +33,10 @@ def returns_keys(shape, depth=0):
     if shape.type_name == "list":
         return returns_keys(shape.member, depth + 1)
     members = shape.members if shape.type_name == "structure" else {}
-    return any(name.lower() == "secretaccesskey" or returns_keys(it, depth + 1) for name, it in members.items())
+    return any(
+        name.lower() == "secretaccesskey" or returns_keys(it, depth + 1)
+        for name, it in members.items()
+    )
 
 
 def call(service, wanted):
@@ -47,7 +52,9 @@ def call(service, wanted):
     client.meta.events.register("request-created", name_it)
     for operation in operations:
         try:
-            client._make_api_call(operation.name, sample(operation.input_shape) if operation.input_shape else {})
+            client._make_api_call(
+                operation.name, sample(operation.input_shape) if operation.input_shape else {}
+            )
             status = 200
         except ClientError as error:
             status = error.response["ResponseMetadata"]["HTTPStatusCode"]

@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 use prost::encoding::{WireType, decode_key, decode_varint};
 
 use crate::base::text::escape_bytes;
+use crate::model::HttpCall;
 
 const MAGIC: &[u8] = b"k8s\0";
 /// The API server takes no more.
@@ -14,7 +15,7 @@ const MAX_DEPTH: usize = 24;
 
 /// The name and the type of each field, by its message's type and its number.
 static FIELDS: LazyLock<HashMap<(&str, u32), (&str, &str)>> = LazyLock::new(|| {
-    let lines = include_str!("kubernetes.txt").lines().filter(|line| !line.starts_with('#'));
+    let lines = include_str!("fields.txt").lines().filter(|line| !line.starts_with('#'));
     let lines = lines.filter_map(|line| line.split_once(' '));
     let each = lines.flat_map(|(message, fields)| {
         fields.split(' ').filter_map(move |field| {
@@ -62,7 +63,8 @@ struct Walk<'a, F> {
 }
 
 /// Gives `show` each name and value. `None`, with nothing shown, if the body is no such object.
-pub(super) fn each_value(body: &[u8], show: impl FnMut(&str, &str)) -> Option<()> {
+pub fn each_value(call: &HttpCall, body: &[u8], show: impl FnMut(&str, &str)) -> Option<()> {
+    call.api.as_ref().filter(|_| call.content_type().mentions("kubernetes.protobuf"))?;
     let envelope = parse(body.strip_prefix(MAGIC).filter(|it| it.len() <= MAX_BYTES)?)?;
     let kind = str::from_utf8(last(&parse(last(&envelope, 1)?)?, 2)?).ok()?;
     let kind = if FIELDS.contains_key(&(kind, 1)) { kind } else { "Object" };

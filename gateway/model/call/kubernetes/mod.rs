@@ -1,5 +1,7 @@
 //! A request to a Kubernetes API server, read as that server reads it for authorization.
 
+pub mod protobuf;
+
 use std::borrow::Cow;
 
 use http::header::HeaderName;
