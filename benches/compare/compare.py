@@ -12,6 +12,8 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 import activity
+import authoring
+import cloud
 import commands
 import confinement
 import fairness
@@ -190,6 +192,12 @@ class Bench:
     def servers(self) -> None:
         servers.measure(self.rig, self.options.tollhouse, self.tokens)
 
+    def authoring(self) -> None:
+        authoring.measure(self.rig, self.options.tollhouse, self.tokens, self.options.openapi)
+
+    def cloud(self) -> None:
+        cloud.measure(self.rig, self.options.tollhouse, self.tokens)
+
     def actors(self) -> None:
         history.many_actors(self.rig, self.options.tollhouse, self.tokens)
 
@@ -220,6 +228,8 @@ PARTS: dict[str, Callable[[Bench], None]] = {
         Bench.pages,
         Bench.activity,
         Bench.servers,
+        Bench.authoring,
+        Bench.cloud,
         Bench.actors,
         Bench.scale,
         Bench.memory,
@@ -235,6 +245,7 @@ def main() -> None:
     for given in ("tollhouse", "load", "postgres", "scratch"):
         parser.add_argument(f"--{given}", required=True, help=argparse.SUPPRESS)
     parser.add_argument("--agentgateway", metavar="BINARY", help="measure this peer too")
+    parser.add_argument("--openapi", type=Path, nargs="+", default=[], help="JSON files to import")
     parser.add_argument("--seconds", type=float, default=4, help="the length of one measurement")
     parser.add_argument("--minutes", type=float, default=10, help="the length of `fairness`")
     parser.add_argument("--only", action="append", choices=PARTS, help="default: every part")

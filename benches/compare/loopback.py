@@ -4,15 +4,21 @@ import asyncio
 import multiprocessing
 import selectors
 import socket
+import ssl
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 Handler = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
 
 
 @contextmanager
-def serving(handler: Handler) -> Iterator[int]:
-    """Yields the port."""
+def serving(handler: Handler, certificate: Path | None = None) -> Iterator[int]:
+    """Yields the port. `certificate` is a folder with public.crt and private.key."""
+    tls = None
+    if certificate:
+        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        tls.load_cert_chain(certificate / "public.crt", certificate / "private.key")
 
     async def converse(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         writer.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -23,7 +29,7 @@ def serving(handler: Handler) -> Iterator[int]:
     def serve() -> None:
         # epoll rounds a timer up to whole milliseconds, and select does not.
         loop = asyncio.SelectorEventLoop(selectors.SelectSelector())
-        loop.run_until_complete(asyncio.start_server(converse, sock=listener))
+        loop.run_until_complete(asyncio.start_server(converse, sock=listener, ssl=tls))
         loop.run_forever()
 
     with socket.create_server(("127.0.0.1", 0)) as listener:

@@ -163,7 +163,8 @@ impl TryFrom<url::Url> for Base {
         if url.query().is_some() || url.fragment().is_some() {
             return Err("this URL takes no query or fragment".into());
         }
+        let origin = Origin::of(&url)?;
         let path = url.path().parse().map_err(|error| format!("{error}"))?;
-        Ok(Self { origin: Origin::of(&url)?, path, url })
+        Ok(Self { origin, path, url })
     }
 }

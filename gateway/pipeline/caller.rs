@@ -8,7 +8,7 @@ pub enum Waiting {
     /// It is told of the hold at once.
     Never,
     Plain,
-    /// It is shown progress, and so expects to wait longer.
+    /// It expects to wait longer: it is shown progress, or can be told of no hold.
     WithProgress,
 }
 

@@ -53,6 +53,14 @@ impl Slices {
         }
     }
 
+    /// Whether the rules at these positions are permits for different operations.
+    pub fn are_apart(&self, one: usize, other: usize) -> bool {
+        self.operations
+            .get(&one)
+            .zip(self.operations.get(&other))
+            .is_some_and(|(one, other)| one.is_disjoint(other))
+    }
+
     /// The positions of the rules that apply, in order. `None` stands for any operation.
     pub fn get(&self, actor: &Principal, call: &Call, operation: Option<&str>) -> Arc<[usize]> {
         let action = call.action();

@@ -72,6 +72,15 @@ impl Secrets {
             ])
         };
         let scope = Scope::of(entry, &settings.endpoints).map_err(error)?;
+        let clusters = settings.network.egress.kubernetes.values().map(|it| &it.url.origin);
+        let ports =
+            Vec::from_iter(clusters.filter(|it| it.host == *entry.host()).map(|it| it.port));
+        if entry.host.port.or(entry.port).is_none() && !ports.is_empty() && !ports.contains(&443) {
+            return Err(error([
+                "the cluster on this host is not on port 443",
+                "Add its port to `host`.",
+            ]));
+        }
         let context = || -> miette::Result<_> {
             let (vault, assertions) = (self.vault.clone(), self.assertions.clone());
             Ok(Context {

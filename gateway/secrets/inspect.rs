@@ -8,10 +8,11 @@ use super::own_token::OwnToken;
 use super::scan::{Leak, Scanner};
 use super::tokens::is_for_gateway;
 use super::{Destination, Filter, Secrets, is_text};
-use crate::base::coding::{Coding, Encoding};
+use crate::base::coding::Coding;
 use crate::identity::Actor;
 use crate::model::call::{Coverage, basic_credentials};
 use crate::model::{Call, Code, HttpCall, Refusal};
+use crate::net::headers::lists;
 
 /// The finding for a body that could hide anything.
 const UNREADABLE: &str = "unreadable-body";
@@ -48,7 +49,9 @@ impl Secrets {
         let coverage = call.scan(self.max_decoded, |part| {
             scanner.scan(part.bytes).map_err(|leak| leak.refusal(part.place))
         })?;
-        let unreadable = (coverage == Coverage::UnreadableBody).then_some(UNREADABLE);
+        // Under the framing, a coding is part of the object, as it is of any compressed file.
+        let is_object = call.as_http().is_some_and(is_chunked_for_s3);
+        let unreadable = (coverage == Coverage::UnreadableBody && !is_object).then_some(UNREADABLE);
         call.add_findings(scanner.kinds().chain(unreadable).map(str::to_owned));
         Ok(())
     }
@@ -59,7 +62,7 @@ impl Secrets {
         match call.as_http().filter(|http| http.websocket || http.body.is_streamed()) {
             // A secret may lie across two chunks. And SDKs take an object's type from its file's name.
             Some(http) if http.aws().is_some() => {
-                let is_chunked = Encoding::of(&http.headers) == Encoding::AwsChunked;
+                let is_chunked = is_chunked_for_s3(http);
                 let coding = if is_chunked {
                     Coding::AwsChunked
                 } else {
@@ -109,6 +112,11 @@ impl Secrets {
             headers.remove(name);
         }
     }
+}
+
+fn is_chunked_for_s3(call: &HttpCall) -> bool {
+    call.aws().is_some_and(|it| it.service == "s3")
+        && lists(&call.headers, "content-encoding", "aws-chunked")
 }
 
 fn coding(headers: &HeaderMap, findings: &BTreeSet<String>) -> Coding {

@@ -46,9 +46,14 @@ pub async fn cast(
         return follow(backend, view).await;
     }
     if view.state == HoldState::Approved && view.run_ended {
-        say(&format!(
-            "Its run has ended, so nothing is sent until you run: tollhouse approvals approve {id} --run"
-        ));
+        say(&match backend.detail(id).await?.cannot_run {
+            Some(why) => {
+                format!("Its run has ended, and the gateway cannot send this call itself. {why}")
+            }
+            None => format!(
+                "Its run has ended, so nothing is sent until you run: tollhouse approvals approve {id} --run"
+            ),
+        });
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -15,8 +15,8 @@ const ERROR_CHANNEL: u8 = 3;
 
 /// The gateway carries WebSockets, and no other upgrade.
 pub(super) fn check_upgrade(agent: &Downstream) -> Result<(), Refusal> {
-    let reason = "The gateway does not carry SPDY. kubectl 1.31 and later turn to it only when their \
-        WebSocket is refused. If that was held, run the command again once it is approved.";
+    let reason = "kubectl turned to SPDY, which the gateway does not carry. From 1.31 on, that means its WebSocket was \
+        held or denied here, or refused by the cluster. `tollhouse runs` says which.";
     match lists(agent.headers(), UPGRADE, "spdy/3.1") {
         true => Err(Refusal::new(Code::BadRequest, reason)),
         false => Ok(()),

@@ -35,7 +35,9 @@ pub fn call(request: &Parts, to: &Destination) -> Result<HttpCall, Refusal> {
     let Destination { origin, route, target } = to;
     let (path, query) =
         target.split_once('?').map_or((*target, None), |(path, query)| (path, Some(query)));
-    let path = Path::of_request(path)
+    // To S3, a `.` segment is part of the key, so it cannot be dropped.
+    let is_for_s3 = request.headers.contains_key(aws::CONTENT_HASH);
+    let path = if is_for_s3 { path.parse() } else { Path::of_request(path) }
         .map_err(|error| malformed(format!("The URL is refused: {error}.")))?;
     let mut headers = request.headers.clone();
     let websocket = request.version == Version::HTTP_11 && lists(&headers, UPGRADE, "websocket");

@@ -100,7 +100,7 @@ impl HttpDoor {
                 .await);
         }
         // A client's TLS would time out, where one of another protocol waits for its server.
-        let waiting = if call.is_tcp() { Waiting::Plain } else { Waiting::Never };
+        let waiting = if call.is_tcp() { Waiting::WithProgress } else { Waiting::Never };
         let Admitted::Forward(permit) =
             self.gateway.admit(actor, call, &mut Captured(wire, waiting)).await?
         else {

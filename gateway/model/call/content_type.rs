@@ -49,7 +49,7 @@ impl<'a> ContentType<'a> {
             return None;
         }
         Some(match media.subtype().as_str() {
-            "json" => Format::Json,
+            "json" | "x-amz-json-1.0" | "x-amz-json-1.1" => Format::Json,
             _ if media.suffix() == Some(mime::JSON) => Format::Json,
             "x-www-form-urlencoded" => Format::Form,
             "graphql" => Format::Graphql,

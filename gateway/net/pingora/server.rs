@@ -307,6 +307,14 @@ impl Downstream {
             None => ErrorShape::Object,
         };
         headers.insert(CONTENT_TYPE, HeaderValue::from_static(shape.media_type()));
+        // Of a refused discovery, kubectl prints only warnings.
+        if shape == ErrorShape::Kubernetes
+            && ["/api", "/apis"].iter().any(|end| self.request().uri.path().ends_with(end))
+        {
+            let warning =
+                HeaderValue::try_from(format!("299 - {:?}", reason_phrase(status, refusal)));
+            headers.extend(warning.map(|it| (http::header::WARNING, it)));
+        }
         if shape == ErrorShape::Aws(ErrorFormat::Cbor) {
             headers.insert("smithy-protocol", HeaderValue::from_static("rpc-v2-cbor"));
         }

@@ -137,7 +137,7 @@ fn conditions(
             let members = api
                 .members()
                 .into_iter()
-                .filter(|(member, _)| !(is_wide && ["key", "name"].contains(member)));
+                .filter(|(member, _)| !(is_wide && ["key", "source_key", "name"].contains(member)));
             all.extend(members.map(|(member, value)| {
                 format!(
                     "context has {name}.{member} && context.{name}.{member} == {}",

@@ -432,8 +432,8 @@ impl Builder<'_> {
         let api = if is_present(Slot::root(Source::Aws)) {
             let [service, operation, region] =
                 aws::Request::MEMBERS.map(|name| text(Source::Aws, name));
-            let [bucket, key, source_bucket] =
-                ["bucket", "key", "source_bucket"].map(|name| optional(name, 0));
+            let [bucket, key, source_bucket, source_key] =
+                ["bucket", "key", "source_bucket", "source_key"].map(|name| optional(name, 0));
             let accounts = (0..8).filter_map(|reading| optional("account", reading)).collect();
             Api::Aws(aws::Request {
                 service,
@@ -442,6 +442,7 @@ impl Builder<'_> {
                 bucket,
                 key,
                 source_bucket,
+                source_key,
                 accounts,
                 ..Default::default()
             })

@@ -67,7 +67,9 @@ pub fn lint<'a>(prover: &'a Prover<'a>) -> Vec<Problem> {
                 }
             };
             let others = applying.iter().filter(|(other, ..)| {
-                other != at && seen.shadows.as_ref().is_none_or(|left| left.contains(other))
+                other != at
+                    && !rules.slices.are_apart(*at, *other)
+                    && seen.shadows.as_ref().is_none_or(|left| left.contains(other))
             });
             let left = others.filter(|(_, other, own)| {
                 let covers = shadow(rule, other, *own.get_or_init(|| side.said(other)));

@@ -85,6 +85,14 @@ impl Config {
 impl Signer {
     pub fn new(config: Config, scope: Scope, context: Context) -> Result<Self, String> {
         config.sts_url.iter().try_for_each(|url| check_tls("sts_url", url))?;
+        if config.role.as_ref().is_some_and(|role| !role.starts_with("arn:")) {
+            return Err(
+                "`role` must be an ARN, such as \"arn:aws:iam::123456789012:role/agents\"".into()
+            );
+        }
+        if DOMAINS.contains(&scope.host.as_str()) && !aws::is_region(config.region()) {
+            return Err(format!("{:?} is not a region, such as \"eu-west-1\"", config.region()));
+        }
         if config.services.is_some() && DOMAINS.contains(&scope.host.as_str()) {
             return Err(
                 "`services` is for other endpoints than AWS's own, where policy narrows them"

@@ -57,7 +57,7 @@ fn read_client(
     Ok(client)
 }
 
-fn wanted<'a>(values: [&'a Option<String>; 3]) -> impl Iterator<Item = (&'static str, &'a str)> {
+fn wanted(values: [&Option<String>; 3]) -> impl Iterator<Item = (&'static str, &str)> {
     ["scope", "audience", "resource"]
         .into_iter()
         .zip(values.map(|it| it.as_deref().unwrap_or_default()))

@@ -21,8 +21,8 @@ pub async fn get(db: &mut Connection, id: &str) -> Result<Option<CountedHold>> {
         "SELECT actor, call_record, attempts, decided, approved FROM counted_holds
          WHERE id = $1 AND call_record IS NOT NULL",
     );
-    let found: Option<(String, String, i64, Option<i64>, Option<i64>)> =
-        query.bind(id).fetch_optional(db).await?;
+    type Row = (String, String, i64, Option<i64>, Option<i64>);
+    let found: Option<Row> = query.bind(id).fetch_optional(db).await?;
     let Some((actor, call, attempts, decided, approved)) = found else { return Ok(None) };
     Ok(Some(CountedHold {
         actor,

@@ -56,7 +56,8 @@ when {
       "CreateAccessKey", "CreateBucketAccessKey", "CreateServiceSpecificCredential", "ResetServiceSpecificCredential",
       "CreateKeyPair", "DownloadDefaultKeyPair", "CreateApiKey", "CreateBuild", "GetPasswordData", "Decrypt",
       "CreateSession", "InitiateAuth", "AdminInitiateAuth", "StartSession", "GetBucketAccessKeys",
-      "GetJobDetails", "GetThirdPartyJobDetails", "PollForJobs"
+      "GetJobDetails", "GetThirdPartyJobDetails", "PollForJobs", "ExportCertificate", "ExecuteCommand",
+      "GetVpnConnectionDeviceSampleConfiguration"
     ].contains(context.aws.operation)
   )
 };

@@ -19,7 +19,7 @@ unless { context has kubernetes && context.kubernetes.verb == "create" };
 forbid (principal, action in [Action::"http", Action::"websocket"], resource)
 when {
   context has kubernetes && (
-    context.kubernetes.subresource == "token" ||
+    ["token", "secrets"].contains(context.kubernetes.subresource) ||
     context.kubernetes.group == "certificates.k8s.io" && ["create", "update", "patch"].contains(context.kubernetes.verb)
   )
 };

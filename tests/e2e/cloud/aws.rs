@@ -25,6 +25,8 @@ async fn the_cli_reads_and_uploads_a_deletion_is_held_and_no_key_gets_in() {
         aws s3 cp 's3://ours/é +%/a.json' s3://ours/copy --copy-props none
         aws s3 cp s3://ours/copy - | cmp - a.json
         aws s3 ls --recursive s3://ours
+        gzip -c a.json > a.gz; aws s3 cp a.gz s3://ours/ --content-encoding gzip --content-type text/plain
+        aws s3 cp s3://ours/a.gz - | cmp - a.gz
         aws sts get-caller-identity; aws ec2 describe-vpcs; aws dynamodb list-tables; aws iam list-access-keys --user-name gateway
         env; cat /proc/*/environ /proc/*/cmdline || true
         aws s3 cp s3://ours/state - || true"#,
@@ -36,6 +38,7 @@ async fn the_cli_reads_and_uploads_a_deletion_is_held_and_no_key_gets_in() {
             "aws sts assume-role --role-arn arn:aws:iam::123456789012:role/a --role-session-name a1",
             "aws-no-sign-in",
         ),
+        ("aws s3api put-object --bucket ours --key a/./b", "segment"),
         ("aws iam create-access-key --user-name gateway", "aws-no-credentials"),
         (
             "curl -sS --fail-with-body \"$(aws s3 presign s3://ours/copy)\"",

@@ -42,6 +42,7 @@ async fn what_is_malformed_or_names_two_operations_is_refused_with_nothing_sent(
             "a",
             "payload signing",
         ),
+        ("GET s3 /b/%2Fk", own("s3"), &[], "", "starts with a slash"),
         ("PUT s3 /b/k?acl&uploadId=1", own("s3"), &[], "", "two ways"),
         ("DELETE s3 /b/k?x-id=GetObject", own("s3"), &[], "", "two ways"),
         (

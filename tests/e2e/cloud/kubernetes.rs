@@ -176,3 +176,15 @@ async fn a_request_is_read_as_the_servers_own_audit_log_has_it() {
         assert_eq!(call["api"]["kubernetes"], expected, "{call}");
     }
 }
+
+#[tokio::test]
+async fn kubectl_says_when_its_cluster_is_not_trusted() {
+    let stranger = crate::harness::Upstream::tls("other.test").await;
+    let setup = with_pack("kubernetes").host("k8s.test", stranger.address);
+    let gate = setup.config("egress.kubernetes.test.url = 'https://k8s.test:6443'").start().await;
+    assert_says(
+        &Shell::start(&gate).failed("kubectl get pods").await,
+        &["TLS with k8s.test:6443 failed"],
+    );
+    assert!(stranger.seen().is_empty());
+}

@@ -96,7 +96,10 @@ async fn every_operation_answers_as_the_openapi_file_says() {
         let url = format!(
             "http://{}/api/v1{}",
             gate.console(),
-            regex::Regex::new(r"\{\w+}").unwrap().replace(path, id)
+            path.split('/')
+                .map(|it| if it.starts_with('{') { id } else { it })
+                .collect::<Vec<_>>()
+                .join("/")
         );
         let (method, request) = match &body {
             Some(body) => ("post", client.post(url).json(body)),

@@ -25,7 +25,8 @@ async fn conditions_combine_over_a_calls_hold_votes_and_reply() {
 
     let decisions = gate.records("decision").await;
     let [first, second, read] = [0, 1, 3].map(|at| decisions[at]["id"].as_str().unwrap());
-    let second_of = decisions[0]["time"].as_str().unwrap()[..19].replace('T', "+") + "+UTC";
+    let second_of =
+        decisions[0]["time"].as_str().unwrap().get(..19).unwrap().replace('T', "+") + "+UTC";
     let web = voter.session(&gate).await;
     for (query, expected) in [
         (format!("hold={released}"), vec![first]),

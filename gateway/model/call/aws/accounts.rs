@@ -14,7 +14,7 @@ const UNKNOWN: &str = "unknown";
 const MAX_ACCOUNTS: usize = 100;
 
 /// Twelve digits that stand alone, as in an ARN or a queue's URL. An object's key and bytes name none.
-pub(super) fn named_in(call: &HttpCall, is_s3: bool) -> BTreeSet<String> {
+pub(super) fn named_in(call: &HttpCall, service: &str) -> BTreeSet<String> {
     let mut found = BTreeSet::new();
     let mut look = |text: &str| {
         // The last part of a UUID may be all digits.
@@ -28,12 +28,17 @@ pub(super) fn named_in(call: &HttpCall, is_s3: bool) -> BTreeSet<String> {
             look(&String::from_utf8_lossy(value.as_bytes()));
         }
     }
-    if is_s3 {
+    if service == "s3" {
         return found;
     }
     look(call.host.as_str());
     look(&percent_decode_str(&call.path_and_query()).decode_utf8_lossy());
-    if look_in_body(call, look).is_none() {
+    // An item's data names none either, and a table elsewhere takes an ARN.
+    let in_body = |text: &str| match service {
+        "dynamodb" => text.split(':').filter(|part| is_account(part)).for_each(&mut look),
+        _ => look(text),
+    };
+    if look_in_body(call, in_body).is_none() {
         found.insert(UNKNOWN.into());
     }
     found

@@ -16,11 +16,13 @@ pub struct Endpoint {
 }
 
 /// Such as `eu-west-1` and `us-gov-east-1`.
-fn is_region(label: &str) -> bool {
+pub fn is_region(label: &str) -> bool {
     let is_word = |word: &&str| !word.is_empty() && word.bytes().all(|c| c.is_ascii_lowercase());
     match Vec::from_iter(label.split('-')).split_last() {
         Some((number, words @ [area, _, ..])) => {
-            area.len() == 2 && words.iter().all(is_word) && number.parse::<u8>().is_ok()
+            (2..=4).contains(&area.len())
+                && words.iter().all(is_word)
+                && number.parse::<u8>().is_ok()
         }
         _ => false,
     }

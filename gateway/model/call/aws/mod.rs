@@ -14,7 +14,7 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 
 use super::HttpCall;
-pub use endpoint::{DOMAINS, Endpoint};
+pub use endpoint::{DOMAINS, Endpoint, is_region};
 pub use signature::{CONTENT_HASH, PLACEHOLDER_KEY, Scope, remove_signature};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -32,6 +32,8 @@ pub struct Request {
     /// Where a copy comes from.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub source_bucket: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub source_key: Option<String>,
     /// Those that it names.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub accounts: BTreeSet<String>,
@@ -52,7 +54,8 @@ pub enum ErrorFormat {
 
 impl Request {
     pub const MEMBERS: [&str; 3] = ["service", "operation", "region"];
-    pub const OPTIONAL_MEMBERS: [&str; 4] = ["bucket", "key", "source_bucket", "account"];
+    pub const OPTIONAL_MEMBERS: [&str; 5] =
+        ["bucket", "key", "source_bucket", "source_key", "account"];
 
     /// The scope is the agent's word, so the endpoint says which service it is. An error is a
     /// sentence for the agent.
@@ -75,15 +78,15 @@ impl Request {
             "s3" => s3::read(call, endpoint.bucket, &mut request)?,
             service => request.operation = operation::read(call, service)?,
         }
-        request.accounts = accounts::named_in(call, request.service == "s3");
+        request.accounts = accounts::named_in(call, &request.service);
         Ok(request)
     }
 
     pub(super) fn members(&self) -> Vec<(&'static str, &str)> {
         let always = [&self.service, &self.operation, &self.region].map(Some);
-        let values = always
-            .into_iter()
-            .chain([&self.bucket, &self.key, &self.source_bucket].map(Option::as_ref));
+        let values = always.into_iter().chain(
+            [&self.bucket, &self.key, &self.source_bucket, &self.source_key].map(Option::as_ref),
+        );
         let names = Self::MEMBERS.into_iter().chain(Self::OPTIONAL_MEMBERS);
         names.zip(values).filter_map(|(name, value)| Some((name, value?.as_str()))).collect()
     }
@@ -91,10 +94,17 @@ impl Request {
     pub(super) fn headline(&self) -> String {
         let operation =
             if self.operation.is_empty() { "(an unknown operation)" } else { &self.operation };
-        let parts = [(" ", &self.bucket), ("/", &self.key), (" from ", &self.source_bucket)];
+        let parts = [
+            (" ", &self.bucket),
+            ("/", &self.key),
+            (" from ", &self.source_bucket),
+            ("/", &self.source_key),
+        ];
         let given = parts.into_iter().filter_map(|(before, part)| Some([before, part.as_ref()?]));
+        let accounts: String =
+            self.accounts.iter().take(3).map(|it| format!(", account {it}")).collect();
         format!(
-            "{} {operation}{} in {}",
+            "{} {operation}{} in {}{accounts}",
             self.service,
             given.flatten().collect::<String>(),
             self.region

@@ -70,13 +70,13 @@ pub(super) fn read(
         Some(bucket) => (bucket.as_str(), path),
         None => path.split_once('/').unwrap_or((path, "")),
     };
-    if !is_bucket(bucket) && !(bucket.is_empty() && path.is_empty()) {
+    if !is_bucket(bucket) && (in_host.is_some() || !path.is_empty()) {
         return Err("The path does not start with the name of a bucket.".into());
     }
-    let key = percent_decode_str(key).decode_utf8().map_err(|_| "The key is not UTF-8.")?;
+    let key = decoded_key(key)?;
     request.bucket = Some(bucket.to_owned()).filter(|it| !it.is_empty());
-    request.key = Some(key.into_owned()).filter(|it| !it.is_empty());
-    request.source_bucket = source_bucket(call)?;
+    request.key = Some(key).filter(|it| !it.is_empty());
+    (request.source_bucket, request.source_key) = source(call)?.unzip();
 
     let pairs = Vec::from_iter(form_urlencoded::parse(
         call.query.as_deref().unwrap_or_default().as_bytes(),
@@ -104,7 +104,12 @@ pub(super) fn read(
     if found.as_ref().is_some_and(|own| stated.iter().any(|(_, name)| name != own)) {
         return Err(in_two_ways("its method and path", "x-id"));
     }
-    request.operation = found.unwrap_or_default().into();
+    // With this, some servers unpack an archive over other keys.
+    let unpacks = call
+        .headers
+        .keys()
+        .any(|name| name.as_str().starts_with("x-amz-meta-snowball-auto-extract"));
+    request.operation = found.filter(|_| !unpacks).unwrap_or_default().into();
     Ok(())
 }
 
@@ -112,17 +117,29 @@ fn is_bucket(name: &str) -> bool {
     !name.is_empty() && name.bytes().all(|c| c.is_ascii_alphanumeric() || b".-_".contains(&c))
 }
 
-/// An access point's ARN gives its start, which is no bucket's name.
-fn source_bucket(call: &HttpCall) -> Result<Option<String>, String> {
+fn decoded_key(key: &str) -> Result<String, String> {
+    let key = percent_decode_str(key).decode_utf8().map_err(|_| "The key is not UTF-8.")?;
+    match key.starts_with('/') {
+        true => Err("The key starts with a slash, which some servers drop.".into()),
+        false => Ok(key.into()),
+    }
+}
+
+/// The bucket and the key of a copy. An access point's ARN gives its start, which is no bucket's name.
+fn source(call: &HttpCall) -> Result<Option<(String, String)>, String> {
     let source = match Vec::from_iter(call.headers.get_all("x-amz-copy-source")).as_slice() {
         [] => return Ok(None),
         [one] => one.to_str().unwrap_or_default().split('?').next().unwrap_or_default(),
         _ => "",
     };
-    let path = format!("/{}", source.strip_prefix('/').unwrap_or(source)).parse::<Path>();
-    let path = path.map_err(|why| format!("x-amz-copy-source is refused: {why}."))?;
-    let decoded = percent_decode_str(path.raw()).decode_utf8_lossy();
-    Ok(Some(decoded.split('/').find(|it| !it.is_empty()).unwrap_or_default().into()))
+    let source = source.strip_prefix('/').unwrap_or(source);
+    format!("/{source}")
+        .parse::<Path>()
+        .map_err(|why| format!("x-amz-copy-source is refused: {why}."))?;
+    match decoded_key(source)?.split_once('/') {
+        Some((bucket, key)) if !key.starts_with('/') => Ok(Some((bucket.into(), key.into()))),
+        _ => Err("x-amz-copy-source is not a bucket and a key.".into()),
+    }
 }
 
 fn operation(method: &str, selector: &str, request: &Request) -> Option<Cow<'static, str>> {

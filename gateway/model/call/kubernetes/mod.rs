@@ -96,6 +96,9 @@ impl Request {
             [(" ", resource), (".", group), ("/", subresource), (" ", name), (" in ", namespace)];
         let given = parts.into_iter().filter(|(_, part)| !part.is_empty());
         let what: String = given.flat_map(|(before, part)| [before, part]).collect();
+        // Their verb is `get` or `create`, which would understate them.
+        let connects = ["exec", "attach", "portforward", "proxy"].contains(&subresource.as_str());
+        let verb = if connects { "connect to" } else { verb };
         format!("{verb}{what} on the cluster {cluster}")
     }
 }

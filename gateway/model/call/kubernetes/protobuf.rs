@@ -13,8 +13,11 @@ const MAGIC: &[u8] = b"k8s\0";
 const MAX_BYTES: usize = 3 << 20;
 const MAX_DEPTH: usize = 24;
 
-/// The name and the type of each field, by its message's type and its number.
-static FIELDS: LazyLock<HashMap<(&str, u32), (&str, &str)>> = LazyLock::new(|| {
+/// Its name and its type.
+type Field = (&'static str, &'static str);
+
+/// Each field, by its message's type and its number.
+static FIELDS: LazyLock<HashMap<(&str, u32), Field>> = LazyLock::new(|| {
     let lines = include_str!("fields.txt").lines().filter(|line| !line.starts_with('#'));
     let lines = lines.filter_map(|line| line.split_once(' '));
     let each = lines.flat_map(|(message, fields)| {

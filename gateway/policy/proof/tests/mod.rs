@@ -380,7 +380,7 @@ fn a_budget_is_neither_split_nor_renamed_under_a_ceiling() {
 #[test]
 fn a_label_that_keeps_another_from_being_given_counts() {
     let ceiling = format!(
-        "permit ({GET});\n@label(\"dirty\") permit ({POST}) unless {{ context.history.contains(\"ok\") }};"
+        "@label(\"ok\") permit ({GET}) when {{ context.path == \"/ok\" }};\npermit ({GET});\n@label(\"dirty\") permit ({POST}) unless {{ context.history.contains(\"ok\") }};"
     );
     let wider = cedar(&format!("{ceiling}\n@label(\"ok\") permit ({GET});"));
     let found = wider.beyond(&cedar(&ceiling)).unwrap();

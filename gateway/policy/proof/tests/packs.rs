@@ -1,5 +1,7 @@
 //! The shipped packs, against edits of themselves.
 
+#![expect(clippy::string_slice, reason = "each place comes from a search of the same text")]
+
 use std::collections::BTreeMap;
 
 use cedar_policy_core::ast::{Expr, ExprKind, UnaryOp};
