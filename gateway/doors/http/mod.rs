@@ -15,8 +15,8 @@ use std::pin::pin;
 use std::sync::Arc;
 
 use crate::identity::Actor;
-use crate::model::call::git;
 use crate::model::call::github::is_github;
+use crate::model::call::{aws, git};
 use crate::model::{Call, Code, ErrorShape, Refusal, Reply};
 use crate::net::address::Origin;
 use crate::pipeline::{Admitted, Gateway};
@@ -100,7 +100,11 @@ impl HttpDoor {
         actor: &Actor,
         to: &Destination<'_>,
     ) -> Result<Call, Refusal> {
-        let mut call = Call::Http(request::call(caller.agent.request(), to)?);
+        let call = request::call(caller.agent.request(), to);
+        if call.is_err() && caller.agent.headers().contains_key(aws::CONTENT_HASH) {
+            caller.agent.error_shape = Some(ErrorShape::Aws(aws::ErrorFormat::S3));
+        }
+        let mut call = Call::Http(call?);
         caller.agent.model_api = self.gateway.rules().model_api(&call);
         caller.agent.error_shape = self.gateway.secrets().error_shape(actor, &call);
         if caller.agent.error_shape == Some(ErrorShape::Kubernetes) {

@@ -64,7 +64,8 @@ pub fn compare<'a>(prover: &'a Prover<'a>, stops_early: bool) -> Comparison {
         let readings = readings_needed(sides, target);
         let upgraded = (target.action == "websocket")
             .then(|| Target::new("GET", target.resource.clone()))
-            .flatten();
+            .flatten()
+            .map(|it| Target { api: target.api, ..it });
         let outcomes = |number, rules| {
             let side = |target| Side::new(prover, rules, number, target, readings);
             side(target).outcomes(upgraded.as_ref().map(side).as_ref())

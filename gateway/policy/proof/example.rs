@@ -429,7 +429,7 @@ impl Builder<'_> {
             let slot = Slot { reading, ..Slot::named(Source::Aws, name) };
             is_present(slot).then(|| self.text(Source::Aws, name, reading).unwrap_or("x".into()))
         };
-        let api = if is_present(Slot::root(Source::Aws)) {
+        let api = if self.target.api == Some(Source::Aws) {
             let [service, operation, region] =
                 aws::Request::MEMBERS.map(|name| text(Source::Aws, name));
             let [bucket, key, source_bucket, source_key] =
@@ -446,7 +446,7 @@ impl Builder<'_> {
                 accounts,
                 ..Default::default()
             })
-        } else if is_present(Slot::root(Source::Kubernetes)) {
+        } else if self.target.api == Some(Source::Kubernetes) {
             let [cluster, verb, group, resource, subresource, namespace, name] =
                 kubernetes::Request::MEMBERS.map(|name| text(Source::Kubernetes, name));
             Api::Kubernetes(kubernetes::Request {

@@ -37,11 +37,10 @@ impl Side<'_> {
                 }
                 (Source::Graphql, Some("GET" | "HEAD")) => fact(),
                 (Source::Graphql, Some(_)) => f.any([either("*/graphql", "*/graphql/*"), fact()]),
-                (Source::Aws, Some(_)) => fact(),
-                (Source::Kubernetes, Some(_)) => {
-                    f.all([fact(), !self.is_present(&Slot::root(Source::Aws))])
+                (source @ (Source::Aws | Source::Kubernetes), _) => {
+                    (self.target.api == Some(source)).into()
                 }
-                (Source::Git | Source::Graphql | Source::Aws | Source::Kubernetes, _) => FALSE,
+                (Source::Git | Source::Graphql, _) => FALSE,
                 (Source::Github, _) => self.target.is_github().into(),
                 (Source::Query | Source::Headers | Source::Scheme, method) => {
                     method.is_some().into()

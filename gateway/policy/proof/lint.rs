@@ -49,7 +49,9 @@ pub fn lint<'a>(prover: &'a Prover<'a>) -> Vec<Problem> {
         let applying =
             Vec::from_iter(applying.map(|(at, rule)| (at, rule, std::cell::OnceCell::new())));
         for (at, rule, said) in &applying {
-            let Some(seen) = all.get_mut(*at) else { continue };
+            // The calls to a known API say nothing more of a rule that is not about it.
+            let is_about = target.api.is_none_or(|api| rule.reads(api));
+            let Some(seen) = all.get_mut(*at).filter(|_| is_about) else { continue };
             seen.is_in_scope = true;
             if seen.can_miss && seen.shadows.as_ref().is_some_and(Vec::is_empty) {
                 continue;

@@ -14,12 +14,16 @@ use crate::policy::rule::{METHODS, OTHER_ACTIONS, Resource, Rule, Source};
 /// These differ in their default effects, or in what git and effects make of them.
 const COMMON_METHODS: [&str; 7] = ["GET", "POST", "PUT", "PATCH", "DELETE", "HEAD", "OPTIONS"];
 
+const APIS: [Source; 2] = [Source::Aws, Source::Kubernetes];
+
 pub struct Target {
     pub action: String,
     pub resource: Resource,
     /// A bare call of this action.
     pub call: Call,
     pub entities: RequestEntities,
+    /// Which of [`APIS`] its calls are read as. Apart, their rules' paths do not multiply with others'.
+    pub api: Option<Source>,
 }
 
 #[derive(Default)]
@@ -28,6 +32,7 @@ struct Named {
     domains: BTreeSet<String>,
     servers: BTreeSet<String>,
     actions: BTreeSet<String>,
+    apis: BTreeSet<Source>,
 }
 
 impl Target {
@@ -35,7 +40,7 @@ impl Target {
         let call = case(action, &resource, "https", None, "/").call().ok()?;
         let nobody = Principal::imagined("", Vec::new(), Default::default());
         let entities = RequestEntities::new(&nobody, action, call.resource(), call.host()).ok()?;
-        Some(Self { action: action.into(), resource, call, entities })
+        Some(Self { action: action.into(), resource, call, entities, api: None })
     }
 
     /// For whichever principal.
@@ -100,6 +105,7 @@ impl Named {
                 _ => false,
             };
         }
+        self.apis.extend(APIS.into_iter().filter(|api| rule.reads(*api)));
         if rule.reads(Source::Github) {
             self.hosts.extend(github::HOSTS.map(String::from));
         }
@@ -178,5 +184,13 @@ pub fn all(sides: [&Rules; 2], lists: &Lists) -> Vec<Target> {
         let tools = named.actions.iter().map(String::as_str).filter(is_tool);
         pairs.extend(tools.chain(others).map(|action| (action, Resource::Server(server.into()))));
     }
-    pairs.into_iter().filter_map(|(action, resource)| Target::new(action, resource)).collect()
+    let apis = [None].into_iter().chain(named.apis.iter().copied().map(Some));
+    let each = apis.flat_map(|api| {
+        let targets =
+            pairs.iter().filter_map(|(action, resource)| Target::new(action, resource.clone()));
+        targets
+            .filter(move |it| api.is_none() || it.call.as_http().is_some())
+            .map(move |it| Target { api, ..it })
+    });
+    each.collect()
 }
