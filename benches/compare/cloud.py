@@ -116,8 +116,21 @@ def upload(rig: Rig, binary: str, tokens: list[str]) -> None:
             minio.terminate()
 
 
+async def bulk(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    await reader.readline()
+    piece = os.urandom(1 << 20)
+    for _ in range(BULK_BYTES // len(piece)):
+        writer.write(piece)
+        await writer.drain()
+
+
 def tcp(rig: Rig, binary: str, tokens: list[str]) -> None:
-    target = f"localhost:{rig.http_port}"
+    with serving(bulk) as port:
+        download(rig, binary, tokens, port)
+
+
+def download(rig: Rig, binary: str, tokens: list[str], server: int) -> None:
+    target = f"localhost:{server}"
     gateway = gateway_with(rig, binary, "", f'egress.tcp = ["{target}"]')
     effect = '[[effect]]\nhost = "localhost"\nmethod = "tcp"\nis = "write"'
     (gateway.folder / "policies/effects.toml").write_text(effect)
@@ -126,13 +139,13 @@ def tcp(rig: Rig, binary: str, tokens: list[str]) -> None:
         connect = request(
             f"CONNECT {target}", target, f"proxy-authorization: Bearer {tokens[0]}\r\n"
         )
-        for name, port in [("Direct", rig.http_port), ("Through it", process.port)]:
+        for name, port in [("Direct", server), ("Through it", process.port)]:
             with socket.create_connection(("127.0.0.1", port)) as stream:
                 if port == process.port:
                     stream.sendall(connect.encode())
                     assert b" 200 " in stream.recv(1000)
                 began, left, space = time.monotonic(), BULK_BYTES, bytearray(1 << 20)
-                stream.sendall(request("GET /bulk", target, "").encode())
+                stream.sendall(b"send\n")
                 while left > 0:
                     received = stream.recv_into(space)
                     assert received
@@ -153,10 +166,9 @@ def exchange(rig: Rig, binary: str, tokens: list[str]) -> None:
     """Each actor gets a token of 1,000 bytes, which is then searched for in all traffic."""
     table("Exchanged tokens", "Actors", "A new actor's first call, CPU ms", "A later call, CPU µs")
     with serving(token_endpoint, rig.folder / "minio") as port:
-        url = f'token_url = "https://localhost:{port}/"'
-        settings = (
-            f'credential = [{{ host = "localhost:{rig.http_port}", exchange = {{ {url} }} }}]'
-        )
+        place = f'host = "localhost:{rig.http_port}", path = "/api"'
+        source = f'exchange.token_url = "https://localhost:{port}/"'
+        settings = f"credential = [{{ {place}, {source} }}]"
         gateway = gateway_with(rig, binary, "", settings)
         config = gateway.folder / "tollhouse.toml"
         config.write_text(config.read_text().replace("../upstream.pem", "../minio/public.crt"))
