@@ -125,7 +125,8 @@ def measure(rig: Rig, binary: str, postgres: str) -> None:
     public = encode(KEY.public_key().public_bytes_raw())
     key = {"kty": "OKP", "crv": "Ed25519", "kid": "1", "x": public}
     (rig.folder / "jwks.json").write_text(json.dumps({"keys": [key]}))
-    embedded, shared = (times_on(rig, binary, url) for url in (None, databases.empty(postgres)))
-    table(f"{RUNS:,} runs of {CALLS_A_RUN} calls", "Median ms", "SQLite", "PostgreSQL")
-    for name, millis in embedded.items():
-        row(name, millis, shared[name])
+    for store, url in [("SQLite", None), ("PostgreSQL", databases.empty(postgres))]:
+        times = times_on(rig, binary, url)
+        table(f"{RUNS:,} runs of {CALLS_A_RUN} calls", "Median ms", store)
+        for name, millis in times.items():
+            row(name, millis)

@@ -47,6 +47,9 @@ async fn conditions_combine_over_a_calls_hold_votes_and_reply() {
         ("verdict=ALLOW".into(), vec![read, first]),
         ("verdict=hold&tool=POST&rule=all".into(), vec![second, first]),
         ("verdict=deny".into(), vec![]),
+        ("verdict=hold&tool=post".into(), vec![second, first]),
+        ("verdict=rejected&approver=host".into(), vec![second]),
+        ("verdict=rejected&approver=finance-lead".into(), vec![]),
         (
             format!("verdict=call&text=ord-1&host=api.test&since={second_of}&until={second_of}"),
             vec![first],
