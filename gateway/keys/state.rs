@@ -70,9 +70,9 @@ impl State {
 
     /// The same for a command that may come before the first start.
     pub async fn current_or_new(config: &store::Settings) -> Result<Self> {
-        match config.folder.join(ROOT_FILE).exists() {
-            true => Self::current(config).await,
-            false => Self::create(config).await,
+        match require_files(config) {
+            Ok(()) => Self::current(config).await,
+            Err(_) => Self::create(config).await,
         }
     }
 

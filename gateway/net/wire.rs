@@ -17,6 +17,8 @@ use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 
 /// Writes are gathered up to this size, which is one TLS record.
 const GATHERED: usize = 16 << 10;
+/// The most that is read ahead at once. With less, a raw stream spends its time in system calls.
+const READ_AHEAD: usize = 64 << 10;
 
 pub trait Io: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
 
@@ -131,7 +133,7 @@ impl Wire {
 impl Shared {
     /// Gives false at the end of the stream.
     fn poll_read_ahead(&mut self, cx: &mut Context) -> Poll<bool> {
-        let mut space = [std::mem::MaybeUninit::uninit(); GATHERED];
+        let mut space = [std::mem::MaybeUninit::uninit(); READ_AHEAD];
         let mut buffer = ReadBuf::uninit(&mut space);
         let read = ready!(Pin::new(&mut self.io).poll_read(cx, &mut buffer));
         self.unread = [&self.unread, buffer.filled()].concat().into();

@@ -173,9 +173,13 @@ impl<'a, 'c: 'a> Facts<'a, 'c> {
         let mut inputs = BTreeMap::new();
         for input in &test.inputs {
             let replaced = other_path.filter(|_| input.is_path()).map(Value::from);
-            if let Some(value) = replaced.or(self.input(input)?) {
-                inputs.insert(input.key.as_str().into(), value);
+            let Some(value) = replaced.or(self.input(input)?) else { continue };
+            if let (Some(test), ValueKind::Lit(Literal::String(text))) =
+                (&test.of_text, value.value_kind())
+            {
+                return Ok(test.passes(text));
             }
+            inputs.insert(input.key.as_str().into(), value);
         }
         let parties = match (test.uses_entities, &mut self.entities) {
             (false, _) => &*NO_ENTITIES,

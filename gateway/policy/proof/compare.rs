@@ -60,6 +60,7 @@ struct Pair<'a> {
 pub fn compare<'a>(prover: &'a Prover<'a>, stops_early: bool) -> Comparison {
     let sides = prover.sides;
     let mut comparison = Comparison::default();
+    let mut shown = BTreeSet::new();
     for target in &targets::all(sides, &prover.lists) {
         let readings = readings_needed(sides, target);
         let upgraded = (target.action == "websocket")
@@ -77,7 +78,14 @@ pub fn compare<'a>(prover: &'a Prover<'a>, stops_early: bool) -> Comparison {
         }
         let pair = Pair { prover, sides, target, outcomes: [first, outcomes(1, narrower)] };
         for goal in goals(prover, narrower, &pair.outcomes) {
-            pair.pursue(&goal, if stops_early { 1 } else { MAX_EXAMPLES }, &mut comparison);
+            // An API's rules are for every host, so one host's examples stand for the others'.
+            let same = target.api.map(|_| (target.action.clone(), goal.formula));
+            if same.as_ref().is_some_and(|same| shown.contains(same)) {
+                continue;
+            }
+            if pair.pursue(&goal, if stops_early { 1 } else { MAX_EXAMPLES }, &mut comparison) {
+                shown.extend(same);
+            }
             if stops_early && !comparison.differences.is_empty() {
                 return comparison;
             }
@@ -87,13 +95,14 @@ pub fn compare<'a>(prover: &'a Prover<'a>, stops_early: bool) -> Comparison {
 }
 
 impl Pair<'_> {
-    fn pursue(&self, goal: &Goal, most: usize, comparison: &mut Comparison) {
+    /// Says whether it found an example.
+    fn pursue(&self, goal: &Goal, most: usize, comparison: &mut Comparison) -> bool {
         let f = self.prover.atoms.formulas;
         let (action, resource) = (self.target.action.clone(), self.target.resource.clone());
         let mut open = goal.formula;
         for found in 0..=most {
             let difference = match self.prover.find(open, Calls::All) {
-                Ok(None) => return,
+                Ok(None) => return found > 0,
                 Ok(Some(_)) if found == most => break,
                 Ok(Some(_)) => self.confirm(goal, open),
                 // A plain example may still be in reach.
@@ -104,18 +113,20 @@ impl Pair<'_> {
                     let rest = f.all([open, !self.cause(goal, &difference)]);
                     let is_new = comparison.add(difference);
                     if rest == open || !is_new || most == 1 {
-                        return;
+                        return true;
                     }
                     open = rest;
                 }
-                Err(_) if found > 0 => return,
+                Err(_) if found > 0 => return true,
                 Err(why) => {
                     let widening = goal.widening.clone();
-                    return comparison.doubts.push(Doubt { widening, action, resource, why });
+                    comparison.doubts.push(Doubt { widening, action, resource, why });
+                    return false;
                 }
             }
         }
         comparison.unlisted.insert((action, resource));
+        true
     }
 
     /// What sets this difference apart from others: the rules that decide it, and its path's patterns.

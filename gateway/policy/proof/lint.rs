@@ -62,7 +62,7 @@ pub fn lint<'a>(prover: &'a Prover<'a>) -> Vec<Problem> {
                 || !is_impossible(f.all([side.is_for_principal(rule), !said.may_match]));
             let path = match prover.find(said.matches, Calls::All) {
                 Ok(None) => continue,
-                Ok(Some(witness)) => witness.path,
+                Ok(Some(witness)) => witness.path.clone(),
                 Err(_) => {
                     seen.shadows = Some(Vec::new());
                     continue;

@@ -1,8 +1,9 @@
 //! Looks for a call on which a formula holds: first for its path, and then for the rest.
 
 use std::cell::RefCell;
+use std::rc::Rc;
 
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 use miette::Result;
 
 use super::atoms::{Atom, Atoms};
@@ -25,7 +26,12 @@ pub struct Prover<'a> {
     pub purpose: Purpose,
     solver: RefCell<Solver>,
     impossible: RefCell<HashSet<(Formula, Calls)>>,
+    /// Most actions and hosts ask the same questions as some other.
+    answers: RefCell<HashMap<(Formula, Calls), Answer>>,
 }
+
+/// An error says why it cannot be told whether there is a call.
+type Answer = Result<Option<Rc<Witness>>, String>;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
@@ -61,11 +67,16 @@ impl<'a> Prover<'a> {
             sides,
             solver: Solver::new()?.into(),
             impossible: RefCell::default(),
+            answers: RefCell::default(),
         })
     }
 
-    /// An error says why it cannot be told whether there is one.
-    pub fn find(&self, formula: Formula, calls: Calls) -> Result<Option<Witness>, String> {
+    pub fn find(&self, formula: Formula, calls: Calls) -> Answer {
+        let mut answers = self.answers.borrow_mut();
+        answers.entry((formula, calls)).or_insert_with(|| self.search(formula, calls)).clone()
+    }
+
+    fn search(&self, formula: Formula, calls: Calls) -> Answer {
         let f = self.atoms.formulas;
         let is_impossible = |formula| self.impossible.borrow().contains(&(formula, calls));
         if formula == FALSE || is_impossible(formula) {
@@ -95,7 +106,7 @@ impl<'a> Prover<'a> {
                     .iter()
                     .find(|(left, _)| f.holds(*left, &model.true_atoms))
                     .or(batch.first());
-                return Ok(first.map(|(_, path)| Witness { path: path.clone(), model }));
+                return Ok(first.map(|(_, path)| Rc::new(Witness { path: path.clone(), model })));
             }
             self.impossible.borrow_mut().extend(batch.iter().map(|(left, _)| (*left, calls)));
             size = MAX_BATCH.min(size * 4);

@@ -192,5 +192,9 @@ pub fn all(sides: [&Rules; 2], lists: &Lists) -> Vec<Target> {
             .filter(move |it| api.is_none() || it.call.as_http().is_some())
             .map(move |it| Target { api, ..it })
     });
-    each.collect()
+    let mut all = Vec::from_iter(each);
+    // The first example of an API's call is the one that is shown, and no named host should own it.
+    let any_host = Resource::Host(format!("{UNNAMED}.example"));
+    all.sort_by_key(|it| (it.api, it.api.is_some() && it.resource != any_host));
+    all
 }

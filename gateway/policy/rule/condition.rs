@@ -30,6 +30,14 @@ pub struct Test {
     pub uses_entities: bool,
     /// The same test with its paths in their plainest spelling, if they are in another.
     pub lenient: Option<Box<Test>>,
+    /// Most tests are of this kind, and take several times as long through Cedar's evaluator.
+    pub of_text: Option<TextTest>,
+}
+
+/// Compares one field with fixed text.
+pub enum TextTest {
+    Like(Pattern),
+    OneOf(Vec<String>),
 }
 
 pub struct Input {
@@ -127,25 +135,11 @@ impl Test {
 
     /// If it compares one field with fixed text: it passes just when one of these matches.
     pub fn patterns(&self) -> Option<Vec<Pattern>> {
-        let is_field = |expr: &Expr| matches!(expr.expr_kind(), ExprKind::GetAttr { .. });
-        let exactly = |expr: &Expr| match expr.expr_kind() {
-            ExprKind::Lit(Literal::String(text)) => {
-                Some(text.chars().map(PatternElem::Char).collect::<Pattern>())
-            }
-            _ => None,
-        };
-        match self.expr.expr_kind() {
-            ExprKind::Like { expr, pattern } if is_field(expr) => Some(vec![pattern.clone()]),
-            ExprKind::BinaryApp { op, arg1, arg2 } => match (op, arg1.expr_kind()) {
-                (BinaryOp::Eq, _) if is_field(arg1) => Some(vec![exactly(arg2)?]),
-                (BinaryOp::Eq, _) if is_field(arg2) => Some(vec![exactly(arg1)?]),
-                (BinaryOp::Contains, ExprKind::Set(items)) if is_field(arg2) => {
-                    items.iter().map(exactly).collect()
-                }
-                _ => None,
-            },
-            _ => None,
-        }
+        let exactly = |text: &String| text.chars().map(PatternElem::Char).collect();
+        Some(match self.of_text.as_ref()? {
+            TextTest::Like(pattern) => vec![pattern.clone()],
+            TextTest::OneOf(texts) => texts.iter().map(exactly).collect(),
+        })
     }
 
     fn compile(expr: &Expr, types: &BTreeMap<Field, Type>) -> Result<Self, RuleError> {
@@ -153,7 +147,42 @@ impl Test {
         let mut rewriter = Rewriter { types, inputs: Vec::new(), uses_entities: false };
         let expr = rewriter.rewrite(expr, &Shape::Free)?;
         let Rewriter { inputs, uses_entities, .. } = rewriter;
-        Ok(Self { expr, inputs, uses_entities, lenient: lenient.transpose()?.map(Box::new) })
+        let lenient = lenient.transpose()?.map(Box::new);
+        Ok(Self { of_text: TextTest::of(&expr), expr, inputs, uses_entities, lenient })
+    }
+}
+
+impl TextTest {
+    fn of(expr: &Expr) -> Option<Self> {
+        let is_field = |expr: &Expr| {
+            matches!(expr.expr_kind(), ExprKind::GetAttr { expr, .. }
+            if matches!(expr.expr_kind(), ExprKind::Var(Var::Context)))
+        };
+        let text = |expr: &Expr| match expr.expr_kind() {
+            ExprKind::Lit(Literal::String(text)) => Some(text.to_string()),
+            _ => None,
+        };
+        match expr.expr_kind() {
+            ExprKind::Like { expr, pattern } if is_field(expr) => Some(Self::Like(pattern.clone())),
+            ExprKind::BinaryApp { op, arg1, arg2 } => {
+                Some(Self::OneOf(match (op, arg1.expr_kind()) {
+                    (BinaryOp::Eq, _) if is_field(arg1) => vec![text(arg2)?],
+                    (BinaryOp::Eq, _) if is_field(arg2) => vec![text(arg1)?],
+                    (BinaryOp::Contains, ExprKind::Set(items)) if is_field(arg2) => {
+                        items.iter().map(text).collect::<Option<_>>()?
+                    }
+                    _ => return None,
+                }))
+            }
+            _ => None,
+        }
+    }
+
+    pub fn passes(&self, text: &str) -> bool {
+        match self {
+            Self::Like(pattern) => pattern.wildcard_match(text),
+            Self::OneOf(texts) => texts.iter().any(|it| it == text),
+        }
     }
 }
 

@@ -265,3 +265,14 @@ for api in 'storage', 'pubsub': print(session.get(f'https://{api}.googleapis.com
     assert_eq!(iam.seen()[0].body, br#"{"scope":["pubsub"]}"#);
     assert_eq!(authorization(&pubsub.seen()[0]), "Bearer impersonated-token-1");
 }
+
+#[tokio::test]
+async fn tools_are_pinned_before_the_first_start_where_only_the_root_secret_was_provided() {
+    let server = "[mcp.absent]\ncommand = ['/bin/false']\nsandbox = false";
+    let setup = Gate::new().on_embedded_store().config(EXCHANGE).config(server);
+    setup.write(".tollhouse/root.key", "ab".repeat(32));
+    // It gets as far as asking the server.
+    let said = setup.cli(&["tools", "pin"]).await.stderr;
+    assert!(said.contains("absent") && !said.contains("no store"), "{said}");
+    assert!(setup.path(".tollhouse/tollhouse.db").exists());
+}

@@ -386,3 +386,16 @@ fn a_label_that_keeps_another_from_being_given_counts() {
     let found = wider.beyond(&cedar(&ceiling)).unwrap();
     assert_eq!(found.differences[0].widening, Widening::ExtraLabel("ok".into()));
 }
+
+#[test]
+fn a_change_to_an_apis_rules_is_shown_once_and_again_only_where_a_host_differs() {
+    let common = r#"permit (principal, action == Action::"POST", resource) when { context has aws };
+        permit (principal, action == Action::"GET", resource == Host::"a.test");
+        forbid (principal, action, resource == Host::"b.test") when { context.port == 1 };"#;
+    let forbid = r#"forbid (principal, action, resource) when { context has aws && context.aws.service == "sts" };"#;
+    let (wider, narrower) = (cedar(common), cedar(&format!("{common}\n{forbid}")));
+    let found = wider.beyond(&narrower).unwrap();
+    assert_real(&found, &wider, &narrower);
+    let posts = found.differences.iter().map(|it| it.subject()).filter(|it| it.contains("POST"));
+    assert_eq!(Vec::from_iter(posts), ["POST on any other host", "POST on b.test"]);
+}
