@@ -69,7 +69,8 @@ def fill(gateway: Gateway, process: Process, console: Console) -> None:
         batch.send(process, denied, 403, "denied")
         while (missing := (first + ACTORS) * CALLS_A_RUN - gateway.calls) > 0:
             plan = Cases(rig, tokens, "/route/api").route()
-            result = rig.measure(process, plan, seconds=missing / rate + 0.1)
+            # After a stall the rate reads low, and a long turn would use up the next wave's calls.
+            result = rig.measure(process, plan, seconds=min(missing / rate, 1) + 0.1)
             gateway.calls, rate = gateway.calls + result.calls, result.rate
 
 
