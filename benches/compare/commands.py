@@ -35,6 +35,11 @@ COMMANDS = (
     ("policy explain --agent clerk --group support", "orders/find_order"),
     ("policy learn --actor {actor} --out learned-{turn}", "Wrote 1 permit"),
     ("policy upgrade", "up to date"),
+    ("policy unused --since 30d", "rule-1"),
+    ("agents", "{agent}"),
+    ("agents {agent}", "CAN REACH"),
+    ("runs --agent {agent}", "{actor}"),
+    ("runs {actor}", "find_order"),
     ("audit show", "{record}"),
     ("audit show --no-content", "{record}"),
     ("audit show --actor {actor}", "{record}"),
@@ -109,17 +114,15 @@ def commands(store: Store) -> Times:
     prepare(store)
     gateway = store.gateway
     turns = [subjects(store, turn) for turn in range(TURNS)]
-    variables = {
-        **os.environ,
-        "TOLLHOUSE_API_TOKEN": store.console.token,
-        "XDG_STATE_HOME": str(gateway.rig.folder / "user-state"),
-    }
+    variables = {**os.environ, "XDG_STATE_HOME": str(gateway.rig.folder / "user-state")}
 
     def millis(words: str, text: str) -> float:
+        token = {"TOLLHOUSE_API_TOKEN": store.console.token} if "--console" in words else {}
+
         def run(turn: int) -> None:
             command = [gateway.binary, *words.format_map(turns[turn]).split()]
             done = subprocess.run(
-                command, cwd=gateway.folder, env=variables, capture_output=True, check=False
+                command, cwd=gateway.folder, env=variables | token, capture_output=True, check=False
             )
             wanted = text.format_map(turns[turn]).encode()
             if done.returncode or not (wanted in done.stdout or wanted in done.stderr):

@@ -93,9 +93,11 @@ impl PathPattern {
             let fixed = parts.iter().map(|(literal, _)| literal.len()).sum();
             (segment.contains('*'), parts.len() > 1, Reverse(fixed))
         });
+        // After a `*`, the end is looser than any segment, so `/a/*/b` goes before `/a/*`.
+        let end = text.contains('*').then_some((true, true, Reverse(0)));
         Ok(Self {
             text: text.into(),
-            looseness: looseness.collect(),
+            looseness: looseness.chain(end).collect(),
             prefix,
             expression: expression + "$",
             names,

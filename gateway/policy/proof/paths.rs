@@ -230,6 +230,19 @@ impl<'f> Paths<'f> {
         self.end(state.0)
     }
 
+    /// The shortest path that matches the patterns which the formula plainly demands. It mostly
+    /// serves, and saves a search through all the other operations of a large API.
+    pub fn guess(&self, formula: Formula) -> Option<String> {
+        let f = self.formulas;
+        let Node::All(parts) = f.node(formula) else { return None };
+        let is_demanded = |it: &Formula| !it.is_negated() && matches!(f.node(*it), Node::Path(_));
+        let demanded = f.all(parts.iter().copied().filter(is_demanded));
+        if formula.is_negated() || demanded == TRUE {
+            return None;
+        }
+        Some(self.search(demanded).next()?.ok()?.1)
+    }
+
     pub fn search(&self, formula: Formula) -> Search<'_> {
         let start = self.step((formula, Position::AfterSlash), "/");
         Search {

@@ -72,8 +72,12 @@ impl<'a> Prover<'a> {
     }
 
     pub fn find(&self, formula: Formula, calls: Calls) -> Answer {
-        let mut answers = self.answers.borrow_mut();
-        answers.entry((formula, calls)).or_insert_with(|| self.search(formula, calls)).clone()
+        if let Some(known) = self.answers.borrow().get(&(formula, calls)) {
+            return known.clone();
+        }
+        let answer = self.search(formula, calls);
+        self.answers.borrow_mut().insert((formula, calls), answer.clone());
+        answer
     }
 
     fn search(&self, formula: Formula, calls: Calls) -> Answer {
@@ -85,9 +89,13 @@ impl<'a> Prover<'a> {
         let untidy =
             ["*//*", "*;*", "*/.", "*/..", "*/./*", "*/../*", "/*/"].map(|it| self.paths.like(it));
         let is_tidied = calls == Calls::Tidy && f.next_bytes(formula).is_some();
-        let mut search =
-            self.paths.search(if is_tidied { f.all([formula, !f.any(untidy)]) } else { formula });
-        let mut size = 1;
+        let wanted = if is_tidied { f.all([formula, !f.any(untidy)]) } else { formula };
+        if let Some(path) = self.paths.guess(wanted)
+            && let Ok(Some(rest)) = self.find(self.paths.on(wanted, &path), calls)
+        {
+            return Ok(Some(Rc::new(Witness { path, model: rest.model.clone() })));
+        }
+        let (mut search, mut size) = (self.paths.search(wanted), 1);
         loop {
             let open = search
                 .by_ref()

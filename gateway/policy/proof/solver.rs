@@ -30,7 +30,7 @@ pub struct Solver {
 }
 
 /// A call for which a formula holds.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Model {
     pub true_atoms: HashSet<Formula>,
     pub values: Vec<(Variable, EvalResult)>,

@@ -73,6 +73,31 @@ async fn reads_pass_changes_wait_and_what_is_not_described_is_denied() {
 }
 
 #[tokio::test]
+async fn a_parameter_with_slashes_does_not_take_in_the_operations_below_it() {
+    let document = r"
+openapi: 3.0.0
+info: { title: Shop, version: '1' }
+servers: [{ url: 'https://api.test' }]
+paths:
+  /branches/{name}:
+    parameters: &name [{ name: name, in: path, x-multi-segment: true }]
+    get: { operationId: getBranch }
+  /branches/{name}/reset:
+    parameters: *name
+    get: { operationId: resetBranch }
+";
+    let api = Upstream::tls("api.test").await;
+    let setup = Gate::new().upstream(&api).file("api.yaml", document);
+    setup.cli(&IMPORT).await.ok();
+    setup.cli(&["policy", "check", "--strict"]).await.ok();
+    let gate = setup.start().await;
+    let agent = gate.agent("clerk").await;
+    assert_eq!(status(agent.get(api.url("/branches/fix/a/reset"))).await, 428);
+    api.assert_untouched();
+    assert_eq!(status(agent.get(api.url("/branches/fix/a"))).await, 200);
+}
+
+#[tokio::test]
 async fn importing_again_keeps_edits_and_shows_what_is_new() {
     let setup = Gate::new().file("api.yaml", SHOP);
     setup.cli(&IMPORT).await.ok();
