@@ -84,7 +84,10 @@ def time_pages(console: Console) -> dict[str, float]:
         "Runs of one person": ("/runs?person=person-7", "Look into ticket"),
         "Runs in a state that none has": ("/runs?state=ended", "No run matches"),
         "A run's first page": (f"/audit/actors/launcher:run-{RUNS // 2 + 7}", "has shipped"),
-        "A run's last page": (f"/audit/actors/launcher:run-{RUNS // 2 + 7}?before=end", "has shipped"),
+        "A run's last page": (
+            f"/audit/actors/launcher:run-{RUNS // 2 + 7}?before=end",
+            "has shipped",
+        ),
         "Audit, newest": ("/audit", "data-row"),
     }
 
