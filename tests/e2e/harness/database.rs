@@ -30,6 +30,7 @@ impl Database {
     }
 
     pub async fn connect(&self) -> AnyConnection {
+        sqlx::any::install_default_drivers();
         AnyConnection::connect(&self.url).await.unwrap()
     }
 
