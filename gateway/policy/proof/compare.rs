@@ -79,7 +79,8 @@ pub fn compare<'a>(prover: &'a Prover<'a>, stops_early: bool) -> Comparison {
         let pair = Pair { prover, sides, target, outcomes: [first, outcomes(1, narrower)] };
         for goal in goals(prover, narrower, &pair.outcomes) {
             // An API's rules are for every host, so one host's examples stand for the others'.
-            let same = target.api.map(|_| (target.action.clone(), goal.formula));
+            let same =
+                target.api.map(|_| (target.action.clone(), goal.widening.clone(), goal.formula));
             if same.as_ref().is_some_and(|same| shown.contains(same)) {
                 continue;
             }

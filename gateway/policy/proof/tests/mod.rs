@@ -399,3 +399,12 @@ fn a_change_to_an_apis_rules_is_shown_once_and_again_only_where_a_host_differs()
     let posts = found.differences.iter().map(|it| it.subject()).filter(|it| it.contains("POST"));
     assert_eq!(Vec::from_iter(posts), ["POST on any other host", "POST on b.test"]);
 }
+
+#[test]
+fn two_labels_that_the_same_calls_to_an_api_lose_are_both_shown() {
+    let permit = format!("permit ({POST}) when {{ context has aws }};");
+    let labelled = cedar(&format!("@label(\"a\") {permit}\n@label(\"b\") {permit}"));
+    let found = cedar(&permit).beyond(&labelled).unwrap();
+    let lost = Vec::from_iter(found.differences.iter().map(|it| it.widening.clone()));
+    assert_eq!(lost, ["a", "b"].map(|label| Widening::Label(label.into())));
+}
