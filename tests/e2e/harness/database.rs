@@ -11,7 +11,6 @@ pub struct Database {
 
 impl Database {
     pub async fn create(state: &Path) -> Self {
-        sqlx::any::install_default_drivers();
         let Ok(server) = std::env::var("TOLLHOUSE_TEST_POSTGRES") else {
             return Self::embedded(state);
         };

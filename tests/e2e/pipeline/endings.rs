@@ -107,7 +107,6 @@ test_doors!(a_server_that_has_lost_its_session_was_sent_the_call: McpHttp, McpHt
 async fn a_call_that_is_upstream_when_the_store_is_lost_is_unknown() {
     use Door::{McpHttp, McpStdio, ProxyHttp1, ProxyHttp2, Route, WebSocket};
 
-    sqlx::any::install_default_drivers();
     let postgres = Postgres::start("").await;
     let mut scenes = Vec::new();
     for door in [ProxyHttp1, ProxyHttp2, Route, WebSocket, McpHttp, McpStdio] {
