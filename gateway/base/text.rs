@@ -12,9 +12,12 @@ pub fn is_hidden(c: char) -> bool {
     use GeneralCategory::{
         Control, Format, LineSeparator, ParagraphSeparator, PrivateUse, SpaceSeparator, Unassigned,
     };
+        if c.is_ascii() {
+        return c.is_ascii_control();
+    }
     match get_general_category(c) {
-        Control | Format | LineSeparator | ParagraphSeparator | PrivateUse | Unassigned => true,
-        SpaceSeparator => c != ' ',
+                Control | Format | LineSeparator | ParagraphSeparator | PrivateUse | SpaceSeparator
+        | Unassigned => true,
         // Fillers, joiners and variation selectors count as letters or marks, but draw nothing.
         _ => matches!(c,
             '\u{34f}' | '\u{115f}' | '\u{1160}' | '\u{17b4}' | '\u{17b5}' | '\u{180b}'..='\u{180f}'

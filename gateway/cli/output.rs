@@ -60,7 +60,11 @@ pub fn print(line: impl Display) {
 /// Prints an agent's text under a label. The bar keeps it from passing for the gateway's own words.
 pub fn print_passage(indent: &str, label: &str, text: &str) {
     print(format_args!("{indent}{}:", text::line(label)));
-    text::block(text).lines().for_each(|line| print(format_args!("{indent}| {line}")));
+        // Standard output is flushed at each print, so a long passage is printed at once.
+    let lines = Vec::from_iter(text::block(text).lines().map(|line| format!("{indent}| {line}")));
+    if !lines.is_empty() {
+        print(lines.join("\n"));
+    }
 }
 
 /// Prints one object on one line, with hidden characters escaped so that a terminal shows them.
@@ -84,7 +88,7 @@ pub fn json_with_id<T: Serialize>(id: &str, value: &T) -> Result<()> {
 pub fn escape_hidden(json: &str) -> String {
     let mut line = String::new();
     for c in json.chars() {
-        if c.is_ascii_graphic() || !text::is_hidden(c) {
+        if !text::is_hidden(c) {
             line.push(c);
         } else {
             line.extend(c.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")));
