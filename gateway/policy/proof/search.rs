@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 
-use foldhash::{HashMap, HashSet};
+use foldhash::HashMap;
 use miette::Result;
 
 use super::atoms::{Atom, Atoms};
@@ -25,7 +25,6 @@ pub struct Prover<'a> {
     pub sides: [&'a Rules; 2],
     pub purpose: Purpose,
     solver: RefCell<Solver>,
-    impossible: RefCell<HashSet<(Formula, Calls)>>,
     /// Most actions and hosts ask the same questions as some other.
     answers: RefCell<HashMap<(Formula, Calls), Answer>>,
 }
@@ -66,7 +65,6 @@ impl<'a> Prover<'a> {
             lists: Lists::new(sides),
             sides,
             solver: Solver::new()?.into(),
-            impossible: RefCell::default(),
             answers: RefCell::default(),
         })
     }
@@ -82,8 +80,9 @@ impl<'a> Prover<'a> {
 
     fn search(&self, formula: Formula, calls: Calls) -> Answer {
         let f = self.atoms.formulas;
-        let is_impossible = |formula| self.impossible.borrow().contains(&(formula, calls));
-        if formula == FALSE || is_impossible(formula) {
+        let is_impossible =
+            |formula| matches!(self.answers.borrow().get(&(formula, calls)), Some(Ok(None)));
+        if formula == FALSE {
             return Ok(None);
         }
         let untidy =
@@ -103,7 +102,6 @@ impl<'a> Prover<'a> {
             let batch: Result<Vec<_>, _> = open.take(size).collect();
             let batch = batch.map_err(|_| "its path patterns combine in too many ways")?;
             if batch.is_empty() {
-                self.impossible.borrow_mut().insert((formula, calls));
                 return Ok(None);
             }
             let question =
@@ -116,7 +114,9 @@ impl<'a> Prover<'a> {
                     .or(batch.first());
                 return Ok(first.map(|(_, path)| Rc::new(Witness { path: path.clone(), model })));
             }
-            self.impossible.borrow_mut().extend(batch.iter().map(|(left, _)| (*left, calls)));
+            self.answers
+                .borrow_mut()
+                .extend(batch.iter().map(|(left, _)| ((*left, calls), Ok(None))));
             size = MAX_BATCH.min(size * 4);
         }
     }
