@@ -121,7 +121,7 @@ impl Holds {
         for grant in store::grants::end_all(batch.connection(), scope).await? {
             batch.push(grant.revoked_by(by));
         }
-        let voided = store::holds::void(batch.connection(), scope, "Voided by a freeze.").await?;
+        let voided = store::holds::void(batch.connection(), scope, Hold::FROZEN).await?;
         for hold in &voided {
             self.announce(batch, hold).await?;
         }

@@ -12,11 +12,11 @@ pub fn is_hidden(c: char) -> bool {
     use GeneralCategory::{
         Control, Format, LineSeparator, ParagraphSeparator, PrivateUse, SpaceSeparator, Unassigned,
     };
-        if c.is_ascii() {
+    if c.is_ascii() {
         return c.is_ascii_control();
     }
     match get_general_category(c) {
-                Control | Format | LineSeparator | ParagraphSeparator | PrivateUse | SpaceSeparator
+        Control | Format | LineSeparator | ParagraphSeparator | PrivateUse | SpaceSeparator
         | Unassigned => true,
         // Fillers, joiners and variation selectors count as letters or marks, but draw nothing.
         _ => matches!(c,

@@ -60,7 +60,7 @@ pub fn print(line: impl Display) {
 /// Prints an agent's text under a label. The bar keeps it from passing for the gateway's own words.
 pub fn print_passage(indent: &str, label: &str, text: &str) {
     print(format_args!("{indent}{}:", text::line(label)));
-        // Standard output is flushed at each print, so a long passage is printed at once.
+    // Standard output is flushed at each print, so a long passage is printed at once.
     let lines = Vec::from_iter(text::block(text).lines().map(|line| format!("{indent}| {line}")));
     if !lines.is_empty() {
         print(lines.join("\n"));

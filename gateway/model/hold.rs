@@ -109,6 +109,8 @@ impl HoldState {
 impl Hold {
     /// The reason of one that its own actor gave up.
     pub const WITHDRAWN: &str = "Its agent withdrew it.";
+    /// The reason of one that a freeze ended.
+    pub const FROZEN: &str = "Voided by a freeze.";
 
     /// Who has approved under this rule.
     pub fn approvers<'a>(&'a self, need: &'a ApprovalRequirement) -> impl Iterator<Item = &'a str> {

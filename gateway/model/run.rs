@@ -10,7 +10,7 @@ use super::Host;
 /// What a run tells its gateway, in this order.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum RunReport {
-    Start(Run),
+    Start(Box<Run>),
     /// Some of its changes. There may be any number of these.
     Files(Vec<FileChange>),
     End(RunEnding, FileSummary),
@@ -27,6 +27,9 @@ pub struct Run {
     pub write: Vec<String>,
     /// Such as `memory 4 GiB`.
     pub caps: Vec<String>,
+    /// The hosts for which it lent the gateway a sign-in.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub lent_for: Vec<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub profile: Option<ProfileUse>,
 }

@@ -40,7 +40,7 @@ impl Gateway {
                 history::add_labels(&mut db, self.store().dialect(), &Vec::from_iter(labels))
                     .await?;
                 db.commit().await?;
-                (Event::RunStart, Content::Run(run.into()))
+                (Event::RunStart, Content::Run(run))
             }
             RunReport::Files(mut files) => {
                 self.mask_files(&mut files);

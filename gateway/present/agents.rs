@@ -20,7 +20,7 @@ use crate::store::{Connection, Result};
 const PAGE: i64 = 50;
 const PEOPLE_IN_LIST: i64 = 3;
 const MAX_NAMES: i64 = 100;
-/// How many of an agent's newest runs are shown, and asked for their groups.
+/// How many of an agent's newest runs are shown, and asked for their groups and sign-ins.
 const NEWEST_RUNS: i64 = 10;
 
 /// What the config says of agents. It holds no secret.
@@ -172,7 +172,7 @@ impl Directory<'_> {
             agent,
             figures,
             groups,
-            reach: self.reach(name, &permits),
+            reach: self.reach(name, &permits, &lent_credentials(reader, &newest).await?),
             used: used.iter().map(Used::of).collect(),
             used_count,
             permits: permits
@@ -230,11 +230,12 @@ impl Directory<'_> {
         })
     }
 
-    fn reach(&self, agent: &str, permits: &[Permit]) -> Vec<Reach> {
+    fn reach(&self, agent: &str, permits: &[Permit], lent: &[CredentialUse]) -> Vec<Reach> {
         let is_for_agent = |it: &&CredentialUse| {
             it.agents.as_ref().is_none_or(|all| all.iter().any(|it| it == agent))
         };
-        let credentials = Vec::from_iter(self.inventory.credentials.iter().filter(is_for_agent));
+        let credentials =
+            Vec::from_iter(self.inventory.credentials.iter().filter(is_for_agent).chain(lent));
         let named = permits.iter().flat_map(|permit| &permit.places);
         let places = BTreeSet::from_iter(named.chain(credentials.iter().map(|it| &it.place)));
         let reach = |place: &Resource| {
@@ -253,6 +254,23 @@ impl Directory<'_> {
         };
         places.into_iter().map(reach).filter(|reach| !reach.permits.is_empty()).collect()
     }
+}
+
+/// The sign-ins that these runs lent the gateway, once for each host.
+async fn lent_credentials(reader: &mut Reader, runs: &[runs::Run]) -> Result<Vec<CredentialUse>> {
+    let mut hosts = BTreeSet::new();
+    for run in runs {
+        if let Some(Content::Run(start)) = task::content(reader, run.first.start.as_ref()).await? {
+            hosts.extend(start.lent_for.iter().cloned());
+        }
+    }
+    let credential = |host: String| CredentialUse {
+        place: Resource::Host(host),
+        agents: None,
+        description: "a sign-in lent by the person who starts the run".into(),
+        host: None,
+    };
+    Ok(hosts.into_iter().map(credential).collect())
 }
 
 fn actions_of(permit: &Permit) -> Vec<String> {

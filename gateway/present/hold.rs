@@ -194,7 +194,12 @@ impl View {
                     .map_or((Tone::Good, "Done", RAN.into()), Ended::standing);
             }
             HoldState::Expired if self.rejected_by.is_none() => {
-                (Tone::Plain, "Expired", "Nothing was sent.")
+                let label = match self.reason.as_deref() {
+                    Some(Hold::FROZEN) => "Voided",
+                    Some(Hold::WITHDRAWN) => "Withdrawn",
+                    _ => "Expired",
+                };
+                (Tone::Plain, label, "Nothing was sent.")
             }
             HoldState::Rejected | HoldState::Expired => {
                 (Tone::Bad, "Rejected", "Nothing was sent.")

@@ -64,8 +64,14 @@ pub fn details(account: &RunAccount) -> Vec<String> {
 }
 
 pub(super) fn start_sections(run: &Run) -> Vec<ContentSection> {
-    let Run { folder, user, groups, read, write, caps, .. } = run;
-    let lists = [("groups", groups), ("may read", read), ("may write", write), ("caps", caps)];
+    let Run { folder, user, groups, read, write, caps, lent_for, .. } = run;
+    let lists = [
+        ("groups", groups),
+        ("may read", read),
+        ("may write", write),
+        ("caps", caps),
+        ("lends a sign-in for", lent_for),
+    ];
     let lists = lists.into_iter().filter(|(_, list)| !list.is_empty());
     let texts = [("command", command(run)), ("folder", folder.clone()), ("user", user.clone())];
     let all = texts.into_iter().chain(lists.map(|(label, list)| (label, list.join("\n"))));

@@ -1,5 +1,6 @@
 //! What a run is given.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::io;
 use std::os::fd::AsFd;
@@ -13,7 +14,7 @@ use super::Project;
 use super::agent::Agent;
 use crate::app::Config;
 use crate::identity::Grant;
-use crate::model::run::{ProfileUse, Run};
+use crate::model::run::{LentCredential, ProfileUse, Run};
 use crate::sandbox::{self, AgentConfig, Occupant, Plan, Settings};
 use crate::secrets::mask_file_text;
 use crate::workspace::{self, Access, Protection, Workspace, git};
@@ -24,7 +25,7 @@ pub struct Request<'a> {
     git_settings: git::Settings,
     profile: Option<ProfileUse>,
     /// Secrets that the gateway does not know yet when the run goes on the record.
-    lent: Vec<String>,
+    lent: Vec<LentCredential>,
 }
 
 pub fn sandbox_for(
@@ -79,8 +80,7 @@ impl<'a> Request<'a> {
                 std::fs::create_dir_all(own).into_diagnostic()?;
             }
         }
-        let lent = profile.iter().flat_map(|it| &it.credentials);
-        let lent = lent.filter_map(|it| it.secret.text().map(str::to_owned)).collect();
+        let lent = profile.map(|it| it.credentials.clone()).unwrap_or_default();
         Ok(Self { agent, plan, git_settings, profile: profile.map(|it| it.used.clone()), lent })
     }
 
@@ -92,12 +92,14 @@ impl<'a> Request<'a> {
             agent.memory.map(|memory| format!("memory {memory}")),
             agent.processes.map(|processes| format!("processes {processes}")),
         ];
+        let secrets = || self.lent.iter().filter_map(|it| it.secret.text());
+        let hosts = BTreeSet::from_iter(self.lent.iter().map(|it| it.host.to_string()));
         Run {
             command: plan
                 .command
                 .iter()
                 .map(|word| mask_file_text(&word.to_string_lossy()))
-                .map(|word| self.lent.iter().fold(word, |word, secret| word.replace(secret, "***")))
+                .map(|word| secrets().fold(word, |word, secret| word.replace(secret, "***")))
                 .collect(),
             folder: plan.folder.display().to_string(),
             user: user(),
@@ -105,6 +107,7 @@ impl<'a> Request<'a> {
             read: plan.read.iter().map(|path| path.display().to_string()).collect(),
             write: Vec::new(),
             caps: caps.into_iter().flatten().collect(),
+            lent_for: hosts.into_iter().collect(),
             profile: self.profile.clone(),
         }
     }

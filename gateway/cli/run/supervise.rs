@@ -96,7 +96,7 @@ impl Run<'_> {
         self.workspace.begin(owner).into_diagnostic()?;
         finish::start_keeper(self.workspace, init).into_diagnostic()?;
         let write = self.workspace.roots().iter().map(|root| root.display().to_string()).collect();
-        let report = RunReport::Start(run::Run { write, ..self.record.clone() });
+        let report = RunReport::Start(run::Run { write, ..self.record.clone() }.into());
         connection.gateway.report(self.grant, report).await.map(drop)
     }
 }

@@ -16,7 +16,7 @@ use super::task::Task;
 use super::timeline::part;
 use crate::audit::{Damage, Filter, Reader, Search, Stored};
 use crate::base::text::count;
-use crate::model::Event;
+use crate::model::{Event, RecordId};
 use crate::store::Result;
 use crate::store::activity::runs::{Run, RunFilter};
 use crate::store::activity::{About, holds};
@@ -123,7 +123,8 @@ impl Story {
             None => Vec::new(),
         };
 
-        for note in about(reader, &mut narrator.damage, About::Actor, actor).await? {
+        let notes = holds::notes(reader.db().await?.get(), actor, &runs).await?;
+        for note in read_all(reader, &mut narrator.damage, notes).await? {
             let key = note.sort_key();
             if after.as_ref().is_none_or(|it| key > *it)
                 && later.as_ref().is_none_or(|it| key <= *it)
@@ -175,7 +176,8 @@ impl Item<'_> {
 
 impl Erasure {
     pub async fn of(reader: &mut Reader, actor: &str) -> Result<Option<Self>> {
-        let last = about(reader, &mut Damage::default(), About::ErasedActor, actor).await?.pop();
+        let ids = holds::related(reader.db().await?.get(), About::ErasedActor, actor).await?;
+        let last = read_all(reader, &mut Damage::default(), ids).await?.pop();
         Ok(last.and_then(|Stored { record, .. }| match record.event {
             Event::Erased { by, .. } => Some(Self { by, time: record.time }),
             _ => None,
@@ -194,13 +196,11 @@ impl std::fmt::Display for Erasure {
     }
 }
 
-async fn about(
+async fn read_all(
     reader: &mut Reader,
     damage: &mut Damage,
-    kind: About,
-    actor: &str,
+    ids: impl IntoIterator<Item = RecordId>,
 ) -> Result<Vec<Stored>> {
-    let ids = holds::related(reader.db().await?.get(), kind, actor).await?;
     let mut found = Vec::new();
     for id in ids {
         found.extend(damage.tolerate(reader.record(&id).await)?);
@@ -219,10 +219,9 @@ pub async fn version(reader: &mut Reader, actor: &str) -> Result<String> {
         }
     }
     let (filter, mut db) = (RunFilter { actor, ..RunFilter::default() }, reader.db().await?);
-    let states = Vec::from_iter(
-        filter.newest(db.get(), MAX_SUBJECTS).await?.into_iter().map(|run| run.states),
-    );
-    let notes = holds::related(db.get(), About::Actor, actor).await?.len();
+    let runs = filter.newest(db.get(), MAX_SUBJECTS).await?;
+    let states = Vec::from_iter(runs.iter().map(|run| &run.states));
+    let notes = holds::notes(db.get(), actor, &runs).await?.len();
     hasher.update(format!("{states:?} {notes}").as_bytes());
     Ok(hasher.finalize().to_hex().chars().take(16).collect())
 }

@@ -1,7 +1,11 @@
 //! Finds the records of a hold, and those about an actor.
 
+use std::collections::HashSet;
+use std::ops::RangeInclusive;
+
 use super::About;
-use crate::model::RecordId;
+use super::runs::Run;
+use crate::model::{RecordId, Scope};
 use crate::store::{Connection, Error, Result};
 
 /// What is known of a hold even after an erasure.
@@ -34,9 +38,33 @@ pub async fn get(db: &mut Connection, id: &str) -> Result<Option<CountedHold>> {
 
 /// Oldest first.
 pub async fn related(db: &mut Connection, kind: About, name: &str) -> Result<Vec<RecordId>> {
+    related_within(db, kind, name, i64::MIN..=i64::MAX).await
+}
+
+/// An actor's own freezes and legal holds, and the wider freezes that came while its runs were live.
+pub async fn notes(db: &mut Connection, actor: &str, runs: &[Run]) -> Result<HashSet<RecordId>> {
+    let mut notes = HashSet::from_iter(related(db, About::Actor, actor).await?);
+    for run in runs {
+        for scope in [Scope::Agent(run.subject.agent.clone()), Scope::Everything] {
+            notes.extend(
+                related_within(db, About::Scope, &scope.to_string(), run.time_live()).await?,
+            );
+        }
+    }
+    Ok(notes)
+}
+
+async fn related_within(
+    db: &mut Connection,
+    kind: About,
+    name: &str,
+    time: RangeInclusive<i64>,
+) -> Result<Vec<RecordId>> {
     let query = sqlx::query_as(
-        "SELECT log, seq FROM related WHERE kind = $1 AND about = $2 ORDER BY time, log, seq",
+        "SELECT log, seq FROM related WHERE kind = $1 AND about = $2 AND time BETWEEN $3 AND $4
+         ORDER BY time, log, seq",
     );
-    let all: Vec<(String, i64)> = query.bind(<&str>::from(kind)).bind(name).fetch_all(db).await?;
+    let query = query.bind(<&str>::from(kind)).bind(name).bind(*time.start()).bind(*time.end());
+    let all: Vec<(String, i64)> = query.fetch_all(db).await?;
     Ok(all.into_iter().map(|(log, seq)| RecordId { log, seq: seq.cast_unsigned() }).collect())
 }

@@ -55,6 +55,8 @@ pub enum About {
     /// Its freezes and legal holds.
     Actor,
     ErasedActor,
+    /// The freezes of an agent or of everything, under the scope's own words.
+    Scope,
 }
 
 /// A log that has records yet to be counted.

@@ -1,6 +1,7 @@
 //! Lists runs, and the agents that have any.
 
 use std::collections::BTreeSet;
+use std::ops::RangeInclusive;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -114,6 +115,12 @@ impl RunState {
 impl Run {
     pub fn is(&self, state: RunState) -> bool {
         self.states.contains(&state)
+    }
+
+    /// In milliseconds. Its end may lie ahead.
+    pub(super) fn time_live(&self) -> RangeInclusive<i64> {
+        let after = if self.is(RunState::Ended) { 0 } else { LIVE_FOR };
+        self.began.as_millisecond()..=self.latest.as_millisecond() + after
     }
 
     fn read(row: &AnyRow) -> Result<Self> {

@@ -118,6 +118,7 @@ impl Tally {
                 "freeze" | "thaw" if let Some(actor) = target.strip_prefix("actor ") => {
                     (About::Actor, actor)
                 }
+                "freeze" | "thaw" => (About::Scope, target.as_str()),
                 "place_legal_hold" | "lift_legal_hold" => (About::Actor, target.as_str()),
                 _ => return,
             },

@@ -338,6 +338,9 @@ def project():
     said, actor = run(prompt)
     assert "not using this folder's tollhouse.toml" in said and "Scripted task" in said, said
     assert prompts()[0]["headers"]["x-key"] == KEY
+    reach = {it["place"]: it["credentials"] for it in records("agents", AGENT)[0]["reach"]}
+    assert reach["models.test"] == ["a sign-in lent by the person who starts the run"], reach
+    assert "models.test" in tollhouse("runs", actor, "--full").split("lends a sign-in for")[1]
     marker = prompts()[0]["body"]["messages"][0]["content"]
     assert "with no departure" in tollhouse("run", "--replay", actor)
     said, _ = run(f"echo '{marker}' > fixtures/token.txt")

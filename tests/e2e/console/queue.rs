@@ -166,6 +166,9 @@ async fn a_freeze_cuts_a_stream_and_voids_holds_until_it_is_thawed() {
     assert_eq!(refused["code"], "frozen");
     assert_eq!(api.seen().len(), 1);
     assert_eq!(gate.pending().await.iter().map(|h| &h["id"]).collect::<Vec<_>>(), [&*spared]);
+    assert!(
+        gate.cli(&["approvals", "show", &hold]).await.ok().contains("Voided. Nothing was sent.")
+    );
 
     browser.goto("/").await;
     browser.wait_for("Actor coder-1 is frozen.").await;

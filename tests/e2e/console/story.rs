@@ -274,3 +274,36 @@ async fn a_live_run_updates_by_itself() {
     gate.stop().await;
     browser.wait_for("Out of date").await;
 }
+
+#[tokio::test]
+async fn a_story_has_the_wider_freezes_that_came_while_it_was_live() {
+    let api = api().await;
+    let (gate, agent, web) = start(&api).await;
+    let freeze_and_thaw = async |scope: &[&str]| {
+        for command in ["freeze", "thaw"] {
+            gate.cli(&[&[command], scope].concat()).await.ok();
+        }
+    };
+    freeze_and_thaw(&["--agent", "coder"]).await;
+    assert_eq!(sent(agent.get(api.url("/before"))).await, 200);
+    freeze_and_thaw(&["--agent", "writer"]).await;
+    freeze_and_thaw(&["--all"]).await;
+    assert_eq!(sent(agent.get(api.url("/after"))).await, 200);
+    gate.cli(&["freeze", "--agent", "coder"]).await.ok();
+
+    let html = web.page("/audit/actors/coder-1").await;
+    assert_eq!(entry_ids(&html).len(), 5);
+    for shown in [words(&html), gate.cli(&["runs", "coder-1"]).await.ok()] {
+        let in_order = [
+            "/before",
+            "freeze everything by",
+            "thaw everything by",
+            "/after",
+            "freeze agent coder by",
+        ];
+        assert!(in_order.map(|piece| shown.find(piece).expect(piece)).is_sorted(), "{shown}");
+    }
+
+    gate.database().execute("UPDATE runs SET began = 1000, latest = 2000").await;
+    assert_eq!(entry_ids(&web.page("/audit/actors/coder-1").await).len(), 2);
+}
