@@ -102,6 +102,10 @@ impl Listener {
         {
             serve(stream);
         }
+        // A sandbox's socket stays open in its run, for the next gateway.
+        if matches!(entrance, Entrance::Public(_)) {
+            net::accept::stop_handshakes(&socket).await;
+        }
         // Closing the socket would reset the connections that the kernel has queued.
         let Ok(socket) = socket.into_std() else { return };
         let queued: Vec<_> = socket.incoming().map_while(Result::ok).take(4096).collect();

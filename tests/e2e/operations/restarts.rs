@@ -54,7 +54,7 @@ async fn a_rolling_restart_fails_no_call() {
             eventually("traffic", async || (answered.load(Relaxed) > before + 40).then_some(()))
                 .await;
             gates[replica].stop().await;
-            assert!(!gates[replica].stderr().contains("cutting"), "the drain timed out");
+            assert!(!gates[replica].stderr().contains("limits.drain"), "the drain timed out");
             gates[replica].start_again().await;
         }
         done.store(true, Relaxed);
