@@ -1,10 +1,9 @@
-//! Accepts connections, and stops accepting without resetting any.
+//! The accept loop of a plain HTTP listener, and how a listener stops taking new connections.
 
 use std::net::SocketAddr;
 use std::time::Duration;
 
 use socket2::{SockFilter, SockRef};
-
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 
