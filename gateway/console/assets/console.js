@@ -5,10 +5,12 @@ const all = (selector, within = document) => [...within.querySelectorAll(selecto
 const one = (selector) => document.querySelector(selector);
 const parse = (html) => new DOMParser().parseFromString(html, "text/html");
 
+const sleep = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
+
 // Runs `step` again a while after it ends. Browsers slow this down in a hidden tab.
 async function repeat(pause, step) {
   for (;;) {
-    await new Promise((resolve) => setTimeout(resolve, pause));
+    await sleep(pause);
     await step().catch(() => {});
   }
 }
@@ -32,13 +34,23 @@ async function tick() {
   }
 }
 
+// A click is lost if its target is replaced between the press and the release.
+// The wait is bounded, since a browser can miss a release, as under a context menu.
+async function endOfPress() {
+  const deadline = Date.now() + 10000;
+  while (one(":active") && Date.now() < deadline) await sleep(50);
+}
+
+// Every live update comes through here.
 // A redirect means that the session has ended, and reloading leads to the sign-in page.
 async function read(url) {
   const headers = { "x-live-update": "1" };
   const response = await fetch(url, { headers, redirect: "manual", signal: AbortSignal.timeout(15000) });
   if (response.type === "opaqueredirect") location.reload();
   if (!response.ok) throw new Error(`status ${response.status}`);
-  return response.text();
+  const text = await response.text();
+  await endOfPress();
+  return text;
 }
 
 // The button says how many holds it would reject.

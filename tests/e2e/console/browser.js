@@ -80,7 +80,7 @@ async function main() {
       console.log(JSON.stringify({ value }));
     } catch (error) {
       const shown = await page.innerText("body", { timeout: 5000 }).catch(() => "");
-      console.log(JSON.stringify({ error: `${error.message}\n${page.url()} shows:\n${shown}` }));
+      console.log(JSON.stringify({ error: `${error.message}\n${page.url()} shows:\n${shown.slice(0, 4000)}` }));
     }
   }
   await browser.close();

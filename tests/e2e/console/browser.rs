@@ -101,7 +101,20 @@ impl Browser {
     /// How far down the page the first visible element with this text is, in pixels.
     pub async fn depth_of(&mut self, text: &str) -> f64 {
         let found = format!("page.getByText({}).filter({{ visible: true }}).first()", json!(text));
-        self.run(&format!("return (await {found}.boundingBox()).y")).await.as_f64().unwrap()
+        self.depth(&found).await
+    }
+
+    /// The same for a Playwright locator.
+    pub async fn depth(&mut self, locator: &str) -> f64 {
+        // A live update can replace the element between finding it and measuring it.
+        let script = format!(
+            "for (let tries = 0; tries < 5; tries++) {{
+                const box = await {locator}.boundingBox();
+                if (box) return box.y;
+            }}
+            throw new Error('it is not visible');"
+        );
+        self.run(&script).await.as_f64().unwrap()
     }
 
     /// Checks the page, light on a desktop and dark at 360 px: axe-core finds nothing serious, and

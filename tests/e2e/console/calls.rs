@@ -4,6 +4,7 @@ use base64::prelude::{BASE64_URL_SAFE, Engine};
 use serde_json::json;
 
 use super::{Account, Browser, held, holding};
+use crate::approvals::evidence;
 use crate::harness::{Gate, Upstream};
 
 struct Scene {
@@ -26,6 +27,8 @@ impl Scene {
     async fn open(&mut self, kind: &str, body: impl ToString) -> String {
         let request = self.agent.post(self.api.url("/x")).header("content-type", kind);
         let hold = held(request.body(body.to_string())).await;
+        // The evidence stands above the call, so the layout is not final without it.
+        evidence(&self.gate, &hold).await;
         self.browser.on_phone().await;
         self.browser.goto(&format!("/holds/{hold}")).await;
         self.api.assert_untouched();
@@ -55,14 +58,10 @@ async fn every_recipient_comes_first_however_it_is_padded_named_or_packed() {
         assert!(text.contains(fact), "{fact} is not in {text}");
     }
     assert!(scene.browser.depth_of("b0@evil.test").await < 1000.0);
+    assert!(scene.browser.depth_of("bcc (300)").await < scene.browser.depth_of("tags[0]").await);
     for button in ["Approve and run", "Reject"] {
-        let script = format!(
-            "return (await page.getByRole('button', {{ name: '{button}' }}).boundingBox()).y"
-        );
-        assert!(
-            scene.browser.run(&script).await.as_f64().unwrap() < 740.0,
-            "{button} is out of view"
-        );
+        let found = format!("page.getByRole('button', {{ name: '{button}' }})");
+        assert!(scene.browser.depth(&found).await < 740.0, "{button} is out of view");
     }
     scene.browser.check("hold-padded").await;
     let hold = scene.gate.pending().await[0]["id"].as_str().unwrap().to_owned();

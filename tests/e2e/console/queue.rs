@@ -47,6 +47,34 @@ async fn from_the_first_link_to_an_approved_call_by_keyboard_alone() {
     browser.wait_for("This link has been used").await;
 }
 
+#[tokio::test]
+async fn a_live_update_between_press_and_release_loses_no_click() {
+    let api = Upstream::tls("api.test").await;
+    let gate = holding(&api).start().await;
+    let account = Account::add(&gate, "approver", &["approver"], &["approvers"]).await;
+    let agent = gate.agent("coder").await;
+    let first = held(agent.delete(api.url("/first"))).await;
+    let mut browser = Browser::signed_in(&gate, &account).await;
+
+    // The update is kept back until the button is down.
+    let keep_back = "globalThis.kept = [];
+        await page.route(/version=/, (route) => kept.push(route));";
+    browser.run(keep_back).await;
+    held(agent.delete(api.url("/second"))).await;
+    let slow_click = format!(
+        "while (kept.length === 0) await page.waitForTimeout(50);
+         await page.hover('#{first} [data-open]');
+         await page.mouse.down();
+         await Promise.all([page.waitForEvent('requestfinished'), kept.at(-1).continue()]);
+         await page.waitForTimeout(300);
+         await page.mouse.up();"
+    );
+    browser.run(&slow_click).await;
+    browser.wait_for("Nothing has been sent.").await;
+    assert!(browser.run("return page.url()").await.as_str().unwrap().contains(&first));
+    api.assert_untouched();
+}
+
 /// Sends the approval form, whether or not the page offers it.
 async fn force_approval(browser: &mut Browser, gate: &Gate, hold: &str) {
     let digest = &gate.pending().await[0]["digest"];

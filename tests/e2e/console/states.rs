@@ -43,8 +43,8 @@ async fn after_its_run_a_call_is_sent_from_a_phone_and_its_ending_shows() {
     browser.click("Approve and run").await;
     assert!(browser.depth_of("You approved it.").await < 740.0);
     browser.wait_for("The upstream answered 500.").await;
-    let standing = "const it = page.locator('.standing'); return [await it.innerText(), (await it.boundingBox()).y < 740]";
-    assert_eq!(browser.run(standing).await, json!(["Sent, and failed", true]));
+    assert_eq!(browser.run("return page.innerText('.standing')").await, "Sent, and failed");
+    assert!(browser.depth("page.locator('.standing')").await < 740.0);
     assert_eq!(api.seen().len(), 1);
     browser.check("hold-failed").await;
     browser.click("Read the reply").await;
