@@ -135,7 +135,8 @@ async fn missing(app: &App, id: &str) -> Result<Problem, Problem> {
 /// A hold whose call is about to be shown. Anyone but its approvers reads it as an auditor, which
 /// is recorded.
 async fn open(app: &App, person: &Person, id: &str) -> Result<Hold, Problem> {
-    let mut hold = visible(app, person, id).await?;
+    let hold = visible(app, person, id).await?;
+    let mut hold = detail::with_evidence(&app.services.state, hold).await?;
     if !is_approver_for(person, &hold.needs) {
         app.services.log.append(hold.action("read_hold", &person.name)).await?;
     }

@@ -57,7 +57,6 @@ pub struct Offer {
 
 impl Detail {
     pub async fn load(state: &State, hold: &Hold, voter: &Voter) -> store::Result<Self> {
-        let hold = &with_evidence(state, hold.clone()).await?;
         let held = approval::held_call(state, &hold.summary).await?;
         let (ran_before, offer, grant) = {
             let db = &mut *state.store.connection().await?;
@@ -136,7 +135,7 @@ impl Detail {
 }
 
 /// Waits a moment for the evidence of a hold that has only just opened.
-async fn with_evidence(state: &State, mut hold: Hold) -> store::Result<Hold> {
+pub async fn with_evidence(state: &State, mut hold: Hold) -> store::Result<Hold> {
     let age = Timestamp::now().duration_since(hold.created).unsigned_abs();
     let deadline = tokio::time::Instant::now() + EVIDENCE_WAIT.saturating_sub(age);
     while hold.awaits_evidence && tokio::time::Instant::now() < deadline {

@@ -54,7 +54,8 @@ impl ApprovalBackend {
     pub async fn detail(&self, id: &str) -> Result<Detail> {
         match self {
             Self::Host(host) => {
-                Ok(Detail::load(&host.state, &host.hold(id).await?, &Voter::host()).await?)
+                let hold = detail::with_evidence(&host.state, host.hold(id).await?).await?;
+                Ok(Detail::load(&host.state, &hold, &Voter::host()).await?)
             }
             Self::Remote(remote) => remote.detail(id).await,
         }
