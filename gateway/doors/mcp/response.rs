@@ -184,8 +184,9 @@ impl<'a> ResponseWriter<'a> {
         }
     }
 
-    /// A write to a client that has just left would seem to succeed.
+    /// A write to a client that has just left or cancelled would seem to succeed.
     pub fn look_for_hang_up(&mut self) {
+        self.cancelled |= self.session.as_ref().is_some_and(|it| it.cancelled.is_cancelled());
         self.gone = self.gone || hung_up(&mut self.sink, &mut self.stream).now_or_never().is_some();
     }
 

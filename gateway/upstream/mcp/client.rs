@@ -137,7 +137,10 @@ impl Client {
     }
 
     pub fn stop_if_idle(&self, period: Duration) {
-        self.supervisor.stop_if_idle(period);
+        // Between the steps of a handshake, no request waits on the process.
+        if self.opening.try_lock().is_ok() {
+            self.supervisor.stop_if_idle(period);
+        }
     }
 
     fn call<'a>(&self, authority: Authority<'a>) -> Result<&'a McpCall, Refusal> {

@@ -9,6 +9,7 @@ use rustix::process::{Pid, Signal, kill_process_group, test_kill_process_group};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::process::{Child, ChildStderr, ChildStdin, ChildStdout, Command};
 use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
 
 use super::queue;
 use super::stdio::Process;
@@ -40,6 +41,7 @@ struct OutputLogger<'a> {
     output: Option<ServerOutput>,
     /// What it printed until its first message, which no agent's words can have steered.
     at_start: Mutex<Option<Vec<String>>>,
+    stderr_closed: CancellationToken,
 }
 
 impl Running {
@@ -65,8 +67,13 @@ impl Running {
     ) {
         let Self { mut child, group, stdin, stdout, stderr } = self;
         let rates = Rates::new(Duration::from_millis(100), 100);
-        let logger =
-            OutputLogger { server: &server, rates, output, at_start: Mutex::new(Some(Vec::new())) };
+        let logger = OutputLogger {
+            server: &server,
+            rates,
+            output,
+            at_start: Mutex::new(Some(Vec::new())),
+            stderr_closed: CancellationToken::new(),
+        };
         let life = async {
             let ended = async {
                 let _ = child.wait().await;
@@ -184,7 +191,7 @@ impl OutputLogger<'_> {
             return reason;
         }
         // Its last words come by another pipe.
-        tokio::time::sleep(Duration::from_millis(50)).await;
+        let _ = timeout(GRACE, self.stderr_closed.cancelled()).await;
         let printed = self.at_start.lock().take().unwrap_or_default();
         let lacking = launch.lacks(&runtime.sandbox, printed.iter().map(String::as_str));
         if self.output.is_none() {
@@ -204,6 +211,7 @@ impl OutputLogger<'_> {
             let mut piece = Vec::new();
             let read = (&mut stderr).take(LONGEST_LOGGED_LINE).read_until(b'\n', &mut piece).await;
             if !matches!(read, Ok(1..)) {
+                self.stderr_closed.cancel();
                 return std::future::pending().await;
             }
             // A later piece of a line could begin in the middle of a secret.
