@@ -82,7 +82,10 @@ start_postgres() {
   local port
   postgres_bin=$(printf '%s\n' /usr/lib/postgresql/*/bin | sort -V | tail -n 1)
   postgres_data=$(as_postgres mktemp -d /tmp/tollhouse-postgres-XXXXXX)
-  port=$(python3 -c 'import socket; s = socket.socket(); s.bind(("127.0.0.1", 0)); print(s.getsockname()[1])')
+  # Below the ports that the kernel gives out, so that no test takes it while initdb runs.
+  for port in $(shuf -i 10000-29999 -n 20); do
+    python3 -c "import socket; socket.socket().bind(('127.0.0.1', $port))" 2>/dev/null && break
+  done
   trap stop_postgres EXIT
   as_postgres "$postgres_bin/initdb" -D "$postgres_data" -U tollhouse -A trust -E UTF8 --no-sync >/dev/null
   as_postgres "$postgres_bin/pg_ctl" -D "$postgres_data" -l "$postgres_data/log" -s -w start \

@@ -290,10 +290,17 @@ def terminal():
     # Control sequences and window titles may come between any two letters.
     unseen = rb"\x1b\[[0-9;?<>=]*[A-Za-z]|\x1b\][^\x07\x1b]*\x07| "
 
-    def expect(pattern):
+    def expect(pattern, key=b""):
+        """Presses `key` after a second, and again every five."""
         nonlocal shown
+        deadline, next_press = time.monotonic() + 90, time.monotonic() + 1
         while not re.search(pattern, re.sub(unseen, b"", shown)):
-            assert select.select([tty], [], [], 90)[0], (pattern, shown)
+            assert time.monotonic() < deadline, (pattern, shown)
+            if key and time.monotonic() > next_press:
+                next_press = time.monotonic() + 5
+                os.write(tty, key)
+            if not select.select([tty], [], [], 0.2)[0]:
+                continue
             piece = os.read(tty, 65536)
             shown += piece
             if b"\x1b[6n" in piece:
@@ -305,10 +312,8 @@ def terminal():
     expect({"claude": "❯", "codex": "(?si)gpt-.*›|›.*gpt-"}[AGENT].encode())
     os.write(tty, b"Describe-a-bird")
     expect(rb"(?s)b.*i.*r.*d")
-    # An Enter that comes at once counts as part of a paste.
-    time.sleep(1)
-    os.write(tty, b"\r")
-    expect(rb"Herons-wade-slowly")
+    # An Enter that is read together with the text counts as part of a paste.
+    expect(rb"Herons-wade-slowly", key=b"\r")
     assert "Describe-a-bird" in json.dumps(prompts())
     assert_nothing_refused()
     os.kill(pid, 15)

@@ -5,17 +5,13 @@ use reqwest::{Client, RequestBuilder};
 use serde_json::{Value, json};
 
 use super::{STRANGERS, mailing, shown};
-use crate::console::{Account, held, remotely};
+use crate::console::{Account, held, remotely, sent};
 use crate::harness::{Gate, Ran, Upstream, eventually, problem};
 
 const PARTNER: &str = "partner@other.test";
 
 fn send(agent: &Client, to: impl Into<Value>, text: impl ToString) -> RequestBuilder {
     agent.post("https://mail.test/send").json(&json!({ "to": to.into(), "text": text.to_string() }))
-}
-
-async fn status(request: RequestBuilder) -> u16 {
-    request.send().await.unwrap().status().as_u16()
 }
 
 async fn grant(gate: &Gate, hold: &str, lasts: &str, calls: &str) -> Ran {
@@ -49,9 +45,9 @@ async fn a_grant_of_20_lets_20_of_50_parallel_calls_on_three_replicas_through() 
     .await;
     mail.assert_untouched();
     // The approved call takes none of the grant's.
-    assert_eq!(status(send(&agents[2], PARTNER, "first")).await, 200);
+    assert_eq!(sent(send(&agents[2], PARTNER, "first")).await, 200);
 
-    let statuses = join_all((0..50).map(|n| status(send(&agents[n % 3], PARTNER, n)))).await;
+    let statuses = join_all((0..50).map(|n| sent(send(&agents[n % 3], PARTNER, n)))).await;
     let count = |wanted| statuses.iter().filter(|status| **status == wanted).count();
     assert_eq!((count(200), count(428), mail.seen().len()), (20, 30, 21), "{statuses:?}");
     assert_eq!(grants(&gate).await, [Value::Null; 0]);
@@ -74,7 +70,7 @@ async fn it_is_bound_to_all_that_its_page_names_and_lifts_nothing_else() {
     grant(&gate, &held(send(&agent, [PARTNER, "b@other.test"], "first")).await, "1h", "100")
         .await
         .ok();
-    assert_eq!(status(send(&agent, "Partner@Other.test", "fewer of them")).await, 200);
+    assert_eq!(sent(send(&agent, "Partner@Other.test", "fewer of them")).await, 200);
 
     let as_other = async |words: &[&str]| {
         gate.proxied(&gate.token_with(&[words, &["--actor", "mailer-1"]].concat()).await)
@@ -110,11 +106,11 @@ async fn it_is_bound_to_all_that_its_page_names_and_lifts_nothing_else() {
     assert_eq!(mail.seen().len(), 1);
 
     for n in 2..=3 {
-        assert_eq!(status(send(&agent, PARTNER, n)).await, 200);
+        assert_eq!(sent(send(&agent, PARTNER, n)).await, 200);
     }
     assert_eq!(problem(send(&agent, PARTNER, 4).send().await.unwrap(), 428).await["rule"], "three");
     let before_label = held(send(&agent, "c@other.test", "x")).await;
-    assert_eq!(status(agent.get(mail.url("/inbox"))).await, 200);
+    assert_eq!(sent(agent.get(mail.url("/inbox"))).await, 200);
     assert_eq!(
         problem(send(&agent, PARTNER, 5).send().await.unwrap(), 428).await["rule"],
         "strangers"
@@ -177,7 +173,7 @@ async fn it_needs_the_whole_quorum_and_ends_with_a_voters_account() {
             .ok()
             .contains("5 more calls through in the next 10 min")
     );
-    assert_eq!(status(send(&agent, PARTNER, 5)).await, 200);
+    assert_eq!(sent(send(&agent, PARTNER, 5)).await, 200);
     gate.cli(&["users", "disable", "second"]).await.ok();
     held(send(&agent, PARTNER, 6)).await;
     assert_eq!(mail.seen().len(), 1);
@@ -188,10 +184,10 @@ async fn revoking_a_freeze_and_time_each_end_it() {
     let mail = Upstream::tls("mail.test").await;
     let gate = mailing(&mail, STRANGERS).start().await;
     let agent = gate.agent("mailer").await;
-    for (n, lasts) in [(0, "1h"), (1, "1h"), (2, "5s")] {
+    for (n, lasts) in [(0, "1h"), (1, "1h"), (2, "12s")] {
         let to = format!("p{n}@other.test");
         grant(&gate, &held(send(&agent, &*to, "first")).await, lasts, "10").await.ok();
-        assert_eq!(status(send(&agent, &*to, "second")).await, 200);
+        assert_eq!(sent(send(&agent, &*to, "second")).await, 200);
         match n {
             0 => {
                 let id = grants(&gate).await[0]["id"].as_str().unwrap().to_owned();
@@ -227,18 +223,19 @@ async fn like_calls_that_wait_go_through_once_and_a_rejection_stands() {
         .await
         .ok();
     // It has run, so this only collects its result.
-    assert_eq!((status(send(&agent, PARTNER, 0)).await, mail.seen().len()), (200, 1));
+    assert_eq!((sent(send(&agent, PARTNER, 0)).await, mail.seen().len()), (200, 1));
     assert_eq!(
         problem(send(&agent, PARTNER, 1).send().await.unwrap(), 403).await["code"],
         "rejected"
     );
 
     let resume = |hold: &str| {
-        status(agent.post(format!("http://tollhouse.internal/holds/{hold}/resume?wait=20s")))
+        sent(agent.post(format!("http://tollhouse.internal/holds/{hold}/resume?wait=20s")))
     };
     assert_eq!((resume(&holds[2]).await, resume(&holds[2]).await), (200, 409));
-    assert_eq!(status(send(&agent, PARTNER, 4)).await, 200);
-    assert_eq!(shown(&gate, &holds[4]).await["state"], "done");
+    assert_eq!(sent(send(&agent, PARTNER, 4)).await, 200);
+    let is_done = async || (shown(&gate, &holds[4]).await["state"] == "done").then_some(());
+    eventually("its ending", is_done).await;
     // The grant is used up, so the hold that it had released needs a vote again.
     assert_eq!(held(send(&agent, PARTNER, 3)).await, holds[3]);
     assert_eq!((mail.seen().len(), gate.pending().await.len()), (3, 1));
@@ -267,6 +264,6 @@ async fn it_does_not_repeat_a_call_whose_outcome_is_unknown() {
     gate.cli(&["approvals", "approve", &first, "--run", "--for", "1h", "--calls", "5"]).await.ok();
     gate.database().execute("UPDATE holds SET state = 'unknown', result_record = NULL").await;
     assert_ne!(held(send(&agent, PARTNER, 1)).await, first);
-    assert_eq!((status(send(&agent, PARTNER, 2)).await, mail.seen().len()), (200, 2));
+    assert_eq!((sent(send(&agent, PARTNER, 2)).await, mail.seen().len()), (200, 2));
     assert!(gate.cli(&["replay", "--all"]).await.ok().contains("0 changed"));
 }

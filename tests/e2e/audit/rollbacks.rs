@@ -77,7 +77,8 @@ async fn assert_recovers_from_loss(gate: &Gate, api: &Upstream, action: &str) {
     assert_eq!(admin_actions(gate).await.iter().filter(|done| *done == action).count(), 1);
     assert_erasure_waits(gate).await;
     gate.cli(&["thaw", "--all"]).await.ok();
-    problem(delete(gate, api).await, 428).await;
+    let thawed = async || Some(delete(gate, api).await).filter(|answer| answer.status() != 403);
+    problem(eventually("the thaw to be read", thawed).await, 428).await;
     assert_eq!(api.seen().len(), 1);
 }
 

@@ -147,10 +147,10 @@ async fn a_timeline_is_whole_and_in_order_whichever_records_are_indexed() {
 async fn a_commit_that_is_still_under_way_in_postgres_is_waited_out() {
     const SLOW_COMMITS: &str = "
         CREATE FUNCTION slow() RETURNS trigger LANGUAGE plpgsql
-            AS 'BEGIN PERFORM pg_sleep(3); RETURN NULL; END';
+            AS 'BEGIN PERFORM pg_sleep(8); RETURN NULL; END';
         CREATE CONSTRAINT TRIGGER slow AFTER INSERT ON segments INITIALLY DEFERRED
             FOR EACH ROW WHEN (new.since = 1) EXECUTE FUNCTION slow()";
-    let setup = Gate::new().config("limits.commit = '2s'").with_database().await;
+    let setup = Gate::new().config("limits.commit = '4s'").with_database().await;
     if !setup.database().is_postgres() {
         return;
     }

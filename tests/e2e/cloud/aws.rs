@@ -161,8 +161,8 @@ async fn opentofu_plans_freely_and_its_apply_waits_for_a_person() {
         loop {
             for hold in gate.pending().await {
                 assert_eq!(aws.directly("print(len(iam.list_users()['Users']))").await, "1\n");
-                gate.approve(hold["id"].as_str().unwrap()).await;
                 approved.push(hold["summary"].to_string());
+                gate.approve(hold["id"].as_str().unwrap()).await;
             }
             tokio::time::sleep(Duration::from_millis(500)).await;
         }

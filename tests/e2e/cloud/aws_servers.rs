@@ -104,6 +104,8 @@ impl Aws {
         python
             .env("AWS_CA_BUNDLE", self.folder.path().join("ca.pem"))
             .env("AWS_DEFAULT_REGION", "us-east-1");
+        // MinIO answers 503 for a while after it listens.
+        python.env("AWS_MAX_ATTEMPTS", "10");
         python.env("AWS_ACCESS_KEY_ID", &self.key_id).env("AWS_SECRET_ACCESS_KEY", &self.secret);
         run(python.arg("-c").arg(format!("{clients}\n{code}"))).await.ok()
     }

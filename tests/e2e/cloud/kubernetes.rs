@@ -69,6 +69,10 @@ async fn kubectl_reads_and_applies_and_is_held_or_denied_with_the_reason() {
     }
     for event in &server.audit_log()[arrived..] {
         let object = &event["objectRef"];
+        // The watch from above is still running.
+        if event["verb"] == "watch" && object["resource"] == "configmaps" {
+            continue;
+        }
         assert!(
             event["verb"] == "get"
                 && object["resource"] != "secrets"

@@ -123,7 +123,13 @@ impl ApiServer {
             None => self.download_crds().await,
         };
         self.apply_file(&crds).await.ok();
-        self.kubectl("wait --for=condition=Established --timeout=80s crd --all").await.ok();
+        // kubectl fails at once on a definition that has no conditions yet.
+        eventually("the definitions", async || {
+            let ran =
+                self.kubectl("wait --for=condition=Established --timeout=80s crd --all").await;
+            (ran.code == Some(0)).then_some(())
+        })
+        .await;
         self.apply_file(&tools::source("deploy/sandbox/namespace.yaml")).await.ok();
         self.apply_file(&tools::source("deploy/sandbox")).await.ok();
         self.kubectl("create namespace tollhouse").await.ok();

@@ -166,7 +166,9 @@ async fn an_agent_that_keeps_its_tunnel_is_not_refused_when_the_first_token_expi
         .await;
         sidecar.replace("token", &renewed);
         let claims: Value = jsonwebtoken::dangerous::insecure_decode_claims(&brief).unwrap();
-        let expired = || jiff::Timestamp::now().as_second() >= claims["exp"].as_i64().unwrap();
+        // A request that meets the tunnel's closing could fail, as on any idle connection.
+        let late_enough = claims["exp"].as_i64().unwrap() + 3;
+        let expired = || jiff::Timestamp::now().as_second() >= late_enough;
         eventually("the expiry", async || expired().then_some(())).await;
 
         let late = agent.get(api.url("/late")).send().await.unwrap();

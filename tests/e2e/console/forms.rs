@@ -87,6 +87,8 @@ async fn a_double_click_is_one_action_with_its_true_result_and_a_reload_repeats_
     for n in 0..4 {
         holds.push(format!("/holds/{}", held(agent.delete(api.url(&format!("/{n}")))).await));
     }
+    // A live update after the first click would take the button away before the second.
+    browser.run(r"await page.route(/\/version$|\/queue\/rows/, () => {})").await;
     let actions = async || admin_actions(&gate).await.len() + gate.records("vote").await.len();
     let change_password =
         [("Current password", PASSWORD), ("New password", "another long password")];

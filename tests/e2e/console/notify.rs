@@ -146,8 +146,9 @@ async fn a_receiver_that_is_gone_or_asks_for_a_pause_is_not_pressed() {
         held(agent.delete(api.url(path))).await;
     }
     outbox_empties(&gate, "receiver = 'gone'").await;
-    outbox_empties(&gate, "attempts > 0 AND due < (SELECT now FROM clock) + 1000000").await;
     let posts = |path| hook.seen().iter().filter(|seen| seen.target == path).count();
+    eventually("the first try", async || (posts("/busy") > 0).then_some(())).await;
+    outbox_empties(&gate, "attempts > 0 AND due < (SELECT now FROM clock) + 1000000").await;
     assert_eq!([posts("/gone"), posts("/busy")], [3, 1]);
     let admin = gate.records("admin").await;
     assert_eq!(admin.iter().filter(|done| done["action"] == "drop_notification").count(), 3);

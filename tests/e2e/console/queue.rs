@@ -5,7 +5,7 @@ use axum::body::Body;
 use futures::{StreamExt, stream};
 use serde_json::json;
 
-use super::{Account, Browser, QUORUM_OF_TWO, admin_actions, first_link, held, holding};
+use super::{Account, Browser, QUORUM_OF_TWO, admin_actions, first_link, held, holding, sent};
 use crate::harness::{Gate, Upstream, problem, server_tls};
 
 #[tokio::test]
@@ -36,7 +36,7 @@ async fn from_the_first_link_to_an_approved_call_by_keyboard_alone() {
     browser.press("a Enter").await;
     browser.wait_for("Approved by admin").await;
     api.assert_untouched();
-    assert_eq!(pay().send().await.unwrap().status(), 200);
+    assert_eq!(sent(pay()).await, 200);
     assert_eq!(api.seen().len(), 1);
     browser.wait_for("It was approved and ran once.").await;
 

@@ -195,6 +195,8 @@ async fn a_kept_connection_is_dropped_once_its_server_hangs_up_or_speaks() {
         if round == 1 {
             upstream.send("HTTP/1.1 408 Request Timeout\r\ncontent-length: 0\r\n\r\n").await;
             kept.push(upstream);
+        } else {
+            upstream.hang_up().await;
         }
     }
 }

@@ -80,7 +80,7 @@ async fn an_approved_call_outlives_its_caller_who_collects_the_result() {
     gate.approve(&id).await;
     let mut upstream = api.accept().await;
     upstream.read().await.says("delete /a");
-    drop(agent);
+    agent.hang_up().await;
 
     let asker = gate.direct(&token);
     let url = gate.url(&format!("/holds/{id}"));

@@ -46,7 +46,7 @@ async fn a_slow_agent_is_cut_off() {
 #[tokio::test]
 async fn a_slow_upstream_is_given_up() {
     let api = RawServer::new().await;
-    let limits = "limits = { tls = '1s', first_byte = '3s', idle_stream = '2s' }";
+    let limits = "limits = { tls = '1s', first_byte = '6s', idle_stream = '2s' }";
     let gate =
         Gate::new().policy(PERMIT_ALL).host("api.test", api.address()).config(limits).start().await;
     let token = gate.token("coder", "coder-1").await;

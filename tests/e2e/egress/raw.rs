@@ -79,6 +79,11 @@ impl Raw {
         self.0.flush().await.unwrap();
     }
 
+    /// Dropping would not do: a process that another test is starting has a copy of the socket.
+    pub async fn hang_up(mut self) {
+        self.0.shutdown().await.unwrap();
+    }
+
     pub async fn ask(&mut self, request: &str) -> Message {
         self.send(request).await;
         self.read().await

@@ -6,6 +6,15 @@ use super::raw::{Raw, proxied};
 use super::{both_versions, column, event_streams, h2_server, open_gate};
 use crate::harness::{Gate, PERMIT_ALL, Upstream, authority_pem, eventually};
 
+async fn listener_closes(gate: &Gate) {
+    // A handshake that meets the closing would wait a second to try again.
+    let closed = async || {
+        let connect = tokio::net::TcpStream::connect(gate.agents());
+        tokio::time::timeout(std::time::Duration::from_millis(100), connect).await.ok()?.err()
+    };
+    eventually("the listener to close", closed).await;
+}
+
 #[tokio::test]
 async fn a_shutdown_waits_for_calls_and_for_nothing_else() {
     let (app, mut feeds) = event_streams();
@@ -36,8 +45,7 @@ async fn a_shutdown_waits_for_calls_and_for_nothing_else() {
     }
 
     gate.signal(Signal::TERM);
-    let closed = async || tokio::net::TcpStream::connect(gate.agents()).await.err();
-    eventually("the listener to close", closed).await;
+    listener_closes(&gate).await;
     for (response, feed) in calls {
         feed.send(Ok("data: last\n\n".into())).await.unwrap();
         drop(feed);
@@ -77,8 +85,7 @@ async fn a_request_that_has_begun_is_answered_and_told_to_close() {
     let mut agent = Raw::to(&gate).await;
     agent.send(request).await;
     gate.signal(Signal::TERM);
-    let closed = async || tokio::net::TcpStream::connect(gate.agents()).await.err();
-    eventually("the listener to close", closed).await;
+    listener_closes(&gate).await;
     agent.ask("\r\n").await.is(200).says("connection: close");
     gate.stop().await;
 }

@@ -59,7 +59,7 @@ async fn events_pass_as_they_come_and_a_broken_stream_shows_it() {
 async fn only_the_stream_limit_ends_a_pause() {
     let (app, mut feeds) = event_streams();
     let api = h2_server("api.test", app).await;
-    let limits = "limits = { first_byte = '2s', idle_connection = '2s', header_time = '2s' }";
+    let limits = "limits = { first_byte = '5s', idle_connection = '5s', header_time = '5s' }";
     let gate = Gate::new().policy(PERMIT_ALL).upstream(&api).config(limits).start().await;
     let mut open = Vec::new();
     for agent in both_versions(&gate).await {

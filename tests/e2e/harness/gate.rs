@@ -33,6 +33,11 @@ impl Gate {
 
     /// Starts a stopped or killed gateway on the same addresses.
     pub async fn start_again(&mut self) {
+        assert!(self.try_to_start().await, "the gateway exited");
+    }
+
+    /// Says whether it became ready.
+    pub async fn try_to_start(&mut self) -> bool {
         assert!(self.process.is_none(), "it is running");
         let stderr = File::options().create(true).append(true).open(self.output("stderr")).unwrap();
         let mut serve = self.command(&["serve"]).into_std();
@@ -40,11 +45,11 @@ impl Gate {
         self.process = Some(serve.stdin(std::process::Stdio::null()).spawn().unwrap());
         self.unstopped.fetch_add(1, Ordering::SeqCst);
         eventually("the gateway to start", async || {
-            let exited = self.process.as_mut().unwrap().try_wait().unwrap();
-            assert!(exited.is_none(), "the gateway exited");
-            self.stdout().contains("Tollhouse is ready.").then_some(())
+            let exited = self.process.take_if(|process| process.try_wait().unwrap().is_some());
+            let is_ready = self.stdout().contains("Tollhouse is ready.");
+            exited.map(|_| false).or(is_ready.then_some(true))
         })
-        .await;
+        .await
     }
 
     pub fn pid(&self) -> Pid {

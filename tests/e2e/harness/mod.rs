@@ -14,6 +14,7 @@ mod setup;
 pub mod tools;
 mod upstream;
 
+use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 pub use database::Database;
@@ -41,6 +42,19 @@ pub async fn eventually<T>(what: &str, mut probe: impl AsyncFnMut() -> Option<T>
         }
         assert!(Instant::now() < deadline, "gave up waiting for {what}");
         tokio::time::sleep(Duration::from_millis(50)).await;
+    }
+}
+
+/// An address for a server that binds it later. Its port is below those that the kernel gives out,
+/// so no other test gets it meanwhile.
+pub fn unused_address() -> SocketAddr {
+    loop {
+        let port = 10_000 + u16::from_le_bytes(tollhouse::base::random::random()) % 20_000;
+        let socket = tokio::net::TcpSocket::new_v4().unwrap();
+        socket.set_reuseaddr(true).unwrap();
+        if socket.bind(([127, 0, 0, 1], port).into()).is_ok() {
+            return socket.local_addr().unwrap();
+        }
     }
 }
 

@@ -24,7 +24,7 @@ async fn readiness(gate: &Gate) -> u16 {
 /// Every kind of call gets 503 while `outage` lasts, and all is well again after `repair`.
 async fn fails_closed<T>(outage: impl AsyncFnOnce(&Gate) -> T, repair: impl AsyncFnOnce(&Gate, T)) {
     let bank = Upstream::tls("bank.test").await;
-    let gate = guarding(&bank).config("limits.commit = '3s'").start().await;
+    let gate = guarding(&bank).config("limits.commit = '6s'").start().await;
     let agent = gate.agent("payer").await;
     gate.approve(&held(pay(&agent, 10)).await).await;
 

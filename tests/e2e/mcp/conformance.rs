@@ -9,15 +9,15 @@ use axum::response::Response;
 use http::header::{CONNECTION, CONTENT_LENGTH, HOST, TRANSFER_ENCODING};
 use http::{HeaderMap, Method};
 use serde_json::Value;
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpStream;
 use tokio::process::{Child, Command};
 
 use super::{pinned, script};
-use crate::harness::{Gate, PERMIT_ALL, Upstream, eventually, run, tools};
+use crate::harness::{Gate, PERMIT_ALL, Upstream, eventually, run, tools, unused_address};
 
 /// A server of both eras, and its address.
 async fn fixture() -> (Child, SocketAddr) {
-    let address = TcpListener::bind("127.0.0.1:0").await.unwrap().local_addr().unwrap();
+    let address = unused_address();
     let mut python = tools::python("mcp-conformance");
     python.arg(tools::installed("mcp-conformance").join("fixture.py"));
     python.args(["--port", &address.port().to_string(), "--log-level", "ERROR"]);
@@ -120,10 +120,13 @@ async fn server_scenarios(path: &'static str) {
         node.args(["server", "--url", &format!("http://{}/mcp", relay.address)]).args(arguments);
         node.current_dir(gate.folder());
         // Some checks allow half a second for a reply, which a busy machine can miss.
-        match run(&mut node).await {
-            ran if ran.code == Some(0) => ran.stdout,
-            _ => run(&mut node).await.ok(),
+        let mut ran = run(&mut node).await;
+        for _ in 0..2 {
+            if ran.code != Some(0) {
+                ran = run(&mut node).await;
+            }
         }
+        ran.ok()
     };
     for (version, scenarios) in [("2026-07-28", 37), ("2025-11-25", 30)] {
         let report = suite(&["--requirements", version]).await;

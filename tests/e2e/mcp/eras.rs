@@ -77,7 +77,10 @@ async fn a_client_learns_that_the_server_lost_its_session_and_may_go_on() {
     let rpc = Rpc::new(&gate, Era::Legacy).await;
     rpc.tools().await;
     mock.state.lock().sessions.clear();
-    let lost = rpc.build("tools/call", json!({"name": "write"})).send().await.unwrap();
+    // On a slow machine a stream would begin, with status 200, before the loss is known.
+    let no_stream = [(http::header::ACCEPT, "application/json".parse().unwrap())];
+    let lost = rpc.build("tools/call", json!({"name": "write"}));
+    let lost = lost.headers(no_stream.into_iter().collect()).send().await.unwrap();
     assert_eq!(lost.status(), 404);
     assert!(mock.calls().is_empty());
     text(&rpc.call("write", json!({})).await);

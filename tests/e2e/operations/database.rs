@@ -176,6 +176,8 @@ async fn of_several_hosts_the_primary_is_used_and_followed() {
     let is_frozen = async || (pay(&gate, &token, "first").await.status() == 403).then_some(());
     eventually("the gateway to find the new primary", is_frozen).await;
     gate.cli(&["thaw", "--all"]).await.ok();
+    let is_thawed = async || (pay(&gate, &token, "second").await.status() != 403).then_some(());
+    eventually("the thaw to be read", is_thawed).await;
     hold_approve_and_run(&gate, &token, "second").await;
     assert_eq!(bank.seen().len(), 2);
     gate.stop().await;

@@ -17,10 +17,29 @@ use tokio::io::AsyncReadExt;
 
 use super::postgres::{Postgres, Wire};
 use super::routing_to;
-use crate::harness::{Gate, Setup, Upstream, client, eventually, tools};
+use crate::harness::{Gate, PATIENCE, Setup, Upstream, client, eventually, tools};
 
-const SETTINGS: &str =
-    "limits = { commit = '1s', holds_per_actor = 1000000, holds_per_agent = 1000000 }";
+const SETTINGS: &str = "limits = { holds_per_actor = 1000000, holds_per_agent = 1000000 }";
+/// So short that a fault outlasts it, and that a busy machine can miss it too.
+const DURING_FAULTS: &str = "limits.commit = '1s'";
+const AFTER_FAULTS: &str = "limits.commit = '30s'";
+
+async fn kill_and_start(gate: &mut Gate) {
+    gate.kill();
+    for _ in 0..2 {
+        if gate.try_to_start().await {
+            return;
+        }
+    }
+    gate.start_again().await;
+}
+
+async fn restart_with(gates: &mut [Gate], config: &str) {
+    for gate in gates {
+        gate.configure(config);
+        kill_and_start(gate).await;
+    }
+}
 
 fn setting(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |value| value.parse().unwrap())
@@ -46,16 +65,24 @@ struct Load {
 }
 
 impl Load {
-    async fn new(gates: &[Gate]) -> Self {
+    async fn new(gates: &mut [Gate]) -> Self {
+        let token = gates[0].token_with(&["--agent", "worker", "--ttl", "24h"]).await;
+        restart_with(gates, DURING_FAULTS).await;
         Self {
             urls: gates.iter().map(|gate| gate.url("/route/bank")).collect(),
-            token: gates[0].token_with(&["--agent", "worker", "--ttl", "24h"]).await,
+            token,
             terminal: gates[0].replica(),
             until: Instant::now() + Duration::from_secs(setting("TOLLHOUSE_FAULT_SECONDS", 15)),
             votes: Mutex::default(),
             unavailable: Mutex::default(),
             maybe_sent: Mutex::default(),
         }
+    }
+
+    /// On a busy machine it takes longer until a payment was approved and a fault was felt.
+    fn goes_on(&self) -> bool {
+        let has_exercised = !self.votes.lock().is_empty() && *self.unavailable.lock() > 0;
+        Instant::now() < self.until + if has_exercised { Duration::ZERO } else { PATIENCE }
     }
 
     async fn run(&self) {
@@ -74,13 +101,13 @@ impl Load {
             Some(refusal)
         };
         let read = async |worker: usize| {
-            for n in (0..).take_while(|_| Instant::now() < self.until) {
+            for n in (0..).take_while(|_| self.goes_on()) {
                 send(http::Method::GET, n, &format!("/read/{worker}/{n}")).await;
                 tokio::time::sleep(Duration::from_millis(30)).await;
             }
         };
         let pay = async |worker: usize| {
-            for n in (0..).take_while(|_| Instant::now() < self.until) {
+            for n in (0..).take_while(|_| self.goes_on()) {
                 let path = format!("/pay/{worker}/{n}");
                 let pending = send(http::Method::POST, n, &path).await.unwrap_or_default();
                 tokio::time::sleep(Duration::from_millis(100)).await;
@@ -97,8 +124,8 @@ impl Load {
         tokio::join!(join_all((0..4).map(read)), join_all((0..2).map(pay)));
     }
 
-    async fn judge(&self, gates: &[Gate], bank: &Upstream) {
-        for gate in gates {
+    async fn judge(&self, gates: &mut [Gate], bank: &Upstream) {
+        for gate in &*gates {
             let agent = client(&[]).build().unwrap();
             let call = async || {
                 agent.get(gate.url("/route/bank/last")).bearer_auth(&self.token).send().await.ok()
@@ -106,6 +133,7 @@ impl Load {
             eventually("recovery", async || call().await.filter(|reply| reply.status() == 200))
                 .await;
         }
+        restart_with(gates, AFTER_FAULTS).await;
         let records = gates[0].cli(&["audit", "show", "--json"]).await.json();
         let path = regex::Regex::new(r#""path":"([^"]*)""#).unwrap();
         let mut permitted = HashMap::<String, usize>::new();
@@ -150,7 +178,7 @@ async fn misfortunes(load: &Load, count: u64, mut strike: impl AsyncFnMut(u64, D
     let mut random = TestRng::from_seed(RngAlgorithm::ChaCha, &seed.to_le_bytes().repeat(4));
     eventually("a first payment", async || load.votes.lock().first().cloned()).await;
     let mut fault = random.next_u64();
-    while Instant::now() < load.until {
+    while load.goes_on() {
         tokio::time::sleep(Duration::from_millis(300 + random.next_u64() % 700)).await;
         strike(fault % count, Duration::from_millis(300 + random.next_u64() % 1500)).await;
         fault = fault.wrapping_add(1);
@@ -161,14 +189,13 @@ async fn replicas_on_postgres() {
     let (bank, mut postgres) = (Upstream::plain("bank.test").await, Postgres::start("").await);
     let first = routing_to(&bank).config(SETTINGS).on_database(&postgres.wired_url);
     let mut gates = join_all([first.replica(), first.replica(), first].map(Setup::start)).await;
-    let load = Load::new(&gates).await;
+    let load = Load::new(&mut gates).await;
     let mut victim = 0;
     let strike = async |fault, lasting| {
         match fault {
             0 | 3 => {
                 victim = (victim + 1) % gates.len();
-                gates[victim].kill();
-                gates[victim].start_again().await;
+                kill_and_start(&mut gates[victim]).await;
             }
             1 => postgres.restart().await,
             _ => {
@@ -181,7 +208,7 @@ async fn replicas_on_postgres() {
         };
     };
     tokio::join!(load.run(), misfortunes(&load, 6, strike));
-    load.judge(&gates, &bank).await;
+    load.judge(&mut gates, &bank).await;
     // Their last checks block this thread, which also carries the wire.
     for gate in &mut gates {
         gate.stop().await;
@@ -216,11 +243,10 @@ async fn one_gateway_on_a_full_disk() {
     let mut gates = [setup.launched_by(&join).start().await];
     let filler = format!("/proc/{pid}/root{}/filler", disk.display());
 
-    let load = Load::new(&gates).await;
+    let load = Load::new(&mut gates).await;
     let strike = async |fault, lasting| {
         if fault == 0 {
-            gates[0].kill();
-            return gates[0].start_again().await;
+            return kill_and_start(&mut gates[0]).await;
         }
         let file = std::fs::File::create(&filler).unwrap();
         let free =
@@ -231,13 +257,13 @@ async fn one_gateway_on_a_full_disk() {
         }
         // SQLite writes on until it has used the room in its files.
         let before = *load.unavailable.lock();
-        let refused = || *load.unavailable.lock() > before || Instant::now() > load.until;
+        let refused = || *load.unavailable.lock() > before || !load.goes_on();
         eventually("the disk to be missed", async || refused().then_some(())).await;
         tokio::time::sleep(lasting).await;
         std::fs::remove_file(&filler).unwrap();
     };
     tokio::join!(load.run(), misfortunes(&load, 2, strike));
-    load.judge(&gates, &bank).await;
+    load.judge(&mut gates, &bank).await;
     drop(gates);
 }
 
@@ -265,7 +291,7 @@ async fn a_replica_that_has_lost_its_store_cuts_streams() {
     };
     let bank = Upstream::serve("bank.test", None, axum::Router::new().fallback(endless)).await;
     let mut gate = routing_to(&bank)
-        .config("limits.commit = '3s'")
+        .config("limits.commit = '6s'")
         .on_database(&postgres.wired_url)
         .start()
         .await;

@@ -8,6 +8,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
 use super::routing_to;
+use crate::console::sent;
 use crate::harness::{Gate, Upstream};
 
 const BUDGETS: &str = "limits = { body = '8 MiB', buffered = '64 MiB', content = '1 MiB', \
@@ -68,15 +69,17 @@ async fn floods_are_refused_within_the_memory_cap_while_others_are_served() {
 
     let done = AtomicBool::new(false);
     let floods = async {
-        flood(
+        // Closed connections count until they are reaped, so a few may meet the limit.
+        let strangers = flood(
             "bad tokens",
             2000,
             50,
             &|n| head("GET /route/bank/flood", &format!("t{n}"), "", 0),
             b"",
-            &[401],
+            &[401, 429],
         )
         .await;
+        assert!(strangers.iter().filter(|status| **status == 401).count() > 1800);
         flood(
             "dripped headers",
             400,
@@ -112,7 +115,7 @@ async fn floods_are_refused_within_the_memory_cap_while_others_are_served() {
     let bystander = async {
         let agent = gate.direct(&gate.token("reader", "reader-1").await);
         while !done.load(Relaxed) {
-            assert_eq!(agent.get(gate.url("/route/bank/work")).send().await.unwrap().status(), 200);
+            assert_eq!(sent(agent.get(gate.url("/route/bank/work"))).await, 200);
             tokio::time::sleep(std::time::Duration::from_millis(20)).await;
         }
     };

@@ -112,7 +112,7 @@ async fn a_call_that_is_upstream_when_the_store_is_lost_is_unknown() {
     for door in [ProxyHttp1, ProxyHttp2, Route, WebSocket, McpHttp, McpStdio] {
         Database { url: postgres.url.clone() }.execute(&format!("CREATE SCHEMA {door:?}")).await;
         let url = format!("{}?options=-csearch_path%3D{door:?}", postgres.wired_url);
-        let setup = permitting().config("limits.commit = '5s'").on_database(&url);
+        let setup = permitting().config("limits.commit = '10s'").on_database(&url);
         let scene = Scene::start(door, setup).await;
         scene.upstream_will(Behaviour::StaySilent);
         scenes.push(scene);

@@ -1,6 +1,7 @@
 //! A TCP relay in front of an upstream, by which a test makes the network fail.
 
 use std::net::SocketAddr;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
@@ -16,7 +17,7 @@ pub struct Wire {
     /// While this is set, what the upstream sends is thrown away.
     pub muted: Arc<AtomicBool>,
     accepted: Arc<AtomicUsize>,
-    listener: Mutex<Option<JoinHandle<()>>>,
+    listener: Mutex<Option<(JoinHandle<()>, OwnedFd)>>,
 }
 
 fn bind(address: SocketAddr) -> TcpSocket {
@@ -51,23 +52,27 @@ impl Wire {
 
     pub fn open(&self) {
         let listener = bind(self.address()).listen(64).unwrap();
+        let socket = listener.as_fd().try_clone_to_owned().unwrap();
         let upstream = self.upstream;
         let muted = self.muted.clone();
         let accepted = self.accepted.clone();
-        *self.listener.lock() = Some(tokio::spawn(async move {
+        let task = tokio::spawn(async move {
             let mut connections = JoinSet::new();
             while let Ok((gateway, _)) = listener.accept().await {
                 accepted.fetch_add(1, Ordering::SeqCst);
                 connections.spawn(relay(gateway, upstream, muted.clone()));
             }
-        }));
+        });
+        *self.listener.lock() = Some((task, socket));
     }
 
     /// Drops every connection, and refuses new ones.
     pub async fn close(&self) {
-        let listener = self.listener.lock().take().unwrap();
-        listener.abort();
-        listener.await.unwrap_err();
+        let (task, socket) = self.listener.lock().take().unwrap();
+        task.abort();
+        task.await.unwrap_err();
+        // A process that another test is starting has a copy, which would go on listening.
+        rustix::net::shutdown(socket, rustix::net::Shutdown::Both).unwrap();
     }
 }
 

@@ -167,14 +167,14 @@ async fn a_paused_stream_cannot_spend_what_it_was_charged_in_an_earlier_window()
     let app = axum::Router::new().route("/paused", get(paused));
     let app = app.route("/whole", get(async || "\n".repeat(99_000)));
     let db = Upstream::serve("db.test", Some(server_tls("db.test")), app).await;
-    let budget = BYTES.replace("1 MB", "100 kB").replace("1h", "4s");
+    let budget = BYTES.replace("1 MB", "100 kB").replace("1h", "8s");
     let gate = Gate::new().policy(PERMIT_ALL).policy(&budget).upstream(&db).start().await;
     let agent = gate.agent("analyst").await;
     let (mut stream, mut received) = (agent.get(db.url("/paused")).send().await.unwrap(), 0);
     while received < 64_100 {
         received += stream.chunk().await.unwrap().unwrap().len();
     }
-    tokio::time::sleep(std::time::Duration::from_millis(4500)).await;
+    tokio::time::sleep(std::time::Duration::from_millis(8500)).await;
     assert_eq!(
         agent.get(db.url("/whole")).send().await.unwrap().text().await.unwrap().len(),
         99_000

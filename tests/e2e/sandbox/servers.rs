@@ -148,8 +148,13 @@ async fn a_servers_own_calls_end_with_its_actors_token() {
         (ask().await.unwrap().status() == 401).then_some(())
     })
     .await;
-    tokio::time::sleep(std::time::Duration::from_millis(500)).await;
+    let tries = || std::fs::read_to_string(gate.path("out/codes")).unwrap().lines().count();
+    let two_more_tries = async || {
+        let before = tries();
+        eventually("the server's tries", async || (tries() >= before + 2).then_some(())).await;
+    };
+    two_more_tries().await;
     let calls = docs.seen().len();
-    tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+    two_more_tries().await;
     assert!(calls > 0 && docs.seen().len() == calls, "{calls} and {}", docs.seen().len());
 }

@@ -10,6 +10,7 @@ import http.server
 import io
 import json
 import os
+import random
 import re
 import shutil
 import socket
@@ -374,7 +375,7 @@ def stand_in(tls=None):
 
 
 def configure():
-    """Writes the config and the policies, and gives the port for agents."""
+    """Writes the config and the policies, and gives the gateway's address."""
     tollhouse("init")
     shutil.copytree(PACKS / CASE, f"policies/packs/{CASE}")
     rules = (PACKS / CASE / "policy.cedar").read_text()
@@ -387,10 +388,10 @@ def configure():
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain("site.pem", "site.key")
     plain, secure = stand_in(), stand_in(tls)
-    with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
-        agents, console = a.getsockname()[1], b.getsockname()[1]
+    # An address of its own, so that no other test takes its ports before it listens.
+    ip = ".".join(["127", *(str(random.randint(1, 254)) for _ in range(3))])
     lines = [
-        f"listen = {{ agents = '127.0.0.1:{agents}', console = '127.0.0.1:{console}' }}",
+        f"listen = {{ agents = '{ip}:8700', console = '{ip}:8701' }}",
         "approval.wait = '0s'",
         "limits = { commit = '30s', free_disk = '1 MiB' }",
         # A name that is the team's on GitHub can be a stranger's on GitLab.
@@ -400,24 +401,24 @@ def configure():
         *(f"egress.hosts.'{host}' = '{plain if host in PLAIN else secure}'" for host in hosts),
     ]
     write("tollhouse.toml", "\n".join(lines))
-    return agents
+    return ip
 
 
-def is_listening(port):
+def is_listening(ip):
     with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
+        return probe.connect_ex((ip, 8700)) == 0
 
 
 def main():
-    port = configure()
+    ip = configure()
     tollhouse("policy test")
     gateway = subprocess.Popen([BINARY, "serve"], env=env)
     try:
         ca = HERE / ".tollhouse/ca.pem"
-        while not (ca.exists() and is_listening(port)):
+        while not (ca.exists() and is_listening(ip)):
             assert gateway.poll() is None, "the gateway did not start"
             time.sleep(0.05)
-        proxy = f"http://agent:{tollhouse('token --agent coder').strip()}@127.0.0.1:{port}"
+        proxy = f"http://agent:{tollhouse('token --agent coder').strip()}@{ip}:8700"
         env.update(dict.fromkeys(["HTTPS_PROXY", "https_proxy", "http_proxy"], proxy))
         env.update(dict.fromkeys(["SSL_CERT_FILE", "GIT_SSL_CAINFO", "NODE_EXTRA_CA_CERTS"], ca))
         globals()[CASE]()
