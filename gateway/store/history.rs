@@ -17,7 +17,9 @@ pub const SLICES: u32 = 200;
 /// Locks actors or accounts, in this order, against other replicas until the transaction ends.
 pub async fn lock_all(db: &mut Connection, dialect: Dialect, names: &[&str]) -> Result<()> {
     if dialect == Dialect::Postgres {
-        let lock = "SELECT count(pg_advisory_xact_lock(hashtextextended(value, 0)))
+        // The same keys as in `holds::lock`.
+        let lock = "SELECT count(pg_advisory_xact_lock(
+                hashtextextended(value, 'holds'::regclass::oid::bigint)))
             FROM jsonb_array_elements_text(CAST($1 AS jsonb))";
         sqlx::query(lock).bind(json!(names).to_string()).execute(db).await?;
     }

@@ -92,7 +92,9 @@ fn holds(rows: Vec<AnyRow>) -> Result<Vec<Hold>> {
 /// Makes other transactions that lock `name` wait for this one. SQLite has one writer anyway.
 pub async fn lock(db: &mut Connection, dialect: Dialect, name: &str) -> Result<()> {
     if dialect == Dialect::Postgres {
-        let lock = "SELECT 1 FROM pg_advisory_xact_lock(hashtextextended($1, 0))";
+        // These locks span the database. The table's id keeps stores in other schemas apart.
+        let lock = "SELECT 1 FROM pg_advisory_xact_lock(
+            hashtextextended($1, 'holds'::regclass::oid::bigint))";
         sqlx::query(lock).bind(name).execute(db).await?;
     }
     Ok(())

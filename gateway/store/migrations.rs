@@ -8,7 +8,7 @@ use miette::{bail, miette};
 use sqlx::SqlStr;
 use sqlx::migrate::{Migration, MigrationType, Migrator};
 
-use super::{Dialect, Result, Store, holds};
+use super::{Dialect, Result, Store};
 use super::{Transaction, activity, log};
 use crate::base::text::thousands;
 
@@ -75,7 +75,11 @@ impl Store {
 
     async fn begin_migrating(&self) -> Result<Transaction> {
         let mut db = self.begin().await?;
-        holds::lock(&mut db, self.dialect, "\nmigration").await?;
+        if self.dialect == Dialect::Postgres {
+            // Not `holds::lock`, whose key comes from a table that may not be there yet.
+            let lock = "SELECT 1 FROM pg_advisory_xact_lock(hashtextextended($1, 0))";
+            sqlx::query(lock).bind("\nmigration").execute(&mut *db).await?;
+        }
         Ok(db)
     }
 

@@ -56,3 +56,24 @@ async fn a_store_that_refuses_writes_stops_every_call_until_it_is_back() {
     )
     .await;
 }
+
+#[tokio::test]
+async fn a_stalled_store_does_not_hold_up_the_same_actor_in_another_schema() {
+    let bank = Upstream::tls("bank.test").await;
+    let (stalled, other) = (guarding(&bank).start().await, guarding(&bank).start().await);
+    if !stalled.database().is_postgres() {
+        return;
+    }
+    let (waits, goes_on) = (stalled.agent("payer").await, other.agent("payer").await);
+    let lock = stall(&stalled).await;
+    let meanwhile = async {
+        let actor_locks = "SELECT count(*) FROM pg_locks JOIN pg_stat_activity USING (pid)
+            WHERE locktype = 'advisory' AND application_name = current_schema()";
+        let is_locked = async || (stalled.database().count(actor_locks).await > 0).then_some(());
+        eventually("the actor's lock", is_locked).await;
+        held(pay(&goes_on, 10)).await;
+        lock.close().await.unwrap();
+    };
+    tokio::join!(held(pay(&waits, 10)), meanwhile);
+    bank.assert_untouched();
+}
