@@ -36,9 +36,15 @@ async function tick() {
 
 // A click is lost if its target is replaced between the press and the release.
 // The wait is bounded, since a browser can miss a release, as under a context menu.
+let pressedUntil = 0;
+const isPress = (event) => !event.key || event.key === " ";
+// A finger's click comes a moment after its release.
+for (const [type, wait] of Object.entries({ pointerdown: 10000, keydown: 10000, pointerup: 100, pointercancel: 100, keyup: 100 })) {
+  addEventListener(type, (event) => isPress(event) && (pressedUntil = Date.now() + wait));
+}
+
 async function endOfPress() {
-  const deadline = Date.now() + 10000;
-  while (one(":active") && Date.now() < deadline) await sleep(50);
+  while (Date.now() < pressedUntil) await sleep(50);
 }
 
 // Every live update comes through here.

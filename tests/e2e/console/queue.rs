@@ -47,32 +47,54 @@ async fn from_the_first_link_to_an_approved_call_by_keyboard_alone() {
     browser.wait_for("This link has been used").await;
 }
 
-#[tokio::test]
-async fn a_live_update_between_press_and_release_loses_no_click() {
+/// The row above goes while the second is pressed. Both scripts know its place as `x` and `y`.
+async fn a_slow_click_lands(press: &str, release: &str) {
     let api = Upstream::tls("api.test").await;
     let gate = holding(&api).start().await;
     let account = Account::add(&gate, "approver", &["approver"], &["approvers"]).await;
     let agent = gate.agent("coder").await;
-    let first = held(agent.delete(api.url("/first"))).await;
+    let mut holds = Vec::new();
+    for path in ["/1", "/2", "/3"] {
+        holds.push(held(agent.delete(api.url(path))).await);
+    }
     let mut browser = Browser::signed_in(&gate, &account).await;
 
-    // The update is kept back until the button is down.
+    // The update is kept back until the press has begun.
     let keep_back = "globalThis.kept = [];
-        await page.route(/version=/, (route) => kept.push(route));";
+        await page.route(/version=/, (route) => kept.push(route));
+        while (kept.length === 0) await page.waitForTimeout(50);";
     browser.run(keep_back).await;
-    held(agent.delete(api.url("/second"))).await;
+    gate.approve(&holds[0]).await;
     let slow_click = format!(
-        "while (kept.length === 0) await page.waitForTimeout(50);
-         await page.hover('#{first} [data-open]');
-         await page.mouse.down();
-         await Promise.all([page.waitForEvent('requestfinished'), kept.at(-1).continue()]);
+        "const box = await page.locator('#{} [data-open]').boundingBox();
+         const [x, y] = [box.x + 10, box.y + 10];
+         const devtools = await page.context().newCDPSession(page);
+         const touch = (type, touchPoints) => devtools.send('Input.dispatchTouchEvent', {{ type, touchPoints }});
+         {press};
+         await kept.at(-1).continue();
          await page.waitForTimeout(300);
-         await page.mouse.up();"
+         {release};",
+        holds[1]
     );
     browser.run(&slow_click).await;
     browser.wait_for("Nothing has been sent.").await;
-    assert!(browser.run("return page.url()").await.as_str().unwrap().contains(&first));
+    assert!(browser.run("return page.url()").await.as_str().unwrap().contains(&holds[1]));
     api.assert_untouched();
+}
+
+#[tokio::test]
+async fn a_live_update_between_press_and_release_loses_no_click() {
+    a_slow_click_lands(
+        "await page.mouse.move(x, y); await page.mouse.down()",
+        "await page.mouse.up()",
+    )
+    .await;
+}
+
+#[tokio::test]
+async fn a_live_update_under_a_finger_opens_no_other_hold() {
+    a_slow_click_lands("await touch('touchStart', [{ x, y }])", "await touch('touchEnd', [])")
+        .await;
 }
 
 /// Sends the approval form, whether or not the page offers it.
