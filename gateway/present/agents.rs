@@ -168,11 +168,16 @@ impl Directory<'_> {
         let actor = Principal::imagined(name, groups.iter().cloned().collect(), Default::default());
         let permits = self.rules.permits_for(&actor);
         let uses = BTreeMap::from_iter(uses.iter().map(|it| (it.name.as_str(), it)));
+        let mut sign_ins = lent_credentials(reader, &newest).await?;
+        if !with_tasks {
+            // A run's start is content, so it must not bring a host to light.
+            sign_ins.retain(|it| permits.iter().any(|permit| permit.places.contains(&it.place)));
+        }
         Ok(Some(AgentDetail {
             agent,
             figures,
             groups,
-            reach: self.reach(name, &permits, &lent_credentials(reader, &newest).await?),
+            reach: self.reach(name, &permits, &sign_ins),
             used: used.iter().map(Used::of).collect(),
             used_count,
             permits: permits

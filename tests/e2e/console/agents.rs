@@ -201,3 +201,27 @@ async fn runs_are_found_by_agent_person_time_and_state_and_paged_both_ways() {
     assert_eq!((ids(&back), link_for_key(&back, 'p')), (ids(&first), None));
     assert_eq!(web.get("/runs?state=asleep").await.status(), 400);
 }
+
+#[tokio::test]
+async fn a_host_that_only_a_lent_sign_in_names_is_shown_to_auditors_alone() {
+    const PROFILE: &str = r#"
+        command = ["true"]
+        [[sign_in]]
+        name = "Key"
+        variables = ["KEY"]
+        send = [{ host = "docs.test" }, { host = "private.test" }]"#;
+    let gate = Gate::new().policy(RULES).start().await;
+    let home = tempfile::TempDir::new().unwrap();
+    let profiles = home.path().join("tollhouse/agents");
+    std::fs::create_dir_all(&profiles).unwrap();
+    std::fs::write(profiles.join("monitor.toml"), PROFILE).unwrap();
+    let mut start = gate.command(&["run", "--yes", "monitor"]);
+    run(start.env("XDG_CONFIG_HOME", home.path()).env("KEY", KEY)).await.ok();
+
+    for (role, lent) in [("auditor", 2), ("approver", 1)] {
+        let web = Account::add(&gate, role, &[role], &[]).await.session(&gate).await;
+        let page = words(&web.page("/agents/monitor").await);
+        assert_eq!(page.matches("a sign-in lent").count(), lent, "{page}");
+        assert_eq!(page.contains("private.test"), role == "auditor", "{page}");
+    }
+}
