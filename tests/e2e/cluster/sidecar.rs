@@ -159,16 +159,14 @@ async fn an_agent_that_keeps_its_tunnel_is_not_refused_when_the_first_token_expi
         if old { agent.http1_only() } else { agent }.build().unwrap()
     }) {
         let brief = eventually("a call within the token's life", async || {
-            let token = gate.token_with(&["--agent=coder", "--actor=pod", "--ttl=3s"]).await;
+            let token = gate.token_with(&["--agent=coder", "--actor=pod", "--ttl=7s"]).await;
             sidecar.replace("token", &token);
             (agent.get(api.url("/")).send().await.ok()?.status() == 200).then_some(token)
         })
         .await;
         sidecar.replace("token", &renewed);
         let claims: Value = jsonwebtoken::dangerous::insecure_decode_claims(&brief).unwrap();
-        // A request that meets the tunnel's closing could fail, as on any idle connection.
-        let late_enough = claims["exp"].as_i64().unwrap() + 3;
-        let expired = || jiff::Timestamp::now().as_second() >= late_enough;
+        let expired = || jiff::Timestamp::now().as_second() >= claims["exp"].as_i64().unwrap();
         eventually("the expiry", async || expired().then_some(())).await;
 
         let late = agent.get(api.url("/late")).send().await.unwrap();

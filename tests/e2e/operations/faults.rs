@@ -22,8 +22,10 @@ use crate::harness::{Gate, PATIENCE, Setup, Upstream, client, eventually, tools}
 const SETTINGS: &str = "limits = { holds_per_actor = 1000000, holds_per_agent = 1000000 }";
 /// So short that a fault outlasts it, and that a busy machine can miss it too.
 const DURING_FAULTS: &str = "limits.commit = '1s'";
+/// For the commands that judge the run.
 const AFTER_FAULTS: &str = "limits.commit = '30s'";
 
+/// A start can miss the short limit too.
 async fn kill_and_start(gate: &mut Gate) {
     gate.kill();
     for _ in 0..2 {
@@ -32,13 +34,6 @@ async fn kill_and_start(gate: &mut Gate) {
         }
     }
     gate.start_again().await;
-}
-
-async fn restart_with(gates: &mut [Gate], config: &str) {
-    for gate in gates {
-        gate.configure(config);
-        kill_and_start(gate).await;
-    }
 }
 
 fn setting(name: &str, default: u64) -> u64 {
@@ -67,7 +62,10 @@ struct Load {
 impl Load {
     async fn new(gates: &mut [Gate]) -> Self {
         let token = gates[0].token_with(&["--agent", "worker", "--ttl", "24h"]).await;
-        restart_with(gates, DURING_FAULTS).await;
+        for gate in &mut *gates {
+            gate.configure(DURING_FAULTS);
+            kill_and_start(gate).await;
+        }
         Self {
             urls: gates.iter().map(|gate| gate.url("/route/bank")).collect(),
             token,
@@ -133,7 +131,7 @@ impl Load {
             eventually("recovery", async || call().await.filter(|reply| reply.status() == 200))
                 .await;
         }
-        restart_with(gates, AFTER_FAULTS).await;
+        gates.iter_mut().for_each(|gate| gate.configure(AFTER_FAULTS));
         let records = gates[0].cli(&["audit", "show", "--json"]).await.json();
         let path = regex::Regex::new(r#""path":"([^"]*)""#).unwrap();
         let mut permitted = HashMap::<String, usize>::new();
