@@ -24,7 +24,7 @@ use crate::base::config::{Name, Period, Wait};
 use crate::base::limits::Limits;
 use crate::keys::HOLD_DIGESTS;
 use crate::keys::State;
-use crate::model::{Call, GrantScope, Hold, Scope};
+use crate::model::{Call, GrantScope, Hold, Scope, Voiding};
 use crate::store;
 pub use claim::Lease;
 pub use stored::{drop_lapsed_votes, held_call, notes, stored_call, with_reason};
@@ -121,7 +121,8 @@ impl Holds {
         for grant in store::grants::end_all(batch.connection(), scope).await? {
             batch.push(grant.revoked_by(by));
         }
-        let voided = store::holds::void(batch.connection(), scope, Hold::FROZEN).await?;
+        let voided =
+            store::holds::void(batch.connection(), scope, Voiding::Freeze.reason()).await?;
         for hold in &voided {
             self.announce(batch, hold).await?;
         }
@@ -130,7 +131,8 @@ impl Holds {
 
     pub async fn withdraw(&self, hold: &Hold) -> store::Result<()> {
         let mut batch = self.begin(&hold.subject.actor).await?;
-        for hold in store::holds::withdraw(batch.connection(), &hold.id, Hold::WITHDRAWN).await? {
+        let why = Voiding::Withdrawal.reason();
+        for hold in store::holds::withdraw(batch.connection(), &hold.id, why).await? {
             self.announce(&mut batch, &hold).await?;
         }
         batch.commit().await

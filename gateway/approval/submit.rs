@@ -244,7 +244,8 @@ impl Holds {
         Opening { held, is_push, needs_loan }: Opening<'_>,
         record: &RecordId,
     ) -> store::Result<Hold> {
-        let opened = Event::Hold { hold: id.clone(), state: HoldState::Pending };
+        let opened = Event::Hold { hold: id.clone(), state: HoldState::Pending, voided_by: None };
+
         let opened = Entry::new(Some(call.subject.clone()), opened);
         let summary = batch.push(opened.with(Content::Held(held.clone().into())));
         let new = holds::New {

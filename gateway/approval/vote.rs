@@ -51,8 +51,8 @@ pub enum VoteError {
     #[error("there is no hold with this id")]
     #[diagnostic(help("`tollhouse approvals list` shows the pending ones."))]
     NoSuchHold,
-    #[error("this hold is no longer pending: it is {}", .0.as_str())]
-    NotPending(HoldState),
+    #[error("this hold is no longer pending: it is {0}")]
+    NotPending(&'static str),
     #[error("the call that you were shown is not this hold's call")]
     OtherDigest,
     #[error("this hold needs a member of {0}, and you are not one")]
@@ -95,7 +95,7 @@ impl Voter {
     /// The rules under which this person may decide the hold.
     pub fn standing<'a>(&self, hold: &'a Hold) -> Result<Vec<&'a ApprovalRequirement>, VoteError> {
         if hold.state != HoldState::Pending {
-            return Err(VoteError::NotPending(hold.state));
+            return Err(VoteError::NotPending(hold.state_in_a_word()));
         }
         self.own_needs(hold)
     }
@@ -127,7 +127,7 @@ impl Voter {
     /// Whether this person may have the gateway send a call that is already approved.
     pub fn may_run(&self, hold: &Hold) -> Result<(), VoteError> {
         if hold.state != HoldState::Approved {
-            return Err(VoteError::NotPending(hold.state));
+            return Err(VoteError::NotPending(hold.state_in_a_word()));
         }
         self.own_needs(hold)?;
         self.check_not_asker(hold)

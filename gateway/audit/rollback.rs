@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use super::batch::HeadGuard;
 use super::{Batch, Log, erase};
 use crate::keys::{Mark, State};
-use crate::model::{Entry, Scope, now};
+use crate::model::{Entry, Scope, Voiding, now};
 use crate::store::recovery::{self, Lineage, Status};
 use crate::store::{self, Connection, Dialect, Schema, Transaction};
 
@@ -213,11 +213,10 @@ async fn respond(
     recovery::record_lineage(db, &status.actual).await?;
     // An approval that is open here may have been spent in what is gone.
     let voided = if rollback == Rollback::Restart {
-        store::holds::void_approved(db, "Voided when the database restarted.").await?
+        store::holds::void_approved(db, Voiding::Restart.reason()).await?
     } else {
         recovery::doubt_legal_holds(db).await?;
-        let why = "Voided when the store was restored or failed over.";
-        store::holds::void(db, &Scope::Everything, why).await?
+        store::holds::void(db, &Scope::Everything, Voiding::Restore.reason()).await?
     };
     let grants = store::grants::end_all(batch.connection(), &Scope::Everything).await?;
     batch.push(Entry::admin(rollback.action(), Some(by), None));

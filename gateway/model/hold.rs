@@ -20,6 +20,35 @@ pub enum HoldState {
     Unknown,
 }
 
+/// Why a hold expired before its time.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Voiding {
+    Freeze,
+    Restore,
+    Restart,
+    Withdrawal,
+}
+
+impl Voiding {
+    /// The store knows a voided hold by these words, so they must not change.
+    pub fn reason(self) -> &'static str {
+        match self {
+            Self::Freeze => "Voided by a freeze.",
+            Self::Restore => "Voided when the store was restored or failed over.",
+            Self::Restart => "Voided when the database restarted.",
+            Self::Withdrawal => "Its agent withdrew it.",
+        }
+    }
+
+    pub fn of(state: HoldState, was_rejected: bool, reason: Option<&str>) -> Option<Self> {
+        // The reason for a rejection is a person's, who could write anything.
+        let reason = reason.filter(|_| state == HoldState::Expired && !was_rejected)?;
+        let all = [Self::Freeze, Self::Restore, Self::Restart, Self::Withdrawal];
+        all.into_iter().find(|it| it.reason() == reason)
+    }
+}
+
 #[derive(Debug, Clone)]
 pub struct Hold {
     pub id: String,
@@ -92,6 +121,15 @@ impl ApprovalRequirement {
 }
 
 impl HoldState {
+    /// For people, who tell a voided hold from one whose time ran out.
+    pub fn in_a_word(self, voiding: Option<Voiding>) -> &'static str {
+        match voiding {
+            Some(Voiding::Withdrawal) => "withdrawn",
+            Some(_) => "voided",
+            None => self.as_str(),
+        }
+    }
+
     pub fn as_str(self) -> &'static str {
         self.into()
     }
@@ -107,10 +145,13 @@ impl HoldState {
 }
 
 impl Hold {
-    /// The reason of one that its own actor gave up.
-    pub const WITHDRAWN: &str = "Its agent withdrew it.";
-    /// The reason of one that a freeze ended.
-    pub const FROZEN: &str = "Voided by a freeze.";
+    pub fn voiding(&self) -> Option<Voiding> {
+        Voiding::of(self.state, self.rejected_by.is_some(), self.reason.as_deref())
+    }
+
+    pub fn state_in_a_word(&self) -> &'static str {
+        self.state.in_a_word(self.voiding())
+    }
 
     /// Who has approved under this rule.
     pub fn approvers<'a>(&'a self, need: &'a ApprovalRequirement) -> impl Iterator<Item = &'a str> {
@@ -148,7 +189,8 @@ impl Hold {
 
     /// The record of entering its present state.
     pub fn entry(&self) -> Entry {
-        let event = Event::Hold { hold: self.id.clone(), state: self.state };
+        let event =
+            Event::Hold { hold: self.id.clone(), state: self.state, voided_by: self.voiding() };
         Entry::new(Some(self.subject.clone()), event)
     }
 }

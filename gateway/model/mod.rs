@@ -26,7 +26,7 @@ pub use counts::Counts;
 pub use encoding::Payload;
 pub use freeze::{Freeze, Scope};
 pub use grant::{ActiveGrant, Grant, GrantScope, GrantTerms};
-pub use hold::{Hold, HoldEvent, HoldState, Loan, Vote};
+pub use hold::{Hold, HoldEvent, HoldState, Loan, Voiding, Vote};
 pub use outcome::{Capture, Captured, Delivery, Ending, Outcome, Reply};
 pub use person::{CredentialKind, Person, Role, Token};
 pub use principal::{Claims, Principal};

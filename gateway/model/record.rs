@@ -11,7 +11,7 @@ use super::evidence::{Evidence, HeldCall};
 use super::run::{FileChange, Run, RunAccount, RunEnding};
 use super::{
     Call, Code, Door, Effect, Ending, GrantTerms, History, HoldState, Outcome, Principal, Shadow,
-    Tokens, Verdict,
+    Tokens, Verdict, Voiding,
 };
 
 /// A log's id and a position in it, written `<log>-<seq>`.
@@ -87,7 +87,12 @@ pub enum Event {
         resume_micros: Option<u32>,
     },
     /// A hold entered `state`.
-    Hold { hold: String, state: HoldState },
+    Hold {
+        hold: String,
+        state: HoldState,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        voided_by: Option<Voiding>,
+    },
     /// A person voted on the call in the record `call`. The content is their reason or note.
     Vote {
         hold: String,

@@ -8,7 +8,9 @@ use serde::{Deserialize, Serialize};
 use super::lookalikes;
 use crate::keys::State;
 use crate::model::call::git;
-use crate::model::{Content, Ending, GrantTerms, Hold, HoldState, RecordId, Subject, Verdict};
+use crate::model::{
+    Content, Ending, GrantTerms, Hold, HoldState, RecordId, Subject, Verdict, Voiding,
+};
 use crate::{approval, audit, store};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -161,6 +163,14 @@ impl View {
         Vec::from_iter(self.by_group().into_iter().map(|tally| tally.group)).join(", ")
     }
 
+    pub fn voiding(&self) -> Option<Voiding> {
+        Voiding::of(self.state, self.rejected_by.is_some(), self.reason.as_deref())
+    }
+
+    pub fn state_in_a_word(&self) -> &'static str {
+        self.state.in_a_word(self.voiding())
+    }
+
     pub fn is_being_sent(&self) -> bool {
         self.run_by.is_some() && matches!(self.state, HoldState::Approved | HoldState::Running)
     }
@@ -194,10 +204,10 @@ impl View {
                     .map_or((Tone::Good, "Done", RAN.into()), Ended::standing);
             }
             HoldState::Expired if self.rejected_by.is_none() => {
-                let label = match self.reason.as_deref() {
-                    Some(Hold::FROZEN) => "Voided",
-                    Some(Hold::WITHDRAWN) => "Withdrawn",
-                    _ => "Expired",
+                let label = match self.voiding() {
+                    Some(Voiding::Withdrawal) => "Withdrawn",
+                    Some(_) => "Voided",
+                    None => "Expired",
                 };
                 (Tone::Plain, label, "Nothing was sent.")
             }

@@ -46,7 +46,9 @@ pub fn headline(stored: &Stored, content: Option<&Content>) -> (String, String) 
             let reply = status.map(|status| format!("status {status}, {bytes} bytes"));
             (word(ending), format!("call {call}{}", part(", ", reply)))
         }
-        Event::Hold { hold, state } => ("hold".into(), format!("{hold} is {}", state.as_str())),
+        Event::Hold { hold, state, voided_by } => {
+            ("hold".into(), format!("{hold} is {}", state.in_a_word(*voided_by)))
+        }
         Event::Vote { hold, approver, approve, .. } => {
             let choice = if *approve { "approved" } else { "rejected" };
             ("vote".into(), format!("{approver} {choice} {hold}"))

@@ -123,7 +123,7 @@ fn facts(detail: &Detail, layout: &CallLayout) -> String {
     let mut shown = String::new();
     let mut fact =
         |name: &str, value: &str| shown += &format!("{name:9}{}\n", text::line(value.trim_end()));
-    fact("Hold", &format!("{} ({})", view.id, view.state.as_str()));
+    fact("Hold", &format!("{} ({})", view.id, view.state_in_a_word()));
     fact("Asks", &padding::folded(&view.headline()));
     fact("Agent", &annotated(&view.subject.agent));
     fact("Actor", &annotated(&view.subject.actor));
@@ -156,7 +156,10 @@ fn facts(detail: &Detail, layout: &CallLayout) -> String {
         fact("Status", &format!("{label}. {meaning} {}", why.unwrap_or_default()));
     }
     fact("Opened", &format!("{:.0}", view.created));
-    fact("Expires", &format!("{:.0}", view.expires));
+    match view.voiding() {
+        Some(_) => fact("Ended", &format!("{:.0}", view.changed)),
+        None => fact("Expires", &format!("{:.0}", view.expires)),
+    }
     fact("Digest", &view.digest);
     if let Some(offer) = &detail.offer {
         let longest = span(offer.longest_seconds.cast_signed());

@@ -77,7 +77,7 @@ async fn follow(backend: &ApprovalBackend, mut view: View) -> Result<ExitCode> {
     say(&if was_sent {
         format!("{label}. {meaning}")
     } else {
-        format!("Not sent. The hold is {}.", view.state.as_str())
+        format!("Not sent. The hold is {}.", view.state_in_a_word())
     });
     if view.state == HoldState::Pending {
         say(&format!("Today's rules ask for more votes: {}.", view.still_needed()));

@@ -70,7 +70,7 @@ async fn decide(backend: &ApprovalBackend, keyboard: &mut Keyboard, id: &str) ->
             changed = next_change(backend, &detail) => {
                 detail = changed?;
                 if detail.view.state != HoldState::Pending {
-                    print(format_args!("{id} is now {}.", detail.view.state.as_str()));
+                    print(format_args!("{id} is now {}.", detail.view.state_in_a_word()));
                     return Ok(Next::Hold);
                 }
                 print(format_args!("\n{}", report::brief(&detail)));

@@ -14,7 +14,7 @@ use super::rounds::governed_inputs;
 use crate::base::config::Size;
 use crate::base::json::{Json, Object, raw};
 use crate::model::Delivery;
-use crate::model::{Code, Door, Hold, HoldState, McpAction, Refusal};
+use crate::model::{Code, Door, Hold, HoldState, McpAction, Refusal, Voiding};
 use crate::net::mcp::protocol::Era;
 use crate::net::mcp::protocol::{INVALID_PARAMS, Violation};
 use crate::pipeline::Admitted;
@@ -113,7 +113,7 @@ impl McpRequest<'_, '_> {
         let Context { gateway, actor, tasks: Tasks(tasks), .. } = self.context;
         gateway.check_not_frozen(Door::Mcp, actor).await?;
         let hold = gateway.own_hold(Door::Mcp, actor, id).await?;
-        let is_withdrawn = hold.reason.as_deref() == Some(Hold::WITHDRAWN);
+        let is_withdrawn = hold.voiding() == Some(Voiding::Withdrawal);
         let known = if is_withdrawn { Some(Progress::Cancelled) } else { tasks.get(id) };
         let unstarted = matches!(hold.state, HoldState::Pending | HoldState::Approved);
         let round = self.open_round(known.as_ref());

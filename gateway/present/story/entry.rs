@@ -140,7 +140,7 @@ impl Parts {
 fn tone(label: &str) -> Tone {
     match label {
         "allowed" | "granted" | "released" | "approved" => Tone::Good,
-        "held" | "expired" | "unknown" | "drift" => Tone::Warn,
+        "held" | "expired" | "voided" | "withdrawn" | "unknown" | "drift" => Tone::Warn,
         "denied" | "refused" | "rejected" | "blocked" => Tone::Bad,
         _ => Tone::Plain,
     }
@@ -149,6 +149,10 @@ fn tone(label: &str) -> Tone {
 fn label(group: &Group, decided: &Decided) -> &'static str {
     let state = |record: &Record| match record.event {
         Event::Hold { state, .. } => Some(state),
+        _ => None,
+    };
+    let voiding = |record: &Record| match record.event {
+        Event::Hold { voided_by, .. } => voided_by,
         _ => None,
     };
     // A rejection lapses too, and is a rejection still.
@@ -160,7 +164,7 @@ fn label(group: &Group, decided: &Decided) -> &'static str {
         None => timeline::label(decided),
         Some(HoldState::Pending) => "held",
         Some(HoldState::Running | HoldState::Done) => "released",
-        Some(state) => state.as_str(),
+        Some(state) => state.in_a_word(group.records().find_map(voiding)),
     }
 }
 
@@ -354,6 +358,9 @@ impl Narrator {
                     _ => "sent when the agent asked again",
                 };
                 parts.later(record, "released", how);
+            }
+            (Event::Hold { voided_by: Some(voiding), .. }, _) => {
+                parts.later(record, "hold", voiding.reason())
             }
             (Event::Hold { state, .. }, _) => match state {
                 HoldState::Expired => parts.later(record, "hold", "ran out or was voided"),

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 
 use super::About;
 use super::runs::Run;
-use crate::model::{RecordId, Scope};
+use crate::model::{RecordId, Scope, Voiding};
 use crate::store::{Connection, Error, Result};
 
 /// What is known of a hold even after an erasure.
@@ -44,10 +44,15 @@ pub async fn related(db: &mut Connection, kind: About, name: &str) -> Result<Vec
 /// An actor's own freezes and legal holds, and the wider freezes that came while its runs were live.
 pub async fn notes(db: &mut Connection, actor: &str, runs: &[Run]) -> Result<HashSet<RecordId>> {
     let mut notes = HashSet::from_iter(related(db, About::Actor, actor).await?);
+    // A run that waits for a person may have been idle for long when a freeze voids its hold.
+    let last_voided = "SELECT max(changed) FROM holds WHERE actor = $1 AND reason = $2";
+    let last_voided = sqlx::query_scalar(last_voided).bind(actor).bind(Voiding::Freeze.reason());
+    let last_voided: Option<i64> = last_voided.fetch_one(&mut *db).await?;
     for run in runs {
         for scope in [Scope::Agent(run.subject.agent.clone()), Scope::Everything] {
             notes.extend(
-                related_within(db, About::Scope, &scope.to_string(), run.time_live()).await?,
+                related_within(db, About::Scope, &scope.to_string(), run.time_live(last_voided))
+                    .await?,
             );
         }
     }

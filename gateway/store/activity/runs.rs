@@ -117,10 +117,11 @@ impl Run {
         self.states.contains(&state)
     }
 
-    /// In milliseconds. Its end may lie ahead.
-    pub(super) fn time_live(&self) -> RangeInclusive<i64> {
+    /// In milliseconds. Its end may lie ahead. It counts as live while a hold of its waited.
+    pub(super) fn time_live(&self, waited_until: Option<i64>) -> RangeInclusive<i64> {
         let after = if self.is(RunState::Ended) { 0 } else { LIVE_FOR };
-        self.began.as_millisecond()..=self.latest.as_millisecond() + after
+        let end = self.latest.as_millisecond() + after;
+        self.began.as_millisecond()..=waited_until.map_or(end, |it| end.max(it + LIVE_FOR))
     }
 
     fn read(row: &AnyRow) -> Result<Self> {

@@ -90,7 +90,7 @@ impl Tally {
                 self.add_denials(record, subject, Repeats { count, ..repeats });
             }
             Event::Outcome { .. } => self.add_outcome(record, subject, cause),
-            Event::Hold { hold, state } => {
+            Event::Hold { hold, state, .. } => {
                 let cause = cause.filter(|cause| cause.event.hold() == Some(hold));
                 match (state, cause) {
                     (HoldState::Pending, Some(call)) => self.open_hold(hold, subject, call),

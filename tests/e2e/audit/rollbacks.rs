@@ -75,6 +75,7 @@ async fn assert_recovers_from_loss(gate: &Gate, api: &Upstream, action: &str) {
     let read = gate.agent("coder").await.get(api.url("/")).send().await.unwrap();
     assert_eq!(problem(read, 403).await["code"], "frozen");
     assert_eq!(admin_actions(gate).await.iter().filter(|done| *done == action).count(), 1);
+    assert!(gate.records("hold").await.iter().any(|it| it["voided_by"] == "restore"));
     assert_erasure_waits(gate).await;
     gate.cli(&["thaw", "--all"]).await.ok();
     let thawed = async || Some(delete(gate, api).await).filter(|answer| answer.status() != 403);

@@ -307,3 +307,22 @@ async fn a_story_has_the_wider_freezes_that_came_while_it_was_live() {
     gate.database().execute("UPDATE runs SET began = 1000, latest = 2000").await;
     assert_eq!(entry_ids(&web.page("/audit/actors/coder-1").await).len(), 2);
 }
+
+#[tokio::test]
+async fn a_hold_that_waited_long_shows_the_freeze_that_voided_it() {
+    let api = Upstream::tls("api.test").await;
+    let gate = super::holding(&api).start().await;
+    let hold = super::held(gate.agent("coder").await.delete(api.url("/x"))).await;
+    gate.cli(&["freeze", "--agent", "coder"]).await.ok();
+    gate.cli(&["runs"]).await.ok();
+    assert_eq!(gate.database().execute("UPDATE runs SET began = 1000, latest = 2000").await, 1);
+
+    let story = gate.cli(&["runs", "coder-1"]).await.ok();
+    for fact in ["voided", "Voided by a freeze.", "freeze agent coder by"] {
+        assert!(story.contains(fact) && !story.contains("expired"), "{fact}: {story}");
+    }
+    let shown = gate.cli(&["approvals", "show", &hold]).await.ok();
+    assert!(shown.contains("(voided)") && !shown.contains("Expires"), "{shown}");
+    assert!(gate.cli(&["approvals", "approve", &hold]).await.failed().contains("it is voided"));
+    api.assert_untouched();
+}

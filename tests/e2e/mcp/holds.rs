@@ -189,6 +189,8 @@ async fn a_hold_is_a_task_for_a_client_that_takes_tasks() {
         rpc.request("tasks/cancel", task.clone()).await;
     }
     assert!(gate.pending().await.is_empty());
+    let story = gate.cli(&["runs", "coder-1"]).await.ok();
+    assert!(story.contains("withdrawn") && story.contains("Its agent withdrew it."), "{story}");
     gate.kill();
     gate.start_again().await;
     assert_eq!(rpc.request("tasks/get", named).await["result"]["status"], "cancelled");
