@@ -89,6 +89,7 @@ pub fn candidates(
 }
 
 /// Each with one optional part of `case` left out.
+/// Its time stays, or it would be an example only at the hour at which it was found.
 pub fn simpler(case: &TestCase) -> Vec<TestCase> {
     let with = |change: fn(&mut TestCase)| {
         let mut case = case.clone();
@@ -96,7 +97,6 @@ pub fn simpler(case: &TestCase) -> Vec<TestCase> {
         case
     };
     let mut all = Vec::from([
-        with(|it| it.time = None),
         with(|it| it.findings = None),
         with(|it| it.redacted = None),
         with(|it| it.claims = None),

@@ -102,6 +102,12 @@ fn each_kind_of_condition_is_compared() {
             r#"context.time.toTime() < duration("17h")"#,
             "T17:",
         ),
+        // The present is an example too, but not for ever.
+        (
+            r#"context.time < datetime("2090-01-01")"#,
+            r#"context.time < datetime("2021-01-01")"#,
+            "time = ",
+        ),
         (
             r#"context.args has at && context.args.at.isInRange(ip("10.0.0.0/8"))"#,
             r#"context.args has at && context.args.at.isInRange(ip("10.0.0.0/9"))"#,
