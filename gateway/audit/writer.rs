@@ -140,8 +140,16 @@ impl Log {
         let deadline = Instant::now() + self.0.timeout;
         let on_failure = OnFailure::Awaited(Waiter { answer, deadline });
         self.0.queue.push(Queued { draft, on_failure })?;
-        let answer = tokio::time::timeout_at(deadline, answered).await;
-        answer.ok().and_then(Result::ok).unwrap_or(Err(store::Error::Timeout(self.0.timeout)))
+        let late = store::Error::Timeout(self.0.timeout);
+        match tokio::time::timeout_at(deadline, answered).await {
+            Ok(Ok(answer)) => answer,
+            Ok(Err(_)) if Instant::now() < deadline => Err(late),
+            // An entry that timed out in the queue is never tried, so no commit would fail.
+            _ => {
+                self.mark_failing(&late);
+                Err(late)
+            }
+        }
     }
 
     /// Adds `entry` to a later commit. It is stored once, even through a failure of the store.
